@@ -1,0 +1,1 @@
+"""Saving, ranking, retaining and downloading checkpoints."""

@@ -1,0 +1,1 @@
+"""One module per use case. Each builds the parts it needs and owns their lifetime."""

@@ -1,0 +1,1 @@
+"""Held-out loss, scorers and comparison."""

@@ -1,0 +1,1 @@
+"""The local Tinker-compatible service. Only this package needs torch."""

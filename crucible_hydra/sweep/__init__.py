@@ -1,0 +1,1 @@
+"""Many runs: search spaces, pruning and the leaderboard."""

@@ -1,0 +1,1 @@
+"""The Tinker protocol: messages, transport, futures and Session."""

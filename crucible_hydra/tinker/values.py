@@ -1,0 +1,69 @@
+"""What goes to a Tinker service and what comes back, free of any wire format."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Keys of a model's `user_metadata` that the local service acts on when their value is "1". Other servers ignore them.
+TRAINED_LOGPROBS_ONLY = "crucible.trained_logprobs_only"
+"""Log-probabilities may be 0 wherever the weight is 0."""
+GRADIENT_STATISTICS = "crucible.gradient_statistics"
+"""`optim_step` also returns `layer/<module path>/<norm|mean|std|min|max|sparsity>`, over a module's A and B together."""
+
+
+@dataclass(frozen=True)
+class Datum:
+    """One sequence. For `cross_entropy`, `loss_inputs` holds `target_tokens` and `weights`, shifted by the caller."""
+
+    tokens: NDArray[np.int32]
+    loss_inputs: Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class LossOutput:
+    outputs: Sequence[Mapping[str, NDArray[Any]]]
+    """One mapping per datum, in order; `cross_entropy` gives `logprobs`."""
+    metrics: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class AdamParams:
+    learning_rate: float = 1e-4
+    beta1: float = 0.9
+    beta2: float = 0.95
+    eps: float = 1e-12
+    weight_decay: float = 0.0
+    grad_clip_norm: float = 0.0
+
+
+@dataclass(frozen=True)
+class OptimOutput:
+    grad_norm: float | None
+    """Before clipping; None when the service did not return it."""
+    metrics: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class CheckpointPaths:
+    state_path: str
+    sampler_path: str
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    max_tokens: int = 512
+    temperature: float = 0.7
+    top_p: float = 0.95
+    top_k: int = -1
+    seed: int | None = None
+    stop: Sequence[int] | Sequence[str] | None = None
+
+
+@dataclass(frozen=True)
+class SampledSequence:
+    tokens: Sequence[int]
+    logprobs: Sequence[float] | None
+    stop_reason: Literal["stop", "length"]

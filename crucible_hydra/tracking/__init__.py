@@ -1,0 +1,1 @@
+"""The metrics collector and all use of MLflow."""

@@ -1,0 +1,41 @@
+"""Fixtures that every test folder shares: a tiny random model and a real local service."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+# The SDK and `service=tinker` default to the hosted address; tests must reach loopback only.
+os.environ.update(
+    TINKER_BASE_URL="http://127.0.0.1:9",
+    TINKER_TELEMETRY="0",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    OMP_NUM_THREADS="1",
+)
+for name in ("TINKER_API_KEY", "TINKER_PROJECT_ID", "MLFLOW_TRACKING_URI"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the folder of real data files is absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.tiny_model import save_tiny_model
+
+    return str(save_tiny_model(tmp_path_factory.mktemp("tiny-model")))
+
+
+@pytest.fixture(scope="session")
+def service(tiny_model, tmp_path_factory):
+    """A running local service with `base_url`, `api_key` and `weights_dir`."""
+    from crucible_hydra.local.launcher import LocalService
+
+    with LocalService([tiny_model], tmp_path_factory.mktemp("weights")) as running:
+        yield running
