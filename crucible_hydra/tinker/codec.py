@@ -1,0 +1,203 @@
+"""Values to protobuf bytes and back, for both ends of the wire. Decoded arrays are read-only views."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from typing import Any, Literal
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from crucible_hydra.tinker import messages
+from crucible_hydra.tinker.values import Datum, LossOutput, SampledSequence
+
+_FLOAT32, _INT64, _INT32, _BFLOAT16 = 1, 2, 3, 4
+_DTYPES = {_FLOAT32: np.dtype("<f4"), _INT64: np.dtype("<i8"), _INT32: np.dtype("<i4"), _BFLOAT16: np.dtype("<u2")}
+_STOP_REASONS: dict[int, Literal["stop", "length"]] = {0: "stop", 1: "length"}
+
+
+class CodecError(ValueError):
+    """The bytes are not the message that they should be."""
+
+
+@dataclass
+class LossRequest:
+    model_id: str
+    seq_id: int
+    data: Sequence[Datum]
+    loss_fn: str
+    loss_fn_config: Mapping[str, float | str]
+    forward_only: bool
+
+
+@dataclass
+class SampleOutput:
+    sequences: Sequence[SampledSequence]
+    prompt_logprobs: NDArray[np.float32] | None = None
+
+
+def wire_size(datum: Datum) -> int:
+    """The bytes that count towards a server's chunk limit."""
+    inputs = sum(array.size * _DTYPES[_wire_type(array)].itemsize for array in datum.loss_inputs.values())
+    return 4 * len(datum.tokens) + inputs
+
+
+def encode_loss_request(request: LossRequest) -> bytes:
+    message = messages.ForwardBackwardRequest(
+        model_id=request.model_id, seq_id=request.seq_id, loss_fn=request.loss_fn, forward_only=request.forward_only
+    )
+    for name, value in request.loss_fn_config.items():
+        if isinstance(value, str):
+            message.loss_fn_config_v2[name].text = value
+        else:  # Older servers read only the first map.
+            message.loss_fn_config[name] = message.loss_fn_config_v2[name].number = float(value)
+    for datum in request.data:
+        encoded = message.data.add()
+        encoded.model_input.add().encoded_text.tokens = _to_bytes(datum.tokens, _INT32)
+        for name, array in datum.loss_inputs.items():
+            tensor = encoded.loss_fn_inputs[name]
+            tensor.dtype = _wire_type(array)
+            tensor.dense = _to_bytes(array, tensor.dtype)
+            tensor.shape.extend(array.shape)
+    return bytes(message.SerializeToString(deterministic=True))
+
+
+def decode_loss_request(content: bytes) -> LossRequest:
+    message = _parse(messages.ForwardBackwardRequest, content)
+    config = {
+        name: value.text if value.HasField("text") else value.number
+        for name, value in message.loss_fn_config_v2.items()
+    }
+    return LossRequest(
+        model_id=message.model_id,
+        seq_id=message.seq_id,
+        data=[_decode_datum(datum) for datum in message.data],
+        loss_fn=message.loss_fn,
+        loss_fn_config=config or dict(message.loss_fn_config),
+        forward_only=message.forward_only,
+    )
+
+
+def encode_loss_output(output: LossOutput) -> bytes:
+    message = messages.ForwardBackwardOutput(loss_fn_output_type="ArrayRecord", metrics=output.metrics)
+    for layout, neighbours in groupby(output.outputs, _layout):
+        datums = list(neighbours)
+        record = message.loss_fn_outputs.add(num_datums=len(datums))
+        for name, (dtype, trailing_shape) in layout.items():
+            pieces = [_to_bytes(datum[name], dtype) for datum in datums]
+            tensor = record.fields[name]
+            tensor.data = b"".join(pieces)
+            tensor.offsets = _to_bytes(np.cumsum([0, *map(len, pieces)]), _INT64)
+            tensor.dtype = dtype
+            tensor.trailing_shape.extend(trailing_shape)
+    return bytes(message.SerializeToString(deterministic=True))
+
+
+def decode_loss_output(content: bytes) -> LossOutput:
+    message = _parse(messages.ForwardBackwardOutput, content)
+    outputs: list[dict[str, NDArray[Any]]] = []
+    for record in message.loss_fn_outputs:
+        columns = {name: _split_batch(tensor) for name, tensor in record.fields.items()}
+        counts = {len(column) for column in columns.values()}
+        if len(counts | ({record.num_datums} - {0})) > 1:
+            raise CodecError("the fields of a record disagree on its number of datums")
+        # A record without fields has no bytes to back its count.
+        count = counts.pop() if counts else record.num_datums
+        if not columns and not 0 <= len(outputs) + count <= 2**20:
+            raise CodecError(f"a record claims {count} datums")
+        outputs.extend({name: column[index] for name, column in columns.items()} for index in range(count))
+    return LossOutput(outputs, dict(message.metrics))
+
+
+def encode_sample_output(output: SampleOutput) -> bytes:
+    message = messages.SampleResponse()
+    for sequence in output.sequences:
+        encoded = message.sequences.add(stop_reason=int(sequence.stop_reason == "length"))
+        encoded.tokens = _to_bytes(sequence.tokens, _INT32)
+        if sequence.logprobs is not None:
+            encoded.logprobs = _to_bytes(sequence.logprobs, _FLOAT32)
+    if output.prompt_logprobs is not None:
+        message.prompt_logprobs = _to_bytes(output.prompt_logprobs, _FLOAT32)
+    return bytes(message.SerializeToString())
+
+
+def decode_sample_output(content: bytes) -> SampleOutput:
+    message = _parse(messages.SampleResponse, content)
+    scored = message.HasField("prompt_logprobs")
+    return SampleOutput(
+        [_decode_sequence(sequence) for sequence in message.sequences],
+        _to_array(message.prompt_logprobs, _FLOAT32) if scored else None,
+    )
+
+
+def _parse(message_class: Any, content: bytes) -> Any:
+    try:
+        return message_class.FromString(content)
+    except (DecodeError, UnicodeDecodeError) as error:
+        raise CodecError(f"not a {message_class.__name__} protobuf message") from error
+
+
+def _wire_type(array: NDArray[Any]) -> int:
+    return _INT64 if array.dtype.kind in "iu" else _FLOAT32
+
+
+def _layout(output: Mapping[str, NDArray[Any]]) -> dict[str, tuple[int, tuple[int, ...]]]:
+    return {name: (_wire_type(array), array.shape[1:]) for name, array in output.items()}
+
+
+def _to_bytes(values: NDArray[Any] | Sequence[float], dtype: int) -> bytes:
+    return np.asarray(values, dtype=_DTYPES[dtype]).tobytes()
+
+
+def _to_array(content: bytes, dtype: int) -> NDArray[Any]:
+    if dtype not in _DTYPES:
+        raise CodecError(f"unknown tensor dtype {dtype}")
+    if len(content) % _DTYPES[dtype].itemsize:
+        raise CodecError(f"{len(content)} bytes do not hold whole {_DTYPES[dtype].itemsize}-byte values")
+    array = np.frombuffer(content, dtype=_DTYPES[dtype])
+    # A bfloat16 is the upper half of a float32.
+    return (array.astype(np.uint32) << 16).view(np.float32) if dtype == _BFLOAT16 else array
+
+
+def _reshape(array: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
+    try:
+        if min(shape) >= 0:
+            return array.reshape(shape)
+    except ValueError:
+        pass
+    raise CodecError(f"{array.size} values do not have the shape {list(shape)[:8]}")
+
+
+def _decode_datum(datum: Any) -> Datum:
+    if not all(chunk.HasField("encoded_text") for chunk in datum.model_input):
+        raise CodecError("only text input is supported, not images or audio")
+    chunks = [_to_array(chunk.encoded_text.tokens, _INT32) for chunk in datum.model_input]
+    inputs = {}
+    for name, tensor in datum.loss_fn_inputs.items():
+        if not tensor.HasField("dense"):
+            raise CodecError(f"the loss input {name!r} is not a dense tensor")
+        array = _to_array(tensor.dense, tensor.dtype)
+        inputs[name] = _reshape(array, tuple(tensor.shape)) if tensor.shape else array
+    return Datum(chunks[0] if len(chunks) == 1 else np.concatenate([np.empty(0, np.int32), *chunks]), inputs)
+
+
+def _split_batch(tensor: Any) -> list[NDArray[Any]]:
+    values = _to_array(tensor.data, tensor.dtype)
+    offsets, misaligned = np.divmod(_to_array(tensor.offsets, _INT64), _DTYPES[tensor.dtype].itemsize)
+    bounds = offsets.tolist()
+    if not bounds or misaligned.any() or bounds != sorted(bounds) or bounds[0] != 0 or bounds[-1] != len(values):
+        raise CodecError("a tensor's offsets do not fit its data")
+    pieces = [values[start:end] for start, end in pairwise(bounds)]
+    if not tensor.trailing_shape:
+        return pieces
+    row_size = max(math.prod(tensor.trailing_shape), 1)
+    return [_reshape(piece, (len(piece) // row_size, *tensor.trailing_shape)) for piece in pieces]
+
+
+def _decode_sequence(sequence: Any) -> SampledSequence:
+    if sequence.stop_reason not in _STOP_REASONS:
+        raise CodecError(f"unknown stop reason {sequence.stop_reason}")
+    logprobs = _to_array(sequence.logprobs, _FLOAT32).tolist() if sequence.HasField("logprobs") else None
+    return SampledSequence(_to_array(sequence.tokens, _INT32).tolist(), logprobs, _STOP_REASONS[sequence.stop_reason])
