@@ -62,7 +62,11 @@ class MetricsCollector:
         self._flushing = threading.RLock()  # Keeps batches in order without making `record` wait for `on_flush`.
         self._closed = threading.Event()
         self._subscribers: tuple[Callable[[Record], object], ...] = ()
-        self.reset()
+        self._records: list[_Stored] = []
+        self._names: dict[tuple[str, ...], tuple[str, ...]] = {}
+        self._losses: dict[int, float] = {}
+        self._epochs: set[int] = set()
+        self._checkpoints: set[str] = set()
         if flush_interval_s is not None:
             arguments = (weakref.ref(self), flush_interval_s, self._closed)
             threading.Thread(target=_flush_on_interval, args=arguments, name="metrics-flush", daemon=True).start()
@@ -168,11 +172,8 @@ class MetricsCollector:
     def reset(self) -> None:
         """Clears every record and the summary. Subscribers stay."""
         with self._lock:
-            self._records: list[_Stored] = []
-            self._names: dict[tuple[str, ...], tuple[str, ...]] = {}
-            self._losses: dict[int, float] = {}
-            self._epochs: set[int] = set()
-            self._checkpoints: set[str] = set()
+            for held in (self._records, self._names, self._losses, self._epochs, self._checkpoints):
+                held.clear()
 
     def close(self) -> None:
         """Ends flushing on an interval, and hands `on_flush` what is left."""

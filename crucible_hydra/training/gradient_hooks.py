@@ -110,7 +110,7 @@ class GradientHooks:
             if name not in self._failed:
                 self._failed.add(name)
                 log.exception(
-                    "The gradient hook %s failed at step %d; the run goes on. It must return None or names with numbers.",
+                    "The gradient hook %s failed at step %d; the run goes on. It must return None or {name: number}.",
                     name,
                     gradients.step,
                 )
