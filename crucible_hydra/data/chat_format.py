@@ -1,0 +1,210 @@
+"""A model's way of writing a chat: its tokenizer, its template and the tokens that end a turn."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from crucible_hydra.data.dialect import ANSWER, CALL, QUESTION, RESULT, USE_ANOTHER_TEMPLATE, Dialect
+from crucible_hydra.data.encoder import Encoder, unpack
+from crucible_hydra.data.messages import Message, normalize_messages, normalize_tools, split_reasoning
+from crucible_hydra.data.model_files import ModelFiles, load_model_files
+from crucible_hydra.data.rows import BrokenRowError
+from crucible_hydra.data.template import Template
+from crucible_hydra.errors import ConfigError
+from crucible_hydra.schema import ModelConfig
+
+__all__ = ["ChatFormat", "Message", "load_chat_format"]
+
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' else '' }}{{ '\\n\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+_OPEN_THOUGHT = re.compile(r"<think>(\n?)\Z")
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+_SET_BY_US = ("messages", "tools", "add_generation_prompt")
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation made safe for the template, in our form and in the template's."""
+
+    messages: list[Message]
+    adapted: list[Message]
+    tools: list[Any] | None
+    control_tokens: list[str] = field(default_factory=list)
+    """Those that its text spells."""
+
+
+class ChatFormat:
+    """Safe to share between threads."""
+
+    def __init__(self, files: ModelFiles, template: str | None, arguments: dict[str, Any], today: date) -> None:
+        self.encoder = Encoder(files.tokenizer, files.special_tokens.values())
+        self.is_plain = template is None
+        self.end_of_text = files.special_tokens.get("eos_token", "")
+        bos = files.special_tokens.get("bos_token", "")
+        self.start_of_text = bos if bos and files.tokenizer.encode("a").tokens[:1] == [bos] else ""
+        self.template = template or ("{{ bos_token }}" if self.start_of_text else "") + PLAIN_TEMPLATE
+        self._template = Template(self.template, files.special_tokens | arguments, today)
+        _refuse_unused(arguments, self._template.names)
+        self._dialect = Dialect.of(self._template)
+        self._end_of_turn, self._end_of_call = self._find_endings()
+        endings = [self.encoder.control_ids[token] for token in (self._end_of_turn, self._end_of_call)]
+        self.stop_tokens: Sequence[int] = tuple(dict.fromkeys([*endings, *files.end_tokens]))
+        self._stop_texts = [self.decode([token]) for token in self.stop_tokens]
+        self.tokenizer_fingerprint = files.fingerprint
+        pinned_date = today if "strftime_now" in self._template.names else None
+        identity = [files.fingerprint, self.template, arguments, pinned_date, self.stop_tokens]
+        self.fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()
+
+    def prompt_tokens(self, messages: Sequence[Message], tools: Sequence[Any] | None = None) -> list[int]:
+        try:
+            chat = self.prepare(normalize_messages(list(messages)), normalize_tools(tools))
+            for index, message in enumerate(chat.messages):
+                if index and "tool_calls" in message:
+                    self.turn(chat, index)  # Raises if the template drops a call.
+            text = self._template.render(chat.adapted, chat.tools, prompt=True)
+            text.encode()
+        except UnicodeEncodeError:
+            raise BrokenRowError("The prompt is not valid Unicode text. Save or type it as UTF-8.") from None
+        except BrokenRowError as error:
+            raise BrokenRowError(f"Cannot write the prompt: {error}.") from None
+        return unpack(self.encoder.encode(text))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.encoder.decode(tokens)
+
+    def decode_answer(self, tokens: Sequence[int]) -> str:
+        text = self.decode(tokens[:-1] if len(tokens) and tokens[-1] in self.stop_tokens else tokens)
+        return text.removeprefix(" ") if self.is_plain else text  # That space belongs to "Assistant: ".
+
+    def prepare(self, messages: list[Message], tools: list[Any] | None) -> Chat:
+        found: list[str] = []
+        messages, tools = self.encoder.escape(messages, found), self.encoder.escape(tools, found)
+        return Chat(messages, [self._dialect.adapt(message) for message in messages], tools, found)
+
+    def turn(self, chat: Chat, index: int) -> tuple[str, str]:
+        """The prompt that sampling would use before an assistant message, and what the model should write then."""
+        prompt, answer = self._open_turn(chat, index)
+        calls = chat.messages[index].get("tool_calls", ())
+        for name, count in Counter(call["function"]["name"] for call in calls).items():
+            if answer.count(name) < count:
+                raise BrokenRowError(
+                    f"the chat template drops a call to {name}; put each call in a message of its own with no text, "
+                    f"{USE_ANOTHER_TEMPLATE}"
+                )
+        ends = [at + len(stop) for stop in self._stop_texts if (at := answer.find(stop)) >= 0]
+        if ends:
+            return prompt, answer[: min(ends)]
+        return prompt, answer + (self._end_of_call if calls else self._end_of_turn)
+
+    def _open_turn(self, chat: Chat, index: int) -> tuple[str, str]:
+        history = chat.adapted[:index]
+
+        def render(last: Message) -> str:
+            return self._template.render([*history, last], chat.tools, prompt=False)
+
+        prompt = self._template.render(history, chat.tools, prompt=True)
+        if (whole := render(chat.adapted[index])).startswith(prompt):
+            return prompt, whole[len(prompt) :]
+        # With thinking off, the prompt has already closed the reasoning.
+        reasoning, content = split_reasoning(chat.messages[index])
+        bare = {key: value for key, value in chat.messages[index].items() if key != "reasoning_content"}
+        if reasoning and (whole := render(self._dialect.adapt(bare | {"content": content}))).startswith(prompt):
+            return prompt, whole[len(prompt) :]
+        # The template writes the context differently once it is answered: take only the answer from that version.
+        context = render(ANSWER).rpartition(ANSWER["content"])[0]
+        if not context or not whole.startswith(context):
+            context = _shared_context(prompt, whole, self.encoder.control_pattern)
+        answer = whole[len(context) :]
+        if opened := _OPEN_THOUGHT.search(prompt):
+            answer = f"{reasoning}{opened[1]}</think>{opened[1] * 2}{answer}"
+        return prompt, answer
+
+    def _find_endings(self) -> tuple[str, str]:
+        """The control tokens that end an answer and a tool call."""
+        try:
+            tail = self._open_turn(self.prepare([QUESTION, ANSWER], None), 1)[1].partition(ANSWER["content"])
+            if not tail[1]:
+                raise BrokenRowError("it does not write the assistant's answer")
+        except BrokenRowError as error:
+            raise ConfigError(
+                f"The chat template fails on one question and answer: {error}. "
+                "Check model.template_args, or give a working one with model.chat_template=FILE."
+            ) from None
+        controls = self.encoder.control_pattern.findall
+        # Some templates close a turn only by opening the next.
+        end = next(iter(controls(tail[2]) or self._controls_after(ANSWER, QUESTION)), self.end_of_text)
+        if end not in self.encoder.control_ids:
+            raise ConfigError(
+                "Neither the chat template nor the tokenizer has a token that ends an answer, so the model could not "
+                "learn to stop. Set eos_token in the model's tokenizer_config.json."
+            )
+        with suppress(BrokenRowError):
+            call = self._open_turn(self.prepare([QUESTION, CALL], None), 1)[1].rstrip()
+            if end not in call:
+                closing = [token for token in controls(call)[-1:] if call.endswith(token) and not self._repeats(token)]
+                return end, next(iter(closing or self._controls_after(CALL, RESULT)), end)
+        return end, end
+
+    def _controls_after(self, answer: Message, following: Message) -> list[str]:
+        with suppress(BrokenRowError):
+            chat = self.prepare([QUESTION, answer, following], None).adapted
+            before = self._template.render(chat[:2], None, prompt=False)
+            after = self._template.render(chat, None, prompt=False).rpartition(following["content"])[0]
+            last_text = max(after.rfind(ANSWER["content"]), after.rfind("probe value"))
+            opening = self.encoder.control_pattern.findall(after, last_text)
+            return [token for token in opening if token not in before[before.rfind("probe") :]]
+        return []
+
+    def _repeats(self, token: str) -> bool:
+        """A token that closes each of several calls does not close the turn."""
+        with suppress(BrokenRowError):
+            twice = CALL | {"tool_calls": CALL["tool_calls"] * 2}
+            return self._open_turn(self.prepare([QUESTION, twice], None), 1)[1].count(token) > 1
+        return False
+
+
+def _shared_context(prompt: str, whole: str, controls: re.Pattern[str]) -> str:
+    raise BrokenRowError(
+        "the chat template's prompt does not lead to its answer, so the trained tokens cannot be found; "
+        "give another template with model.chat_template=FILE"
+    )
+
+
+def load_chat_format(model: ModelConfig) -> ChatFormat:
+    files = load_model_files(model.name)
+    template = files.template if model.chat_template is None else _read_template(Path(model.chat_template))
+    arguments = {name: value for name, value in model.template_args.items() if value is not None}
+    return ChatFormat(files, template, arguments, model.template_date or date.today())
+
+
+def _read_template(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(
+            f"model.chat_template must be a Jinja file in UTF-8, but reading it failed: {error}"
+        ) from None
+    if not text.strip():
+        raise ConfigError(f"model.chat_template: {path} is empty. Set it to null to use the model's own template.")
+    return text
+
+
+def _refuse_unused(arguments: dict[str, Any], names: set[str]) -> None:
+    for name, value in arguments.items():
+        # A template that has no thinking switch at all already does what "off" asks for.
+        already_off = name in _THINKING_SWITCHES and value is False and names.isdisjoint(_THINKING_SWITCHES)
+        if name in _SET_BY_US or (name not in names and not already_off):
+            raise ConfigError(
+                f"model.template_args.{name} can have no effect on this model's chat template. "
+                f"Check the spelling, or set model.template_args.{name}=null."
+            )

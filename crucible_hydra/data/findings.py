@@ -1,0 +1,55 @@
+"""What reading found. Sources are held by number, because a cache entry outlives its files' names."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from crucible_hydra.data.sources import Source, locate
+
+NAMED_ROWS = 5
+
+Place = tuple[int, int, str]
+"""The source's number, the record's position, and a detail."""
+
+
+@dataclass
+class Findings:
+    read: int = 0
+    given_system: int = 0
+    """Rows that received data.system."""
+    drops: dict[str, int] = field(default_factory=dict)
+    notes: dict[str, int] = field(default_factory=dict)
+    places: dict[str, list[Place]] = field(default_factory=dict)
+    about_sources: list[tuple[int, str]] = field(default_factory=list)
+
+    def drop(self, reason: str, place: Place) -> None:
+        self._count(self.drops, reason, place)
+
+    def note(self, remark: str, place: Place) -> None:
+        self._count(self.notes, remark, place)
+
+    def _count(self, counts: dict[str, int], key: str, place: Place) -> None:
+        counts[key] = counts.get(key, 0) + 1
+        if counts[key] <= NAMED_ROWS:
+            self.places.setdefault(key, []).append(place)
+
+    def lines(self, sources: Sequence[Source]) -> list[str]:
+        def where(key: str, count: int) -> str:
+            named = []
+            previous = None
+            for source, position, detail in self.places[key]:
+                place = locate(sources[source], position)
+                if source == previous:
+                    place = place.rpartition(", ")[2]
+                named.append(f"{place} ({detail})" if detail else place)
+                previous = source
+            return "; ".join(named) + (f"; and {count - len(named):,} more" if count > len(named) else "")
+
+        return [
+            *(f"{sources[source].name} {remark}" for source, remark in self.about_sources),
+            *(f"Dropped {rows(count)}, {reason}: {where(reason, count)}." for reason, count in self.drops.items()),
+            *(f"{remark}, in {rows(count)}: {where(remark, count)}." for remark, count in self.notes.items()),
+        ]
+
+
+def rows(count: int) -> str:
+    return f"{count:,} row{'' if count == 1 else 's'}"

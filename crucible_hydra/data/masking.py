@@ -1,0 +1,127 @@
+"""Turns a conversation into token sequences, and marks the tokens that carry loss."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from crucible_hydra.data.chat_format import Chat, ChatFormat
+from crucible_hydra.data.encoder import TOKEN_BYTES
+from crucible_hydra.data.messages import Message, split_reasoning, to_json
+from crucible_hydra.data.shapes import Conversation
+
+CONTROL_TOKENS = "Text that spells a control token of the model is trained as ordinary text"
+REASONING_LEFT_OUT = (
+    "Reasoning is not trained, because the chat template has no place for it or model.template_args turns it off"
+)
+TEXT_LEFT_OUT = "The chat template leaves out or changes the text of a message"
+TOOLS_LEFT_OUT = "The chat template does not show the tools to the model (a system prompt can describe them)"
+
+
+@dataclass
+class TokenSequence:
+    tokens: bytes = b""
+    spans: list[tuple[int, int]] = field(default_factory=list)
+    """Start and end of each run of trained tokens."""
+
+
+@dataclass
+class MaskedRow:
+    sequences: list[TokenSequence] = field(default_factory=list)
+    last_turn: int | None = None
+    """The message that the last span trains."""
+    overlong: bool = False
+    """The sequences were cut at the length limit."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """Each with a detail, or an empty string."""
+
+    def add(self, context: bytes, tokens: bytes, max_length: int) -> bool:
+        """Trains `tokens` after `context`, which they start with. False if no trained token fits."""
+        start, end = len(context) // TOKEN_BYTES, len(tokens) // TOKEN_BYTES
+        self.overlong |= end > max_length
+        start, end = max(start, 1), min(end, max_length)
+        if start >= end:
+            return False
+        # A new sequence, paid for again, only where the template has rewritten what came before.
+        if not self.sequences or not context.startswith(self.sequences[-1].tokens):
+            self.sequences.append(TokenSequence())
+        self.sequences[-1].tokens = tokens[: end * TOKEN_BYTES]
+        self.sequences[-1].spans.append((start, end))
+        return True
+
+
+def trained_turns(messages: list[Message]) -> list[int]:
+    """Assistant messages that have a weight and something to say. A greeting before the first question is context."""
+    first_question = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
+    return [
+        index
+        for index, message in enumerate(messages)
+        if index > first_question
+        and message["role"] == "assistant"
+        and message.get("weight", 1)
+        and (message["content"].strip() or "tool_calls" in message)
+    ]
+
+
+def mask(conversation: Conversation, chat_format: ChatFormat, max_length: int) -> MaskedRow:
+    if conversation.text is not None:
+        return _mask_document(conversation.text, chat_format, max_length)
+    row = MaskedRow()
+    encoder = chat_format.encoder
+    chat = chat_format.prepare(conversation.messages, conversation.tools)
+    trained = trained_turns(chat.messages)
+    for index, message in enumerate(chat.messages[: max(trained, default=-1) + 1]):
+        if index not in trained:
+            if index and "tool_calls" in message:
+                chat_format.turn(chat, index)  # Raises if the template drops a call.
+            continue
+        prompt, answer = chat_format.turn(chat, index)
+        context, tokens = encoder.encode(prompt), encoder.encode(prompt + answer)
+        if not tokens.startswith(context):  # A token spans the seam, but sampling would start from the prompt's own.
+            tokens = context + encoder.encode_continuation(answer)
+        if not row.add(context, tokens, max_length):
+            break
+        _note_omissions(row, chat, index, prompt, answer)
+        row.last_turn = index
+    if chat.control_tokens:
+        row.notes[CONTROL_TOKENS] = chat.control_tokens[0]
+    return row
+
+
+def _mask_document(text: str, chat_format: ChatFormat, max_length: int) -> MaskedRow:
+    row = MaskedRow()
+    found: list[str] = []
+    if text.strip():
+        document = chat_format.start_of_text + chat_format.encoder.escape(text, found) + chat_format.end_of_text
+        row.add(b"", chat_format.encoder.encode(document), max_length)
+    if found:
+        row.notes[CONTROL_TOKENS] = found[0]
+    return row
+
+
+def _note_omissions(row: MaskedRow, chat: Chat, index: int, prompt: str, answer: str) -> None:
+    reasoning, content = split_reasoning(chat.messages[index])
+    if reasoning.strip() not in answer:
+        row.notes[REASONING_LEFT_OUT] = ""
+    if content.strip() not in answer:
+        row.notes[TEXT_LEFT_OUT] = f"message {index + 1}"
+    for number in range(row.last_turn or 0, index):
+        message = chat.messages[number]
+        if message["role"] != "assistant" and not _shows(prompt, message):
+            row.notes[TEXT_LEFT_OUT] = f"message {number + 1}"
+    if any(tool["function"]["name"] not in prompt for tool in chat.tools or ()):
+        row.notes[TOOLS_LEFT_OUT] = ""
+
+
+def _shows(prompt: str, message: Message) -> bool:
+    text = message["content"].strip()
+    # Some templates write a tool's result as a JSON string.
+    return text in prompt or (message["role"] == "tool" and to_json(text)[1:-1] in prompt)
+
+
+def case_fields(messages: list[Message], index: int) -> dict[str, Any]:
+    """What scoring needs to know about an assistant turn."""
+    questions = [message["content"] for message in messages[:index] if message["role"] == "user"]
+    return {
+        "prompt": questions[-1] if questions else "",
+        "reference": split_reasoning(messages[index])[1],
+        "tool_calls": [call["function"] for call in messages[index].get("tool_calls", ())],
+    }

@@ -1,0 +1,57 @@
+"""The messages that `sample` sends, written as the run's training rows were."""
+
+import zlib
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from crucible_hydra.data.json_rows import read_json
+from crucible_hydra.data.messages import Message, normalize_messages, plain_keys
+from crucible_hydra.data.rows import MAX_MESSAGES, BrokenRowError, check_limits
+from crucible_hydra.data.shapes import Conversation, PromptTemplate, UnknownShapeError, find_shape, with_system
+from crucible_hydra.data.text_files import open_text
+from crucible_hydra.errors import DataError
+from crucible_hydra.schema import DataConfig
+
+_EXPECTED = 'It must hold one chat: a JSON list of messages, or an object with "messages" and, optionally, "tools".'
+
+
+def messages_for_prompt(text: str, data: DataConfig) -> list[Message]:
+    if data.prompt_template is not None and len((template := PromptTemplate(data.prompt_template)).fields) == 1:
+        text = template.fill({template.fields[0]: text})
+    return with_system([{"role": "user", "content": text}], data.system)
+
+
+def read_messages(path: Path, data: DataConfig) -> tuple[list[Message], list[Any] | None]:
+    try:
+        with open_text(path, warn=lambda _: None) as file:
+            records = list(islice(read_json(file, str(path)), MAX_MESSAGES + 1))
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+    for line, value in records:
+        if isinstance(value, BrokenRowError):
+            raise DataError(f"{path}, line {line}: {value}.")
+    try:
+        chat = _one_chat([value for _, value in records])
+    except BrokenRowError as error:
+        raise DataError(f"{path}: {error}. {_EXPECTED}") from None
+    if chat.messages[-1]["role"] == "assistant":
+        raise DataError(f"{path} ends with an assistant message. Remove it, so that the model has a turn to write.")
+    return with_system(chat.messages, data.system), chat.tools
+
+
+def _one_chat(values: list[Any]) -> Conversation:
+    check_limits(values)
+    rows = [plain_keys(value, "each entry") for value in values]
+    if not rows or not rows[0].keys().isdisjoint(("role", "from", "content")):
+        chat = Conversation(normalize_messages(values))
+    elif len(rows) > 1:
+        raise BrokenRowError("it has several rows")
+    else:
+        try:
+            chat = find_shape(rows[0], DataConfig()).conversation(rows[0])
+        except UnknownShapeError:
+            raise BrokenRowError(f"its fields are {', '.join(rows[0]) or 'all empty'}") from None
+    if not chat.messages:
+        raise BrokenRowError("it has no messages")
+    return chat

@@ -1,0 +1,51 @@
+"""What every reader yields, and the limits on one row."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from crucible_hydra.errors import DataError
+
+MAX_ROW_CHARS = 4_000_000
+MAX_DEPTH = 64
+MAX_MESSAGES = 2_000
+TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARS:,} characters; split or remove it"
+TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels; flatten or remove it"
+
+Warn = Callable[[str], None]
+
+
+class BrokenRowError(DataError):
+    """One row cannot be used. Whoever catches this adds the file and line."""
+
+
+class Record(NamedTuple):
+    position: int
+    """The line on which the row starts or, where lines say nothing, minus the number of the row."""
+    value: Any
+    """A BrokenRowError if the row could not be parsed."""
+
+
+def plain_name(name: object) -> str:
+    """A column, key or role name without the differences of case and spacing that people type."""
+    return "_".join(str(name).replace("\ufeff", "").replace("-", " ").casefold().split())
+
+
+def check_limits(row: Any) -> None:
+    size = 0
+    level = [row]
+    for _ in range(MAX_DEPTH + 1):
+        below: list[Any] = []
+        for value in level:
+            if isinstance(value, str):
+                size += len(value)
+            elif isinstance(value, list | tuple):
+                below += value
+            elif isinstance(value, Mapping):
+                below += value.values()
+            if size + len(below) > MAX_ROW_CHARS:
+                raise BrokenRowError(TOO_LARGE)
+        if not below:
+            return
+        size += len(below)
+        level = below
+    raise BrokenRowError(TOO_DEEP)

@@ -1,0 +1,126 @@
+"""CSV and TSV as spreadsheets save them. Every cell stays text."""
+
+import csv
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import TextIO
+
+from crucible_hydra.data.rows import MAX_ROW_CHARS, TOO_LARGE, BrokenRowError, Record, Warn, plain_name
+from crucible_hydra.data.text_files import bounded_lines
+from crucible_hydra.errors import DataError
+
+_DELIMITERS = ",;\t|"
+_SEARCHED_LINES = 30
+_SEPARATOR_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+_QUOTING = "put the cell in double quotes, and write each quote inside it twice"
+
+Recognises = Callable[[Sequence[str]], bool]
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    delimiter: str
+    cells: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return [cell.strip() for cell in self.cells]
+
+    @property
+    def width(self) -> int:
+        return sum(map(bool, self.names))
+
+    @property
+    def padded(self) -> bool:
+        """`a, b` in the header means that a space after a delimiter belongs to the delimiter."""
+        return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
+
+
+def read_table(file: TextIO, name: str, delimiter: str, recognises: Recognises, warn: Warn) -> Iterator[Record]:
+    """`delimiter` is the one to try first; `recognises` tells a header from a title."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    lines = _lines(file, name)
+    top = list(islice(lines, _SEARCHED_LINES))
+    header = _find_header(top, delimiter + _DELIMITERS.replace(delimiter, ""), recognises)
+    if header is None:
+        return
+    named = [plain_name(cell) for cell in header.names if cell]
+    if repeated := next((column for column in named if named.count(column) > 1), None):
+        raise DataError(f"{name}, line {header.line}: two columns are called {repeated!r}. Rename one.")
+    if any(line.strip(_DELIMITERS + ' "\n') and not _SEPARATOR_HINT.fullmatch(line) for line in top[: header.line - 1]):
+        warn(f"has its header on line {header.line}; the text above it was not read.")
+    file.seek(0)
+    yield from _records(islice(_lines(file, name), header.line, None), header)
+
+
+def _lines(file: TextIO, name: str) -> Iterator[str]:
+    for number, line in enumerate(bounded_lines(file), 1):
+        if line is None:
+            raise DataError(f"{name}, line {number}: {TOO_LARGE}.")
+        # Joined files carry a byte-order mark in the middle, and DOS tools end a file with Ctrl-Z.
+        yield line.lstrip("\ufeff").removesuffix("\x1a")
+
+
+def _find_header(top: list[str], delimiters: str, recognises: Recognises) -> _Header | None:
+    if top and (hint := _SEPARATOR_HINT.fullmatch(top[0])):
+        delimiters = hint[1]
+    candidates = [
+        _Header(number, delimiter, _header_cells(line, delimiter))
+        for number, line in enumerate(top, 1)
+        if line.strip(_DELIMITERS + ' "\n') and not _SEPARATOR_HINT.fullmatch(line)
+        for delimiter in delimiters
+    ]
+    # A line of one cell is a header only at the top of the file: further down it is likely a word of data.
+    known = [
+        header
+        for header in candidates
+        if (header.width > 1 or header.line == candidates[0].line) and recognises(header.names)
+    ]
+    if known:
+        return next((header for header in known if header.width > 1), known[0])
+    # The shape is unknown; this choice only decides which columns the error lists.
+    return next((header for header in candidates if header.width > 1), candidates[0] if candidates else None)
+
+
+def _header_cells(line: str, delimiter: str) -> list[str]:
+    return [re.sub(r'^( +)"(.*)" *$', r"\1\2", cell) for cell in next(csv.reader([line], delimiter=delimiter))]
+
+
+def _records(lines: Iterable[str], header: _Header) -> Iterator[Record]:
+    reader = csv.reader(lines, delimiter=header.delimiter, strict=True, skipinitialspace=header.padded)
+    names = header.names
+    while True:
+        line = header.line + reader.line_num + 1
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            yield Record(line, BrokenRowError(_explain(error, line, header.line + reader.line_num)))
+            continue
+        stripped = [cell.strip() for cell in cells]
+        if any(stripped) and stripped != names:  # Joined files repeat their header.
+            yield Record(line, _row(names, cells))
+
+
+def _row(names: list[str], cells: list[str]) -> dict[str, str] | BrokenRowError:
+    last = max(index for index, name in enumerate(names) if name)
+    if any(cell.strip() for cell in cells[last + 1 :]):
+        return BrokenRowError(
+            f"the row has {len(cells)} cells but the header names {last + 1}; if a cell holds the delimiter, {_QUOTING}"
+        )
+    if len(cells) <= last:
+        return BrokenRowError(
+            f"the row has {len(cells)} of the header's {last + 1} cells; if a cell holds a line break, {_QUOTING}"
+        )
+    return {name: cell for name, cell in zip(names, cells, strict=False) if name}
+
+
+def _explain(error: csv.Error, first: int, last: int) -> str:
+    if "field limit" in str(error):
+        return f"{TOO_LARGE}, or close its quote"
+    extent = f" (read up to line {last})" if last > first else ""
+    return f"a quote is not closed, or text follows a closing quote{extent}; {_QUOTING}"

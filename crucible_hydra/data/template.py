@@ -1,0 +1,79 @@
+"""Renders an unedited chat template as transformers does, in Jinja's sandbox, on a fixed date."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import date, datetime, time
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from crucible_hydra.data.messages import Message
+from crucible_hydra.data.rows import BrokenRowError
+from crucible_hydra.errors import ConfigError
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks trained text for other trainers. We find that text ourselves, so it only renders."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # `message.role` is most of a template's work, and Jinja reaches the key only by way of an exception.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class Template:
+    def __init__(self, source: str, variables: Mapping[str, Any], today: date) -> None:
+        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+        sandbox.filters["tojson"] = _tojson
+        try:
+            tree = sandbox.parse(source)
+            self.names = {name.name for name in tree.find_all(nodes.Name)}
+            self._template = sandbox.from_string(tree)
+        except jinja2.TemplateSyntaxError as error:
+            raise ConfigError(
+                f"The chat template is not valid Jinja, at line {error.lineno}: {error.message} "
+                "Give a working one with model.chat_template=FILE."
+            ) from None
+        self._template.globals = {
+            **sandbox.globals,
+            "raise_exception": _raise_exception,
+            "strftime_now": datetime.combine(today, time()).strftime,
+            "documents": None,
+            **variables,
+        }
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Any] | None, *, prompt: bool) -> str:
+        try:
+            return self._template.render(messages=messages, tools=tools, add_generation_prompt=prompt)
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise BrokenRowError(f"the chat template refuses this chat: {str(error).strip()[:300]}") from None
