@@ -1,1 +1,1 @@
-"""The local Tinker-compatible service. Only this package needs torch."""
+"""A Tinker-compatible service that trains on this machine: `server` speaks HTTP and `engine` runs the models."""

@@ -1,0 +1,110 @@
+"""One adapter's weights, and their files in PEFT's format."""
+
+import json
+import math
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from crucible_hydra.local.engine.lora import Factors
+from crucible_hydra.local.engine.model import BaseModel
+from crucible_hydra.local.values import LoraShape, RefusedError
+from crucible_hydra.local.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+
+ALPHA = 32
+_TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_UNSUPPORTED = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "lora_bias", "modules_to_save")
+
+
+class Adapter:
+    """All factors are views of `values`, so that the optimizer works on one tensor."""
+
+    def __init__(self, model: BaseModel, paths: list[str], rank: int, alpha: float = ALPHA) -> None:
+        self.model, self.rank, self.alpha = model, rank, alpha
+        self._layers = {path: model.layers[path] for path in paths}
+        self.sizes = {path: rank * (layer.inputs + layer.outputs) for path, layer in self._layers.items()}
+        self.values = torch.zeros(sum(self.sizes.values()), device=model.device)
+        self.factors = {path: Factors(a, b, alpha / rank) for path, a, b in self.split(self.values)}
+
+    @classmethod
+    def create(cls, model: BaseModel, shape: LoraShape, seed: int | None) -> "Adapter":
+        """Starts as PEFT's do: A uniform within 1 / sqrt(inputs), and B zero."""
+        trained = {"attn": shape.train_attn, "mlp": shape.train_mlp, "unembed": shape.train_unembed}
+        paths = [path for path, layer in model.layers.items() if trained[layer.group]]
+        if not paths:
+            raise RefusedError(f"{model.name} has no linear layers of the kinds asked for. Train other kinds.")
+        adapter = cls(model, paths, shape.rank)
+        generator = torch.Generator().manual_seed(secrets.randbits(63) if seed is None else seed)
+        for factors in adapter.factors.values():
+            bound = 1 / math.sqrt(factors.a.shape[1])
+            factors.a.copy_(torch.empty(factors.a.shape).uniform_(-bound, bound, generator=generator))
+        return adapter
+
+    @classmethod
+    def load(cls, model: BaseModel, folder: Path) -> "Adapter":
+        tensors = read_tensors(folder / ADAPTER_WEIGHTS)
+        config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+        if unsupported := [option for option in _UNSUPPORTED if config.get(option)]:
+            raise RefusedError(f"The adapter uses {', '.join(unsupported)}. The local service runs plain LoRA only.")
+        named = {match[1] for name in tensors if (match := _TENSOR_NAME.fullmatch(name))}
+        adapter = cls(model, [path for path in model.layers if path in named], config["r"], config["lora_alpha"])
+        adapter.fill(adapter.values, tensors)
+        return adapter
+
+    def save(self, folder: Path) -> None:
+        save_file(self.named(self.values), folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+        (folder / ADAPTER_CONFIG).write_text(json.dumps(self._peft_config(), indent=2))
+
+    def split(self, flat: Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Each layer's path, A and B in a tensor that is laid out like `values`."""
+        for (path, layer), both in zip(self._layers.items(), flat.split(list(self.sizes.values())), strict=True):
+            a, b = both.split([self.rank * layer.inputs, self.rank * layer.outputs])
+            yield path, a.view(self.rank, layer.inputs), b.view(layer.outputs, self.rank)
+
+    def named(self, flat: Tensor, prefix: str = "") -> dict[str, Tensor]:
+        return {
+            f"{prefix}base_model.model.{path}.lora_{letter}.weight": factor
+            for path, a, b in self.split(flat)
+            for letter, factor in (("A", a), ("B", b))
+        }
+
+    def fill(self, flat: Tensor, saved: Mapping[str, Tensor], prefix: str = "") -> None:
+        """The reverse of `named`."""
+        targets = self.named(flat, prefix)
+        for name in sorted(targets.keys() | {name for name in saved if name.startswith(prefix)}):
+            if name not in targets or name not in saved or saved[name].shape != targets[name].shape:
+                raise RefusedError(f"The checkpoint does not fit {self.model.name} at {name}. Check its base model.")
+            targets[name].copy_(saved[name])
+
+    def _peft_config(self) -> dict[str, Any]:
+        return {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": self.model.name,
+            "r": self.rank,
+            "lora_alpha": self.alpha,
+            "lora_dropout": 0.0,
+            "bias": "none",
+            "fan_in_fan_out": any(layer.transposed for layer in self._layers.values()),
+            "target_modules": self._target_modules(),
+        }
+
+    def _target_modules(self) -> list[str]:
+        """PEFT matches the end of a path, so a short name serves only if no other module ends in it."""
+        others = (path for path, _ in self.model.network.named_modules() if path not in self._layers)
+        ambiguous = {path.rpartition(".")[2] for path in others}
+        return sorted({path if (name := path.rpartition(".")[2]) in ambiguous else name for path in self._layers})
+
+
+def read_tensors(file: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(file)
+    except (OSError, SafetensorError) as error:
+        raise RefusedError(f"The checkpoint was deleted or is damaged ({error}). Use another one.") from error

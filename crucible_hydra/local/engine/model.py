@@ -1,0 +1,134 @@
+"""Loads a frozen base model, and finds out whether it can take the packed fast path."""
+
+import sys
+from collections.abc import Mapping
+from contextlib import redirect_stderr
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.utils import logging as transformers_logging
+
+from crucible_hydra.local.engine.attention import PACKED_ATTENTION, Layout, PackLayout
+from crucible_hydra.local.engine.lora import Factors, attach_lora
+from crucible_hydra.local.engine.packing import Indices, Tokens, pack_sequences
+from crucible_hydra.local.values import ModelLimits, RefusedError
+
+_CONTEXT_WHEN_UNSTATED = 32_768
+
+
+def best_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def load_network(name: str) -> Any:
+    """In float32, and never with the model's own code."""
+    try:
+        return _from_cache_or_hub(AutoModelForCausalLM, name, dtype=torch.float32).eval().requires_grad_(False)
+    except Exception as error:  # transformers raises many kinds for a wrong name or a damaged file.
+        raise RefusedError(
+            f"Could not load the model {name!r}. Give the hub id or the folder of a causal language model "
+            f"that needs no remote code. {type(error).__name__}: {error}"
+        ) from error
+
+
+def load_tokenizer(name: str) -> Any:
+    return _from_cache_or_hub(AutoTokenizer, name)
+
+
+def _from_cache_or_hub(loader: Any, name: str, **options: Any) -> Any:
+    transformers_logging.disable_progress_bar()
+    try:
+        return loader.from_pretrained(name, local_files_only=True, trust_remote_code=False, **options)
+    except OSError:
+        if Path(name).exists() or Path(name).is_absolute():
+            raise
+    print(f"Downloading {name} ...", flush=True)
+    transformers_logging.enable_progress_bar()
+    with redirect_stderr(sys.stdout):  # The launcher shows stdout, and keeps stderr for a report of a crash.
+        return loader.from_pretrained(name, trust_remote_code=False, **options)
+
+
+class BaseModel:
+    def __init__(self, name: str, *, allow_packing: bool = True) -> None:
+        self.name = name
+        self.device = best_device()
+        self.network = load_network(name).to(self.device)
+        self.config = self.network.config.get_text_config()
+        self.layers = attach_lora(self.network)
+        self._stated_end_tokens = getattr(self.network.generation_config, "eos_token_id", None)
+        self.network.generation_config = GenerationConfig()  # Only the request decides how to sample.
+        context = getattr(self.config, "max_position_embeddings", None) or _CONTEXT_WHEN_UNSTATED
+        self.limits = ModelLimits(self.config.vocab_size, context)
+        self.packs = allow_packing and self._has_plain_attention() and self._switch_to_packing()
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.name)
+
+    @cached_property
+    def end_tokens(self) -> list[int]:
+        ends = self.tokenizer.eos_token_id if self._stated_end_tokens is None else self._stated_end_tokens
+        return [ends] if isinstance(ends, int) else list(ends or [])
+
+    def activate(self, factors: Mapping[str, Factors]) -> None:
+        for path, layer in self.layers.items():
+            layer.factors = factors.get(path)
+
+    def tensor(self, values: Any) -> Tensor:
+        return torch.tensor(values, device=self.device)
+
+    def plain_logits(self, tokens: Tokens) -> Tensor:
+        """[tokens, vocabulary] for one sequence, by the model's own code."""
+        logits: Tensor = self.network(input_ids=self.tensor(tokens).long()[None], use_cache=False).logits
+        return logits.squeeze(0)
+
+    def hidden_states(self, tokens: Tokens, positions: Indices, layout: Layout, wanted: Indices) -> Tensor:
+        """The output layer's input for the `wanted` tokens of a packed row."""
+        output = self.network.base_model(
+            input_ids=self.tensor(tokens).long()[None],
+            position_ids=self.tensor(positions)[None],
+            use_cache=False,
+            layout=layout,
+        )
+        states: Tensor = output.last_hidden_state.squeeze(0).index_select(0, self.tensor(wanted))
+        return states
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        logits: Tensor = self.network.get_output_embeddings()(hidden_states)
+        return logits
+
+    def _has_plain_attention(self) -> bool:
+        """Rules out what a short trial cannot reveal, since it only shows on long sequences or large logits."""
+        layer_types = getattr(self.config, "layer_types", None) or []
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        oddities = ("sliding_window", "attention_chunk_size", "final_logit_softcapping", "index_topk")
+        return (
+            self.network.is_backend_compatible()
+            and all(kind == "full_attention" for kind in layer_types)
+            and not any(getattr(self.config, name, None) for name in oddities)
+            and rope.get("rope_type") not in ("dynamic", "longrope")
+        )
+
+    @torch.no_grad()
+    def _switch_to_packing(self) -> bool:
+        """Switches only if a packed trial gives the logits of the model's own code."""
+        sequences = [np.array(tokens, np.int32) for tokens in ([5, 6, 7, 8], [5, 6, 9, 10, 11])]
+        expected = self.plain_logits(sequences[1])
+        original = self.network.config._attn_implementation
+        try:
+            self.network.set_attn_implementation(PACKED_ATTENTION)
+            (pack,) = pack_sequences(sequences, max_tokens=16)
+            states = self.hidden_states(pack.tokens, pack.positions, PackLayout(pack, self.device), pack.paths[1])
+            agrees = bool((self.logits(states) - expected).abs().max() <= 1e-4 * expected.abs().max())
+        except Exception:  # An architecture that cannot take the layout may fail in any way.
+            agrees = False
+        if not agrees:
+            self.network.set_attn_implementation(original)
+        return agrees

@@ -1,0 +1,91 @@
+"""Forward and backward passes over a batch, in micro-batches that bound the memory."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from crucible_hydra.local.engine.attention import PackLayout
+from crucible_hydra.local.engine.losses import Loss
+from crucible_hydra.local.engine.model import BaseModel
+from crucible_hydra.local.engine.packing import Indices, pack_sequences
+from crucible_hydra.tinker.values import Datum
+
+ACTIVATION_BYTES = 2**30
+LOGITS_BYTES = 2**25
+_BYTES_PER_HIDDEN_UNIT = 80
+"""What one layer keeps for the backward pass, per token."""
+
+
+def run_passes(
+    model: BaseModel, data: Sequence[Datum], loss: Loss | None, *, weighted_only: bool = False
+) -> tuple[list[NDArray[np.float32]], float]:
+    """Each datum's log-probabilities, and the summed loss. Gradients accumulate unless torch has them turned off.
+
+    With `weighted_only`, a position whose weight is 0 is not computed, and its log-probability is given as 0.
+    """
+    scored = [
+        np.flatnonzero(datum.loss_inputs["weights"]) if weighted_only else np.arange(len(datum.tokens))
+        for datum in data
+    ]
+    logprobs = [np.zeros(len(datum.tokens), np.float32) for datum in data]
+    total = 0.0
+    for members, states in (_packed_states if model.packs else _plain_logits)(model, data, scored):
+        inputs = {
+            name: model.tensor(np.concatenate([data[index].loss_inputs[name][scored[index]] for index in members]))
+            for name in data[0].loss_inputs
+        }
+        values, part = _score(model, states, inputs, loss)
+        total += part
+        ends = np.cumsum([len(scored[index]) for index in members])
+        for index, own in zip(members, np.split(values, ends[:-1]), strict=True):
+            logprobs[index][scored[index]] = own
+    return logprobs, total
+
+
+def _packed_states(
+    model: BaseModel, data: Sequence[Datum], scored: Sequence[Indices]
+) -> Iterator[tuple[list[int], Tensor]]:
+    """The data of each micro-batch, and the hidden states at their scored positions."""
+    needed = [index for index, positions in enumerate(scored) if len(positions)]
+    # Tokens after the last scored position cannot affect it.
+    sequences = [data[index].tokens[: scored[index][-1] + 1] for index in needed]
+    bytes_per_token = _BYTES_PER_HIDDEN_UNIT * model.config.hidden_size * model.config.num_hidden_layers
+    for pack in pack_sequences(sequences, max(256, min(4096, ACTIVATION_BYTES // bytes_per_token))):
+        members = [needed[member] for member in pack.members]
+        wanted = np.concatenate([path[scored[index]] for index, path in zip(members, pack.paths, strict=True)])
+        yield members, model.hidden_states(pack.tokens, pack.positions, PackLayout(pack, model.device), wanted)
+
+
+def _plain_logits(
+    model: BaseModel, data: Sequence[Datum], scored: Sequence[Indices]
+) -> Iterator[tuple[list[int], Tensor]]:
+    """One sequence at a time needs neither padding nor a mask, so it is right for every architecture."""
+    for index, positions in enumerate(scored):
+        if len(positions):
+            yield [index], model.plain_logits(data[index].tokens).index_select(0, model.tensor(positions))
+
+
+def _score(
+    model: BaseModel, states: Tensor, inputs: dict[str, Tensor], loss: Loss | None
+) -> tuple[NDArray[np.float32], float]:
+    """Takes a few tokens at a time to the loss and back, so that the logits of all never exist at once."""
+    rows = max(64, LOGITS_BYTES // (4 * model.limits.vocabulary))
+    chunks = [chunk.requires_grad_(states.requires_grad) for chunk in states.detach().split(rows)]
+    values, total = [], 0.0
+    for number, chunk in enumerate(chunks):
+        own = {name: tensor[number * rows : (number + 1) * rows] for name, tensor in inputs.items()}
+        logits = model.logits(chunk) if model.packs else chunk
+        logprobs = -cross_entropy(logits, own["target_tokens"].long(), reduction="none")
+        values.append(logprobs.detach().cpu())
+        if loss is not None:
+            terms = loss(logprobs, own)
+            total += float(terms.detach().cpu().double().sum())
+            if terms.requires_grad:
+                terms.sum().backward()
+    if states.requires_grad:
+        states.backward(torch.cat([chunk.grad for chunk in chunks if chunk.grad is not None]))
+    return torch.cat(values).numpy(), total

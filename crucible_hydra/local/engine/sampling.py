@@ -1,0 +1,90 @@
+"""Gathers the requests for each sampler into one batch, and advances it a short step at a time."""
+
+from collections.abc import Callable
+from concurrent.futures import InvalidStateError
+from contextlib import suppress
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from crucible_hydra.local.engine.adapter import Adapter
+from crucible_hydra.local.engine.continuation import Continuation
+from crucible_hydra.local.engine.decoding import PackedDecoder, PlainDecoder
+from crucible_hydra.local.engine.model import BaseModel
+from crucible_hydra.local.engine.packing import Tokens
+from crucible_hydra.local.engine.passes import run_passes
+from crucible_hydra.local.values import SampleJob, SamplerWeights, without_frames
+from crucible_hydra.tinker.codec import SampleOutput, encode_sample_output
+from crucible_hydra.tinker.values import Datum, SampledSequence
+
+
+class _Batch:
+    """The requests that are being answered with one set of weights."""
+
+    def __init__(self, model: BaseModel, weights: SamplerWeights) -> None:
+        self.weights = weights
+        self._model = model
+        self._factors = Adapter.load(model, weights.adapter_dir).factors if weights.adapter_dir else {}
+        self._decoder = PackedDecoder(model) if model.packs else PlainDecoder(model)
+
+    @torch.no_grad()
+    def step(self, joining: list[SampleJob]) -> bool:
+        """Returns whether there is more to do."""
+        self._model.activate(self._factors)
+        try:
+            for job in joining:
+                self._admit(job)
+            self._decoder.step()
+        finally:
+            self._model.activate({})
+        return bool(self._decoder.rows or self._decoder.waiting)
+
+    def _admit(self, job: SampleJob) -> None:
+        prompt_logprobs = self._score(job.prompt) if job.prompt_logprobs else None
+
+        def answer_if_complete() -> None:
+            sequences = [SampledSequence(row.tokens, row.logprobs, row.stop_reason) for row in rows if row.stop_reason]
+            if len(sequences) == len(rows):
+                with suppress(InvalidStateError):  # Its session has finished.
+                    job.future.set_result(encode_sample_output(SampleOutput(sequences, prompt_logprobs)))
+
+        rows = [Continuation(self._model, job, index, answer_if_complete) for index in range(job.num_samples)]
+        self._decoder.waiting.extend(rows)
+
+    def _score(self, prompt: Tokens) -> NDArray[np.float32]:
+        (logprobs,), _ = run_passes(self._model, [Datum(prompt[:-1], {"target_tokens": prompt[1:]})], None)
+        return np.insert(logprobs, 0, np.nan)  # Nothing predicts the first token.
+
+
+class SamplingQueue:
+    """Samplers take turns in order of arrival. New requests join the running batch unless another sampler waits."""
+
+    def __init__(self, base_model: Callable[[str], BaseModel]) -> None:
+        self._base_model = base_model
+        self._waiting: dict[SamplerWeights, list[SampleJob]] = {}
+        self._batch: _Batch | None = None
+        self._running: list[SampleJob] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._batch or self._waiting)
+
+    def add(self, job: SampleJob) -> None:
+        self._waiting.setdefault(job.weights, []).append(job)
+
+    def advance(self) -> None:
+        weights = self._batch.weights if self._batch else next(iter(self._waiting))
+        joining = self._waiting.pop(weights) if weights == next(iter(self._waiting), None) else []
+        joining = [job for job in joining if not job.future.done()]
+        self._running = [job for job in self._running if not job.future.done()] + joining
+        try:
+            self._batch = self._batch or _Batch(self._base_model(weights.base_model), weights)
+            if not self._batch.step(joining):
+                self._batch = None
+        except Exception as error:
+            self._batch = None
+            failure = without_frames(error)
+            for job in self._running:
+                with suppress(InvalidStateError):
+                    job.future.set_exception(failure)

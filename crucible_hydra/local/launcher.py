@@ -1,0 +1,86 @@
+"""Runs the local service as a child process that cannot outlive its parent."""
+
+import importlib.util
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from crucible_hydra.errors import ConfigError
+
+SETTINGS_VARIABLE = "CRUCIBLE_LOCAL_SERVICE"
+_STDERR = 2
+
+
+def require_local_extra() -> None:
+    missing = [name for name in ("torch", "peft", "fastapi", "uvicorn") if importlib.util.find_spec(name) is None]
+    if missing:
+        raise ConfigError(
+            f"The local service needs {', '.join(missing)}. Install with: pip install 'crucible-hydra[local]'"
+        )
+
+
+class LocalService:
+    """Entering returns at once: the port is already bound, so early requests wait while the child starts."""
+
+    base_url: str
+
+    def __init__(self, models: Sequence[str], weights_dir: Path) -> None:
+        self._models = list(models)
+        self.weights_dir = weights_dir.absolute()
+        self.api_key = f"tml-{secrets.token_hex(24)}"  # The official SDK insists on this prefix.
+
+    def __enter__(self) -> Self:
+        require_local_extra()
+        self._log = tempfile.TemporaryFile()
+        # Our copy of the socket is closed here, so that a dead child refuses connections and nobody waits on it.
+        with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener:
+            self.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            settings = {
+                "models": self._models,
+                "weights_dir": str(self.weights_dir),
+                "api_key": self.api_key,
+                "listener": listener.fileno(),
+                "parent": os.getpid(),
+            }
+            environment = {name: value for name, value in os.environ.items() if name != "TINKER_API_KEY"}
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "crucible_hydra.local.child"],
+                env=environment | {SETTINGS_VARIABLE: json.dumps(settings)},
+                pass_fds=[listener.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=_STDERR,  # Only the progress of a model download is printed there.
+                stderr=self._log,
+                start_new_session=True,  # Ctrl-C must not reach it: the trainer still has a checkpoint to save.
+            )
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._process.terminate()
+        try:
+            self._process.wait(timeout=2)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self._log.close()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def failure(self) -> str | None:
+        """The exit status and last output of a child that died by itself."""
+        status = self._process.poll()
+        if status is None or self._log.closed:
+            return None
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 2000))
+        output = self._log.read().decode(errors="replace").strip()
+        ending = f"exited with status {status}" if status >= 0 else f"was ended by signal {-status}"
+        hint = " It may have run out of memory: try a smaller model or model.max_length." if status == -9 else ""
+        return f"The local service {ending}.{hint}\n{output}".strip()

@@ -1,0 +1,74 @@
+"""Reads request bodies within a size limit, and writes replies."""
+
+import io
+import json
+from contextlib import suppress
+from typing import TypeVar
+
+import zstandard
+from fastapi import Request, Response
+from pydantic import ValidationError
+
+from crucible_hydra.local.server.messages import InOrder, Message
+from crucible_hydra.local.values import RefusedError
+
+MAX_BODY_BYTES = 32 * 2**20
+
+M = TypeVar("M", bound=Message)
+
+
+async def read_start(request: Request) -> bytes:
+    """The decompressed body, cut off just past the limit so that `require_whole` can tell."""
+    body = bytearray()
+    async for chunk in request.stream():  # Read to the end: a client that is still sending would miss the refusal.
+        body += chunk[: MAX_BODY_BYTES + 1 - len(body)]
+    encoding = request.headers.get("content-encoding", "identity")
+    if encoding == "identity":
+        return bytes(body)
+    if encoding != "zstd":
+        raise RefusedError(f"Content-Encoding {encoding!r} is not supported. Use zstd or none.", 415)
+    try:
+        plain = zstandard.ZstdDecompressor().stream_reader(io.BytesIO(body)).read(MAX_BODY_BYTES + 1)
+    except zstandard.ZstdError as error:
+        raise RefusedError(f"The body is not valid zstd: {error}") from error
+    return plain.ljust(len(body), b"\0") if len(body) > MAX_BODY_BYTES else plain
+
+
+def require_whole(body: bytes) -> bytes:
+    if len(body) > MAX_BODY_BYTES:
+        raise RefusedError(f"The body is over the limit of {MAX_BODY_BYTES:,} bytes. Send smaller requests.", 413)
+    return body
+
+
+def parse(body: bytes, message: type[M]) -> M:
+    try:
+        return message.model_validate_json(require_whole(body))
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, each['loc'])) or 'body'}: {each['msg']}" for each in error.errors()[:5])
+        raise RefusedError(f"Invalid request. {'; '.join(problems)}") from error
+
+
+async def read(request: Request, message: type[M]) -> M:
+    return parse(await read_start(request), message)
+
+
+def place_in_order(body: bytes) -> InOrder | None:
+    """The model and number of a training request that may be invalid in every other way."""
+    with suppress(ValidationError):
+        return InOrder.model_validate_json(body)
+    # Protobuf writers put fields 1 (the id, short enough for a one-byte length) and 2 (a varint) first.
+    with suppress(IndexError, ValueError):
+        end = 2 + body[1]
+        if body[0] == 0x0A and body[end] == 0x10:
+            digits = body[end + 1 : end + 6]
+            length = [digit < 0x80 for digit in digits].index(True) + 1
+            seq_id = sum((digit & 0x7F) << 7 * place for place, digit in enumerate(digits[:length]))
+            return InOrder(model_id=body[2:end].decode(), seq_id=seq_id)
+    return None
+
+
+def reply(content: object, status: int = 200) -> Response:
+    if isinstance(content, bytes):
+        return Response(content, status, media_type="application/x-protobuf")
+    # Unlike FastAPI's encoder this keeps NaN, which is how a client learns that training diverged.
+    return Response(json.dumps(content), status, media_type="application/json")

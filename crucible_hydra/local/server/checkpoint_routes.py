@@ -1,0 +1,135 @@
+"""Lists, describes, expires, deletes and serves saved checkpoints. None of this needs a model."""
+
+import hmac
+import secrets
+import time
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import FileResponse
+
+from crucible_hydra.local.server import messages
+from crucible_hydra.local.server.bodies import read, reply
+from crucible_hydra.local.values import RefusedError
+from crucible_hydra.local.weights import ADAPTER_FILES, CHECKPOINT_TYPES, Address, Checkpoint, WeightStore
+
+DOWNLOADS = "/downloads"
+"""The only routes that take no key: their URLs are signed."""
+URL_LIFETIME_S = 3600
+
+Offset = Annotated[int, Query(ge=0)]
+
+
+class CheckpointRoutes:
+    """The methods that are not `async` touch the disk, and FastAPI runs them in threads."""
+
+    def __init__(self, store: WeightStore) -> None:
+        self._store = store
+        self._signing_key = secrets.token_bytes(32)
+
+    def add_to(self, router: APIRouter) -> None:
+        checkpoint = "/training_runs/{model_id}/checkpoints/{kind}/{name}"
+        router.get("/checkpoints")(self.list_all)
+        router.get("/training_runs")(self.list_runs)
+        router.get("/training_runs/{model_id}")(self.describe_run)
+        router.get("/training_runs/{model_id}/checkpoints")(self.list_of_run)
+        router.post("/weights_info")(self.weights_info)
+        router.delete(checkpoint)(self.delete)
+        router.put(f"{checkpoint}/ttl")(self.set_ttl)
+        router.get(f"{checkpoint}/external_weights_urls")(self.signed_urls)
+        router.get(DOWNLOADS + "/{model_id}/{name}/{file}")(self.download)
+
+    def list_all(self, limit: Offset = 100, offset: Offset = 0) -> Response:
+        return _page("checkpoints", [_describe(each) for each in self._store.checkpoints()], limit, offset)
+
+    def list_of_run(self, model_id: str) -> Response:
+        return reply({"checkpoints": [_describe(each) for each in self._store.checkpoints(model_id)]})
+
+    def list_runs(self, limit: Offset = 20, offset: Offset = 0) -> Response:
+        runs: dict[str, list[Checkpoint]] = {}
+        for checkpoint in self._store.checkpoints():
+            runs.setdefault(checkpoint.address.model_id, []).append(checkpoint)
+        return _page("training_runs", [_describe_run(saved) for saved in runs.values()], limit, offset)
+
+    def describe_run(self, model_id: str) -> Response:
+        saved = self._store.checkpoints(model_id)
+        if not saved:
+            raise RefusedError(f"The training run {model_id!r} was not found: it has no checkpoints here.", 404)
+        return reply(_describe_run(saved))
+
+    async def weights_info(self, request: Request) -> Response:
+        saved = self._store.get(Address.parse((await read(request, messages.OfCheckpoint)).tinker_path))
+        shape = asdict(saved.shape)
+        return reply({"base_model": saved.base_model, "is_lora": True, "lora_rank": shape.pop("rank"), **shape})
+
+    def delete(self, model_id: str, kind: str, name: str) -> Response:
+        self._store.delete(Address(model_id, kind, name))
+        return reply({})
+
+    async def set_ttl(self, request: Request, model_id: str, kind: str, name: str) -> Response:
+        ttl_seconds = (await read(request, messages.SetTtl)).ttl_seconds
+        await run_in_threadpool(self._store.set_ttl, Address(model_id, kind, name), ttl_seconds)
+        return reply({})
+
+    def signed_urls(self, request: Request, model_id: str, kind: str, name: str) -> Response:
+        address = self._store.get(Address(model_id, kind, name)).address
+        if kind != "external_weights":
+            raise RefusedError(f"{address} is not an export. Load it and call save_weights_external.")
+        expires = int(time.time()) + URL_LIFETIME_S
+        query = f"expires={expires}&signature={self._signature(address, expires)}"
+        urls = {
+            file: f"{request.url_for('download', model_id=model_id, name=name, file=file)}?{query}"
+            for file in ADAPTER_FILES
+        }
+        return reply({"urls": urls, "expires": _timestamp(expires)})
+
+    def download(self, model_id: str, name: str, file: str, expires: int = 0, signature: str = "") -> Response:
+        address = Address(model_id, "external_weights", name)
+        signed = hmac.compare_digest(signature.encode(), self._signature(address, expires).encode())
+        if not signed or expires < time.time() or file not in ADAPTER_FILES:
+            raise RefusedError("This download URL is not valid or has expired. Ask for a new one.", 403)
+        return FileResponse(self._store.folder(self._store.get(address).address) / file)
+
+    def _signature(self, address: Address, expires: int) -> str:
+        return hmac.new(self._signing_key, f"{address} {expires}".encode(), "sha256").hexdigest()
+
+
+def _page(key: str, items: list[dict[str, Any]], limit: int, offset: int) -> Response:
+    cursor = {"offset": offset, "limit": limit, "total_count": len(items)}
+    return reply({key: items[offset : offset + limit], "cursor": cursor})
+
+
+def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
+    address = checkpoint.address
+    return {
+        "checkpoint_id": f"{address.kind}/{address.name}",
+        "checkpoint_type": CHECKPOINT_TYPES[address.kind],
+        "tinker_path": str(address),
+        "time": _timestamp(checkpoint.created_at),
+        "expires_at": None if checkpoint.expires_at is None else _timestamp(checkpoint.expires_at),
+        "size_bytes": checkpoint.size_bytes,
+        "base_model": checkpoint.base_model,
+        "user_metadata": checkpoint.user_metadata,
+    }
+
+
+def _describe_run(newest_first: list[Checkpoint]) -> dict[str, Any]:
+    newest = newest_first[0]
+    latest = {checkpoint.address.kind: _describe(checkpoint) for checkpoint in reversed(newest_first)}
+    return {
+        "training_run_id": newest.address.model_id,
+        "base_model": newest.base_model,
+        "model_owner": "local",
+        "is_lora": True,
+        "lora_rank": newest.shape.rank,
+        "last_request_time": _timestamp(newest.created_at),
+        "last_checkpoint": latest.get("weights"),
+        "last_sampler_checkpoint": latest.get("sampler_weights"),
+    }
+
+
+def _timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat()

@@ -1,0 +1,74 @@
+"""Refuses work that the model could not run, before it is queued."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crucible_hydra.local.server.messages import Sample
+from crucible_hydra.local.values import LOSS_INPUTS, LOSS_SETTINGS, ModelLimits, RefusedError
+from crucible_hydra.tinker.codec import LossRequest
+from crucible_hydra.tinker.values import Datum, SamplingParams
+
+
+def check_loss_request(request: LossRequest, limits: ModelLimits) -> None:
+    if request.loss_fn not in LOSS_INPUTS:
+        raise RefusedError(f"Unknown loss {request.loss_fn!r}. This service has: {', '.join(LOSS_INPUTS)}.")
+    settings = LOSS_SETTINGS.get(request.loss_fn, {})
+    for name, value in request.loss_fn_config.items():
+        if name not in settings:
+            raise RefusedError(f"{request.loss_fn} has no setting {name!r}. It takes: {', '.join(settings) or 'none'}.")
+        if isinstance(value, str) or math.isnan(value):
+            raise RefusedError(f"The setting {name} must be a number, not {value!r}.")
+    if not request.data:
+        raise RefusedError("The request holds no data. Send at least one sequence.")
+    for index, datum in enumerate(request.data):
+        _check_datum(f"Datum {index}", datum, LOSS_INPUTS[request.loss_fn], limits)
+
+
+def _check_datum(label: str, datum: Datum, needed: tuple[str, ...], limits: ModelLimits) -> None:
+    _check_length(label, len(datum.tokens), limits.context)
+    _check_token_ids(label, datum.tokens, limits)
+    if set(datum.loss_inputs) != set(needed):
+        raise RefusedError(f"{label} has the loss inputs {sorted(datum.loss_inputs)}, but needs {sorted(needed)}.")
+    for name, values in datum.loss_inputs.items():
+        if values.shape != datum.tokens.shape:
+            raise RefusedError(
+                f"{label}: {name} has shape {list(values.shape)}, but the input's length is {len(datum.tokens)}. "
+                "Give one value per input token."
+            )
+        if not np.isfinite(values).all():
+            raise RefusedError(f"{label}: {name} holds a value that is not finite.")
+    _check_token_ids(f"{label}: target_tokens", datum.loss_inputs["target_tokens"], limits)
+
+
+def checked_sampling(request: Sample, limits: ModelLimits) -> tuple[NDArray[np.int32], SamplingParams]:
+    """The prompt and settings, with `max_tokens` cut to the room that the context leaves."""
+    prompt = np.array([token for chunk in request.prompt.chunks for token in chunk.tokens], dtype=np.int32)
+    _check_length("The prompt", len(prompt), limits.context - 1)
+    _check_token_ids("The prompt", prompt, limits)
+    given, room = request.sampling_params, limits.context - len(prompt)
+    stop = [given.stop] if isinstance(given.stop, str) else given.stop
+    if stop and "" in stop:
+        raise RefusedError("A stop string is empty. Remove it.")
+    max_tokens = min(given.max_tokens or room, room)
+    return prompt, SamplingParams(max_tokens, given.temperature, given.top_p, given.top_k, given.seed, stop)
+
+
+def _check_length(label: str, length: int, longest: int) -> None:
+    if length == 0:
+        raise RefusedError(f"{label} is empty. Send at least one token.")
+    if length > longest:
+        raise RefusedError(f"{label} has {length} tokens, but the model's context has room for {longest}. Shorten it.")
+
+
+def _check_token_ids(label: str, tokens: NDArray[Any], limits: ModelLimits) -> None:
+    if tokens.dtype.kind != "i":
+        raise RefusedError(f"{label} must hold integers, not {tokens.dtype}.")
+    outside = tokens[(tokens < 0) | (tokens >= limits.vocabulary)]
+    if len(outside):
+        raise RefusedError(
+            f"{label} holds the token id {outside[0]}, out of the range 0 to {limits.vocabulary - 1}. "
+            "Use this model's tokenizer."
+        )

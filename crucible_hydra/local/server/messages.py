@@ -1,0 +1,129 @@
+"""The JSON bodies that the service reads. Fields that change nothing here are ignored."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+Ttl = Annotated[int, Field(ge=1, le=10 * 366 * 86_400)]
+Rate = Annotated[float, Field(ge=0)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=(), defer_build=True)
+
+
+class InSession(Message):
+    session_id: str
+
+
+class OfModel(Message):
+    model_id: str
+
+
+class InOrder(OfModel):
+    seq_id: Annotated[Count, Field(ge=1)]
+
+
+class Lora(Message):
+    rank: Annotated[int, Field(ge=1, le=1024)]
+    seed: Seed | None = None
+    train_attn: bool = True
+    train_mlp: bool = True
+    train_unembed: bool = True
+
+
+class Optimizer(Message):
+    type: Literal["adamw"] = "adamw"
+
+
+class NewModel(InSession):
+    model_seq_id: Count
+    optimizer_config: Optimizer | None = None
+    user_metadata: dict[str, Any] | None = None
+
+
+class CreateModel(NewModel):
+    base_model: str
+    lora_config: Lora
+
+
+class LoadWeights(NewModel):
+    path: str
+    optimizer: bool = False
+    base_model: str | None = None
+
+
+class Adam(Message):
+    learning_rate: Rate = 1e-4
+    beta1: Decay = 0.9
+    beta2: Decay = 0.95
+    eps: Annotated[float, Field(gt=0)] = 1e-12
+    weight_decay: Rate = 0.0
+    grad_clip_norm: Rate = 0.0
+
+
+class OptimStep(InOrder):
+    adam_params: Adam
+
+
+class Save(InOrder):
+    path: str | None = None
+    overwrite: bool = False
+    ttl_seconds: Ttl | None = None
+    user_metadata: dict[str, str] | None = None
+    sampling_session_seq_id: Count | None = None
+    age_encryption_recipients: Annotated[list[str], Field(max_length=0)] | None = None
+
+
+class CreateSampler(InSession):
+    sampling_session_seq_id: Count
+    base_model: str | None = None
+    model_path: str | None = None
+
+
+class TextChunk(Message):
+    type: Literal["encoded_text"] = "encoded_text"
+    tokens: list[Count]
+
+
+class Prompt(Message):
+    chunks: list[TextChunk]
+
+
+class Sampling(Message):
+    max_tokens: Annotated[Count, Field(ge=1)] | None = None
+    temperature: Rate = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=-1)] = -1
+    seed: Seed | None = None
+    stop: str | list[Count] | list[str] | None = None
+
+
+class Sample(Message):
+    sampling_session_id: str
+    seq_id: Count
+    prompt: Prompt
+    sampling_params: Sampling
+    num_samples: Annotated[int, Field(ge=1, le=1024)] = 1
+    prompt_logprobs: bool | None = None
+    # Not offered. Refusing them is better than answering without what was asked for.
+    topk_prompt_logprobs: Literal[0] = 0
+    topk_sample_logprobs: Literal[0] = 0
+    prompt_alt_tokens_k: Literal[0] = 0
+    target_prompt_logprobs: None = None
+    prompt_logprobs_last_n: None = None
+
+
+class Retrieve(Message):
+    request_id: str
+
+
+class OfCheckpoint(Message):
+    tinker_path: str
+
+
+class SetTtl(Message):
+    ttl_seconds: Ttl | None = None

@@ -1,0 +1,62 @@
+"""Creates samplers and queues their requests."""
+
+from fastapi import APIRouter, Request, Response
+
+from crucible_hydra.local.server import messages
+from crucible_hydra.local.server.bodies import read, reply
+from crucible_hydra.local.server.checks import checked_sampling
+from crucible_hydra.local.server.sessions import Result, Sampler, Sessions
+from crucible_hydra.local.server.worker import Worker
+from crucible_hydra.local.values import RefusedError, SampleJob, SamplerWeights
+from crucible_hydra.local.weights import Address, WeightStore
+
+
+class SamplingRoutes:
+    def __init__(self, sessions: Sessions, worker: Worker, store: WeightStore) -> None:
+        self._sessions, self._worker, self._store = sessions, worker, store
+
+    def add_to(self, router: APIRouter) -> None:
+        router.post("/create_sampling_session")(self.create_sampler)
+        router.get("/samplers/{sampler_id}")(self.describe_sampler)
+        router.post("/asample")(self.sample)
+
+    async def create_sampler(self, request: Request) -> Response:
+        body = await read(request, messages.CreateSampler)
+        session = self._sessions.live(body.session_id)
+        sampler_id = f"{session.id}:sample:{body.sampling_session_seq_id}"
+        if sampler_id not in session.samplers:
+            weights = self._weights(body)
+            self._worker.require_served(weights.base_model)
+            session.samplers[sampler_id] = Sampler(weights, body.model_path, self._sessions.clock())
+        return reply({"type": "create_sampling_session", "sampling_session_id": sampler_id})
+
+    async def describe_sampler(self, sampler_id: str) -> Response:
+        sampler = self._sessions.sampler(sampler_id)
+        return reply({"sampler_id": sampler_id, "base_model": sampler.weights.base_model, "model_path": sampler.path})
+
+    async def sample(self, request: Request) -> Response:
+        body = await read(request, messages.Sample)
+        sampler = self._sessions.sampler(body.sampling_session_id)
+        prompt, params = checked_sampling(body, await self._worker.loaded_limits(sampler.weights.base_model))
+        results = self._sessions.live(body.sampling_session_id).results
+        request_id = f"{body.sampling_session_id}:{body.seq_id}"
+        if request_id not in results:
+            results[request_id] = result = Result(sampler=sampler)
+            self._worker.sample(
+                SampleJob(sampler.weights, prompt, params, body.num_samples, bool(body.prompt_logprobs), result.future)
+            )
+        sequence_ids = [f"{request_id}:{index}" for index in range(body.num_samples)]
+        return reply({"request_id": request_id, "sample_sequence_ids": sequence_ids})
+
+    def _weights(self, body: messages.CreateSampler) -> SamplerWeights:
+        if body.model_path is None:
+            if body.base_model is None:
+                raise RefusedError("A sampler needs a model_path or a base_model.")
+            return SamplerWeights(body.base_model, None)
+        address = Address.parse(body.model_path)
+        if address.kind != "sampler_weights":
+            raise RefusedError(f"{address} cannot be sampled. Give a .../sampler_weights/... path.")
+        saved = self._store.get(address)
+        if body.base_model not in (None, saved.base_model):
+            raise RefusedError(f"{address} was trained on {saved.base_model}, not on {body.base_model}.")
+        return SamplerWeights(saved.base_model, self._store.folder(address))

@@ -1,0 +1,166 @@
+"""What the service remembers about its clients, and for how long. Used from the event loop only."""
+
+import asyncio
+import shutil
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from crucible_hydra.local.server.worker import Work, Worker
+from crucible_hydra.local.values import LoraShape, RefusedError, SamplerWeights
+
+GRACE_S = 300
+"""How long a delivered result, a finished session and an unused old snapshot are kept."""
+ABANDONED_S = 3600
+"""A session that is silent for this long is finished."""
+NEWEST_SNAPSHOTS = 4
+"""How many unnamed samplers a session keeps however long they go unused."""
+
+
+class Model:
+    """A training model. Its requests reach the worker once each, in the order of their `seq_id`."""
+
+    def __init__(self, model_id: str, base_model: str, shape: LoraShape, worker: Worker) -> None:
+        self.id, self.base_model, self.shape = model_id, base_model, shape
+        self.next_seq_id = 1
+        self._worker = worker
+        self._held: dict[int, tuple[Work, Future[Any]] | None] = {}
+
+    def has_seen(self, seq_id: int) -> bool:
+        return seq_id < self.next_seq_id or seq_id in self._held
+
+    def queue(self, seq_id: int, job: tuple[Work, Future[Any]] | None) -> None:
+        """None uses up the number of a refused request, so that later ones do not wait for it."""
+        self._held[seq_id] = job
+        while self.next_seq_id in self._held:
+            if ready := self._held.pop(self.next_seq_id):
+                self._worker.submit(*ready)
+            self.next_seq_id += 1
+
+
+@dataclass
+class Sampler:
+    weights: SamplerWeights
+    path: str | None
+    used_at: float
+    is_snapshot: bool = False
+
+
+@dataclass
+class Result:
+    future: Future[Any] = field(default_factory=Future)
+    model: Model | None = None
+    seq_id: int = 0
+    sampler: Sampler | None = None
+    refused: bool = False
+    delivered_at: float | None = None
+    _done: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def __post_init__(self) -> None:
+        loop = asyncio.get_running_loop()
+
+        def wake(_: object) -> None:
+            with suppress(RuntimeError):  # The loop is closed when the server stops.
+                loop.call_soon_threadsafe(self._done.set)
+
+        self.future.add_done_callback(wake)
+
+    async def wait(self, timeout_s: float) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self._done.wait()
+        return self.future.done()
+
+
+@dataclass
+class Session:
+    id: str
+    seen_at: float
+    finished: bool = False
+    models: dict[str, Model] = field(default_factory=dict)
+    samplers: dict[str, Sampler] = field(default_factory=dict)
+    results: dict[str, Result] = field(default_factory=dict)
+
+
+class Sessions:
+    """Every id that the service hands out starts with its session's id and a colon."""
+
+    def __init__(self, worker: Worker, clock: Callable[[], float] = time.monotonic) -> None:
+        self.clock = clock
+        self._worker = worker
+        self._sessions: dict[str, Session] = {}
+
+    def create(self) -> Session:
+        session = Session(uuid.uuid4().hex, self.clock())
+        self._sessions[session.id] = session
+        return session
+
+    def find(self, any_id: str) -> Session | None:
+        session = self._sessions.get(any_id.partition(":")[0])
+        if session and not session.finished:
+            session.seen_at = self.clock()
+        return session
+
+    def live(self, any_id: str) -> Session:
+        session = self.find(any_id)
+        if session is None:
+            raise RefusedError(f"{any_id!r} belongs to no session of this service. Start a new session.", 404)
+        if session.finished:
+            raise RefusedError(f"Session {session.id} has finished and takes no more work. Start a new one.")
+        return session
+
+    def model(self, model_id: str) -> Model:
+        model = self.live(model_id).models.get(model_id)
+        if model is None:
+            raise RefusedError(f"There is no model {model_id!r}. Create or load it first.", 404)
+        return model
+
+    def sampler(self, sampler_id: str) -> Sampler:
+        sampler = self.live(sampler_id).samplers.get(sampler_id)
+        if sampler is None:
+            raise RefusedError(
+                f"There is no sampler {sampler_id!r}. Old unnamed samplers are freed after {GRACE_S} s without use; "
+                "save the weights under a name to keep them.",
+                404,
+            )
+        sampler.used_at = self.clock()
+        return sampler
+
+    def finish(self, session: Session) -> None:
+        if session.finished:
+            return
+        session.finished = True
+        for result in session.results.values():
+            result.future.cancel()
+        for sampler_id in list(session.samplers):
+            self._free_sampler(session, sampler_id)
+        if model_ids := list(session.models):
+            self._worker.submit(lambda engine: engine.free(model_ids), Future())
+        session.models.clear()
+
+    def free_unused(self) -> None:
+        now = self.clock()
+        for session in list(self._sessions.values()):
+            if now - session.seen_at > ABANDONED_S:
+                self.finish(session)
+            if session.finished and now - session.seen_at > GRACE_S:
+                del self._sessions[session.id]
+            for request_id, result in list(session.results.items()):
+                if result.delivered_at is not None and now - result.delivered_at > GRACE_S:
+                    del session.results[request_id]
+                elif result.sampler and not result.future.done():
+                    result.sampler.used_at = now
+            snapshots = [name for name, sampler in session.samplers.items() if sampler.is_snapshot]
+            for sampler_id in snapshots[:-NEWEST_SNAPSHOTS]:
+                if now - session.samplers[sampler_id].used_at > GRACE_S:
+                    self._free_sampler(session, sampler_id)
+
+    def _free_sampler(self, session: Session, sampler_id: str) -> None:
+        sampler = session.samplers.pop(sampler_id)
+        if sampler.is_snapshot and (folder := sampler.weights.adapter_dir):
+            # Through the worker, which may be writing this folder right now.
+            self._worker.submit(lambda _: shutil.rmtree(folder, ignore_errors=True), Future())

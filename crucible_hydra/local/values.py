@@ -1,0 +1,66 @@
+"""What the server and the engine hand to each other."""
+
+import logging
+import traceback
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crucible_hydra.errors import ServiceError
+from crucible_hydra.tinker.values import SamplingParams
+
+LOSS_INPUTS = {
+    "cross_entropy": ("target_tokens", "weights"),
+    "importance_sampling": ("target_tokens", "logprobs", "advantages"),
+    "ppo": ("target_tokens", "logprobs", "advantages"),
+}
+LOSS_SETTINGS = {"ppo": {"clip_low_threshold": 0.8, "clip_high_threshold": 1.2}}
+
+
+class RefusedError(ServiceError):
+    """A request that the caller has to change, with the HTTP status that says so."""
+
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class ModelLimits:
+    vocabulary: int
+    context: int
+
+
+@dataclass(frozen=True)
+class LoraShape:
+    rank: int
+    train_attn: bool | None = None
+    train_mlp: bool | None = None
+    train_unembed: bool | None = None
+
+
+@dataclass(frozen=True)
+class SamplerWeights:
+    base_model: str
+    adapter_dir: Path | None
+
+
+@dataclass(frozen=True)
+class SampleJob:
+    weights: SamplerWeights
+    prompt: NDArray[np.int32]
+    params: SamplingParams
+    num_samples: int
+    prompt_logprobs: bool
+    future: Future[bytes]
+
+
+def without_frames(error: Exception) -> Exception:
+    """Logs an unexpected error, and frees the tensors that its traceback would keep alive inside a future."""
+    if not isinstance(error, RefusedError):
+        logging.getLogger(__name__).error("A request failed.", exc_info=error)
+    traceback.clear_frames(error.__traceback__)
+    return error

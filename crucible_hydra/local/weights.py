@@ -1,0 +1,221 @@
+"""Checkpoints on disk, as `<weights_dir>/<model id>/<kind>/<name>/`. Several processes may share the folder."""
+
+import hashlib
+import json
+import re
+import shutil
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from crucible_hydra.errors import CheckpointError
+from crucible_hydra.files import write_atomically
+from crucible_hydra.local.values import LoraShape, RefusedError
+
+FORMAT_VERSION = 1
+RECORD_FILE = "checkpoint.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+CHECKPOINT_TYPES = {"weights": "training", "sampler_weights": "sampler", "external_weights": "external"}
+
+_MODEL_ID = re.compile(r"[\w-][\w:-]{0,199}", re.ASCII)
+_NAME = re.compile(r"[\w-][\w.-]{0,254}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Address:
+    """The parts of a `tinker://` path. Each is safe to use as a folder name, or the address is refused."""
+
+    model_id: str
+    kind: str
+    name: str
+
+    def __post_init__(self) -> None:
+        if not _MODEL_ID.fullmatch(self.model_id):
+            raise RefusedError(f"{self.model_id!r} is not a model id.")
+        if self.kind not in CHECKPOINT_TYPES:
+            raise RefusedError(f"{self.kind!r} is not a kind of checkpoint. Use one of: {', '.join(CHECKPOINT_TYPES)}.")
+        if not _NAME.fullmatch(self.name):
+            raise RefusedError(
+                f"{self.name!r} is not a checkpoint name. Use up to 255 letters, digits, '_', '-' and '.', "
+                "and do not start with '.'."
+            )
+
+    @classmethod
+    def parse(cls, path: str) -> "Address":
+        parts = path.removeprefix("tinker://").split("/")
+        if not path.startswith("tinker://") or len(parts) != 3:
+            raise RefusedError(f"{path!r} does not have the form tinker://MODEL_ID/KIND/NAME.")
+        return cls(*parts)
+
+    def __str__(self) -> str:
+        return f"tinker://{self.model_id}/{self.kind}/{self.name}"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    address: Address
+    base_model: str
+    shape: LoraShape
+    user_metadata: Mapping[str, str] = field(default_factory=dict)
+    created_at: float = field(default_factory=time.time)
+    expires_at: float | None = None
+    size_bytes: int = 0
+
+    def expiring_in(self, ttl_seconds: int | None) -> "Checkpoint":
+        return replace(self, expires_at=None if ttl_seconds is None else time.time() + ttl_seconds)
+
+    @property
+    def expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= time.time()
+
+
+class WeightStore:
+    """A checkpoint appears and disappears by one rename of its folder, so a crash never leaves part of one."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root.absolute()
+        self._scratch = self._root / ".scratch" / uuid.uuid4().hex
+        # Held for as long as this store is open, which is how others tell its scratch folder from a dead one's.
+        self._scratch_lock = FileLock(self._scratch / "owner.lock", thread_local=False)
+        self._thread_lock = threading.RLock()
+        self._process_lock = FileLock(self._root / ".lock", thread_local=False)
+
+    def folder(self, address: Address) -> Path:
+        return self._root / address.model_id.replace(":", ".") / address.kind / address.name
+
+    def scratch_path(self) -> Path:
+        """An unused path that is removed when this store closes or its process dies."""
+        with self._locked():
+            if not self._scratch_lock.is_locked:
+                self._scratch.mkdir(parents=True, exist_ok=True)
+                self._scratch_lock.acquire()
+        return self._scratch / uuid.uuid4().hex
+
+    def save(self, checkpoint: Checkpoint, write: Callable[[Path], None], *, overwrite: bool = False) -> Checkpoint:
+        """`write` fills the empty folder that it is given."""
+        staged, target = self.scratch_path(), self.folder(checkpoint.address)
+        staged.mkdir()
+        try:
+            write(staged)
+            checkpoint = replace(checkpoint, size_bytes=sum(file.stat().st_size for file in staged.iterdir()))
+            _write_record(staged, checkpoint)
+            with self._locked():
+                if self.find(checkpoint.address) and not overwrite:
+                    raise RefusedError(f"{checkpoint.address} already exists. Choose another name.", 409)
+                self._remove(target)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                staged.rename(target)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+        return checkpoint
+
+    def find(self, address: Address) -> Checkpoint | None:
+        checkpoint = _read_record(self.folder(address))
+        return None if checkpoint is None or checkpoint.expired else checkpoint
+
+    def get(self, address: Address) -> Checkpoint:
+        checkpoint = self.find(address)
+        if checkpoint is None:
+            raise RefusedError(f"{address} was not found: it was deleted, has expired, or was never saved here.", 404)
+        return checkpoint
+
+    def checkpoints(self, model_id: str | None = None) -> list[Checkpoint]:
+        """The live ones, newest first."""
+        live = (checkpoint for checkpoint in self._records(model_id) if not checkpoint.expired)
+        return sorted(live, key=lambda checkpoint: (-checkpoint.created_at, str(checkpoint.address)))
+
+    def delete(self, address: Address) -> None:
+        with self._locked():
+            self.get(address)
+            self._remove(self.folder(address))
+
+    def set_ttl(self, address: Address, ttl_seconds: int | None) -> None:
+        with self._locked():
+            _write_record(self.folder(address), self.get(address).expiring_in(ttl_seconds))
+
+    def sweep(self) -> None:
+        """Frees the disk space of expired checkpoints and of what dead processes left behind."""
+        for checkpoint in self._records(None):
+            if checkpoint.expired:
+                with self._locked():
+                    if self.find(checkpoint.address) is None:
+                        self._remove(self.folder(checkpoint.address))
+        for scratch in self._root.glob(".scratch/*"):
+            with self._locked(), suppress(Timeout, OSError), FileLock(scratch / "owner.lock", timeout=0):
+                shutil.rmtree(scratch)
+
+    def close(self) -> None:
+        # Renamed first, so that a save still running in another thread cannot publish a half-deleted folder.
+        with suppress(OSError):
+            shutil.rmtree(self._scratch.rename(self._scratch.with_suffix(".closed")))
+        self._scratch_lock.release()
+
+    def _records(self, model_id: str | None) -> Iterator[Checkpoint]:
+        models = "[!.]*" if model_id is None else self.folder(Address(model_id, "weights", "any")).parents[1].name
+        for record in self._root.glob(f"{models}/*/*/{RECORD_FILE}"):
+            # One unreadable record must not hide the others; asking for it by name explains it.
+            with suppress(RefusedError):
+                if checkpoint := _read_record(record.parent):
+                    yield checkpoint
+
+    def _remove(self, folder: Path) -> None:
+        if folder.exists():
+            shutil.rmtree(folder.rename(self.scratch_path()))
+            with suppress(OSError):  # Only empty folders can be removed this way.
+                folder.parent.rmdir()
+                folder.parent.parent.rmdir()
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        self._root.mkdir(parents=True, exist_ok=True)
+        with self._thread_lock, self._process_lock:
+            yield
+
+
+def _write_record(folder: Path, checkpoint: Checkpoint) -> None:
+    write_atomically(folder / RECORD_FILE, json.dumps({"version": FORMAT_VERSION, **asdict(checkpoint)}, indent=2))
+
+
+def _read_record(folder: Path) -> Checkpoint | None:
+    try:
+        record = json.loads((folder / RECORD_FILE).read_bytes())
+        if record.pop("version") > FORMAT_VERSION:
+            raise RefusedError(f"{folder} was written by a newer crucible-hydra. Upgrade to use it.")
+        return Checkpoint(**record | {"address": Address(**record["address"]), "shape": LoraShape(**record["shape"])})
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise RefusedError(f"{folder / RECORD_FILE} is damaged ({error}). Restore or remove its folder.") from error
+
+
+def import_adapter(adapter_dir: Path, base_model: str, weights_dir: Path) -> str:
+    """Makes a PEFT folder available to every local service on `weights_dir`, and returns its sampler path."""
+    digest = hashlib.sha256(base_model.encode())
+    try:
+        rank = int(json.loads((adapter_dir / ADAPTER_CONFIG).read_bytes())["r"])
+        for name in ADAPTER_FILES:
+            with (adapter_dir / name).open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise CheckpointError(f"{adapter_dir} does not hold a LoRA adapter ({error}). Download it again.") from error
+
+    def copy(folder: Path) -> None:
+        for name in ADAPTER_FILES:
+            shutil.copyfile(adapter_dir / name, folder / name)
+
+    # Named by content and left to expire, so that repeated imports do not pile up copies.
+    address = Address("imported", "sampler_weights", digest.hexdigest()[:32])
+    store = WeightStore(weights_dir)
+    try:
+        store.save(Checkpoint(address, base_model, LoraShape(rank)).expiring_in(7 * 86_400), copy, overwrite=True)
+    finally:
+        store.close()
+    return str(address)
