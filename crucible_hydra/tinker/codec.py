@@ -14,7 +14,12 @@ from crucible_hydra.tinker import messages
 from crucible_hydra.tinker.values import Datum, LossOutput, SampledSequence
 
 _FLOAT32, _INT64, _INT32, _BFLOAT16 = 1, 2, 3, 4
-_DTYPES = {_FLOAT32: np.dtype("<f4"), _INT64: np.dtype("<i8"), _INT32: np.dtype("<i4"), _BFLOAT16: np.dtype("<u2")}
+_DTYPES: dict[int, np.dtype[Any]] = {
+    _FLOAT32: np.dtype("<f4"),
+    _INT64: np.dtype("<i8"),
+    _INT32: np.dtype("<i4"),
+    _BFLOAT16: np.dtype("<u2"),
+}
 _STOP_REASONS: dict[int, Literal["stop", "length"]] = {0: "stop", 1: "length"}
 
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import PureWindowsPath
 from typing import Literal
 
 from crucible_hydra.errors import CheckpointError
@@ -44,3 +45,12 @@ def check_name(name: str) -> None:
     """Holds a new checkpoint's name to what every known server accepts."""
     if not _NAME.fullmatch(name):
         raise CheckpointError(f"{name!r} cannot name a checkpoint. Use up to 255 letters, digits, '-' and '_'.")
+
+
+def check_file_name(name: str) -> None:
+    """Refuses a name from a server that would leave the folder that it is joined to, on any system."""
+    path = PureWindowsPath(name)
+    if path.anchor or ".." in path.parts:
+        raise CheckpointError(
+            f"The service offered a file named {name!r}, outside the download folder. Nothing was kept."
+        )

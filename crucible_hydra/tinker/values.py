@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 TRAINED_LOGPROBS_ONLY = "crucible.trained_logprobs_only"
 """Log-probabilities may be 0 wherever the weight is 0."""
 GRADIENT_STATISTICS = "crucible.gradient_statistics"
-"""`optim_step` also returns `layer/<module path>/<norm|mean|std|min|max|sparsity>`, over a module's A and B together."""
+"""`optim_step` also returns `layer/<module path>/<norm|mean|std|min|max|sparsity>`, over a module's A and B."""
 
 
 @dataclass(frozen=True)

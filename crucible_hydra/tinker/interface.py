@@ -1,0 +1,153 @@
+"""What a client must offer. Our own HTTP client and the adapter over the official SDK both do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Self
+
+from crucible_hydra.errors import ServiceError
+from crucible_hydra.schema import LoraConfig
+from crucible_hydra.tinker.paths import TinkerPath
+from crucible_hydra.tinker.retries import Waits
+from crucible_hydra.tinker.values import AdamParams, Datum, LossOutput, OptimOutput, SampledSequence, SamplingParams
+
+GRAD_NORM = "unclipped_grad_l2:mean"
+LossConfig = Mapping[str, float | str]
+
+
+@dataclass(frozen=True)
+class RemoteCheckpoint:
+    path: str
+    size_bytes: int | None
+    expires_at: float | None
+    """In seconds since the epoch."""
+
+
+@dataclass(frozen=True)
+class WeightsInfo:
+    base_model: str
+    lora_rank: int | None = None
+    train_attn: bool | None = None
+    train_mlp: bool | None = None
+    train_unembed: bool | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Sampler:
+    """Fixed weights to sample from, for as long as the session that created it is open."""
+
+    model: str
+    """The checkpoint's path, or else the base model's name."""
+    submit: Callable[[list[int], SamplingParams, int], Future[list[SampledSequence]]] = field(repr=False)
+
+
+class RemoteModel(ABC):
+    """An adapter in training. The service runs its requests in call order, and no call waits for the network."""
+
+    model_id: str
+
+    @abstractmethod
+    def compute_loss(
+        self, data: Sequence[Datum], loss_fn: str, config: LossConfig, forward_only: bool
+    ) -> Future[LossOutput]: ...
+
+    @abstractmethod
+    def optim_step(self, params: AdamParams) -> Future[OptimOutput]: ...
+
+    @abstractmethod
+    def save(self, path: TinkerPath, ttl_seconds: int | None) -> Future[None]: ...
+
+    @abstractmethod
+    def snapshot_sampler(self) -> Future[Sampler]: ...
+
+
+class RemoteSession(ABC):
+    """A session on the service, kept alive until `finish`. All but `abandon` wait for the service."""
+
+    @abstractmethod
+    def create_model(
+        self, base_model: str, lora: LoraConfig, seed: int | None, metadata: dict[str, str] | None
+    ) -> RemoteModel: ...
+
+    @abstractmethod
+    def load_model(
+        self, base_model: str, path: str, with_optimizer: bool, metadata: dict[str, str] | None
+    ) -> RemoteModel: ...
+
+    @abstractmethod
+    def open_sampler(self, base_model: str, path: str | None) -> Sampler: ...
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """Stops sending and polling."""
+
+    @abstractmethod
+    def finish(self, reason: str) -> None:
+        """Tries briefly and never raises: a session that is not finished ends when its heartbeat stops."""
+
+
+class Client(ABC):
+    """One service and one key. Safe to share between threads."""
+
+    def __init__(self, base_url: str, waits: Waits) -> None:
+        self.base_url = base_url
+        self.waits = waits
+        self._served: list[str] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def require_model(self, name: str) -> None:
+        if name not in self._served:
+            self._served = self.served_models()
+        if name not in self._served:
+            served = ", ".join(sorted(self._served)) or "none"
+            raise ServiceError(f"{self.base_url} does not serve {name}. Set model.name to one of its models: {served}.")
+
+    @abstractmethod
+    def served_models(self) -> list[str]: ...
+
+    @abstractmethod
+    def open_session(self, run_id: str | None) -> RemoteSession: ...
+
+    @abstractmethod
+    def list_checkpoints(self, model_id: str | None = None) -> list[RemoteCheckpoint]:
+        """One model's, or all that this key owns."""
+
+    @abstractmethod
+    def weights_info(self, path: str) -> WeightsInfo: ...
+
+    @abstractmethod
+    def delete_checkpoint(self, path: str) -> None:
+        """A checkpoint that is already gone, or was never written, counts as deleted."""
+
+    @abstractmethod
+    def set_ttl(self, path: str, ttl_seconds: int | None) -> None:
+        """None keeps the checkpoint for good. Does nothing on a server without expiry."""
+
+    @abstractmethod
+    def download_urls(self, path: str) -> Mapping[str, str]:
+        """Freshly signed addresses by file name: of an export, or of a sampler checkpoint where there are none."""
+
+    def supports_ttl(self) -> bool:
+        return True
+
+    def supports_export(self) -> bool:
+        return True
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+def session_metadata(run_id: str | None) -> dict[str, str]:
+    """Lets a bill be traced to its run."""
+    return {"mlflow_run_id": run_id} if run_id else {}
+
+
+def epoch_seconds(moment: datetime | None) -> float | None:
+    return None if moment is None else moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

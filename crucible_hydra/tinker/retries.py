@@ -1,0 +1,151 @@
+"""Which failures are worth another try, for how long, and how the user hears of the wait."""
+
+import math
+import random
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Literal, TypeVar
+
+import httpx
+import tenacity
+
+from crucible_hydra.errors import ServiceError, StalledError
+from crucible_hydra.events import EventStream, Waiting
+
+T = TypeVar("T")
+
+FIRST_DELAY_S = 0.25
+LONGEST_DELAY_S = 10.0
+BRIEF_ATTEMPTS = 4
+# A closed port on this machine means that the process is gone. Elsewhere it may be a restart behind a balancer.
+REFUSED_LOCALLY_S = 5.0
+REFUSED_REMOTELY_S = 60.0
+
+FaultKind = Literal["pause", "outage", "refused", "doubtful"]
+
+
+class Fault(Exception):
+    """A failure that may pass.
+
+    A `pause` is the service's wish; an `outage` is a broken connection or a server error; `refused` is a closed port;
+    a `doubtful` fault is more likely to last than to pass. `error`, if given, is raised when the tries run out.
+    """
+
+    def __init__(self, kind: FaultKind, reason: str, delay_s: float = 0, error: Exception | None = None) -> None:
+        super().__init__(reason)
+        self.kind = kind
+        self.delay_s = delay_s
+        self.error = error
+
+
+class Waits:
+    """Tells subscribers why we wait, and remembers the reason in case the wait becomes a stall."""
+
+    def __init__(self, stall_timeout_s: float, events: EventStream | None = None) -> None:
+        self.stall_timeout_s = stall_timeout_s
+        self._events = events
+        self._reason = ""
+        self._reported_at = -math.inf
+
+    def report(self, reason: str, seconds: float) -> None:
+        now = time.monotonic()
+        if reason == self._reason and now - self._reported_at < 1:  # Many requests may be waiting for one reason.
+            return
+        self._reason, self._reported_at = reason, now
+        if self._events is not None:
+            self._events.emit(Waiting(reason=reason, seconds=seconds))
+
+    def stalled(self, reason: str = "") -> StalledError:
+        if not reason and time.monotonic() - self._reported_at < self.stall_timeout_s:
+            reason = self._reason
+        return StalledError(
+            f"The service made no progress for {self.stall_timeout_s:g} s{f' ({reason})' if reason else ''}. "
+            "Try again later, or raise service.stall_timeout_s. A stopped run can be resumed."
+        )
+
+
+class Retries:
+    """One request's tries. An outage is borne for `patience_s`, and a pause until the stall timeout."""
+
+    def __init__(self, url: httpx.URL, waits: Waits, patience_s: float, stopped: threading.Event) -> None:
+        self._url = url
+        self._waits = waits
+        self._stopped = stopped
+        refused_s = REFUSED_LOCALLY_S if is_loopback(url) else REFUSED_REMOTELY_S
+        self._limits = {"pause": math.inf, "refused": min(refused_s, patience_s), "outage": patience_s}
+        self._began = self._streak_began = time.monotonic()
+        self._streak = 0
+        self._fault = Fault("outage", "")
+
+    def run(self, attempt: Callable[[], T]) -> T:
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Fault), after=self._judge, wait=self._delay, sleep=self._sleep
+        )
+        return retrying(lambda: self._unless_stopped(attempt))
+
+    def _unless_stopped(self, attempt: Callable[[], T]) -> T:
+        if self._stopped.is_set():
+            raise ServiceError("The connection was closed before this request finished.")
+        return attempt()
+
+    def _judge(self, state: tenacity.RetryCallState) -> None:
+        fault = state.outcome and state.outcome.exception()
+        assert isinstance(fault, Fault)
+        now = time.monotonic()
+        if self._streak == 0 or fault.kind != self._fault.kind:
+            self._streak, self._streak_began = 0, now
+        self._streak += 1
+        self._fault = fault
+
+        if now - self._began >= self._waits.stall_timeout_s:
+            raise self._waits.stalled(str(fault))
+        if self._streak >= BRIEF_ATTEMPTS if fault.kind == "doubtful" else self._time_left() <= 0:
+            raise fault.error or ServiceError(
+                f"Gave up on {self._url.host} after {state.attempt_number} tries: {fault}. "
+                "Check that the service is running and that its address is right."
+            )
+        if fault.kind == "pause" or state.attempt_number > 2:
+            self._waits.report(str(fault), now - self._began)
+
+    def _time_left(self) -> float:
+        stall = self._began + self._waits.stall_timeout_s
+        return min(stall, self._streak_began + self._limits.get(self._fault.kind, math.inf)) - time.monotonic()
+
+    def _delay(self, state: tenacity.RetryCallState) -> float:
+        backoff = min(FIRST_DELAY_S * 2.0 ** min(state.attempt_number - 1, 20), LONGEST_DELAY_S)
+        return self._fault.delay_s or backoff * random.uniform(0.75, 1)
+
+    def _sleep(self, seconds: float) -> None:
+        self._stopped.wait(min(seconds, max(self._time_left(), 0)))
+
+
+def is_loopback(url: httpx.URL) -> bool:
+    return url.host in ("localhost", "::1") or (url.host.startswith("127.") and url.host.replace(".", "").isdigit())
+
+
+def connection_fault(error: httpx.RequestError, said: str) -> Fault:
+    """`said` is the error's text, made safe to show."""
+    if isinstance(error, httpx.ConnectError) and "refused" in said.lower():
+        return Fault("refused", "the connection was refused")
+    if isinstance(error, httpx.ConnectError | httpx.ProxyError):
+        return Fault("outage", f"no connection could be made ({said})")
+    if isinstance(error, httpx.TimeoutException):
+        return Fault("outage", "the request timed out")
+    return Fault("outage", f"the reply was cut off ({said or type(error).__name__})")
+
+
+def requested_delay(headers: httpx.Headers) -> float:
+    """The seconds that the server asked us to wait, or 0."""
+    readers: list[Callable[[], float]] = [
+        lambda: float(headers["retry-after-ms"]) / 1000,
+        lambda: float(headers["retry-after"]),
+        lambda: parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time(),
+    ]
+    for read in readers:
+        with suppress(KeyError, ValueError, OverflowError):
+            seconds = read()
+            return seconds if 0 < seconds < math.inf else 0
+    return 0

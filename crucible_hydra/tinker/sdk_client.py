@@ -1,0 +1,251 @@
+"""The same interface over the official SDK, for when the hosted protocol has moved past our own client."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, Future, wait
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from operator import methodcaller
+from typing import Any, TypeVar
+
+import tinker
+
+from crucible_hydra.errors import ConfigError, CrucibleError, ServiceError
+from crucible_hydra.schema import LoraConfig
+from crucible_hydra.tinker.failures import (
+    RequestFailedError,
+    ResultLostError,
+    ignoring,
+    looking_for,
+    quote,
+    refusal,
+)
+from crucible_hydra.tinker.http_rest import PAGE_SIZE, segment
+from crucible_hydra.tinker.interface import (
+    GRAD_NORM,
+    Client,
+    LossConfig,
+    RemoteCheckpoint,
+    RemoteModel,
+    RemoteSession,
+    Sampler,
+    WeightsInfo,
+    epoch_seconds,
+    session_metadata,
+)
+from crucible_hydra.tinker.paths import TinkerPath, parse_path
+from crucible_hydra.tinker.retries import Waits
+from crucible_hydra.tinker.threads import Workers, transform, when_done
+from crucible_hydra.tinker.values import AdamParams, Datum, LossOutput, OptimOutput, SampledSequence, SamplingParams
+
+T = TypeVar("T")
+
+FAREWELL_S = 3.0
+
+log = logging.getLogger(__name__)
+
+
+class SdkClient(Client):
+    def __init__(self, base_url: str, api_key: str, waits: Waits) -> None:
+        if not api_key.startswith(("tml-", "eyJ")):
+            raise ConfigError("The official SDK takes only keys that start with tml-. Check TINKER_API_KEY.")
+        super().__init__(base_url, waits)
+        self._api_key = api_key
+        self._service = self.connect(None)
+        self._callers = Workers("tinker-sdk", 16)
+
+    def connect(self, run_id: str | None) -> Any:
+        return tinker.ServiceClient(session_metadata(run_id), base_url=self.base_url, api_key=self._api_key)
+
+    def call(self, task: Callable[[], T]) -> T:
+        """The SDK may wait for ever, so it does so on another thread."""
+        future = self._callers.submit(task)
+        if not wait([future], min(self.waits.stall_timeout_s, threading.TIMEOUT_MAX)).done:
+            raise self.waits.stalled()
+        with self.translating():
+            return future.result()
+
+    @contextmanager
+    def translating(self) -> Iterator[None]:
+        """The SDK's errors are not chained, since they hold requests and so the key."""
+        try:
+            yield
+        except CrucibleError:
+            raise
+        except CancelledError:
+            raise ServiceError("The session ended before this request finished.") from None
+        except Exception as error:
+            raise self._translate(error) from None
+
+    def _translate(self, error: Exception) -> ServiceError:
+        cause = error if isinstance(error, tinker.APIStatusError) else error.__cause__
+        if isinstance(cause, tinker.APIStatusError):
+            lost = cause.status_code == 410 and cause is not error
+            return ResultLostError() if lost else refusal(cause.response, self.base_url, self._api_key)
+        said = quote(error, self._api_key)
+        if isinstance(error, tinker.RequestFailedError):
+            return RequestFailedError(f"The service failed a request: {said}")
+        return ServiceError(f"The official SDK failed on {self.base_url} ({type(error).__name__}: {said}).")
+
+    def _rest(self, ask: Callable[[Any], Any]) -> Any:
+        return self.call(lambda: ask(self._service.create_rest_client()).result())
+
+    def served_models(self) -> list[str]:
+        served = self.call(self._service.get_server_capabilities).supported_models
+        return [model.model_name for model in served if model.model_name]
+
+    def open_session(self, run_id: str | None) -> RemoteSession:
+        return _SdkSession(self, self.connect(run_id))
+
+    def list_checkpoints(self, model_id: str | None = None) -> list[RemoteCheckpoint]:
+        listed: list[Any] = []
+        if model_id is not None:
+            with ignoring(404):
+                listed = self._rest(lambda rest: rest.list_checkpoints(segment(model_id))).checkpoints
+        while model_id is None:
+            page = self._rest(methodcaller("list_user_checkpoints", PAGE_SIZE, len(listed)))
+            listed += page.checkpoints
+            if not page.checkpoints or page.cursor is None or len(listed) >= page.cursor.total_count:
+                break
+        found = (RemoteCheckpoint(each.tinker_path, each.size_bytes, epoch_seconds(each.expires_at)) for each in listed)
+        return list(dict.fromkeys(found))
+
+    def weights_info(self, path: str) -> WeightsInfo:
+        parse_path(path)
+        with looking_for(path):
+            info = self._rest(lambda rest: rest.get_weights_info_by_tinker_path(path))
+        return WeightsInfo(info.base_model, info.lora_rank, info.train_attn, info.train_mlp, info.train_unembed)
+
+    def delete_checkpoint(self, path: str) -> None:
+        with ignoring(404):
+            self._rest(lambda rest: rest.delete_checkpoint_from_tinker_path(_escaped(path)))
+
+    def set_ttl(self, path: str, ttl_seconds: int | None) -> None:
+        with looking_for(path):
+            self._rest(lambda rest: rest.set_checkpoint_ttl_from_tinker_path(_escaped(path), ttl_seconds))
+
+    def download_urls(self, path: str) -> Mapping[str, str]:
+        with looking_for(path):
+            return dict(self._rest(lambda rest: rest.get_external_weights_urls(_escaped(path))).urls)
+
+    def close(self) -> None:
+        _close(self._service, "success")
+
+
+class _SdkSession(RemoteSession):
+    def __init__(self, client: SdkClient, service: Any) -> None:
+        self._client = client
+        self._service = service
+        self._open: set[Future[Any]] = set()
+
+    def follow(self, start: Callable[[], Any]) -> Future[Any]:
+        """One of the SDK's futures as a plain one, with our errors."""
+
+        def read(done: Future[Any]) -> Any:
+            self._open.discard(done)
+            with self._client.translating():
+                return done.result()
+
+        with self._client.translating():
+            future = start().future()
+        self._open.add(future)
+        return when_done(future, read)
+
+    def create_model(
+        self, base_model: str, lora: LoraConfig, seed: int | None, metadata: dict[str, str] | None
+    ) -> RemoteModel:
+        create = self._service.create_lora_training_client
+        trainer = self.follow(lambda: create(base_model, seed=seed, user_metadata=metadata, **lora.model_dump()))
+        return _SdkModel(self, trainer.result(), base_model)
+
+    def load_model(
+        self, base_model: str, path: str, with_optimizer: bool, metadata: dict[str, str] | None
+    ) -> RemoteModel:
+        load = self._service.create_training_client_from_state
+        if with_optimizer:
+            load = self._service.create_training_client_from_state_with_optimizer
+        trainer = self.follow(lambda: load(path, base_model=base_model, user_metadata=metadata))
+        return _SdkModel(self, trainer.result(), base_model)
+
+    def open_sampler(self, base_model: str, path: str | None) -> Sampler:
+        source = {"model_path": path} if path else {"base_model": base_model}
+        with looking_for(path):
+            sampling = self.follow(lambda: self._service.create_sampling_client(**source)).result()
+        return self.sampler(path or base_model, sampling)
+
+    def sampler(self, model: str, sampling: Any) -> Sampler:
+        def submit(prompt: list[int], params: SamplingParams, samples: int) -> Future[list[SampledSequence]]:
+            def start() -> Any:
+                settings = tinker.SamplingParams(**asdict(params))
+                return sampling.sample(tinker.ModelInput.from_ints(prompt), samples, settings)
+
+            return transform(self.follow(start), _read_samples)
+
+        return Sampler(model, submit)
+
+    def abandon(self) -> None:
+        for future in self._open.copy():
+            future.cancel()
+
+    def finish(self, reason: str) -> None:
+        _close(self._service, reason)
+
+
+class _SdkModel(RemoteModel):
+    def __init__(self, session: _SdkSession, trainer: Any, base_model: str) -> None:
+        self.model_id = trainer.model_id
+        self._session = session
+        self._trainer = trainer
+        self._base_model = base_model
+
+    def compute_loss(
+        self, data: Sequence[Datum], loss_fn: str, config: LossConfig, forward_only: bool
+    ) -> Future[LossOutput]:
+        run = self._trainer.forward if forward_only else self._trainer.forward_backward
+        output = self._session.follow(lambda: run([_to_sdk(datum) for datum in data], loss_fn, config or None))
+        return transform(output, _read_loss)
+
+    def optim_step(self, params: AdamParams) -> Future[OptimOutput]:
+        stepped = self._session.follow(lambda: self._trainer.optim_step(tinker.AdamParams(**asdict(params))))
+        return transform(stepped, lambda step: OptimOutput((step.metrics or {}).get(GRAD_NORM), step.metrics or {}))
+
+    def save(self, path: TinkerPath, ttl_seconds: int | None) -> Future[None]:
+        save = {
+            "weights": self._trainer.save_state,
+            "sampler_weights": self._trainer.save_weights_for_sampler,
+            "external_weights": self._trainer.save_weights_external,
+        }[path.kind]
+        return transform(self._session.follow(lambda: save(path.name, ttl_seconds=ttl_seconds)), lambda _: None)
+
+    def snapshot_sampler(self) -> Future[Sampler]:
+        sampling = self._session.follow(self._trainer.save_weights_and_get_sampling_client)
+        return transform(sampling, partial(self._session.sampler, self._base_model))
+
+
+def _close(service: Any, reason: str) -> None:
+    try:
+        service.close(reason).result(FAREWELL_S)
+    except Exception as error:
+        log.debug("The SDK did not close cleanly (%s).", type(error).__name__)
+
+
+def _escaped(path: str) -> str:
+    """The SDK puts a path's parts into a URL as they are."""
+    parsed = parse_path(path)
+    return str(TinkerPath(segment(parsed.model_id), parsed.kind, segment(parsed.name)))
+
+
+def _to_sdk(datum: Datum) -> Any:
+    inputs = {name: tinker.TensorData.from_numpy(array) for name, array in datum.loss_inputs.items()}
+    return tinker.Datum(model_input=tinker.ModelInput.from_ints(datum.tokens.tolist()), loss_fn_inputs=inputs)
+
+
+def _read_loss(output: Any) -> LossOutput:
+    outputs = [{name: tensor.to_numpy() for name, tensor in each.items()} for each in output.loss_fn_outputs]
+    return LossOutput(outputs, dict(output.metrics))
+
+
+def _read_samples(response: Any) -> list[SampledSequence]:
+    return [SampledSequence(each.tokens, each.logprobs, each.stop_reason) for each in response.sequences]

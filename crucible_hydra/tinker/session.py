@@ -1,0 +1,297 @@
+"""One model's life on a service, from creating or loading it to the end of its session."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from types import TracebackType
+from typing import Any, Literal, Self, TypeVar
+
+from crucible_hydra.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    ConfigError,
+    DataError,
+    NoSamplerError,
+    ServiceError,
+)
+from crucible_hydra.events import EventStream, Operation, Sampled, SamplerCreated, SessionEnded, SessionStarted, Status
+from crucible_hydra.schema import LoraConfig
+from crucible_hydra.tinker.failures import RequestFailedError, StatusError
+from crucible_hydra.tinker.interface import Client, LossConfig, RemoteModel, RemoteSession, Sampler
+from crucible_hydra.tinker.ledger import Ledger, Work
+from crucible_hydra.tinker.paths import TinkerPath, check_name, parse_path
+from crucible_hydra.tinker.threads import Workers, resolved, then, transform
+from crucible_hydra.tinker.values import (
+    AdamParams,
+    CheckpointPaths,
+    Datum,
+    LossOutput,
+    OptimOutput,
+    SampledSequence,
+    SamplingParams,
+)
+
+__all__ = ["Sampler", "Session"]
+
+T = TypeVar("T")
+
+_DEFAULT_LORA = LoraConfig()
+_DEFAULT_SAMPLING = SamplingParams()
+
+
+class Session:
+    """A context manager. Entering creates the model, or loads `state_path`; with `lora=None` alone it only samples.
+
+    No method waits for the network. Training requests and saves run in call order, and once one fails or is lost,
+    every later one fails too. Leaving fails the futures that are still open.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        base_model: str,
+        lora: LoraConfig | None = _DEFAULT_LORA,
+        *,
+        seed: int | None = None,
+        state_path: str | None = None,
+        with_optimizer: bool = False,
+        user_metadata: Mapping[str, str] | None = None,
+        events: EventStream | None = None,
+    ) -> None:
+        if state_path is not None:
+            parse_path(state_path, "weights")
+        elif with_optimizer:
+            raise ConfigError("with_optimizer needs a state_path to load the optimizer from.")
+        elif lora is not None and not (lora.train_attn or lora.train_mlp or lora.train_unembed):
+            raise ConfigError("Nothing would be trained. Set lora.train_attn, lora.train_mlp or lora.train_unembed.")
+        self.base_model = base_model
+        self._client = client
+        self._lora = lora
+        self._seed = seed
+        self._state_path = state_path
+        self._with_optimizer = with_optimizer
+        self._metadata = dict(user_metadata) if user_metadata else None
+        self._events = events or EventStream()
+        self._phase: Status | None = "initializing"  # None while open, when the ledger knows the status.
+        self._opened: tuple[RemoteSession, Ledger] | None = None
+        self._model: RemoteModel | None = None
+        self._saves: dict[str, Future[CheckpointPaths]] = {}
+        self._sampler: Future[Sampler] | None = None
+        self._openers = Workers("tinker-open", 4)
+        self._status_lock = threading.Lock()
+
+    @property
+    def status(self) -> Status:
+        if self._phase is not None:
+            return self._phase
+        return "failed" if self._ledger.failure else self._ledger.activity
+
+    def __enter__(self) -> Self:
+        if self._phase != "initializing":
+            raise ServiceError("A Session can be entered once. Create a new one.")
+        self._publish_status()
+        self._events.emit(SessionStarted(model=self.base_model))
+        try:
+            self._client.require_model(self.base_model)
+            remote = self._client.open_session(self._events.run_id)
+            self._opened = remote, Ledger(self._client.waits, self._publish_status, remote.abandon)
+            opening = Work(lambda: self._openers.submit(self._open_model), "initializing")
+            self._model = self._ledger.add(opening, ordered=True).result()
+        except BaseException as error:
+            self.__exit__(type(error), error, error.__traceback__)
+            raise
+        self._phase = None
+        self._publish_status()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._opened is not None:
+            error = error or self._ledger.failure
+            self._ledger.close()
+            self._remote.abandon()
+            self._remote.finish(
+                "success" if error is None else "errored" if isinstance(error, Exception) else "interrupted"
+            )
+        self._phase = "completed" if error is None else "failed"
+        self._publish_status()
+        self._events.emit(SessionEnded(error=None if error is None else str(error) or type(error).__name__))
+
+    def forward_backward(
+        self, data: Sequence[Datum], loss_fn: str = "cross_entropy", loss_fn_config: LossConfig | None = None
+    ) -> Future[LossOutput]:
+        """Adds this batch's gradient to those since the last `optim_step`."""
+        return self._operate("forward_backward", self._loss(data, loss_fn, loss_fn_config, forward_only=False))
+
+    def forward(
+        self, data: Sequence[Datum], loss_fn: str = "cross_entropy", loss_fn_config: LossConfig | None = None
+    ) -> Future[LossOutput]:
+        return self._queue(Work(self._loss(data, loss_fn, loss_fn_config, forward_only=True), "evaluating"))
+
+    def optim_step(self, params: AdamParams) -> Future[OptimOutput]:
+        model = self._trained_model
+        return self._operate("optim_step", lambda: model.optim_step(params))
+
+    def checkpoint_paths(self, name: str) -> CheckpointPaths:
+        """Where `save_checkpoint(name)` will write."""
+        return CheckpointPaths(str(self._path("weights", name)), str(self._path("sampler_weights", name)))
+
+    def save_checkpoint(self, name: str, ttl_seconds: int | None = None) -> Future[CheckpointPaths]:
+        """Saves the training state, and the weights for sampling."""
+        paths = self.checkpoint_paths(name)
+        # Only with fresh names does finding a checkpoint prove that a save whose reply was lost went through.
+        if name in self._saves:
+            raise CheckpointError(f"This session has already saved a checkpoint named {name}. Choose another name.")
+        self._save(self._path("weights", name), ttl_seconds, None)
+        self._saves[name] = self._save(self._path("sampler_weights", name), ttl_seconds, paths)
+        return self._saves[name]
+
+    def export_adapter(self, name: str, ttl_seconds: int | None = None) -> Future[str]:
+        """Saves the adapter as files for download, and gives their path."""
+        path = self._path("external_weights", name)
+        return self._save(path, ttl_seconds, str(path))
+
+    def create_sampler(self, checkpoint: str | None = None) -> Future[Sampler]:
+        """For a sampler path, a name that this session has saved or queued, or else the weights at this point."""
+
+        def report(sampler: Sampler | None, _: BaseException | None) -> None:
+            if sampler is not None:
+                self._events.emit(SamplerCreated(model=sampler.model))
+
+        if checkpoint is None and self._model is not None:
+            work, ordered = Work(self._model.snapshot_sampler, "evaluating", report), True
+        else:
+            saved = self._sampler_path(checkpoint)
+            work, ordered = Work(lambda: then(saved, self._open_sampler), "evaluating", report), False
+        self._sampler = future = self._queue(work, ordered=ordered)
+        return future
+
+    def sample(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams = _DEFAULT_SAMPLING,
+        *,
+        num_samples: int = 1,
+        sampler: Sampler | None = None,
+    ) -> Future[list[SampledSequence]]:
+        """Uses the sampler that was created last, unless one is given."""
+        source = self._sampler if sampler is None else resolved(sampler)
+        if source is None:
+            raise NoSamplerError("There is no sampler yet. Call create_sampler() before sample().")
+        tokens, plain, began = list(map(int, prompt)), _with_plain_stops(params), time.monotonic()
+
+        def start() -> Future[list[SampledSequence]]:
+            return then(source, lambda ready: ready.submit(tokens, plain, num_samples))
+
+        def report(sequences: list[SampledSequence] | None, _: BaseException | None) -> None:
+            if sequences is not None:
+                model, seconds = source.result().model, time.monotonic() - began
+                generated = sum(len(sequence.tokens) for sequence in sequences)
+                self._events.emit(Sampled(model=model, seconds=seconds, prompt_tokens=len(tokens), tokens=generated))
+
+        return self._queue(Work(start, "evaluating", report), ordered=False)
+
+    def drain(self) -> None:
+        """Waits until all queued training work has succeeded or failed."""
+        if self._opened is not None:
+            self._ledger.drain()
+
+    @property
+    def _remote(self) -> RemoteSession:
+        return self._parts()[0]
+
+    @property
+    def _ledger(self) -> Ledger:
+        return self._parts()[1]
+
+    def _parts(self) -> tuple[RemoteSession, Ledger]:
+        if self._opened is None:
+            raise ServiceError("The session is not open. Use it as `with Session(...) as session:`.")
+        return self._opened
+
+    @property
+    def _trained_model(self) -> RemoteModel:
+        self._parts()
+        if self._model is None:
+            raise ServiceError("This session only samples. Give it a LoRA config or a state path to train.")
+        return self._model
+
+    def _open_model(self) -> RemoteModel | None:
+        if self._state_path is None:
+            if self._lora is None:
+                return None
+            return self._remote.create_model(self.base_model, self._lora, self._seed, self._metadata)
+        try:
+            return self._remote.load_model(self.base_model, self._state_path, self._with_optimizer, self._metadata)
+        except (StatusError, RequestFailedError):
+            self._client.weights_info(self._state_path)  # Servers word a missing checkpoint in many ways.
+            raise
+
+    def _open_sampler(self, path: str | None) -> Future[Sampler]:
+        return self._openers.submit(lambda: self._remote.open_sampler(self.base_model, path))
+
+    def _sampler_path(self, checkpoint: str | None) -> Future[str | None]:
+        if checkpoint is None:
+            return resolved(None)
+        name = checkpoint
+        if "/" in checkpoint:
+            path = parse_path(checkpoint, "sampler_weights")
+            if self._model is None or path.model_id != self._model.model_id or path.name not in self._saves:
+                return resolved(checkpoint)
+            name = path.name
+        if name not in self._saves:
+            known = ", ".join(list(self._saves)[-10:]) or "none"
+            raise CheckpointNotFoundError(
+                f"This session has saved no checkpoint named {name!r} (latest: {known}). Give a name or a sampler path."
+            )
+        return transform(self._saves[name], lambda paths: paths.sampler_path)
+
+    def _path(self, kind: str, name: str) -> TinkerPath:
+        check_name(name)
+        return TinkerPath(self._trained_model.model_id, kind, name)
+
+    def _save(self, path: TinkerPath, ttl_seconds: int | None, result: T) -> Future[T]:
+        model = self._trained_model
+        return self._queue(Work(lambda: transform(model.save(path, ttl_seconds), lambda _: result), "training"))
+
+    def _loss(
+        self, data: Sequence[Datum], loss_fn: str, config: LossConfig | None, *, forward_only: bool
+    ) -> Callable[[], Future[LossOutput]]:
+        model, batch = self._trained_model, list(data)
+        if not batch:
+            raise DataError("A batch needs at least one datum.")
+        return lambda: model.compute_loss(batch, loss_fn, dict(config or {}), forward_only)
+
+    def _operate(self, name: Literal["forward_backward", "optim_step"], start: Callable[[], Future[T]]) -> Future[T]:
+        began = time.monotonic()
+
+        def report(_: T | None, error: BaseException | None) -> None:
+            ended = Operation(name=name, phase="stop", seconds=time.monotonic() - began)
+            self._events.emit(ended if error is None else replace(ended, phase="error", error=str(error)))
+
+        self._publish_status(starting="training")
+        self._events.emit(Operation(name=name, phase="start"))
+        return self._queue(Work(start, "training", report))
+
+    def _queue(self, work: Work[T], *, ordered: bool = True) -> Future[T]:
+        future = self._ledger.add(work, ordered=ordered)
+        self._publish_status()
+        return future
+
+    def _publish_status(self, starting: Status = "ready") -> None:
+        with self._status_lock:
+            status = self.status
+            self._events.status = starting if status == "ready" else status
+
+
+def _with_plain_stops(params: SamplingParams) -> SamplingParams:
+    """A lone string is one stop, not one per letter, and numpy's integers are not JSON."""
+    if params.stop is None:
+        return params
+    if isinstance(params.stop, str):
+        return replace(params, stop=[params.stop])
+    stops: list[Any] = [stop if isinstance(stop, str) else int(stop) for stop in params.stop]
+    return replace(params, stop=stops)

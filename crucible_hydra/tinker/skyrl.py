@@ -1,0 +1,183 @@
+"""Everything that SkyRL 0.4.0 needs done differently. No other module knows its habits."""
+
+import queue
+import shutil
+import tarfile
+import uuid
+import weakref
+from collections.abc import Collection, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+import httpx
+
+from crucible_hydra.errors import CheckpointError, ServiceError
+from crucible_hydra.schema import LoraConfig
+from crucible_hydra.tinker import replies
+from crucible_hydra.tinker.failures import ignoring, looking_for, not_found
+from crucible_hydra.tinker.http_model import HttpModel
+from crucible_hydra.tinker.http_rest import PAGE_SIZE, Rest, segment
+from crucible_hydra.tinker.http_session import HttpSession
+from crucible_hydra.tinker.interface import RemoteCheckpoint, RemoteModel, Sampler, WeightsInfo
+from crucible_hydra.tinker.paths import TinkerPath, check_file_name, parse_path
+from crucible_hydra.tinker.polling import Job
+from crucible_hydra.tinker.threads import Workers, then
+from crucible_hydra.tinker.transport import Request
+
+ARCHIVE = "checkpoint.tar.gz"
+
+
+class _Run(replies.Reply):
+    training_run_id: str
+
+
+class _RunPage(replies.Reply):
+    training_runs: list[_Run]
+    cursor: replies.Cursor
+
+
+def is_skyrl(rest: Rest) -> bool:
+    """Its front page is the one place where it differs before anything has been created."""
+    front_page = Request("GET", "/", answers=(*range(200, 408), 501))
+    return rest.call(front_page, lambda response: b'"Tinker API Mock"' in response.content)
+
+
+class SkyRLRest(Rest):
+    supports_ttl = False
+    supports_export = False
+
+    def all_checkpoints(self) -> list[RemoteCheckpoint]:
+        runs: list[_Run] = []
+        while True:
+            page = self.get(f"training_runs?limit={PAGE_SIZE}&offset={len(runs)}", _RunPage)
+            runs += page.training_runs
+            if not page.training_runs or len(runs) >= page.cursor.total_count:
+                return [checkpoint for run in runs for checkpoint in self.checkpoints_of(run.training_run_id)]
+
+    def checkpoints_of(self, model_id: str) -> list[RemoteCheckpoint]:
+        with ignoring(422):  # Its answer to an id that it could not have issued.
+            return super().checkpoints_of(model_id)
+        return []
+
+    def weights_info(self, path: str) -> WeightsInfo:
+        """It describes training state only, but knows the same facts of the model that wrote a checkpoint."""
+        model_id = parse_path(path).model_id
+        if path not in [checkpoint.path for checkpoint in self.checkpoints_of(model_id)]:
+            raise not_found(path)
+        return WeightsInfo(**self.get(f"training_runs/{segment(model_id)}", replies.Weights).model_dump())
+
+    def download_urls(self, path: str) -> Mapping[str, str]:
+        parsed = parse_path(path, "sampler_weights")
+        route = f"training_runs/{segment(parsed.model_id)}/checkpoints/{segment(parsed.name)}/archive"
+        with looking_for(path):
+            return {ARCHIVE: self.call(Request("GET", route, answers=(302,)), _read_location)}
+
+
+class SkyRLSession(HttpSession):
+    """Samples from copies.
+
+    SkyRL loads a sampler's weights into the adapter slot of the model that saved them, which would silently undo
+    the steps since the save, and it cannot sample at all once that model is unloaded. So each sampler gets a model
+    of its own, loaded from the training state, for as long as something refers to the sampler.
+    """
+
+    def __init__(self, rest: Rest, run_id: str | None) -> None:
+        super().__init__(rest, run_id)
+        self._loaded: set[str] = set()
+        self._copies: set[TinkerPath] = set()
+        self._unused: queue.SimpleQueue[TinkerPath] = queue.SimpleQueue()  # Safe to fill during garbage collection.
+        self._copier = Workers("tinker-skyrl", 1)
+
+    def attach(self, model_id: str, base_model: str) -> RemoteModel:
+        self._loaded.add(model_id)
+        return _SkyRLModel(self, model_id, base_model)
+
+    def load_model(
+        self, base_model: str, path: str, with_optimizer: bool, metadata: dict[str, str] | None
+    ) -> RemoteModel:
+        """The older form: create a model of the same shape, then load into it."""
+        rank = self.rest.weights_info(path).lora_rank
+        model = self.create_model(base_model, LoraConfig(rank=rank or 1), None, metadata)
+        body = {"type": "load_weights", "model_id": model.model_id, "path": path, "optimizer": with_optimizer}
+        self.channel.submit(Job(Request.json("load_weights", body), replies.ignore))()
+        return model
+
+    def open_sampler(self, base_model: str, path: str | None) -> Sampler:
+        if path is None:
+            return super().open_sampler(base_model, None)
+        return self._sample_a_copy(base_model, replace(parse_path(path), kind="weights"), path)
+
+    def snapshot_sampler(self, model: HttpModel) -> Future[Sampler]:
+        state = TinkerPath(model.model_id, "weights", f"snapshot-{uuid.uuid4().hex}")
+
+        def copy() -> Sampler:
+            try:
+                return self._sample_a_copy(model.base_model, state, model.base_model)
+            finally:
+                self.rest.delete_checkpoint(str(state))
+
+        return then(model.save(state, None), lambda _: self._copier.submit(copy))
+
+    def finish(self, reason: str) -> None:
+        """It has no such route, and would hold our adapter slots until the session timed out."""
+        for copy in list(self._copies):
+            route = f"training_runs/{segment(copy.model_id)}/checkpoints/{copy.kind}/{copy.name}"
+            self.farewell(Request("DELETE", route, timeout_s=3))
+        for model_id in list(self._loaded):
+            self.farewell(_unload(model_id))
+
+    def _sample_a_copy(self, base_model: str, state: TinkerPath, label: str) -> Sampler:
+        self._release_unused()
+        model = self.load_model(base_model, str(state), False, None)
+        copy = TinkerPath(model.model_id, "sampler_weights", "copy")
+        self._copies.add(copy)
+        model.save(copy, None).result()
+        sampler = replace(super().open_sampler(base_model, str(copy)), model=label)
+        weakref.finalize(sampler, self._unused.put, copy)
+        return sampler
+
+    def _release_unused(self) -> None:
+        with suppress(queue.Empty):
+            while True:
+                copy = self._unused.get_nowait()
+                self.rest.delete_checkpoint(str(copy))
+                self.rest.call(_unload(copy.model_id), replies.ignore)
+                self._copies.discard(copy)
+                self._loaded.discard(copy.model_id)
+
+
+class _SkyRLModel(HttpModel):
+    grad_norm_name = "skyrl.ai/grad_norm"
+
+    def __init__(self, session: SkyRLSession, model_id: str, base_model: str) -> None:
+        super().__init__(model_id, base_model, session.channel, session.rest, session.sampling)
+        self._session = session
+
+    def snapshot_sampler(self) -> Future[Sampler]:
+        return self._session.snapshot_sampler(self)
+
+
+def unpack_archive(archive: Path, names: Collection[str], folder: Path) -> None:
+    """Copies out the contents of the named plain files, so that no entry decides where or what is written."""
+    try:
+        with tarfile.open(archive) as tar:
+            for member in tar:
+                check_file_name(member.name)
+                name = str(PurePosixPath(member.name))
+                if name in names and member.isfile() and (source := tar.extractfile(member)):
+                    with (folder / name).open("wb") as target:
+                        shutil.copyfileobj(source, target)
+    except (tarfile.TarError, EOFError) as error:
+        raise CheckpointError(f"The service's archive is damaged ({error}). Try the download again.") from error
+
+
+def _unload(model_id: str) -> Request:
+    return Request.json("unload_model", {"type": "unload_model", "model_id": model_id}, timeout_s=3)
+
+
+def _read_location(response: httpx.Response) -> str:
+    if "location" not in response.headers:
+        raise ServiceError("SkyRL did not say where the checkpoint's archive is.")
+    return str(response.url.join(response.headers["location"]))

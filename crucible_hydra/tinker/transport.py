@@ -1,0 +1,219 @@
+"""HTTP requests to one service: connections, credentials and retries."""
+
+import json
+import logging
+import os
+import ssl
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import Any, Self, TypeVar
+
+import httpx
+
+from crucible_hydra.errors import ServiceError
+from crucible_hydra.tinker import replies
+from crucible_hydra.tinker.auth import Tokens, fits_a_header
+from crucible_hydra.tinker.failures import describe, is_html, quote, refusal
+from crucible_hydra.tinker.retries import Fault, Retries, Waits, connection_fault, is_loopback, requested_delay
+
+T = TypeVar("T")
+
+PROTOCOL_VERSION = "0.43.0"
+"""The release of the official SDK that the parity test passes on."""
+USER_AGENT = f"crucible-hydra/{version('crucible-hydra')}"
+PROTOBUF = "application/x-protobuf"
+BILLING_DELAY_S = 5.0
+FIRST_CONTACT_PATIENCE_S = 8.0
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    route: str
+    """Under /api/v1/, unless it starts with a slash."""
+    content: bytes | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    timeout_s: float = 60.0
+    answers: tuple[int, ...] = ()
+    """Statuses beside 2xx that go to the caller. With 408 among them, a timeout counts as one."""
+
+    @classmethod
+    def json(cls, route: str, body: Mapping[str, Any], method: str = "POST", **options: Any) -> Self:
+        headers = {"Content-Type": "application/json", **options.pop("headers", {})}
+        return cls(method, route, json.dumps(body, separators=(",", ":")).encode(), headers, **options)
+
+
+def without_nulls(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+class Pool:
+    """Keeps idle connections for one kind of traffic, and opens another whenever all are busy.
+
+    Each is a client of its own, because httpx's shared pool looks at every connection on every request.
+    """
+
+    def __init__(self, connect: Callable[[], httpx.Client], patience_s: float) -> None:
+        self.patience_s = patience_s
+        self.closed = threading.Event()
+        self._connect = connect
+        self._idle: list[httpx.Client] = []
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def borrow(self) -> Iterator[httpx.Client]:
+        with self._lock:
+            client = self._idle.pop() if self._idle else None
+        client = client or self._connect()
+        try:
+            yield client
+        finally:
+            with self._lock:
+                self._idle.append(client)
+            if self.closed.is_set():
+                self.close()
+
+    def close(self) -> None:
+        """Also ends the retries of the requests that use this pool."""
+        self.closed.set()
+        with self._lock:
+            while self._idle:
+                self._idle.pop().close()
+
+
+class Transport:
+    def __init__(self, base_url: str, api_key: str, protocol_version: str | None, waits: Waits) -> None:
+        self.base_url = base_url
+        self.protocol_version = protocol_version or PROTOCOL_VERSION
+        self.waits = waits
+        self.config = replies.ClientConfig()
+        self._url = httpx.URL(base_url)
+        self._api_key = api_key
+        self._tokens: Tokens | None = None
+        self._notes: set[str] = set()
+        # Loading the root certificates takes longer than a request, so it is done once, and only when needed.
+        secure = self._url.scheme == "https"
+        self._tls = httpx.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+    def greet(self, pool: Pool) -> None:
+        """Learns the server's wishes. A wrong address shows here, so an outage is not borne for long."""
+        self._tokens = None
+        request = Request.json("client/config", {"sdk_version": self.protocol_version})
+        self.config = self.call(pool, request, replies.reader(replies.ClientConfig), FIRST_CONTACT_PATIENCE_S)
+        if self.config.pjwt_auth_enabled:
+            self._tokens = Tokens(lambda: self._exchange_key(pool))
+
+    def pool(self, patience_s: float) -> Pool:
+        return Pool(self._connect, patience_s)
+
+    def call(
+        self, pool: Pool, request: Request, read: Callable[[httpx.Response], T], patience_s: float | None = None
+    ) -> T:
+        """Repeats the same bytes until `read` accepts a reply. It raises ValueError for a malformed one."""
+        headers = _identify(request)
+        retries = Retries(self._url, self.waits, patience_s or pool.patience_s, pool.closed)
+        return retries.run(lambda: self._read(request, self._send_authorized(pool, request, headers), read))
+
+    def try_once(self, pool: Pool, request: Request) -> int | None:
+        """For a request that nothing waits on. Returns the status, if a reply came."""
+        try:
+            return self._send_authorized(pool, request, _identify(request)).status_code
+        except (Fault, ServiceError) as error:
+            log.debug("%s failed: %s", request.route, error)
+            return None
+
+    def quote(self, text: object) -> str:
+        return quote(text, self._api_key)
+
+    def _connect(self) -> httpx.Client:
+        headers = {"User-Agent": USER_AGENT, "x-sdk-version": self.protocol_version, "Accept": "application/json"}
+        local = is_loopback(self._url)
+        for part in ("Id", "Secret"):
+            if fits_a_header(value := os.environ.get(f"CLOUDFLARE_ACCESS_CLIENT_{part.upper()}", "")):
+                headers[f"CF-Access-Client-{part}"] = value
+        # A proxy from the environment cannot reach this machine's loopback, and must not see the key for it.
+        return httpx.Client(headers=headers, verify=self._tls, trust_env=not local, follow_redirects=False)
+
+    def _exchange_key(self, pool: Pool) -> str:
+        request = Request.json("auth/token", {})
+        response = self._send(pool, request, _identify(request), self._api_key)
+        jwt = self._read(request, response, replies.reader(replies.Token)).jwt
+        if not fits_a_header(jwt):
+            raise ServiceError(f"{self.base_url} issued a malformed token. Try service.client=sdk.")
+        return jwt
+
+    def _send_authorized(self, pool: Pool, request: Request, headers: Mapping[str, str]) -> httpx.Response:
+        if self._tokens is None:
+            return self._send(pool, request, headers, self._api_key)
+        token = self._tokens.current()
+        response = self._send(pool, request, headers, token)
+        if response.status_code == 401 and 'error="invalid_token"' in response.headers.get("www-authenticate", ""):
+            return self._send(pool, request, headers, self._tokens.current(rejected=token))
+        return response
+
+    def _send(self, pool: Pool, request: Request, headers: Mapping[str, str], credential: str) -> httpx.Response:
+        url = self.base_url + (request.route if request.route.startswith("/") else f"/api/v1/{request.route}")
+        timeout_s = min(request.timeout_s, self.waits.stall_timeout_s)
+        try:
+            with pool.borrow() as client:
+                return client.request(
+                    request.method,
+                    url,
+                    content=None if request.content is None else _once(request.content),
+                    headers={**headers, "X-API-Key": credential},
+                    timeout=httpx.Timeout(timeout_s, connect=min(timeout_s, 5)),
+                )
+        except httpx.RequestError as error:
+            if isinstance(error, httpx.ReadTimeout) and 408 in request.answers:
+                return httpx.Response(408, request=error.request)
+            raise connection_fault(error, self.quote(error)) from None
+
+    def _read(self, request: Request, response: httpx.Response, read: Callable[[httpx.Response], T]) -> T:
+        if (note := response.headers.get("x-deprecation-note")) and note not in self._notes:
+            self._notes.add(note)
+            log.warning("The service warns: %s", self.quote(note))
+        if not (response.is_success and not is_html(response)) and response.status_code not in request.answers:
+            raise self._failure(response)
+        try:
+            return read(response)
+        except ValueError as error:
+            reason = f"a malformed reply to {request.route} ({self.quote(error)})"
+            fix = "If the protocol has changed, service.client=sdk may help."
+            raise Fault("doubtful", reason, error=ServiceError(f"{self.base_url} sent {reason}. {fix}")) from None
+
+    def _failure(self, response: httpx.Response) -> Exception:
+        status, said = response.status_code, describe(response, self._api_key)
+        delay_s = requested_delay(response.headers)
+        error = refusal(response, self.base_url, self._api_key)
+        advice = response.headers.get("x-should-retry")
+        if advice == "false":
+            return error
+        if status == 402:
+            return Fault("pause", f"paused for billing, {said}", delay_s or BILLING_DELAY_S)
+        if status == 429:
+            return Fault("pause", f"rate limited, {said}", delay_s)
+        if advice == "true" or status in (408, 425) or status >= 500:
+            return Fault("outage", said, delay_s)
+        # Load balancers in front of the hosted service are known to answer 400 to sound requests.
+        spurious = status == 400 and (not response.content or response.request.url.path.endswith("retrieve_future"))
+        return Fault("doubtful", said, delay_s, error) if spurious or status in (200, 409) else error
+
+
+def _identify(request: Request) -> dict[str, str]:
+    headers = dict(request.headers)
+    if request.method != "GET":
+        headers["X-Idempotency-Key"] = uuid.uuid4().hex
+    if request.content is not None:
+        headers["Content-Length"] = str(len(request.content))
+    return headers
+
+
+def _once(content: bytes) -> Iterator[bytes]:
+    """httpx's responses sit in reference cycles. Sent as a stream, a large body is not kept alive by them."""
+    yield content
