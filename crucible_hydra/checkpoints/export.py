@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from crucible_hydra.checkpoints.tensor_file import Tensor, read_tensors, write_tensors
-from crucible_hydra.checkpoints.tensor_names import QWEN3_5, UNCONVERTED, Target, is_hosted_only, locate, split_name
+from crucible_hydra.checkpoints.tensor_names import (
+    INPUT_EMBEDDING,
+    QWEN3_5,
+    UNCONVERTED,
+    Target,
+    is_hosted_only,
+    locate,
+    split_name,
+)
 from crucible_hydra.errors import CheckpointError
 from crucible_hydra.files import write_atomically
 
@@ -58,7 +66,7 @@ def finish_adapter(folder: Path, *, base_model: str) -> list[str]:
     finally:
         partial.unlink(missing_ok=True)
     write_atomically(folder / CONFIG_FILE, json.dumps(peft_config, indent=2) + "\n")
-    return _unembedding_notes({target.path for target in layout}) + _serving_notes(layout, model_type, peft_config["r"])
+    return _unembedding_notes({target.path for target in layout}) + _loading_notes(layout, model_type, peft_config["r"])
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -109,9 +117,11 @@ def _checked_factors(module: str, pair: Mapping[str, Tensor], axes: int) -> Fact
     if len(pair) != 2:
         raise _unconvertible(f"{module} lacks its A or its B")
     a, b = pair["A"].bits, pair["B"].bits
+    if module.endswith(INPUT_EMBEDDING):  # SkyRL adapts it along with the unembedding, and stores both factors turned.
+        a, b = a.T, b.T
     if not a.ndim == b.ndim == axes or a.shape[-2] != b.shape[-1]:
         raise _unconvertible(f"the A and B of {module} have shapes {a.shape} and {b.shape}")
-    return Factors(pair["A"], pair["B"])
+    return Factors(Tensor(pair["A"].dtype, a), Tensor(pair["B"].dtype, b))
 
 
 def _unconvertible(cause: str) -> CheckpointError:
@@ -181,7 +191,7 @@ def _unembedding_notes(modules: set[str]) -> list[str]:
     ]
 
 
-def _serving_notes(layout: Layout, model_type: str, rank: int) -> list[str]:
+def _loading_notes(layout: Layout, model_type: str, rank: int) -> list[str]:
     if model_type == "deepseek_v3":
         return ["vLLM 0.18 serves no LoRA adapter on DeepSeek V3. Download it with --merge."]
     notes = []
@@ -189,6 +199,12 @@ def _serving_notes(layout: Layout, model_type: str, rank: int) -> list[str]:
         notes.append(
             f"Projections that the service trains apart were fused, exactly, to rank {rank}: "
             f"vLLM needs a --max-lora-rank of at least {rank}."
+        )
+    if model_type in QWEN3_5:
+        notes.append(
+            "The tensors are named for the whole Qwen3.5 model, as vLLM needs. For PEFT, load the base with "
+            "AutoModelForImageTextToText. On AutoModelForCausalLM's text-only model the adapter has no effect unless "
+            'PeftModel.from_pretrained gets key_mapping={"^model.language_model": "model"}.'
         )
     if model_type == "gpt_oss":
         notes.append("vLLM 0.18 cannot apply LoRA to gpt-oss's MXFP4 weights. Serve a bfloat16 copy, or use --merge.")

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 PEFT_PREFIX = "base_model.model."
+INPUT_EMBEDDING = ".embed_tokens"
 QWEN3_5 = ("qwen3_5", "qwen3_5_moe")
 UNCONVERTED = ("nemotron_h", "kimi_k25")
 """Hosted architectures whose layout we do not translate."""
@@ -39,6 +40,8 @@ class Target:
         return ".".join(re.split(r"\.\d+\.", self.path)[-1].split(".")[-2:])
 
     def tensor_name(self, factor: str) -> str:
+        if self.path.endswith(INPUT_EMBEDDING):
+            return f"{PEFT_PREFIX}{self.path}.lora_embedding_{factor}"
         # PEFT wraps the experts module once per parameter, with gate_up_proj's wrapper innermost.
         path = self.path.replace(".experts.gate_up_proj", ".experts.base_layer").replace(
             ".experts.down_proj", ".experts"

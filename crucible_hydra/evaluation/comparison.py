@@ -16,11 +16,11 @@ from crucible_hydra.evaluation.results import ExampleResult, scorer_names
 RESAMPLES = 2000
 # Five rows that all move the same way do so by chance one time in 16, which is more than the 5% that we allow.
 FEWEST_TELLING_CHANGES = 6
-_DRAWS_AT_ONCE = 200_000
+_DRAWS_AT_ONCE = 15_000
 
 Floats = NDArray[np.float64]
-Statistic = Callable[[Floats], float]
-"""A metric's value, given how many times each row counts."""
+Statistic = Callable[[Floats], Floats]
+"""A metric's value in each resample, given how often each row counts: a (resamples, rows) matrix."""
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,13 @@ def compare_results(a: Sequence[ExampleResult], b: Sequence[ExampleResult], metr
         change += 0.5 * np.array([_label(x.answer) != _label(y.answer) for x, y in zip(a, b, strict=True)])
     changed = [a[index].row for index in np.argsort(-change, kind="stable")[: np.count_nonzero(change)]]
 
-    differences = [statistic_b(counts) - statistic_a(counts) for counts in _resamples(len(a), seed)]
+    differences = np.concatenate([statistic_b(counts) - statistic_a(counts) for counts in _resamples(len(a), seed)])
     tail = _tail_probability(len(a))
     low, high = np.quantile(differences, [tail, 1 - tail]).tolist()
     if len(changed) < FEWEST_TELLING_CHANGES:
         low, high = min(low, 0.0), max(high, 0.0)
-    value_a, value_b = statistic_a(np.ones(len(a))), statistic_b(np.ones(len(b)))
+    each_once = np.ones((1, len(a)))
+    value_a, value_b = statistic_a(each_once).item(), statistic_b(each_once).item()
     return Difference(metric, value_a, value_b, value_b - value_a, low, high, len(a), changed)
 
 
@@ -93,15 +94,16 @@ def _measure(results: Sequence[ExampleResult], metric: str) -> tuple[Floats, Sta
             f"The {metric} of row {row} is not finite, so it cannot be compared. Choose another checkpoint."
         )
     if metric == "macro_f1":
-        return values, Labels([_label(r.answer) for r in results], [_label(r.reference) for r in results]).macro_f1
+        labels = Labels([_label(r.answer) for r in results], [_label(r.reference) for r in results])
+        return values, lambda counts: np.array([labels.macro_f1(resample) for resample in counts])
     weights = np.array([result.tokens if by_token else 1.0 for result in results], dtype=float)
     totals = values * weights
 
-    def mean(counts: Floats) -> float:
-        return float(counts @ totals) / float(counts @ weights)
+    def mean(counts: Floats) -> Floats:
+        return (counts @ totals) / (counts @ weights)
 
     if metric == "perplexity":
-        return values, lambda counts: math.exp(min(mean(counts), 700))  # Beyond that, a float overflows.
+        return values, lambda counts: np.exp(np.minimum(mean(counts), 700))  # Beyond that, a float overflows.
     return values, mean
 
 
@@ -114,8 +116,9 @@ def _resamples(rows: int, seed: int) -> Iterator[Floats]:
     generator = np.random.default_rng(seed)
     at_once = max(1, _DRAWS_AT_ONCE // rows)
     for start in range(0, RESAMPLES, at_once):
-        for draws in generator.integers(rows, size=(min(at_once, RESAMPLES - start), rows)):
-            yield np.bincount(draws, minlength=rows).astype(float)
+        draws = generator.integers(rows, size=(min(at_once, RESAMPLES - start), rows))
+        draws += np.arange(len(draws))[:, None] * rows  # Each resample gets bins of its own.
+        yield np.bincount(draws.ravel(), minlength=draws.size).reshape(draws.shape).astype(float)
 
 
 def _tail_probability(rows: int) -> float:

@@ -1,5 +1,6 @@
 """Scorers judge generations against their references. None of them sees a leading reasoning block."""
 
+import inspect
 import math
 import numbers
 import reprlib
@@ -178,12 +179,24 @@ def _load_scorer(spec: str | ScoreFunction) -> Scorer:
             f"eval.scorers: {spec!r} is unknown. Use one of {', '.join(_BUILT_IN)}, or your own as module.function."
         )
     function = load_plugin(spec, "eval.scorers") if isinstance(spec, str) else spec
-    if not callable(function) or isinstance(function, type):
-        raise ConfigError(f"eval.scorers: {spec!r} is not a function. Give one that takes (answer, reference).")
+    if not _takes_two_arguments(function):
+        raise ConfigError(
+            f"eval.scorers: {spec!r} is not a function that takes (answer, reference). Give one that does."
+        )
     scorer = FunctionScorer(function)
     if scorer.name in _RESERVED:
         raise ConfigError(f"eval.scorers: the name {scorer.name} is taken by a built-in figure. Rename your function.")
     return scorer
+
+
+def _takes_two_arguments(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind("answer", "reference")
+    except TypeError:
+        return False
+    except ValueError:  # A compiled function may have no signature to check.
+        return True
+    return not isinstance(function, type)
 
 
 def _bare(answer: Answer) -> Answer:

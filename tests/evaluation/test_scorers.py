@@ -1,0 +1,211 @@
+import json
+import math
+from importlib.metadata import distribution
+
+import numpy as np
+import pytest
+from sklearn.metrics import f1_score
+
+from crucible_hydra.errors import ConfigError, CrucibleError, DataError
+from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS, Answer, load_scorers
+
+ARGUMENTS = {"city": "Oslo\nNorway", "zip": "0150", "days": 3, "metric": True, "unit": None, "at": {"hours": [6, 18.5]}}
+FORECAST = {"name": "forecast", "arguments": ARGUMENTS}
+CLOCK = {"name": "clock", "arguments": {}}
+
+
+def score(spec, *answers):
+    return load_scorers([spec])[0].score(answers)
+
+
+@pytest.mark.parametrize(
+    ("scorer", "text", "reference", "expected"),
+    [
+        ("exact_match", " billing\n", "billing", 1),
+        ("exact_match", "Billing", "billing", 0),
+        ("contains", "That is for Billing.", "billing", 1),
+        ("contains", "bill", "billing", 0),
+        ("contains", "anything", "", 0),
+        ("contains", "<think>billing?</think>sales", "billing", 0),
+        ("contains", "<think>billing, or perhaps", "billing", 0),
+        ("contains", "<|channel|>analysis<|message|>billing, or perhaps", "billing", 0),
+        ("exact_match", "Write <think>x</think> first", "Write <think>y</think> first", 0),
+        ("numeric", "2 boxes cost $1,250.00.", "2 * 625 = <<2*625=1250>>1250\n#### 1,250", 1),
+        ("numeric", "18, or rather 19", "#### 18", 0),
+        ("numeric", "It falls to -$4", "-4", 1),
+        ("numeric", "It falls to \u22124", "4", 0),
+        ("numeric", "pages 3-4", "4", 1),
+        ("numeric", "1,2,3", "3", 1),
+        ("numeric", "about .5", "1/2", 1),
+        ("numeric", "So...5", "5", 1),
+        ("numeric", "1.5e3", "1500", 1),
+        ("numeric", "7/0", "0", 1),
+        ("numeric", "12345678901234567891", "12345678901234567890", 0),
+        ("numeric", "none", "none", 0),
+        ("json_match", '```json\n{"b": [1.0, null], "a": "x"}\n```', '{"a": "x", "b": [1, null]}', 1),
+        ("json_match", '{"a": [true]}', '{"a": [1]}', 0),
+        ("json_match", "[1, 2]", "[2, 1]", 0),
+        ("json_match", '{"a": 1, "b": 2}', '{"a": 1}', 0),
+        ("json_match", "not JSON", "not JSON", 0),
+    ],
+)
+def test_one_answer(scorer, text, reference, expected):
+    assert score(scorer, Answer(text, reference)).per_example == [expected]
+
+
+@pytest.mark.parametrize("scorer", BUILT_IN_SCORERS)
+@pytest.mark.parametrize(
+    "reasoning",
+    [
+        "<think>\nIs it 8? <tool_call>\n</think>\n\n",
+        "The prompt opened this block: 8.\n</think>\n\n",
+        "<|channel|>final<|message|>",
+        "<|channel|>analysis<|message|>Is it 8?<|end|><|start|>assistant<|channel|>final<|message|>",
+    ],
+)
+def test_reasoning_is_ignored_on_either_side(scorer, reasoning):
+    assert score(scorer, Answer(reasoning + "7", "7"), Answer("7", reasoning + "7")).value == 1
+
+
+def test_invalid_json_is_counted():
+    scores = score("json_match", *(Answer(text, "[]") for text in ("[]", "[1]", "NaN", "[" * 100_000)))
+    assert (scores.value, scores.details) == (0.25, {"invalid_json": 2})
+
+
+def test_numeric_reads_every_gsm8k_answer(shared_data):
+    solutions = [json.loads(line)["answer"] for line in (shared_data / "gsm8k_test.jsonl").read_text().splitlines()]
+    results = [int(solution.rpartition("####")[2].replace(",", "")) for solution in solutions]
+    for error, expected in ((0, 1), (1, 0)):
+        answers = [Answer(f"So it is {n + error}.", text) for n, text in zip(results, solutions, strict=True)]
+        assert score("numeric", *answers).value == expected
+
+
+def test_macro_f1_agrees_with_scikit_learn():
+    generator = np.random.default_rng(0)
+    references = generator.choice(list("abcd"), 200, p=[0.6, 0.2, 0.15, 0.05]).tolist()
+    texts = generator.choice(["a", "b", "c", "no such label"], 200).tolist()
+    scores = score("macro_f1", *map(Answer, texts, references))
+
+    per_class = f1_score(references, texts, labels=list("abcd"), average=None)
+    assert scores.value == pytest.approx(per_class.mean())
+    assert [row["f1"] for row in scores.table] == pytest.approx(per_class)
+    assert scores.table[3] == {"label": "d", "precision": None, "recall": 0, "f1": 0, "support": references.count("d")}
+    assert scores.details == {"invalid_labels": texts.count("no such label")}
+    assert scores.per_example == [text == reference for text, reference in zip(texts, references, strict=True)]
+
+
+def generation(template, calls):
+    """What a model that follows this real chat template writes for these calls."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    source = distribution("trl").locate_file(f"trl/chat_templates/{template}.jinja").read_text()
+    turn = {"role": "assistant", "content": "", "tool_calls": [{"function": call} for call in calls]}
+    [text], _ = render_jinja_template([[{"role": "user", "content": "QUESTION"}, turn]], chat_template=source)
+    return (
+        text.partition("QUESTION")[2]
+        .partition("assistant")[2]
+        .strip()
+        .removesuffix("<|im_end|>")
+        .removesuffix("<|call|>")
+    )
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "qwen3_6", "qwen3_8", "gptoss"])
+def test_tool_calls_as_real_templates_write_them(template):
+    wrong = [
+        [],
+        [FORECAST, FORECAST],
+        [{**FORECAST, "name": "other"}],
+        *([{**FORECAST, "arguments": ARGUMENTS | change}] for change in ({"days": 4}, {"metric": 1}, {"extra": 1})),
+    ]
+    text = generation(template, [FORECAST])
+    scores = score("tool_call_match", *(Answer(text, "", calls) for calls in ([FORECAST], *wrong)))
+    assert scores.per_example == [1] + [0] * len(wrong)
+    assert scores.details == {"invalid_tool_calls": 0}
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think"])
+def test_parallel_calls_match_in_any_order(template):
+    text = generation(template, [CLOCK, FORECAST])
+    assert score("tool_call_match", Answer(text, "", [FORECAST, CLOCK]), Answer(text, "", [CLOCK])).per_example == [
+        1,
+        0,
+    ]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"name": "clock", "arguments": {}}',
+        '{"name": "clock",}</tool_call>',
+        '["clock"]</tool_call>',
+        '{"name": "clock", "arguments": []}</tool_call>',
+        "<function=clock><parameter=zone>UTC</function></tool_call>",
+    ],
+)
+def test_a_malformed_call_is_wrong_and_counted(body):
+    scores = score("tool_call_match", Answer(f"<tool_call>{body}", "", [CLOCK]), Answer(f"<tool_call>{body}", ""))
+    assert (scores.value, scores.details) == (0, {"invalid_tool_calls": 2})
+
+
+def length_ratio(answer, reference):
+    return len(answer) / len(reference)
+
+
+@pytest.mark.parametrize("spec", [length_ratio, "tests.evaluation.test_scorers.length_ratio"])
+def test_own_function(spec):
+    [scorer] = load_scorers([spec])
+    scores = scorer.score([Answer("<think>Hm.</think>a", "ab"), Answer("ab", "ab")])
+    assert (scorer.name, scores.value, scores.per_example) == ("length_ratio", 0.75, [0.5, 1])
+    with pytest.raises(CrucibleError, match=r"length_ratio raised ZeroDivisionError.* row 1"):
+        scorer.score([Answer("a", "a"), Answer("a", "")])
+
+
+@pytest.mark.parametrize("result", [math.nan, math.inf, None, "1", [1]])
+def test_own_function_must_return_a_finite_number(result):
+    with pytest.raises(CrucibleError, match=r"lambda returned .* row 0"):
+        score(lambda answer, reference: result, Answer("a", "a"))
+
+
+@pytest.mark.parametrize("result", [True, np.True_, np.float32(1), 1])
+def test_own_function_may_return_any_kind_of_number(result):
+    assert json.dumps(score(lambda answer, reference: result, Answer("a", "a")).per_example) == "[1.0]"
+
+
+def loss(answer, reference):
+    return 0
+
+
+@pytest.mark.parametrize(
+    ("specs", "message"),
+    [
+        (["exact"], "unknown. Use one of exact_match"),
+        (["numeric", "numeric"], "two scorers are named numeric"),
+        (["perplexity"], "always measured"),
+        ([loss], "Rename"),
+        (["math.pi"], "not a function"),
+        (["json.loads"], r"takes \(answer, reference\)"),
+    ],
+)
+def test_bad_specs(specs, message):
+    with pytest.raises(ConfigError, match=f"eval.scorers: .*{message}"):
+        load_scorers(specs)
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "message"),
+    [
+        ("numeric", Answer("", "#### 4"), "2 of 2 have none"),
+        ("json_match", Answer("", "{}"), "first: row 0, 'prose'"),
+        ("tool_call_match", Answer("", "", [CLOCK]), "calls a tool"),
+    ],
+)
+def test_unusable_references_are_found_up_front(name, good, message):
+    [scorer] = load_scorers([name])
+    assert scorer.problem([good]) is None
+    assert message in scorer.problem([Answer("", "prose")] * 2)
+
+
+def test_no_answers_give_no_score():
+    with pytest.raises(DataError, match="no answers"):
+        score("exact_match")
