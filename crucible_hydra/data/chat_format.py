@@ -56,7 +56,7 @@ class ChatFormat:
         self._template = Template(self.template, files.special_tokens | arguments, today)
         _refuse_unused(arguments, self._template.names)
         self._dialect = Dialect.of(self._template)
-        self._end_of_turn, self._end_of_call = self._find_endings()
+        self._end_of_turn, self._end_of_call = self._find_endings(files.end_tokens)
         endings = [self.encoder.control_ids[token] for token in (self._end_of_turn, self._end_of_call)]
         self.stop_tokens: Sequence[int] = tuple(dict.fromkeys([*endings, *files.end_tokens]))
         self._stop_texts = [self.decode([token]) for token in self.stop_tokens]
@@ -123,61 +123,63 @@ class ChatFormat:
         # The template writes the context differently once it is answered: take only the answer from that version.
         context = render(ANSWER).rpartition(ANSWER["content"])[0]
         if not context or not whole.startswith(context):
-            context = _shared_context(prompt, whole, self.encoder.control_pattern)
+            raise BrokenRowError(
+                "the chat template's prompt does not lead to its answer, so the tokens to train cannot be found; "
+                "give another template with model.chat_template=FILE"
+            )
         answer = whole[len(context) :]
         if opened := _OPEN_THOUGHT.search(prompt):
             answer = f"{reasoning}{opened[1]}</think>{opened[1] * 2}{answer}"
         return prompt, answer
 
-    def _find_endings(self) -> tuple[str, str]:
-        """The control tokens that end an answer and a tool call."""
-        try:
-            tail = self._open_turn(self.prepare([QUESTION, ANSWER], None), 1)[1].partition(ANSWER["content"])
-            if not tail[1]:
-                raise BrokenRowError("it does not write the assistant's answer")
-        except BrokenRowError as error:
-            raise ConfigError(
-                f"The chat template fails on one question and answer: {error}. "
-                "Check model.template_args, or give a working one with model.chat_template=FILE."
-            ) from None
+    def _find_endings(self, declared: Sequence[int]) -> tuple[str, str]:
+        """The control tokens that end an answer and a tool call. `declared` are the model's own end tokens."""
         controls = self.encoder.control_pattern.findall
+        closing = controls(self._after_probe_answer())
+        closing = [token for token in closing if self.encoder.control_ids[token] in declared] or closing
         # Some templates close a turn only by opening the next.
-        end = next(iter(controls(tail[2]) or self._controls_after(ANSWER, QUESTION)), self.end_of_text)
+        end = next(iter(closing or self._openers(ANSWER, QUESTION)), self.end_of_text)
         if end not in self.encoder.control_ids:
             raise ConfigError(
                 "Neither the chat template nor the tokenizer has a token that ends an answer, so the model could not "
                 "learn to stop. Set eos_token in the model's tokenizer_config.json."
             )
-        with suppress(BrokenRowError):
-            call = self._open_turn(self.prepare([QUESTION, CALL], None), 1)[1].rstrip()
-            if end not in call:
-                closing = [token for token in controls(call)[-1:] if call.endswith(token) and not self._repeats(token)]
-                return end, next(iter(closing or self._controls_after(CALL, RESULT)), end)
-        return end, end
+        call = self._probe(CALL).rstrip()
+        if not call or end in call:
+            return end, end
+        if not closing:
+            return end, next(iter(self._openers(CALL, RESULT)), end)
+        # A token that closes each of several calls does not close the turn.
+        twice = self._probe(CALL | {"tool_calls": CALL["tool_calls"] * 2})
+        return end, next((token for token in controls(call) if call.endswith(token) and twice.count(token) < 2), end)
 
-    def _controls_after(self, answer: Message, following: Message) -> list[str]:
+    def _after_probe_answer(self) -> str:
+        try:
+            _, found, tail = self._open_turn(self.prepare([QUESTION, ANSWER], None), 1)[1].partition(ANSWER["content"])
+            if not found:
+                raise BrokenRowError("it does not write the answer")
+        except BrokenRowError as error:
+            raise ConfigError(
+                f"The chat template fails on one question and answer: {error}. "
+                "Check model.template_args, or give a working one with model.chat_template=FILE."
+            ) from None
+        return tail
+
+    def _probe(self, answer: Message) -> str:
+        with suppress(BrokenRowError):
+            return self._open_turn(self.prepare([QUESTION, answer], None), 1)[1]
+        return ""
+
+    def _openers(self, answer: Message, following: Message) -> list[str]:
+        """The control tokens that appear between two messages once the second is added."""
         with suppress(BrokenRowError):
             chat = self.prepare([QUESTION, answer, following], None).adapted
-            before = self._template.render(chat[:2], None, prompt=False)
-            after = self._template.render(chat, None, prompt=False).rpartition(following["content"])[0]
-            last_text = max(after.rfind(ANSWER["content"]), after.rfind("probe value"))
-            opening = self.encoder.control_pattern.findall(after, last_text)
-            return [token for token in opening if token not in before[before.rfind("probe") :]]
+            before, after = (self._template.render(part, None, prompt=False) for part in (chat[:2], chat))
+            closed, opened = (
+                text.rpartition("probe")[2] for text in (before, after.rpartition(following["content"])[0])
+            )
+            return [token for token in self.encoder.control_pattern.findall(opened) if token not in closed]
         return []
-
-    def _repeats(self, token: str) -> bool:
-        """A token that closes each of several calls does not close the turn."""
-        with suppress(BrokenRowError):
-            twice = CALL | {"tool_calls": CALL["tool_calls"] * 2}
-            return self._open_turn(self.prepare([QUESTION, twice], None), 1)[1].count(token) > 1
-        return False
-
-
-def _shared_context(prompt: str, whole: str, controls: re.Pattern[str]) -> str:
-    raise BrokenRowError(
-        "the chat template's prompt does not lead to its answer, so the trained tokens cannot be found; "
-        "give another template with model.chat_template=FILE"
-    )
 
 
 def load_chat_format(model: ModelConfig) -> ChatFormat:

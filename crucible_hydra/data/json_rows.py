@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any, Self, TextIO
 
-from crucible_hydra.data.rows import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, BrokenRowError, Record, plain_name
+from crucible_hydra.data.rows import IN_MARKDOWN, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, BrokenRowError, Record, plain_name
 from crucible_hydra.data.text_files import bounded_lines
 from crucible_hydra.errors import DataError
 
@@ -66,6 +66,8 @@ def _explain(error: ValueError) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return "a number is too long"
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 20]
+    if after.startswith("```"):
+        return IN_MARKDOWN
     if after.startswith(("//", "/*", "#")):
         return "JSON allows no comments"
     if after.startswith(("'", "\u201c", "\u201d")):

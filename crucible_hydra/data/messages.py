@@ -53,7 +53,7 @@ def to_json(value: Any) -> str:
 
 
 def plain_keys(value: Any, what: str, aliases: Mapping[str, str] | None = None) -> dict[str, Any]:
-    """An object with plain key names, and without the nulls that Parquet pads it with."""
+    """An object with plain key names, and without nulls, which mean the same as absent fields."""
     if not isinstance(value, dict | Mapping):
         raise BrokenRowError(f"{what} must be an object with named fields, but is {repr(value)[:40]}")
     check_unique_keys(value)
@@ -82,7 +82,7 @@ def normalize_tools(value: Any) -> list[Any] | None:
         function = tool.get("function", tool) if isinstance(tool, Mapping) else None
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
             raise BrokenRowError("each tool must be an object with a function name")
-        definition = {key: item for key, item in _without_nulls(function).items() if key != "type"}
+        definition = {key: item for key, item in function.items() if key != "type"}
         tools.append({"type": "function", "function": definition})
     return tools or None
 
@@ -182,10 +182,3 @@ def _as_list(value: Any, what: str) -> Sequence[Any]:
     if not isinstance(value, list | tuple):
         raise BrokenRowError(f"{what} must be a list, but is {repr(value)[:40]}")
     return value
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each tool the parameters of all the others, as nulls."""
-    if isinstance(value, Mapping):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

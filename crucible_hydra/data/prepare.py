@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from crucible_hydra.data.cache import Entry, EntryWriter, cached_entry
 from crucible_hydra.data.chat_format import ChatFormat
 from crucible_hydra.data.findings import Findings
 from crucible_hydra.data.findings import rows as count_rows
+from crucible_hydra.data.shapes import UnknownShapeError, column_settings
 from crucible_hydra.data.sources import RowsSource, Source, open_sources, source_problems
 from crucible_hydra.data.split import Split
 from crucible_hydra.data.tokenizing import OVERLONG, Tokenizing
@@ -57,7 +59,7 @@ def missing_sources(data: DataConfig) -> list[str]:
 
 
 def prepare_split(sources: Sources, data: DataConfig, chat: ChatFormat, max_length: int, cache_dir: Path) -> Split:
-    return _tokenize(open_sources("--data", sources), data, chat, max_length, cache_dir).whole()
+    return _tokenize_held_out(open_sources("--data", sources), data, chat, max_length, cache_dir).whole()
 
 
 def prepare_data(
@@ -116,12 +118,30 @@ def _tokenize_all(
     parts, problems = {}, []
     for key, sources in groups.items():
         try:
-            parts[key] = _tokenize(sources, data, chat, max_length, cache_dir)
+            tokenize = _tokenize if key == "train" else _tokenize_held_out
+            parts[key] = tokenize(sources, data, chat, max_length, cache_dir)
         except DataError as error:
             problems.append(str(error))
     if problems:
         raise DataError("\n".join(dict.fromkeys(problems)))
     return parts
+
+
+def _tokenize_held_out(
+    sources: list[Source], data: DataConfig, chat: ChatFormat, max_length: int, cache_dir: Path
+) -> _Tokenized:
+    """The field names describe the training files; other files may do without them by having a known shape."""
+    try:
+        return _tokenize(sources, data, chat, max_length, cache_dir)
+    except UnknownShapeError:
+        if column_settings(data) and data.prompt_template is None:
+            with suppress(UnknownShapeError):
+                detected = data.model_copy(update={"prompt_field": None, "completion_field": None})
+                part = _tokenize(sources, detected, chat, max_length, cache_dir)
+                named = " and ".join(column_settings(data))
+                part.warnings.append(f"{sources[0].name} does not fit {named}, and is read by its own column names.")
+                return part
+        raise
 
 
 def _tokenize(

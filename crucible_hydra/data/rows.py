@@ -1,5 +1,6 @@
 """What every reader yields, and the limits on one row."""
 
+import unicodedata
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ MAX_DEPTH = 64
 MAX_MESSAGES = 2_000
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARS:,} characters; split or remove it"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels; flatten or remove it"
+IN_MARKDOWN = "``` is a Markdown fence; remove the fence lines"
+_NAME_NOISE = str.maketrans("-", " ", "\ufeff\u200b")
 
 Warn = Callable[[str], None]
 
@@ -27,7 +30,7 @@ class Record(NamedTuple):
 
 def plain_name(name: object) -> str:
     """A column, key or role name without the differences of case and spacing that people type."""
-    return "_".join(str(name).replace("\ufeff", "").replace("-", " ").casefold().split())
+    return "_".join(unicodedata.normalize("NFKC", str(name)).translate(_NAME_NOISE).casefold().split())
 
 
 def check_limits(row: Any) -> None:

@@ -55,7 +55,7 @@ class Shape:
 
 
 class UnknownShapeError(DataError):
-    """The message continues a sentence that starts with the file's name."""
+    """The columns do not say, or do not match the settings that say, which is the prompt and which the answer."""
 
 
 class PromptTemplate:

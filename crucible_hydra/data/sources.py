@@ -65,7 +65,7 @@ class FileSource:
         try:
             with open_bytes(self.path) as file:
                 batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256)
-                yield from _numbered(row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
+                yield from _numbered(_unpadded(row) for batch in batches for row in batch.to_pylist())
         except pyarrow.ArrowException as error:
             raise DataError(f"Cannot read {self.path} as Parquet; it may be damaged or cut off: {error}") from None
 
@@ -74,6 +74,7 @@ class FileSource:
 class RowsSource:
     name: str
     rows: Iterable[Any]
+    from_arrow: bool = False
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -86,7 +87,7 @@ class RowsSource:
         return digest.hexdigest()
 
     def records(self, recognises: Recognises, warn: Warn) -> Iterator[Record]:
-        return _numbered(self.rows)
+        return _numbered(map(_unpadded, self.rows) if self.from_arrow else self.rows)
 
 
 Source = FileSource | RowsSource
@@ -137,7 +138,9 @@ def _load_dataset(entry: str) -> RowsSource:
     parts = _DATASET.fullmatch(entry)
     assert parts, "source_problems has checked the form"
     try:
-        return RowsSource(entry, datasets.load_dataset(parts["id"], parts["subset"], split=parts["split"]))
+        return RowsSource(
+            entry, datasets.load_dataset(parts["id"], parts["subset"], split=parts["split"]), from_arrow=True
+        )
     except Exception as error:  # The library's failures share no base class.
         raise DataError(
             f"Cannot load {entry}: {error}\nCheck the id, subset and split; a private or gated dataset needs HF_TOKEN."
@@ -146,6 +149,17 @@ def _load_dataset(entry: str) -> RowsSource:
 
 def _numbered(rows: Iterable[Any]) -> Iterator[Record]:
     return (Record(-number, row) for number, row in enumerate(rows, 1))
+
+
+def _unpadded(row: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives each nested object, such as a tool's parameters, the keys of all the others, as nulls."""
+
+    def without_nulls(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: without_nulls(item) for key, item in value.items() if item is not None}
+        return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+    return {column: without_nulls(value) for column, value in row.items()}
 
 
 def _describe(value: object) -> object:

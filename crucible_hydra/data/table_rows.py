@@ -2,12 +2,13 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import TextIO
 
-from crucible_hydra.data.rows import MAX_ROW_CHARS, TOO_LARGE, BrokenRowError, Record, Warn, plain_name
+from crucible_hydra.data.rows import IN_MARKDOWN, MAX_ROW_CHARS, TOO_LARGE, BrokenRowError, Record, Warn, plain_name
 from crucible_hydra.data.text_files import bounded_lines
 from crucible_hydra.errors import DataError
 
@@ -90,6 +91,17 @@ def _header_cells(line: str, delimiter: str) -> list[str]:
 
 
 def _records(lines: Iterable[str], header: _Header) -> Iterator[Record]:
+    records = _cells(lines, header)
+    first = list(islice(records, _SEARCHED_LINES))
+    # Some tools end every row with a delimiter. In one row alone, it may as well be a cell that was pushed along.
+    widths = Counter(len(cells) for _, cells in first if isinstance(cells, list))
+    widest = max([len(header.cells), *(width for width, _ in widths.most_common(1))])
+    names = header.names
+    for line, cells in chain(first, records):
+        yield Record(line, _row(names, cells, widest) if isinstance(cells, list) else cells)
+
+
+def _cells(lines: Iterable[str], header: _Header) -> Iterator[Record]:
     reader = csv.reader(lines, delimiter=header.delimiter, strict=True, skipinitialspace=header.padded)
     names = header.names
     while True:
@@ -103,19 +115,18 @@ def _records(lines: Iterable[str], header: _Header) -> Iterator[Record]:
             continue
         stripped = [cell.strip() for cell in cells]
         if any(stripped) and stripped != names:  # Joined files repeat their header.
-            yield Record(line, _row(names, cells))
+            yield Record(line, cells)
 
 
-def _row(names: list[str], cells: list[str]) -> dict[str, str] | BrokenRowError:
-    last = max(index for index, name in enumerate(names) if name)
-    if any(cell.strip() for cell in cells[last + 1 :]):
+def _row(names: list[str], cells: list[str], widest: int) -> dict[str, str] | BrokenRowError:
+    named = max(number for number, name in enumerate(names, 1) if name)
+    if len(cells) > widest or any(cell.strip() for cell in cells[named:]):
         return BrokenRowError(
-            f"the row has {len(cells)} cells but the header names {last + 1}; if a cell holds the delimiter, {_QUOTING}"
+            f"the row has {len(cells)} cells but the header names {named}; if a cell holds the delimiter, {_QUOTING}"
         )
-    if len(cells) <= last:
-        return BrokenRowError(
-            f"the row has {len(cells)} of the header's {last + 1} cells; if a cell holds a line break, {_QUOTING}"
-        )
+    if len(cells) < named:
+        problem = f"the row has {len(cells)} of the header's {named} cells; if a cell holds a line break, {_QUOTING}"
+        return BrokenRowError(IN_MARKDOWN if cells[0].startswith("```") else problem)
     return {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 

@@ -1,11 +1,8 @@
 """One pass from sources to a cache entry, a row at a time, so that memory stays flat."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import asdict, replace
-from itertools import chain, islice
 from typing import Any
 
 from crucible_hydra.data.cache import EntryWriter
@@ -13,9 +10,10 @@ from crucible_hydra.data.chat_format import ChatFormat
 from crucible_hydra.data.encoder import TOKEN_BYTES
 from crucible_hydra.data.findings import Findings
 from crucible_hydra.data.masking import MaskedRow, case_fields, mask, trained_turns
-from crucible_hydra.data.messages import plain_keys, to_json
-from crucible_hydra.data.rows import BrokenRowError, Record, Warn, check_limits
-from crucible_hydra.data.shapes import Conversation, Shape, UnknownShapeError, find_shape, with_system
+from crucible_hydra.data.messages import to_json
+from crucible_hydra.data.reading import read_conversations
+from crucible_hydra.data.rows import BrokenRowError, Warn
+from crucible_hydra.data.shapes import Conversation, with_system
 from crucible_hydra.data.sources import Source, locate
 from crucible_hydra.errors import DataError
 from crucible_hydra.schema import DataConfig
@@ -27,8 +25,10 @@ EMPTY_PROMPT = "empty prompt"
 _TRUNCATED = "The end is cut off at model.max_length"
 _OWN_SYSTEM = "The row's own system message is kept in place of data.system"
 _REPEATED = "An earlier row is repeated, and each copy is kept"
+_UNSEEN = "A character that is hard to see, and often unintended, is trained as it stands"
 _REPORTED_PROBLEMS = 10
-_ROWS_THAT_DECIDE_THE_SHAPE = 20
+# As they appear in JSON: control characters, the no-break and zero-width spaces, and the mark of a failed decoding.
+_UNSEEN_CHARACTERS = {"\\u0000": "NUL", "\\u001b": "ESC", "\xa0": "U+00A0", "\u200b": "U+200B", "\ufffd": "U+FFFD"}
 
 
 class Tokenizing:
@@ -48,7 +48,7 @@ class Tokenizing:
     def _read(self, number: int, source: Source) -> None:
         problems: list[tuple[int, str]] = []
         advice = "Fix the data, or set data.skip_broken_rows=true to leave such rows out."
-        for position, item in _conversations(source, self._data, self._warner(number)):
+        for position, item in read_conversations(source, self._data, self._warner(number)):
             self._findings.read += 1
             try:
                 if isinstance(item, BrokenRowError):
@@ -79,11 +79,12 @@ class Tokenizing:
             else:
                 self._findings.given_system += 1
             conversation = replace(conversation, messages=messages)
-        digest = _digest(conversation)
+        content = to_json([conversation.messages, conversation.tools, conversation.text])
+        digest = _digest(content)
+        notes |= {_UNSEEN: name for character, name in _UNSEEN_CHARACTERS.items() if character in content}
         row = mask(conversation, self._chat, self._max_length)
         if row.overlong and self._data.overlong == "error":
             raise _OverlongError(f"the row is longer than model.max_length, {self._max_length:,} tokens")
-        prompt = _prompt(conversation)
         if reason := self._reason_to_drop(row, conversation):
             self._findings.drop(reason, (source, position, ""))
             return
@@ -94,7 +95,7 @@ class Tokenizing:
         self._seen.add(digest)
         for remark, detail in (row.notes | notes).items():
             self._findings.note(remark, (source, position, detail))
-        self._store(row, conversation, prompt, digest)
+        self._store(row, conversation, digest)
 
     def _reason_to_drop(self, row: MaskedRow, conversation: Conversation) -> str | None:
         if row.overlong and (self._data.overlong == "drop" or not row.sequences):
@@ -104,7 +105,8 @@ class Tokenizing:
         questions = [message["content"] for message in conversation.messages if message["role"] == "user"]
         return EMPTY_PROMPT if questions and not any(map(str.strip, questions)) else None
 
-    def _store(self, row: MaskedRow, conversation: Conversation, prompt: str, digest: bytes) -> None:
+    def _store(self, row: MaskedRow, conversation: Conversation, digest: bytes) -> None:
+        prompt = " ".join(_prompt(conversation).casefold().split())
         sequences = [(len(sequence.tokens) // TOKEN_BYTES, sequence.spans) for sequence in row.sequences]
         case = None if row.last_turn is None else case_fields(conversation.messages, row.last_turn)
         self._writer.add(
@@ -112,7 +114,7 @@ class Tokenizing:
             b"".join(sequence.tokens for sequence in row.sequences),
             sent=sum(length - 1 for length, _ in sequences),
             trained=sum(end - start for _, spans in sequences for start, end in spans),
-            prompt_hash=int.from_bytes(hashlib.sha256(" ".join(prompt.casefold().split()).encode()).digest()[:8]),
+            prompt_hash=int.from_bytes(hashlib.sha256(prompt.encode()).digest()[:8]),
             digest=digest,
         )
 
@@ -121,54 +123,11 @@ class _OverlongError(DataError):
     pass
 
 
-def _conversations(source: Source, data: DataConfig, warn: Warn) -> Iterator[Record]:
-    def recognises(columns: Sequence[str]) -> bool:
-        with suppress(UnknownShapeError):
-            return bool(find_shape(columns, data))
-        return False
-
-    records = source.records(recognises, warn)
-    first = list(islice(records, _ROWS_THAT_DECIDE_THE_SHAPE))
-    if not first:
-        warn("has no rows.")
-    shape = None
-    for position, value in chain(first, records):
-        try:
-            if isinstance(value, BrokenRowError):
-                raise value
-            check_limits(value)
-            row = plain_keys(value, "the row")
-            shape = shape or _shape([*first, Record(position, value)], source, data, warn)
-            yield Record(position, shape.conversation(row))
-        except BrokenRowError as error:
-            yield Record(position, error)
-
-
-def _shape(records: list[Record], source: Source, data: DataConfig, warn: Warn) -> Shape:
-    """The shape of most of the first rows, so that a broken first row is reported as such."""
-    shapes, errors = [], []
-    for columns in (list(value) for _, value in records if isinstance(value, Mapping)):
-        try:
-            shapes.append(find_shape(columns, data))
-        except UnknownShapeError as error:
-            errors.append(error)
-    if not shapes:
-        raise DataError(f"{source.name} {errors[0]}")
-    [(shape, _)] = Counter(shapes).most_common(1)
-    if shape.ignored:
-        warn(
-            f"is read as {' and '.join(shape.columns)}, without {', '.join(shape.ignored[:10])}. "
-            "data.prompt_template can add columns to the prompt."
-        )
-    return shape
-
-
-def _digest(conversation: Conversation) -> bytes:
+def _digest(content: str) -> bytes:
     try:
-        content = to_json([conversation.messages, conversation.tools, conversation.text]).encode()
+        return hashlib.sha256(content.encode()).digest()[:16]
     except UnicodeEncodeError:
         raise BrokenRowError("the text holds invalid UTF-8 or half of a surrogate pair; save it as UTF-8") from None
-    return hashlib.sha256(content).digest()[:16]
 
 
 def _prompt(conversation: Conversation) -> str:
