@@ -10,7 +10,7 @@ UNCONVERTED = ("nemotron_h", "kimi_k25")
 """Hosted architectures whose layout we do not translate."""
 
 _LORA_TENSOR = re.compile(rf"(?:{re.escape(PEFT_PREFIX)})?(.+)\.lora_([AB])\.weight")
-_HOSTED_ONLY = re.compile(r"\.(unembed_tokens|in_proj_[qkv]|experts\.w[123]|attn\.[qkvo]_proj)$")
+_HOSTED_ONLY = re.compile(r"\.(unembed_tokens|in_proj_[qkv]|experts\.w[123]|layers\.\d+\.attn\.[qkvo]_proj)$")
 # The service trains as separate modules what transformers holds as one matrix: (matrix, position, parts).
 _PARTS = {
     "in_proj_q": ("in_proj_qkv", 0, 3),

@@ -100,7 +100,7 @@ def _measure(results: Sequence[ExampleResult], metric: str) -> tuple[Floats, Sta
     totals = values * weights
 
     def mean(counts: Floats) -> Floats:
-        return (counts @ totals) / (counts @ weights)
+        return np.asarray((counts @ totals) / (counts @ weights))
 
     if metric == "perplexity":
         return values, lambda counts: np.exp(np.minimum(mean(counts), 700))  # Beyond that, a float overflows.

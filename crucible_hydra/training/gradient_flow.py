@@ -36,7 +36,7 @@ class Flow:
         norms[~np.isfinite(norms) | (norms <= 0)] = np.nan  # These have no place on a log scale.
         scale = "linear" if np.isnan(norms).all() else "log"
         depths = range(len(names))
-        ticks = depths[:: -max(1, len(names) // 10)]
+        ticks = depths[:: -max(1, len(names) // 7)]
         labels = [str(int(n.removeprefix(BLOCK_PREFIX))) if n.startswith(BLOCK_PREFIX) else n for n in names]
 
         figure = Figure(figsize=(11, 4.2), layout="constrained")
