@@ -32,7 +32,7 @@ SCHEMA = {
         Field(1, "model_id", "string"),
         Field(2, "seq_id", "int32"),
         Field(3, "data", "Datum", "repeated"),
-        Field(4, "loss_fn", "string"),
+        Field(4, "loss_fn", "string", "has_loss_fn"),
         Field(5, "loss_fn_config", "double", "map"),
         Field(6, "forward_only", "bool"),
         Field(7, "loss_fn_config_v2", "LossConfigValue", "map"),

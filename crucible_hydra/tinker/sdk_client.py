@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from operator import methodcaller
-from typing import Any, TypeVar
+from typing import Any
 
 import tinker
 
@@ -40,8 +40,6 @@ from crucible_hydra.tinker.retries import Waits
 from crucible_hydra.tinker.threads import Workers, transform, when_done
 from crucible_hydra.tinker.values import AdamParams, Datum, LossOutput, OptimOutput, SampledSequence, SamplingParams
 
-T = TypeVar("T")
-
 FAREWELL_S = 3.0
 
 log = logging.getLogger(__name__)
@@ -53,19 +51,7 @@ class SdkClient(Client):
             raise ConfigError("The official SDK takes only keys that start with tml-. Check TINKER_API_KEY.")
         super().__init__(base_url, waits)
         self._api_key = api_key
-        self._service = self.connect(None)
         self._callers = Workers("tinker-sdk", 16)
-
-    def connect(self, run_id: str | None) -> Any:
-        return tinker.ServiceClient(session_metadata(run_id), base_url=self.base_url, api_key=self._api_key)
-
-    def call(self, task: Callable[[], T]) -> T:
-        """The SDK may wait for ever, so it does so on another thread."""
-        future = self._callers.submit(task)
-        if not wait([future], min(self.waits.stall_timeout_s, threading.TIMEOUT_MAX)).done:
-            raise self.waits.stalled()
-        with self.translating():
-            return future.result()
 
     @contextmanager
     def translating(self) -> Iterator[None]:
@@ -90,14 +76,21 @@ class SdkClient(Client):
         return ServiceError(f"The official SDK failed on {self.base_url} ({type(error).__name__}: {said}).")
 
     def _rest(self, ask: Callable[[Any], Any]) -> Any:
-        return self.call(lambda: ask(self._service.create_rest_client()).result())
+        """The SDK may wait for ever, so it does so on another thread."""
+        connect = partial(tinker.RestClient, base_url=self.base_url, api_key=self._api_key)
+        future = self._callers.submit(lambda: ask(connect()).result())
+        if not wait([future], min(self.waits.stall_timeout_s, threading.TIMEOUT_MAX)).done:
+            raise self.waits.stalled()
+        with self.translating():
+            return future.result()
 
     def served_models(self) -> list[str]:
-        served = self.call(self._service.get_server_capabilities).supported_models
+        served = self._rest(lambda rest: rest.get_server_capabilities()).supported_models
         return [model.model_name for model in served if model.model_name]
 
     def open_session(self, run_id: str | None) -> RemoteSession:
-        return _SdkSession(self, self.connect(run_id))
+        service = tinker.ServiceClient(session_metadata(run_id), base_url=self.base_url, api_key=self._api_key)
+        return _SdkSession(self, service)
 
     def list_checkpoints(self, model_id: str | None = None) -> list[RemoteCheckpoint]:
         listed: list[Any] = []
@@ -131,7 +124,7 @@ class SdkClient(Client):
             return dict(self._rest(lambda rest: rest.get_external_weights_urls(_escaped(path))).urls)
 
     def close(self) -> None:
-        _close(self._service, "success")
+        """The SDK shares its sessionless connections within a process, and keeps them."""
 
 
 class _SdkSession(RemoteSession):
@@ -190,7 +183,10 @@ class _SdkSession(RemoteSession):
             future.cancel()
 
     def finish(self, reason: str) -> None:
-        _close(self._service, reason)
+        try:
+            self._service.close(reason).result(FAREWELL_S)
+        except Exception as error:
+            log.debug("The SDK did not finish its session (%s).", type(error).__name__)
 
 
 class _SdkModel(RemoteModel):
@@ -222,13 +218,6 @@ class _SdkModel(RemoteModel):
     def snapshot_sampler(self) -> Future[Sampler]:
         sampling = self._session.follow(self._trainer.save_weights_and_get_sampling_client)
         return transform(sampling, partial(self._session.sampler, self._base_model))
-
-
-def _close(service: Any, reason: str) -> None:
-    try:
-        service.close(reason).result(FAREWELL_S)
-    except Exception as error:
-        log.debug("The SDK did not close cleanly (%s).", type(error).__name__)
 
 
 def _escaped(path: str) -> str:
