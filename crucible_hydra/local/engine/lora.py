@@ -31,7 +31,7 @@ class LoraLayer:
         self.transposed = isinstance(module, Conv1D)
         self.outputs, self.inputs = (module.weight.T if self.transposed else module.weight).shape
         self._frozen = module.forward
-        module.forward = self.forward  # type: ignore[method-assign, assignment]
+        module.forward = self.forward  # type: ignore[method-assign]
 
     def forward(self, states: Tensor) -> Tensor:
         output: Tensor = self._frozen(states)

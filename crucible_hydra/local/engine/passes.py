@@ -20,6 +20,15 @@ _BYTES_PER_HIDDEN_UNIT = 80
 """What one layer keeps for the backward pass, per token."""
 
 
+def micro_batch_tokens(model: BaseModel) -> int:
+    bytes_per_token: int = _BYTES_PER_HIDDEN_UNIT * model.config.hidden_size * model.config.num_hidden_layers
+    return max(256, min(4096, ACTIVATION_BYTES // bytes_per_token))
+
+
+def logits_rows(model: BaseModel) -> int:
+    return max(64, LOGITS_BYTES // (4 * model.limits.vocabulary))
+
+
 def run_passes(
     model: BaseModel, data: Sequence[Datum], loss: Loss | None, *, weighted_only: bool = False
 ) -> tuple[list[NDArray[np.float32]], float]:
@@ -53,8 +62,7 @@ def _packed_states(
     needed = [index for index, positions in enumerate(scored) if len(positions)]
     # Tokens after the last scored position cannot affect it.
     sequences = [data[index].tokens[: scored[index][-1] + 1] for index in needed]
-    bytes_per_token = _BYTES_PER_HIDDEN_UNIT * model.config.hidden_size * model.config.num_hidden_layers
-    for pack in pack_sequences(sequences, max(256, min(4096, ACTIVATION_BYTES // bytes_per_token))):
+    for pack in pack_sequences(sequences, micro_batch_tokens(model)):
         members = [needed[member] for member in pack.members]
         wanted = np.concatenate([path[scored[index]] for index, path in zip(members, pack.paths, strict=True)])
         yield members, model.hidden_states(pack.tokens, pack.positions, PackLayout(pack, model.device), wanted)
@@ -73,7 +81,7 @@ def _score(
     model: BaseModel, states: Tensor, inputs: dict[str, Tensor], loss: Loss | None
 ) -> tuple[NDArray[np.float32], float]:
     """Takes a few tokens at a time to the loss and back, so that the logits of all never exist at once."""
-    rows = max(64, LOGITS_BYTES // (4 * model.limits.vocabulary))
+    rows = logits_rows(model)
     chunks = [chunk.requires_grad_(states.requires_grad) for chunk in states.detach().split(rows)]
     values, total = [], 0.0
     for number, chunk in enumerate(chunks):

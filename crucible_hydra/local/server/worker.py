@@ -21,8 +21,9 @@ _BURST_LIMIT_S = 0.2
 
 
 class Worker:
-    def __init__(self, models: Sequence[str]) -> None:
+    def __init__(self, models: Sequence[str], clock: Callable[[], float] = time.perf_counter) -> None:
         self.models = list(models)
+        self._clock = clock
         self._engine: Engine | None = None
         self._loads: dict[str, Future[ModelLimits]] = {}
         self._jobs: deque[tuple[Work, Future[Any]]] = deque()
@@ -78,13 +79,13 @@ class Worker:
             can_sample = bool(self._samples or (self._engine and self._engine.sampling.busy))
             if not (self._jobs and can_sample):
                 training_lead_s = 0.0
-            started = time.monotonic()
+            started = self._clock()
             if self._jobs and training_lead_s <= 0:
                 self._run_job(*self._jobs.popleft())
-                training_lead_s += time.monotonic() - started
+                training_lead_s += self._clock() - started
             elif can_sample:
                 self._advance_sampling()
-                training_lead_s -= time.monotonic() - started
+                training_lead_s -= self._clock() - started
             elif not self._stopped:
                 self._wake.wait()
 

@@ -1,0 +1,210 @@
+"""The engine's losses, gradients and updates, against PEFT, autograd and torch's AdamW."""
+
+import numpy as np
+import pytest
+import torch
+
+from crucible_hydra.local.engine import passes
+from crucible_hydra.local.engine.adapter import Adapter
+from crucible_hydra.local.engine.learner import Learner
+from crucible_hydra.local.engine.model import BaseModel, best_device
+from crucible_hydra.local.values import LoraShape, RefusedError
+from crucible_hydra.tinker.codec import LossRequest
+from crucible_hydra.tinker.values import GRADIENT_STATISTICS, TRAINED_LOGPROBS_ONLY, AdamParams, Datum
+from tests.local.models import (
+    PACKED,
+    PLAIN,
+    datum,
+    load_with_peft,
+    random_adapter,
+    random_batch,
+    reference_logprobs,
+    reference_loss,
+)
+
+
+@pytest.fixture(scope="module")
+def llama(small_models):
+    return BaseModel(small_models("llama"))
+
+
+def run(learner, data, loss_fn="cross_entropy", config=None, forward_only=False):
+    return learner.forward_backward(LossRequest("model", 1, data, loss_fn, config or {}, forward_only))
+
+
+def peft_twin(adapter, folder):
+    adapter.save(folder)
+    return load_with_peft(adapter.model.name, folder, is_trainable=True)
+
+
+def assert_same_gradients(learner, twin):
+    expected = {name.replace(".default", ""): p.grad for name, p in twin.named_parameters() if p.requires_grad}
+    assert all(gradient.any() for gradient in expected.values())
+    torch.testing.assert_close(learner.adapter.named(learner.optimizer.gradients), expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("trained_only", [False, True])
+@pytest.mark.parametrize("architecture", [*PACKED, *PLAIN])
+def test_losses_and_gradients_match_peft(small_models, tmp_path, architecture, trained_only):
+    model = BaseModel(small_models(architecture))
+    assert model.packs == (architecture in PACKED)
+    learner = Learner(random_adapter(model), {TRAINED_LOGPROBS_ONLY: "1"} if trained_only else {})
+    twin, data = peft_twin(learner.adapter, tmp_path), random_batch(0)
+    output, expected = run(learner, data), reference_loss(twin, data)
+    expected.backward()
+    assert output.metrics["loss:sum"] == pytest.approx(expected.item(), abs=1e-4)
+    assert_same_gradients(learner, twin)
+    for example, own in zip(data, output.outputs, strict=True):
+        kept = example.loss_inputs["weights"] != 0 if trained_only else 1
+        np.testing.assert_allclose(
+            own["logprobs"], reference_logprobs(twin, example).detach().numpy() * kept, atol=1e-4
+        )
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("budget", [None, 30, 8])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_the_packed_path_matches_the_plain_one_under_any_memory_budget(
+    small_models, monkeypatch, architecture, budget, seed
+):
+    data = random_batch(seed)
+    plain = Learner(random_adapter(BaseModel(small_models(architecture), allow_packing=False)), {})
+    expected = run(plain, data)
+    if budget:
+        monkeypatch.setattr(passes, "micro_batch_tokens", lambda model: budget)
+        monkeypatch.setattr(passes, "logits_rows", lambda model: 5)
+    packed = Learner(random_adapter(BaseModel(small_models(architecture))), {TRAINED_LOGPROBS_ONLY: "1"})
+    assert run(packed, data).metrics == pytest.approx(expected.metrics, abs=1e-5)
+    torch.testing.assert_close(packed.optimizer.gradients, plain.optimizer.gradients, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("groups", [(True, False, False), (False, True, False), (False, False, True)])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_each_group_of_layers_trains_alone(small_models, tmp_path, architecture, groups):
+    adapter = Adapter.create(BaseModel(small_models(architecture)), LoraShape(2, *groups), seed=0)
+    adapter.values.add_(0.05)
+    assert all(["attn", "mlp", "lm_head"][groups.index(True)] in path for path in adapter.factors)
+    learner, twin = Learner(adapter, {}), peft_twin(adapter, tmp_path)
+    run(learner, random_batch(0))
+    reference_loss(twin, random_batch(0)).backward()
+    assert_same_gradients(learner, twin)
+
+
+def test_gradients_accumulate_and_a_forward_pass_adds_none(llama):
+    data = random_batch(0)
+    whole, parts = Learner(random_adapter(llama), {}), Learner(random_adapter(llama), {})
+    run(whole, data)
+    run(parts, data[:4])
+    run(parts, data, forward_only=True)
+    run(parts, data[4:])
+    torch.testing.assert_close(parts.optimizer.gradients, whole.optimizer.gradients, atol=2e-5, rtol=1e-4)
+
+
+def test_a_batch_without_any_weight_has_no_loss_and_no_gradient(llama):
+    learner = Learner(random_adapter(llama), {TRAINED_LOGPROBS_ONLY: "1"})
+    assert run(learner, [datum([3, 4, 5], [0, 0])]).metrics == {"loss:sum": 0}
+    assert learner.optim_step(AdamParams()) == {"unclipped_grad_l2:mean": 0}
+    assert torch.equal(learner.adapter.values, random_adapter(llama).values)
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "config"), [("importance_sampling", {}), ("ppo", {}), ("ppo", {"clip_high_threshold": 1.05})]
+)
+def test_policy_gradient_losses_match_autograd(llama, tmp_path, loss_fn, config):
+    learner = Learner(random_adapter(llama), {TRAINED_LOGPROBS_ONLY: "1"})
+    twin, generator, data, expected = peft_twin(learner.adapter, tmp_path), torch.Generator().manual_seed(0), [], 0
+    for example in random_batch(0):
+        logprobs = reference_logprobs(twin, example)
+        noise, advantages = torch.randn(2, len(logprobs), generator=generator) * torch.tensor([[0.3], [0.02]])
+        old = logprobs.detach() + noise
+        gain = (logprobs - old).exp() * advantages
+        if loss_fn == "ppo":
+            gain = gain.minimum((logprobs - old).exp().clip(0.8, config.get("clip_high_threshold", 1.2)) * advantages)
+        expected -= gain.sum()
+        inputs = {"logprobs": old.numpy(), "advantages": advantages.numpy()}
+        data.append(Datum(example.tokens, inputs | {"target_tokens": example.loss_inputs["target_tokens"]}))
+    expected.backward()
+    assert run(learner, data, loss_fn, config).metrics["loss:sum"] == pytest.approx(expected.item(), abs=1e-5)
+    assert_same_gradients(learner, twin)
+
+
+def test_updates_match_torch_adamw_with_decay_and_clipping(llama):
+    learner = Learner(random_adapter(llama), {})
+    values = learner.adapter.values.clone().requires_grad_()
+    optimizer = torch.optim.AdamW([values], lr=0.01, betas=(0.8, 0.9), eps=1e-6, weight_decay=0.1)
+    for step in range(4):
+        run(learner, random_batch(step))
+        values.grad = learner.optimizer.gradients.clone()
+        norm = torch.nn.utils.clip_grad_norm_([values], 0.5).item()
+        optimizer.step()
+        metrics = learner.optim_step(AdamParams(0.01, 0.8, 0.9, 1e-6, 0.1, grad_clip_norm=0.5))
+        assert norm > 0.5
+        assert metrics == {"unclipped_grad_l2:mean": pytest.approx(norm, rel=1e-5)}
+    torch.testing.assert_close(learner.adapter.values, values.detach(), atol=1e-6, rtol=0)
+
+
+def test_a_huge_clip_norm_and_statistics_leave_the_update_bit_equal(llama):
+    def train(metadata, clip_norm):
+        learner = Learner(random_adapter(llama), metadata)
+        for step in range(3):
+            run(learner, random_batch(step))
+            learner.optim_step(AdamParams(0.01, grad_clip_norm=clip_norm))
+        return learner.adapter.values
+
+    assert torch.equal(train({GRADIENT_STATISTICS: "1"}, 1e12), train({}, 0))
+
+
+def test_gradient_statistics_match_autograd_before_clipping(llama, tmp_path):
+    learner = Learner(Adapter.create(llama, LoraShape(4, True, True, True), seed=0), {GRADIENT_STATISTICS: "1"})
+    twin = peft_twin(learner.adapter, tmp_path)
+    reference_loss(twin, random_batch(0)).backward()
+    run(learner, random_batch(0))
+    metrics = learner.optim_step(AdamParams(grad_clip_norm=1e-3))
+    expected = {}
+    for path, module in twin.base_model.model.named_modules():
+        if hasattr(module, "lora_A"):
+            both = np.concatenate([each.default.weight.grad.flatten() for each in (module.lora_A, module.lora_B)])
+            figures = {"norm": np.linalg.norm(both), "mean": both.mean(), "std": both.std(), "min": both.min()}
+            figures |= {"max": both.max(), "sparsity": np.mean(both == 0)}
+            expected |= {f"layer/{path}/{name}": value for name, value in figures.items()}
+    expected["unclipped_grad_l2:mean"] = np.linalg.norm([v for key, v in expected.items() if key.endswith("/norm")])
+    assert len(expected) == 6 * 15 + 1
+    assert metrics == pytest.approx(expected, rel=1e-4, abs=1e-6)
+
+
+def test_the_gradients_of_a_pass_that_failed_part_way_are_never_applied(llama, monkeypatch):
+    learner = Learner(random_adapter(llama), {})
+    run(learner, random_batch(0))
+    with monkeypatch.context() as patch:
+        patch.setattr(llama, "logits", lambda states: torch.empty(2**60))
+        with pytest.raises(RuntimeError):
+            run(learner, random_batch(1))
+    with pytest.raises(RefusedError, match="failed part way"):
+        learner.optim_step(AdamParams())
+    assert torch.equal(learner.adapter.values, random_adapter(llama).values)
+    assert not learner.optimizer.gradients.any()
+
+
+def test_the_seed_alone_decides_the_first_weights(llama):
+    first, again, other, unseeded = (
+        Adapter.create(llama, LoraShape(4, True, True, False), seed).values for seed in (0, 0, 1, None)
+    )
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+    assert not torch.equal(first, unseeded)
+
+
+@pytest.mark.parametrize(("cuda", "mps", "chosen"), [(True, True, "cuda"), (False, True, "mps"), (False, False, "cpu")])
+def test_an_accelerator_is_chosen_where_present(monkeypatch, cuda, mps, chosen):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
+    assert best_device().type == chosen
+
+
+def test_a_models_own_code_is_never_run(small_models, tmp_path):
+    config = '{"model_type": "mine", "auto_map": {"AutoConfig": "mine.C", "AutoModelForCausalLM": "mine.M"}}'
+    (tmp_path / "config.json").write_text(config)
+    (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(RefusedError, match="needs no remote code"):
+        BaseModel(str(tmp_path))
+    assert not (tmp_path / "ran").exists()

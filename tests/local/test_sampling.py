@@ -1,0 +1,170 @@
+"""Batched generation, against one-at-a-time generation without a cache."""
+
+from collections import Counter
+from concurrent.futures import Future
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from crucible_hydra.local.engine import continuation, decoding
+from crucible_hydra.local.engine.engine import Engine
+from crucible_hydra.local.values import RefusedError, SampleJob, SamplerWeights
+from crucible_hydra.tinker.codec import decode_sample_output
+from crucible_hydra.tinker.values import SamplingParams
+from tests.local.models import (
+    END,
+    PACKED,
+    PLAIN,
+    datum,
+    load_with_peft,
+    random_adapter,
+    random_batch,
+    reference_logprobs,
+)
+
+PROMPT = [5, 6, 7]
+
+
+@pytest.fixture
+def engine():
+    return Engine()
+
+
+@pytest.fixture
+def base(small_models):
+    return SamplerWeights(small_models("llama"), None)
+
+
+def ask(engine, weights, prompt, samples=1, prompt_logprobs=False, **params):
+    settings = SamplingParams(**{"max_tokens": 8, "temperature": 0, "top_p": 1, "stop": []} | params)
+    job = SampleJob(weights, np.array(prompt, np.int32), settings, samples, prompt_logprobs, Future())
+    engine.sampling.add(job)
+    return job.future
+
+
+def answer(engine, future):
+    while not future.done():
+        engine.sampling.advance()
+    return decode_sample_output(future.result())
+
+
+def tokens_of(engine, future):
+    return [list(sequence.tokens) for sequence in answer(engine, future).sequences]
+
+
+@torch.no_grad()
+def greedy(model, prompt, count):
+    tokens, logprobs = list(prompt), []
+    for _ in range(count):
+        best = model(input_ids=torch.tensor([tokens])).logits[0, -1].log_softmax(-1).max(-1)
+        tokens.append(best.indices.item())
+        logprobs.append(best.values.item())
+    return tokens[len(prompt) :], logprobs
+
+
+@pytest.mark.parametrize(
+    ("architecture", "cramped"), [*((name, False) for name in PACKED | PLAIN), ("llama", True), ("mistral", True)]
+)
+def test_rows_that_join_and_leave_a_batch_get_the_answers_they_would_get_alone(
+    engine, small_models, tmp_path, monkeypatch, architecture, cramped
+):
+    if cramped:
+        for name, value in {"CACHE_BYTES": 30_000, "PREFILL_TOKENS": 25, "_CACHE_GROWTH": 1, "PLAIN_ROWS": 2}.items():
+            monkeypatch.setattr(decoding, name, value)
+    name = small_models(architecture)
+    random_adapter(engine.base_model(name)).save(tmp_path)
+    twin, asked = load_with_peft(name, tmp_path), []
+    for index, example in enumerate(random_batch(0)):
+        count = 1 + index * 5 % 9
+        asked.append(
+            (example.tokens, count, ask(engine, SamplerWeights(name, tmp_path), example.tokens, max_tokens=count))
+        )
+        if index % 3 == 2:
+            engine.sampling.advance()
+            if engine.sampling.busy:
+                engine.sampling.advance()
+    for prompt, count, future in asked:
+        (sequence,) = answer(engine, future).sequences
+        tokens, logprobs = greedy(twin, prompt.tolist(), count)
+        assert (list(sequence.tokens), sequence.stop_reason) == (tokens, "length")
+        np.testing.assert_allclose(sequence.logprobs, logprobs, atol=1e-4)
+
+
+def test_waiting_requests_share_their_passes_even_when_samplers_alternate(engine, base, tmp_path):
+    random_adapter(engine.base_model(base.base_model)).save(tmp_path)
+    tuned = SamplerWeights(base.base_model, tmp_path)
+    futures = [ask(engine, (base, tuned)[index % 2], PROMPT) for index in range(40)]
+    for _ in range(2 * 8):
+        engine.sampling.advance()
+    assert not engine.sampling.busy
+    assert tokens_of(engine, futures[0]) == tokens_of(engine, futures[2]) != tokens_of(engine, futures[1])
+
+
+def test_a_stream_of_requests_does_not_starve_another_sampler(engine, base, tmp_path):
+    random_adapter(engine.base_model(base.base_model)).save(tmp_path)
+    ask(engine, base, PROMPT)
+    other = ask(engine, SamplerWeights(base.base_model, tmp_path), PROMPT)
+    for _ in range(2 * 8):
+        engine.sampling.advance()
+        ask(engine, base, PROMPT)
+    assert other.done()
+
+
+def test_a_seed_fixes_the_samples_whatever_else_is_in_the_batch(engine, base):
+    alone = tokens_of(engine, ask(engine, base, PROMPT, samples=3, temperature=1, seed=7))
+    other = ask(engine, base, PROMPT, samples=3, temperature=1, seed=-8)
+    assert tokens_of(engine, ask(engine, base, PROMPT, samples=3, temperature=1, seed=7)) == alone
+    assert len({tuple(tokens) for tokens in alone + tokens_of(engine, other)}) == 6
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "likely"), [(-1, 1, 64), (5, 1, 64), (-1, 0.8, 64), (-1, 0.8, 2), (9, 0.7, 2)]
+)
+def test_draws_follow_the_distribution_that_transformers_defines(engine, base, monkeypatch, top_k, top_p, likely):
+    monkeypatch.setattr(continuation, "_LIKELY_TOKENS", likely)
+    logits = AutoModelForCausalLM.from_pretrained(base.base_model)(torch.tensor([PROMPT])).logits[:, -1].detach()
+    for warper in (TemperatureLogitsWarper(0.7), TopKLogitsWarper(top_k if top_k > 0 else 64), TopPLogitsWarper(top_p)):
+        logits = warper(None, logits)
+    future = ask(engine, base, PROMPT, samples=1000, max_tokens=1, temperature=0.7, top_k=top_k, top_p=top_p, seed=0)
+    counts = Counter(tokens[0] for tokens in tokens_of(engine, future))
+    for token, probability in enumerate(logits.softmax(-1)[0].tolist()):
+        assert abs(counts[token] - 1000 * probability) <= 4.5 * (1000 * probability) ** 0.5
+
+
+def test_generation_ends_with_a_stop_token_or_a_stop_text(engine, base):
+    (free,) = tokens_of(engine, ask(engine, base, PROMPT, temperature=5, seed=0))
+    assert len(set(free[:4])) == 4
+    for stop in ([free[3]], [f"{free[2]}><{free[3]}", "never"]):
+        (sequence,) = answer(engine, ask(engine, base, PROMPT, temperature=5, seed=0, stop=stop)).sequences
+        assert (list(sequence.tokens), sequence.stop_reason) == (free[:4], "stop")
+
+
+def test_the_models_end_token_stops_unless_the_stop_list_is_empty(engine, base):
+    settings = {"samples": 30, "max_tokens": 20, "temperature": 5, "seed": 0}
+    free = tokens_of(engine, ask(engine, base, PROMPT, stop=[], **settings))
+    expected = [tokens[: tokens.index(END) + 1] if END in tokens else tokens for tokens in free]
+    assert tokens_of(engine, ask(engine, base, PROMPT, stop=None, **settings)) == expected != free
+
+
+@pytest.mark.parametrize("prompt", [[5], [5, 6, 7, 8]])
+def test_prompt_logprobs(engine, base, prompt):
+    scored = answer(engine, ask(engine, base, prompt, prompt_logprobs=True)).prompt_logprobs
+    expected = reference_logprobs(AutoModelForCausalLM.from_pretrained(base.base_model), datum([*prompt, 0]))
+    np.testing.assert_allclose(scored, [np.nan, *expected[:-1].tolist()], atol=1e-4)
+
+
+def test_cancelled_requests_stop_costing_work(engine, base):
+    future = ask(engine, base, PROMPT, max_tokens=80)
+    engine.sampling.advance()
+    future.cancel()
+    engine.sampling.advance()
+    assert not engine.sampling.busy
+
+
+def test_missing_weights_fail_their_own_requests_only(engine, base, tmp_path):
+    lost, fine = ask(engine, SamplerWeights(base.base_model, tmp_path / "gone"), PROMPT), ask(engine, base, PROMPT)
+    with pytest.raises(RefusedError, match="deleted or is damaged"):
+        answer(engine, lost)
+    assert len(tokens_of(engine, fine)[0]) == 8
