@@ -1,0 +1,74 @@
+"""Declarative LoRA fine-tuning on the Tinker API. Only the names in `__all__` are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from crucible_hydra.checkpoints.manager import CheckpointManager
+    from crucible_hydra.commands.execution import TrainResult
+    from crucible_hydra.commands.train import Trainer, train
+    from crucible_hydra.commands.workspace import connect, open_checkpoints
+    from crucible_hydra.compose import load_config
+    from crucible_hydra.errors import (
+        BudgetError,
+        CheckpointError,
+        CheckpointNotFoundError,
+        ConfigError,
+        CrucibleError,
+        DataError,
+        MetricNotFoundError,
+        NoCheckpointsError,
+        NoSamplerError,
+        NotDownloadedError,
+        ServiceError,
+        TrackingError,
+    )
+    from crucible_hydra.schema import Config
+    from crucible_hydra.tinker.session import Session
+    from crucible_hydra.tinker.values import AdamParams, Datum, SamplingParams
+    from crucible_hydra.tracking.checkpoint_records import Checkpoint
+    from crucible_hydra.tracking.collector import MetricsCollector
+    from crucible_hydra.training.callbacks import Callback
+
+__all__ = [
+    "AdamParams",
+    "BudgetError",
+    "Callback",
+    "Checkpoint",
+    "CheckpointError",
+    "CheckpointManager",
+    "CheckpointNotFoundError",
+    "Config",
+    "ConfigError",
+    "CrucibleError",
+    "DataError",
+    "Datum",
+    "MetricNotFoundError",
+    "MetricsCollector",
+    "NoCheckpointsError",
+    "NoSamplerError",
+    "NotDownloadedError",
+    "SamplingParams",
+    "ServiceError",
+    "Session",
+    "TrackingError",
+    "TrainResult",
+    "Trainer",
+    "connect",
+    "load_config",
+    "open_checkpoints",
+    "train",
+]
+
+# Searched in order, and only on first use, so that `--help` and the local service import none of them.
+_MODULES = (
+    *("errors", "schema", "tinker.values", "tinker.session", "tracking.collector", "tracking.checkpoint_records"),
+    *("training.callbacks", "checkpoints.manager", "compose", "commands.workspace", "commands.train"),
+)
+
+
+def __getattr__(name: str) -> Any:
+    for module in _MODULES if name in __all__ else ():
+        if found := getattr(import_module(f"{__name__}.{module}"), name, None):
+            return found
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -59,3 +59,19 @@ class MetricNotFoundError(CheckpointError):
 
 class NotDownloadedError(CheckpointError):
     pass
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the work. It is no `CrucibleError`, so that `except Exception` does not swallow a Ctrl-C."""
+
+    def __init__(self, signal_number: int, message: str = "Interrupted.") -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+def raise_problems(problems: list[str]) -> None:
+    if len(problems) == 1:
+        raise ConfigError(problems[0])
+    if problems:
+        lines = "".join("\n  - " + problem.replace("\n", "\n    ") for problem in problems)
+        raise ConfigError(f"{len(problems)} problems:{lines}")

@@ -1,7 +1,12 @@
-"""File writes that a crash cannot leave half done."""
+"""What all stored files share: writes that a crash cannot leave half done, a format version, and strict JSON."""
 
+import math
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+from crucible_hydra.errors import CrucibleError
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -12,3 +17,17 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_format(found: int, supported: int, what: object) -> None:
+    if found > supported:
+        raise CrucibleError(f"{what} was written by a newer crucible_hydra (format {found}). Upgrade to read it.")
+
+
+def finite_json(value: Any) -> Any:
+    """JSON has no NaN or infinity; they become null."""
+    if isinstance(value, Mapping):
+        return {key: finite_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite_json(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

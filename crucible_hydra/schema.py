@@ -1,7 +1,9 @@
 """The typed config. Every default lives here; the files in conf/ state only what differs."""
 
+from collections.abc import Mapping
 from datetime import date
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -133,3 +135,47 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     tracking: TrackingConfig = TrackingConfig()
     sweep: SweepConfig = SweepConfig()
+    overridden: frozenset[str] = Field(default=frozenset(), exclude=True, repr=False)
+    """The keys that the user named in overrides; inherited settings give way to them."""
+
+    @property
+    def weights_dir(self) -> Path:
+        return Path(self.output_dir, "weights")
+
+    @property
+    def cache_dir(self) -> Path:
+        return Path(self.output_dir, "cache")
+
+    def flatten(self) -> dict[str, Any]:
+        return flatten(self.model_dump(mode="json"))
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """A validated copy with the given dotted keys replaced."""
+        tree = self.model_dump()
+        for key, value in values.items():
+            *sections, leaf = key.split(".")
+            node = tree
+            for section in sections:
+                node = node[section]
+            node[leaf] = value
+        return self.model_validate({**tree, "overridden": self.overridden})
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def is_under(key: str, *sections: str) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
+    """For each key of two flattened configs that differs, a line that shows both values."""
+    return {
+        key: f"{key}: {before.get(key)!r} -> {after.get(key)!r}"
+        for key in sorted({*before, *after})
+        if before.get(key) != after.get(key)
+    }

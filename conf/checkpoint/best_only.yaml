@@ -1,0 +1,2 @@
+keep_best: 1
+keep_last: 0

@@ -1,0 +1,2 @@
+# No preset: give data.train.
+{}

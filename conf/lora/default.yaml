@@ -1,0 +1,2 @@
+# Rank 16 on the attention and MLP layers.
+{}

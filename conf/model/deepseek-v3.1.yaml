@@ -1,0 +1,4 @@
+name: deepseek-ai/DeepSeek-V3.1
+max_length: 8192
+template_args:
+  thinking: false

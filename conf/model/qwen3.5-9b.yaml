@@ -1,0 +1,4 @@
+name: Qwen/Qwen3.5-9B
+max_length: 8192
+template_args:
+  enable_thinking: false

@@ -1,0 +1,2 @@
+# AdamW at a constant rate.
+{}

@@ -1,0 +1,2 @@
+# The same search, and trials that fall behind are stopped early.
+method: asha

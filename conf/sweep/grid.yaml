@@ -1,0 +1,2 @@
+# Every combination, trained to the end.
+method: grid

@@ -1,0 +1,2 @@
+# Bayesian search: later trials go where earlier ones did well.
+method: tpe

@@ -1,0 +1,140 @@
+"""Checkpoints for their whole life, with MLflow as the only record."""
+
+import builtins
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+
+from crucible_hydra.checkpoints import download as downloads
+from crucible_hydra.checkpoints.pruning import plan_pruning
+from crucible_hydra.checkpoints.ranking import Ranking
+from crucible_hydra.checkpoints.retention import Retention
+from crucible_hydra.checkpoints.sampling import LoadedModel, load_checkpoint
+from crucible_hydra.checkpoints.saving import save_outside_a_run
+from crucible_hydra.checkpoints.services import Services
+from crucible_hydra.errors import CheckpointError, CheckpointNotFoundError, ConfigError, NotDownloadedError
+from crucible_hydra.events import EventStream
+from crucible_hydra.local.launcher import require_local_extra
+from crucible_hydra.schema import Mode
+from crucible_hydra.tinker.session import Session
+from crucible_hydra.tracking.checkpoint_records import Checkpoint
+from crucible_hydra.tracking.store import Scope, Selection, Store
+
+
+class CheckpointManager:
+    """Get one from `open_checkpoints`. Where a method takes `checkpoint`, that is a name, a run id or `best`."""
+
+    def __init__(
+        self, store: Store, services: Services, selection: Selection, events: EventStream | None = None
+    ) -> None:
+        self._store, self._services = store, services
+        self._selection = selection
+        self._retention = Retention(store.records, services, events or EventStream())
+
+    def save(
+        self, session: Session, step: int, metrics: Mapping[str, float] | None = None, name: str | None = None
+    ) -> Checkpoint:
+        """Save the session's weights, after `step` updates, as a checkpoint of the run that is the scope."""
+        if self._selection.run is None:
+            raise ConfigError("A checkpoint belongs to a run. Open the manager with run=RUN_ID.")
+        run = self._store.runs.get(self._selection.run)
+        saved = save_outside_a_run(self._store, run, session, step, metrics or {}, name)
+        self._retention.announce(saved, "created")
+        return self._retention.with_sizes([self.get(saved.name)])[0]
+
+    def list(self) -> builtins.list[Checkpoint]:
+        """The live checkpoints of the scope, highest step first."""
+        scope = self._scope()
+        live = filter(Ranking(self._store, scope).is_live, self._store.records_in(scope))
+        return sorted(live, key=lambda checkpoint: (-checkpoint.step, -checkpoint.created_at))
+
+    def get(self, checkpoint: str) -> Checkpoint:
+        if checkpoint == "best":
+            return self.best()
+        if named := self._named(checkpoint):
+            return named
+        if run := self._store.runs.find(checkpoint):
+            return Ranking(self._store, self._store.run_scope(run)).verdict().best
+        raise _not_found(checkpoint)
+
+    def best(self, metric: str | None = None, mode: Mode | None = None) -> Checkpoint:
+        return Ranking(self._store, self._scope()).verdict(metric, mode).best
+
+    def prune(self, keep: int, metric: str | None = None, mode: Mode | None = None) -> int:
+        """Delete all but the best `keep` of the scope, and return how many went."""
+        return len(self._retention.prune(plan_pruning(self._store, self._selection, keep, metric, mode)))
+
+    def delete(self, name: str, *, local: bool = False) -> Checkpoint:
+        """`local` deletes the downloaded copy too."""
+        checkpoint = self._named(name)
+        if checkpoint is None:
+            raise _not_found(name)
+        copy = downloads.downloaded_copy(checkpoint)
+        if local and copy is None:
+            raise NotDownloadedError(f"{name} has no downloaded copy on this machine. Delete it without --local.")
+        if checkpoint.pinned or not self._retention.remove(checkpoint, "deleted"):
+            raise CheckpointError(f"{name} is pinned. Unpin it first.")
+        if local and copy:
+            downloads.remove_download(copy)
+        return checkpoint
+
+    def pin(self, checkpoint: str) -> Checkpoint:
+        """A pinned checkpoint is never pruned and does not expire."""
+        found = self._with_weights(checkpoint)
+        self._retention.set_lifetime(found, None)
+        self._store.records.update(found.record_id, pinned=True)
+        return self.get(found.name)  # Fails if a prune got there first.
+
+    def unpin(self, checkpoint: str) -> Checkpoint:
+        found = self.get(checkpoint)
+        self._store.records.update(found.record_id, pinned=False)
+        return replace(found, pinned=False)
+
+    def download(
+        self,
+        checkpoint: str,
+        folder: str | Path,
+        *,
+        merge: bool = False,
+        overwrite: bool = False,
+        to_mlflow: bool = False,
+        on_progress: downloads.Progress | None = None,
+    ) -> Checkpoint:
+        """A PEFT adapter, or with `merge` a plain model. `to_mlflow` also stores it among the run's artifacts."""
+        target = Path(folder).expanduser().resolve()
+        downloads.check_target(target, overwrite=overwrite)
+        if merge:
+            require_local_extra()
+        found = self._with_weights(checkpoint)
+        config = self._store.runs.config(self._store.runs.get(found.run_id))
+        client = self._services.client_for(found, with_model=True)
+        downloads.download(client, found, config, target, merge=merge, on_progress=on_progress)
+        self._store.records.update(found.record_id, local_path=str(target))
+        if to_mlflow:
+            files = [target / name for name in (downloads.MANIFEST, *downloads.read_manifest(target)["files"])]
+            self._store.runs.store_files(found.run_id, files, f"downloads/{found.name}")
+        self._retention.announce(found, "downloaded")
+        return replace(found, local_path=str(target))
+
+    def load_for_sampling(self, checkpoint: str) -> AbstractContextManager[LoadedModel]:
+        """On the checkpoint's service, or from its downloaded copy when that service is gone."""
+        found = self.get(checkpoint)
+        return load_checkpoint(self._services, found, self._store.runs.config(self._store.runs.get(found.run_id)))
+
+    def _scope(self) -> Scope:
+        return self._store.scope(self._selection)
+
+    def _named(self, name: str) -> Checkpoint | None:
+        found = self._store.records.search(self._store.runs.experiments(), name=name)
+        return next((checkpoint for checkpoint in found if checkpoint.state == "offered"), None)
+
+    def _with_weights(self, checkpoint: str) -> Checkpoint:
+        found = self.get(checkpoint)
+        if found.expired:
+            raise CheckpointNotFoundError(f"{found.name} has expired. Pin checkpoints that must last.")
+        return found
+
+
+def _not_found(name: str) -> CheckpointNotFoundError:
+    return CheckpointNotFoundError(f"There is no checkpoint {name!r}. `checkpoints list` shows their names.")

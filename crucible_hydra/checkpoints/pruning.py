@@ -1,0 +1,44 @@
+"""What a prune removes."""
+
+from dataclasses import dataclass
+
+from crucible_hydra.checkpoints.ranking import Ranking, rank
+from crucible_hydra.errors import ConfigError
+from crucible_hydra.schema import Mode
+from crucible_hydra.tracking.checkpoint_records import Checkpoint
+from crucible_hydra.tracking.run_folder import is_alive
+from crucible_hydra.tracking.store import Selection, Store
+
+
+@dataclass(frozen=True)
+class PruningPlan:
+    losers: list[Checkpoint]
+    leftovers: list[Checkpoint]
+    """Records that expiry or a crash left behind."""
+
+
+def plan_pruning(store: Store, selection: Selection, keep: int, metric: str | None, mode: Mode | None) -> PruningPlan:
+    if selection == Selection():
+        raise ConfigError("Pruning needs a scope. Give --run, --sweep or --experiment.")
+    if keep < 0:
+        raise ConfigError(f"Cannot keep {keep} checkpoints. Give 0 or more.")
+    scope = store.scope(selection)
+    for run in store.runs_in(scope):
+        store.deliver_waiting(run)  # An offer may still be waiting on disk.
+    ranking = Ranking(store, scope)
+    records = list(store.records_in(scope))
+    live = sorted(filter(ranking.is_live, records), key=lambda checkpoint: checkpoint.step)
+    latest_steps = {checkpoint.run_id: checkpoint.step for checkpoint in live}
+
+    def is_protected(checkpoint: Checkpoint) -> bool:
+        needed_to_resume = checkpoint.awaits_scores or checkpoint.step == latest_steps[checkpoint.run_id]
+        return checkpoint.pinned or (needed_to_resume and not ranking.run(checkpoint.run_id).finished)
+
+    def is_left_behind(checkpoint: Checkpoint) -> bool:
+        return checkpoint.expired if checkpoint.state == "offered" else not is_alive(ranking.run(checkpoint.run_id))
+
+    losers = []
+    if live:
+        ranking.require_metric(metric, live)
+        losers = [loser for loser in rank(live, ranking.objective(metric, mode))[keep:] if not is_protected(loser)]
+    return PruningPlan(losers, list(filter(is_left_behind, records)))

@@ -1,0 +1,120 @@
+"""Which checkpoint is best."""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+
+from crucible_hydra.errors import ConfigError, MetricNotFoundError, NoCheckpointsError
+from crucible_hydra.schema import CheckpointConfig, Mode
+from crucible_hydra.tracking.checkpoint_records import Checkpoint
+from crucible_hydra.tracking.runs import Run, Tag
+from crucible_hydra.tracking.store import Scope, Store
+
+LOWER_IS_BETTER = ("loss", "perplexity", "cut_off")
+HIGHER_IS_BETTER = ("exact_match", "contains", "numeric", "json_match", "macro_f1", "tool_call_match")
+
+Objective = tuple[str, Mode]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    best: Checkpoint
+    runner_up: Checkpoint | None
+    objective: Objective | None
+    """None when there is no held-out data, so that the latest counts as best."""
+
+
+def natural_mode(metric: str) -> Mode | None:
+    name = metric.rpartition("/")[2]
+    return "min" if name in LOWER_IS_BETTER else "max" if name in HIGHER_IS_BETTER else None
+
+
+def objective_of(config: CheckpointConfig) -> Objective:
+    return config.metric, config.mode or natural_mode(config.metric) or "min"
+
+
+def rank(checkpoints: Iterable[Checkpoint], objective: Objective | None) -> list[Checkpoint]:
+    """Best first, ties to the earlier step, without those that lack the metric. With no objective, latest first."""
+    if objective is None:
+        return sorted(checkpoints, key=lambda checkpoint: -checkpoint.created_at)
+    metric, mode = objective
+    sign = 1 if mode == "min" else -1
+    scored = [(value, checkpoint) for checkpoint in checkpoints if (value := checkpoint.metric(metric)) is not None]
+    scored.sort(key=lambda pair: (sign * pair[0], pair[1].step, pair[1].created_at))
+    return [checkpoint for _, checkpoint in scored]
+
+
+class Ranking:
+    """One query's view of a scope."""
+
+    def __init__(self, store: Store, scope: Scope) -> None:
+        self._store, self._scope = store, scope
+        self.run = cache(store.runs.get)
+
+    def is_live(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.state == "offered" and not checkpoint.expired and not self.run(checkpoint.run_id).deleted
+
+    def objective(self, metric: str | None, mode: Mode | None) -> Objective | None:
+        """What was asked for, completed from the newest run that has held-out data."""
+        if metric and (mode := mode or natural_mode(metric)):
+            return metric, mode
+        newest = next(self._store.runs_in(self._scope, f"tags.`{Tag.OBJECTIVE}` != ''", page_size=1), None)
+        own = newest.objective if newest else None
+        if own and metric in (None, own[0]):
+            return own[0], mode or own[1]
+        if metric:
+            self.require_metric(metric, list(self._live()))
+            raise ConfigError(f"Is {metric} better when low or high? Give the mode, min or max.")
+        return None
+
+    def verdict(self, metric: str | None = None, mode: Mode | None = None) -> Verdict:
+        objective = self.objective(metric, mode)
+        leaders = rank(self._leaders(objective), objective) if objective else []
+        if not leaders:
+            live = list(self._live())
+            self.require_metric(metric, live)
+            return Verdict(rank(live, None)[0], None, None)
+        best = leaders[0]
+        others = [other for other in leaders if (other.run_id, other.step) != (best.run_id, best.step)]
+        self._warn_if_incomparable(self.run(best.run_id))
+        return Verdict(best, others[0] if others else None, objective)
+
+    def require_metric(self, metric: str | None, live: list[Checkpoint]) -> None:
+        if not live:
+            raise NoCheckpointsError(f"There are no checkpoints in {self._scope.label}. Train, or widen the scope.")
+        if metric and all(checkpoint.metric(metric) is None for checkpoint in live):
+            existing = ", ".join(sorted({name for checkpoint in live for name in checkpoint.metrics}))
+            raise MetricNotFoundError(f"No checkpoint in {self._scope.label} has {metric}. They have: {existing}.")
+
+    def _live(self) -> Iterator[Checkpoint]:
+        return filter(self.is_live, self._store.records_in(self._scope))
+
+    def _leaders(self, objective: Objective) -> list[Checkpoint]:
+        """The best two in the store's order, and all that tie with the first."""
+        leaders: list[Checkpoint] = []
+        for checkpoint in self._store.records_in(self._scope, objective):
+            value = checkpoint.metric(objective[0])
+            if value is None or (len(leaders) > 1 and value != leaders[0].metric(objective[0])):
+                break
+            if self.is_live(checkpoint):
+                leaders.append(checkpoint)
+        return leaders
+
+    def _warn_if_incomparable(self, winner: Run) -> None:
+        held_out = winner.tags.get(Tag.HELD_OUT, "")
+        if self._scope.run_ids == [winner.id] or not re.fullmatch(r"[\w/-]+", held_out):
+            return
+        unlike = [run.id for run in self._store.runs_in(self._scope, f"tags.`{Tag.HELD_OUT}` != '{held_out}'")]
+        experiment = {self._scope.experiment_id: self._scope.experiment}
+        rival = next(filter(self.is_live, self._store.records.search(experiment, unlike[:500])), None)
+        if rival:
+            log.warning(
+                "Runs %s and %s were scored on different held-out data or tokenizers, so their figures may not be "
+                "comparable. Narrow the scope, or use `compare --data FILE`.",
+                winner.id,
+                rival.run_id,
+            )

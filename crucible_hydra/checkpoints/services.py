@@ -1,0 +1,104 @@
+"""Clients for the services that runs and checkpoints name, and the local servers behind them."""
+
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from crucible_hydra.errors import ConfigError
+from crucible_hydra.events import EventStream
+from crucible_hydra.local.launcher import LocalService, require_local_extra
+from crucible_hydra.schema import Config, ServiceConfig
+from crucible_hydra.tinker.client import Client, open_client
+from crucible_hydra.tinker.credentials import HOSTED_URL, default_base_url, find_api_key
+from crucible_hydra.tracking.checkpoint_records import LOCAL, Checkpoint
+
+Endpoint = tuple[str, str]
+"""An address and its key."""
+
+
+def address_of(service: ServiceConfig) -> str:
+    return LOCAL if service.kind == "local" else (service.base_url or default_base_url()).rstrip("/")
+
+
+class Services:
+    """Starts a local server on first use, shares it between threads, and stops it on leaving."""
+
+    def __init__(
+        self,
+        weights_dir: Path,
+        service: ServiceConfig | None = None,
+        running: Mapping[str, Endpoint] | None = None,
+    ) -> None:
+        """`service` is what the user configured; `running` holds another process's local servers, by model."""
+        self._weights_dir = weights_dir
+        self._service = service or ServiceConfig()
+        self._local = {(weights_dir, model): endpoint for model, endpoint in (running or {}).items()}
+        self._servers: list[LocalService] = []
+        self._clients: dict[Endpoint, Client] = {}
+        self._stack = ExitStack()
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def endpoint(self, config: Config) -> Endpoint:
+        if config.service.kind == "local":
+            return self._local_endpoint(config.weights_dir, config.model.name)
+        return address_of(config.service), find_api_key()
+
+    def connect(self, config: Config, events: EventStream | None = None) -> Client:
+        """A new client for a config that the user gave. The caller closes it."""
+        return open_client(*self.endpoint(config), config.service, events)
+
+    def client_for(self, checkpoint: Checkpoint, *, with_model: bool = False) -> Client:
+        if checkpoint.service == LOCAL:
+            return self.local_client(self.weights_dir_of(checkpoint), checkpoint.base_model if with_model else None)
+        self.require_trusted(checkpoint.service, f"Checkpoint {checkpoint.name}")
+        return self._client((checkpoint.service, find_api_key()))
+
+    def client_for_stored(self, config: Config, what: str) -> Client:
+        """For a config that came from the store, and so may name any address."""
+        self.require_trusted(address_of(config.service), what)
+        return self._client(self.endpoint(config))
+
+    def local_client(self, weights_dir: Path, model: str | None) -> Client:
+        return self._client(self._local_endpoint(weights_dir, model))
+
+    def weights_dir_of(self, checkpoint: Checkpoint) -> Path:
+        """Where a local checkpoint was written, unless the output folder has moved since."""
+        recorded = Path(checkpoint.weights_dir or self._weights_dir)
+        return recorded if recorded.is_dir() else self._weights_dir
+
+    def require_trusted(self, address: str, what: str) -> None:
+        """Anyone who can write to the store can name an address, and the API key would follow it."""
+        if address not in (LOCAL, HOSTED_URL, default_base_url(), address_of(self._service)):
+            raise ConfigError(
+                f"{what} names the server {address}, and your API key goes only where you send it. If you trust "
+                "that server, give its address with --base-url, service.base_url or TINKER_BASE_URL."
+            )
+
+    def local_failure(self) -> str | None:
+        return next(filter(None, (server.failure() for server in self._servers)), None)
+
+    def _client(self, endpoint: Endpoint) -> Client:
+        with self._lock:
+            if endpoint not in self._clients:
+                self._clients[endpoint] = self._stack.enter_context(open_client(*endpoint, self._service))
+            return self._clients[endpoint]
+
+    def _local_endpoint(self, weights_dir: Path, model: str | None) -> Endpoint:
+        """With no model, any server on that folder will do: it only has to list and delete."""
+        with self._lock:
+            for (folder, served), endpoint in self._local.items():
+                if folder == weights_dir and model in (None, served):
+                    return endpoint
+            require_local_extra()
+            server = self._stack.enter_context(LocalService([model] if model else [], weights_dir))
+            self._servers.append(server)
+            self._local[weights_dir, model or ""] = (server.base_url, server.api_key)
+            return server.base_url, server.api_key

@@ -1,0 +1,58 @@
+"""The entry point: parse, dispatch, and turn an expected error into a few lines and an exit status."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from crucible_hydra.cli.parser import parse
+from crucible_hydra.commands.signals import handling_signals
+from crucible_hydra.errors import BudgetError, CrucibleError, Interrupted
+
+COMPOSING_COMMANDS = ("", "plan", "resume", "rerun", "init")
+
+
+class Stderr(logging.Handler):
+    """Looks `sys.stderr` up each time, because a progress bar replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+        print(prefix + self.format(record), file=sys.stderr)
+
+
+def main(argv: Sequence[str]) -> int:
+    logger, handler = logging.getLogger("crucible_hydra"), Stderr()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    logger.propagate = False
+    try:
+        with handling_signals():
+            command, arguments = parse(argv)
+            module = import_module(f"crucible_hydra.cli.{'training' if command in COMPOSING_COMMANDS else 'stored'}")
+            getattr(module, command.replace(" ", "_") or "train")(arguments)
+    except Interrupted as error:
+        _explain(error, "")
+        return 128 + error.signal_number
+    except CrucibleError as error:
+        _explain(error, "" if isinstance(error, BudgetError) else "error: ")
+        return error.exit_status
+    except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        _explain(error, "error: ")
+        return 1
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
+    return 0
+
+
+def run() -> NoReturn:
+    sys.exit(main(sys.argv[1:]))
+
+
+def _explain(error: BaseException, prefix: str) -> None:
+    print(prefix + "\n".join([str(error), *getattr(error, "__notes__", [])]), file=sys.stderr)

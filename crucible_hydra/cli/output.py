@@ -1,0 +1,77 @@
+"""Printing. Users' text is never read as markup, and cannot send control sequences to the terminal."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.cells import cell_len, set_cell_size
+
+from crucible_hydra.files import finite_json
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(finite_json(value), indent=2))
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def say(*lines: str) -> None:
+    print(printable("\n".join(lines)))
+
+
+def highlighted(text: str) -> str:
+    """Green on a terminal, and bracketed in a pipe."""
+    return f"\x1b[1;32m{printable(text)}\x1b[0m" if sys.stdout.isatty() else f"[[{printable(text)}]]"
+
+
+def table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> None:
+    """Never wrapped or cut, so that names can be copied whole."""
+    lines = [[printable(figure(cell)).replace("\n", " ") for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(set_cell_size(cell, width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def figure(value: Any) -> str:
+    if isinstance(value, float):
+        return (
+            f"{value:,.0f}"
+            if abs(value) >= 1e4
+            else f"{value:.4f}"
+            if abs(value) >= 1e-3 or not value
+            else f"{value:.2e}"
+        )
+    return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
+
+
+def money(usd: float | None) -> str:
+    return (
+        "unknown"
+        if usd is None
+        else f"${usd:,.2f}"
+        if usd >= 0.1 or not usd
+        else f"${usd:.2g}"
+        if usd >= 1e-4
+        else "under $0.0001"
+    )
+
+
+def size(size_bytes: int | None) -> str:
+    return (
+        "-"
+        if size_bytes is None
+        else f"{size_bytes / 1e9:.2f} GB"
+        if size_bytes >= 1e9
+        else f"{size_bytes / 1e6:.1f} MB"
+    )
+
+
+def clipped(text: str | None, width: int = 40) -> str:
+    text = " ".join((text or "").split())
+    return text if len(text) <= width else text[: width - 3] + "..."

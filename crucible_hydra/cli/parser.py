@@ -1,0 +1,155 @@
+"""The commands and their flags. Flags may stand anywhere, also before the command."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from crucible_hydra.errors import ConfigError
+
+FLAGS: dict[str, dict[str, Any]] = {
+    "--json": {"action": "store_true", "help": "print only JSON on stdout"},
+    "--multirun -m": {"action": "store_true", "help": "sweep over the overrides that give several values"},
+    "--config-dir -cd": {"metavar": "DIR", "help": "your own config files (default: ./conf)"},
+    "--cfg -c": {"choices": ["job", "hydra", "all"], "help": "show the composed config and exit"},
+    "--resolve": {"action": "store_true", "help": "with --cfg, resolve interpolations"},
+    "--package -p": {"metavar": "KEY", "help": "with --cfg, show only this section"},
+    "--info -i": {"nargs": "?", "const": "all", "metavar": "TOPIC", "help": "show Hydra's search path and defaults"},
+    "--hydra-help": {"action": "store_true", "help": "show Hydra's own help"},
+    "--run": {"metavar": "ID", "help": "scope: one run"},
+    "--sweep": {"metavar": "NAME", "help": "scope: one sweep"},
+    "--experiment": {"metavar": "NAME", "help": "scope: one experiment (default: the one that you ran last)"},
+    "--output-dir": {"metavar": "DIR", "default": "outputs", "help": "where runs were written (default: outputs)"},
+    "--tracking-uri": {"metavar": "URI", "help": "the MLflow store, if it is not the one in the output folder"},
+    "--base-url": {"metavar": "URL", "help": "the self-hosted server that may receive your API key"},
+    "--client": {"choices": ["http", "sdk"], "default": "http", "help": "sdk goes through the official Tinker SDK"},
+    "--metric": {"help": "rank by this metric (default: the runs' checkpoint.metric)"},
+    "--mode": {"choices": ["min", "max"], "help": "whether lower or higher is better"},
+    "--keep": {"type": int, "metavar": "N", "required": True, "help": "how many of the best to keep"},
+    "--dry-run": {"action": "store_true", "help": "show what would go, and delete nothing"},
+    "--merge": {"action": "store_true", "help": "write a plain model in place of an adapter"},
+    "--overwrite": {"action": "store_true", "help": "replace files in a folder that is not empty"},
+    "--to-mlflow": {"action": "store_true", "help": "also store the folder among the run's artifacts"},
+    "--local": {"action": "store_true", "help": "delete the downloaded copy too"},
+    "--temperature": {"type": float, "default": 0.7, "help": "0 is greedy (default: 0.7)"},
+    "--top-p": {"type": float, "default": 0.95, "help": "default: 0.95"},
+    "--max-tokens": {"type": int, "default": 512, "help": "default: 512"},
+    "--messages": {"metavar": "FILE", "help": "a JSON chat to continue, in place of PROMPT"},
+    "--data": {"metavar": "FILE", "help": "score on this file in place of the run's held-out data"},
+    "--name": {"help": "the experiment's name (default: the file's)"},
+    "--model": {"action": "append", "required": True, "metavar": "NAME", "help": "a hub id or a folder; repeatable"},
+    "--host": {"default": "127.0.0.1", "help": "any but a loopback address needs TINKER_API_KEY"},
+    "--port": {"type": int, "help": "default: 5000 for ui, 8000 for serve"},
+}
+
+COMPOSING = "--json --config-dir"
+STORE = "--json --output-dir --tracking-uri --base-url --client"
+SCOPED = f"{STORE} --run --sweep --experiment"
+
+
+@dataclass(frozen=True)
+class Command:
+    arguments: str
+    flags: str
+    summary: str
+
+
+COMMANDS = {
+    "": Command("OVERRIDES*", f"{COMPOSING} --multirun --cfg --resolve --package --info --hydra-help", ""),
+    "plan": Command("OVERRIDES*", f"{COMPOSING} --multirun", "steps, tokens, cost and loss masks; spends nothing"),
+    "resume": Command("RUN_ID OVERRIDES*", COMPOSING, "continue a run from its latest checkpoint"),
+    "rerun": Command("RUN_ID OVERRIDES*", COMPOSING, "a new run from a stored config"),
+    "best": Command("", f"{SCOPED} --metric --mode", "the best live checkpoint"),
+    "checkpoints list": Command("", SCOPED, "live checkpoints, with sizes and storage cost"),
+    "checkpoints show": Command("CKPT", SCOPED, "all that is known about one"),
+    "checkpoints download": Command("CKPT DIR", f"{SCOPED} --merge --overwrite --to-mlflow", "as a PEFT adapter"),
+    "checkpoints delete": Command("CKPT", f"{STORE} --local", "delete one, by name"),
+    "checkpoints prune": Command("", f"{SCOPED} --keep --metric --mode --dry-run", "keep only the best of a scope"),
+    "checkpoints pin": Command("CKPT", SCOPED, "protect one from pruning and expiry"),
+    "checkpoints unpin": Command("CKPT", SCOPED, "lift that protection"),
+    "sample": Command("CKPT PROMPT?", f"{SCOPED} --temperature --top-p --max-tokens --messages", "generate a reply"),
+    "evaluate": Command("CKPT", f"{SCOPED} --data", "score on held-out or new data"),
+    "compare": Command("A B", f"{SCOPED} --data", "the paired difference of two CKPTs, with its interval"),
+    "runs": Command("", SCOPED, "what was trained"),
+    "summary": Command("RUN_ID", STORE, "one run's figures"),
+    "sync": Command("", STORE, "deliver records that waited for MLflow"),
+    "init": Command("FILE", "--name", "write a starter experiment for a data file"),
+    "ui": Command("", "--output-dir --tracking-uri --base-url --experiment --port", "the MLflow UI on this store"),
+    "serve": Command("", "--model --host --port --output-dir", "the local Tinker-compatible service alone"),
+}
+
+DESCRIPTION = """\
+LoRA fine-tuning on the Tinker API, tracked in MLflow.
+
+  python -m crucible_hydra +experiment=quickstart lora.rank=8         train
+  python -m crucible_hydra -m +experiment=quickstart lora.rank=4,16   sweep
+
+commands (each takes --help):
+{commands}
+
+CKPT is a checkpoint's name, a run id (its best), `best` or `base` (the untuned model)."""
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
+    """The command, which is empty for training, and its arguments."""
+    places = _positional_places(argv)
+    words = [argv[place] for place in places]
+    length = 2 if " ".join(words[:2]) in COMMANDS and len(words) > 1 else int(bool(words) and words[0] in COMMANDS)
+    if words[:1] == ["checkpoints"] and length == 0 and not {"-h", "--help"} & set(argv):
+        actions = ", ".join(name.split()[1] for name in COMMANDS if " " in name)
+        raise ConfigError(f"`checkpoints` needs one of: {actions}.")
+    name = " ".join(words[:length])
+    rest = [word for place, word in enumerate(argv) if place not in places[:length]]
+    if "--" in rest:  # argparse cannot both intermix and honour `--`.
+        return name, _parser(name).parse_args(
+            [word for place, word in enumerate(argv) if place not in places and word != "--"] + ["--", *words[length:]]
+        )
+    return name, _parser(name).parse_intermixed_args(rest)
+
+
+def _positional_places(argv: Sequence[str]) -> list[int]:
+    takes_a_value = {
+        name for names, spec in FLAGS.items() for name in names.split() if spec.get("action") != "store_true"
+    }
+    end = argv.index("--") if "--" in argv else len(argv)
+    before = [
+        place
+        for place, word in enumerate(argv[:end])
+        if not word.startswith("-") and (place == 0 or argv[place - 1] not in takes_a_value)
+    ]
+    return [*before, *range(end + 1, len(argv))]
+
+
+def _parser(name: str) -> Parser:
+    command = COMMANDS[name]
+    listing = "\n".join(
+        f"  {f'{other} {found.arguments}'.replace('OVERRIDES*', '...').replace('?', ''):<32}{found.summary}"
+        for other, found in COMMANDS.items()
+        if other
+    )
+    parser = Parser(
+        prog=f"python -m crucible_hydra {name}".strip(),
+        usage=None if name else "%(prog)s [COMMAND] [key=value ...] [flags]",
+        description=command.summary or DESCRIPTION.format(commands=listing),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    for argument in command.arguments.split():
+        word = argument.rstrip("*?")
+        parser.add_argument(
+            word.lower(),
+            metavar=word,
+            nargs=argument.removeprefix(word) or None,
+            default=[] if "*" in argument else None,
+        )
+    for names, spec in FLAGS.items():
+        if names.split()[0] in command.flags.split():
+            parser.add_argument(*names.split(), **spec)
+    if not name:
+        parser.add_argument("--version", action="store_true", help="show the version and exit")
+    return parser

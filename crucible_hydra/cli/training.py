@@ -1,0 +1,129 @@
+"""The commands that take Hydra overrides. Heavy modules are imported late, so that a bad override fails fast."""
+
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+from importlib.metadata import version
+from typing import TYPE_CHECKING
+
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import get_args_parser
+from hydra.types import RunMode
+
+from crucible_hydra.cli import reports
+from crucible_hydra.cli.output import print_json, say, table
+from crucible_hydra.compose import Composer, explained_hydra_errors
+from crucible_hydra.errors import ConfigError
+from crucible_hydra.overrides import normalize
+
+if TYPE_CHECKING:
+    from crucible_hydra.commands.job import Job
+
+
+def train(arguments: Namespace) -> None:
+    if arguments.version:
+        return say(f"crucible_hydra {version('crucible-hydra')}")
+    composer = Composer(arguments.config_dir)
+    if arguments.cfg or arguments.info or arguments.hydra_help:
+        return _show(composer, arguments)
+    if arguments.resolve or arguments.package:
+        raise ConfigError("--resolve and --package go with --cfg. Add --cfg job.")
+    if arguments.multirun:
+        return _sweep(composer, arguments)
+    config = composer.load(arguments.overrides)
+    if config.data.train is None:
+        return _list_experiments(composer, arguments)
+
+    from crucible_hydra.commands.job import Job
+
+    if not any(override.lstrip("+").startswith("hydra") for override in arguments.overrides):
+        return _run(arguments, Job(config=config))  # Hydra's job machinery would only compose it again.
+    overrides = normalize(arguments.overrides, sweeping=False)
+    Hydra("crucible_hydra", composer.loader).run("config", lambda _: _run(arguments, Job(config=config)), overrides)
+    return None
+
+
+def resume(arguments: Namespace) -> None:
+    from crucible_hydra.commands.resume import resume_job
+
+    _run(arguments, resume_job(Composer(arguments.config_dir), arguments.run_id, arguments.overrides))
+
+
+def rerun(arguments: Namespace) -> None:
+    from crucible_hydra.commands.resume import rerun_job
+
+    _run(arguments, rerun_job(Composer(arguments.config_dir), arguments.run_id, arguments.overrides))
+
+
+def plan(arguments: Namespace) -> None:
+    from crucible_hydra.commands.plan import describe, make_plan
+
+    composer = Composer(arguments.config_dir)
+    if arguments.multirun:
+        from crucible_hydra.sweep.design import Design
+
+        plans = Design.of(composer, arguments.overrides).plans()
+    else:
+        plans = [make_plan(composer.load(arguments.overrides))]
+    (print_json if arguments.json else reports.show_plan)(describe(plans))
+
+
+def init(arguments: Namespace) -> None:
+    from crucible_hydra.commands.init import write_starter
+    from crucible_hydra.commands.workspace import PROGRAM
+
+    path = write_starter(arguments.file, arguments.name)
+    say(
+        f"Wrote {path}. Check it, then train:",
+        *(f"  {PROGRAM} {verb}+experiment={path.stem}" for verb in ("plan ", "")),
+    )
+
+
+def _run(arguments: Namespace, job: "Job") -> None:
+    from crucible_hydra.cli.progress import training_progress
+    from crucible_hydra.commands.train import run_job
+
+    # Whatever users' callbacks print must not end up inside the JSON.
+    with training_progress() as progress, redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+        job.subscribers = [progress]
+        result = run_job(job)
+    print_json(result.to_json()) if arguments.json else reports.show_result(result, job.config)
+
+
+def _sweep(composer: Composer, arguments: Namespace) -> None:
+    overrides = normalize(arguments.overrides, sweeping=True)
+    master, _ = composer.compose(overrides, RunMode.MULTIRUN)
+    if master.hydra.runtime.choices["hydra/sweeper"] != "crucible":
+        raise ConfigError("Sweeps use our own sweeper. Remove hydra/sweeper, and choose sweep=grid, tpe or asha.")
+
+    from crucible_hydra.sweep.trial import run_launched_trial
+
+    with explained_hydra_errors(), redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+        result = Hydra("crucible_hydra", composer.loader).multirun("config", run_launched_trial, overrides)
+    print_json(result.report) if arguments.json else reports.show_sweep(result.report, result.config)
+    if result.shortfall:
+        raise result.shortfall
+
+
+def _show(composer: Composer, arguments: Namespace) -> None:
+    hydra = Hydra("crucible_hydra", composer.loader)
+    _, overrides = composer.compose(normalize(arguments.overrides, sweeping=False))
+    with explained_hydra_errors():
+        if arguments.cfg:
+            hydra.show_cfg("config", overrides, arguments.cfg, arguments.package, arguments.resolve)
+        elif arguments.hydra_help:
+            hydra.hydra_help("config", get_args_parser(), Namespace(overrides=overrides))
+        elif arguments.info in (topics := ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")):
+            hydra.show_info(arguments.info, "config", overrides)
+        else:
+            raise ConfigError(f"--info takes one of: {', '.join(topics)}.")
+
+
+def _list_experiments(composer: Composer, arguments: Namespace) -> None:
+    experiments = composer.experiments()
+    if arguments.overrides:
+        raise ConfigError(f"There is no training data. Add data.train=FILE, or +experiment={' or '.join(experiments)}.")
+    if arguments.json:
+        return print_json(experiments)
+    table(["experiment", ""], experiments.items())
+    return say("", "Train one with +experiment=NAME, or on your own file with data.train=FILE. See --help for more.")

@@ -1,0 +1,49 @@
+"""`resume` and `rerun`: jobs made from a run's stored config."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from crucible_hydra.checkpoints.services import Services, address_of
+from crucible_hydra.commands.job import Job
+from crucible_hydra.commands.resumption import ended_run
+from crucible_hydra.compose import Composer
+from crucible_hydra.errors import ConfigError
+from crucible_hydra.overrides import key_of
+from crucible_hydra.schema import Config, SweepConfig
+from crucible_hydra.tracking.runs import Run, Tag
+from crucible_hydra.tracking.store import Store
+
+
+def resume_job(composer: Composer, run_id: str, overrides: Sequence[str]) -> Job:
+    store, place = _store(composer, overrides)
+    run = ended_run(store, run_id)
+    return Job(config=_amended(composer, store, run, place, overrides), resumes=run.id)
+
+
+def rerun_job(composer: Composer, run_id: str, overrides: Sequence[str]) -> Job:
+    store, place = _store(composer, overrides)
+    run = store.runs.get(run_id)
+    if Tag.SWEEP_NAME in run.tags:
+        raise ConfigError(f"Run {run_id} is a sweep. Give the id of one of its trials.")
+    store.deliver_waiting(run)
+    config = _amended(composer, store, run, place, overrides)
+    return Job(config=config.with_values({"sweep": SweepConfig()}), repeats=run)
+
+
+def _store(composer: Composer, overrides: Sequence[str]) -> tuple[Store, Config]:
+    place = composer.load([override for override in overrides if key_of(override) in ("output_dir", "tracking.uri")])
+    return Store(place.output_dir, place.tracking.uri), place
+
+
+def _amended(composer: Composer, store: Store, run: Run, place: Config, overrides: Sequence[str]) -> Config:
+    stored = store.runs.config(run)
+    # A store elsewhere says nothing about where the run's files are, but the run does.
+    store_is_elsewhere = store.connection.file != store.output_dir / "mlflow.db"
+    keeps_folder = "output_dir" not in place.overridden and store_is_elsewhere and Path(stored.output_dir).is_dir()
+    output_dir = stored.output_dir if keeps_folder else place.output_dir
+    config = composer.amend(
+        stored.with_values({"output_dir": output_dir, "tracking.uri": place.tracking.uri}), overrides
+    )
+    if "service.base_url" not in config.overridden:
+        Services(config.weights_dir).require_trusted(address_of(config.service), f"Run {run.id}")
+    return config

@@ -1,0 +1,69 @@
+"""Scoring saved weights in a session of their own, and `data.test` on a winner."""
+
+from dataclasses import dataclass
+
+from crucible_hydra.evaluation.evaluator import Evaluation, Evaluator
+from crucible_hydra.evaluation.stored import store_examples
+from crucible_hydra.schema import Config
+from crucible_hydra.tinker.client import Client
+from crucible_hydra.tinker.session import Session
+from crucible_hydra.tinker.values import TRAINED_LOGPROBS_ONLY
+from crucible_hydra.tracking.checkpoint_records import Checkpoint
+from crucible_hydra.tracking.connection import mlflow_key
+from crucible_hydra.tracking.recorder import Recorder
+from crucible_hydra.tracking.runs import Run, Runs, Tag
+from crucible_hydra.training.budget import Budget
+
+Scores = dict[str, float]
+
+
+def score_weights(
+    client: Client, config: Config, evaluator: Evaluator, checkpoint: Checkpoint | None
+) -> tuple[Evaluation, int]:
+    """Also gives the tokens generated. With no checkpoint it scores a new adapter, which changes nothing: the base."""
+    state_path, sampler_path = (checkpoint.state_path, checkpoint.sampler_path) if checkpoint else (None, None)
+    metadata = {TRAINED_LOGPROBS_ONLY: "1"}
+    with Session(client, config.model.name, config.lora, state_path=state_path, user_metadata=metadata) as session:
+        return evaluator.evaluate(session, sampler_path)
+
+
+@dataclass
+class TestScores:
+    """What a run or a sweep has scored on `data.test`. Picking a winner flatters it, so each is scored only once."""
+
+    __test__ = False  # Not a test case, whatever pytest makes of the name.
+    base: Scores
+    winner: Scores
+    winner_name: str | None
+
+    @classmethod
+    def stored(cls, runs: Runs, run: Run) -> "TestScores":
+        histories = {name: runs.history(run, name) for name in run.metrics if name.startswith("test/")}
+        name, _, step = run.tags.get(Tag.TESTED, "").partition(" ")
+        base = {metric: values[0] for metric, values in histories.items() if 0 in values}
+        winner = {metric: values[int(step)] for metric, values in histories.items() if step and int(step) in values}
+        return cls(base, winner, name or None)
+
+    def complete(
+        self, client: Client, config: Config, tester: Evaluator, winner: Checkpoint, recorder: Recorder, budget: Budget
+    ) -> bool:
+        """Score what is missing. Returns False, having sent nothing, if the budget does not cover that."""
+        missing: list[Checkpoint | None] = [] if self.base else [None]
+        missing += [winner] if self.winner_name != winner.name else []
+        if not budget.reserve(tester.usage * len(missing)):
+            return False
+        for checkpoint in missing:
+            budget.charge(tester.usage)
+            evaluation, generated = score_weights(client, config, tester, checkpoint)
+            budget.settle(tester.usage.sample, generated)
+            step, scores = checkpoint.step if checkpoint else 0, evaluation.named("test")
+            # These belong to the run and not to the checkpoint, so that nothing can be ranked by them.
+            recorder.metrics(step, scores)
+            store_examples(recorder, "test", step, evaluation)
+            scores = {mlflow_key(name): value for name, value in scores.items()}
+            if checkpoint:
+                self.winner, self.winner_name = scores, checkpoint.name
+                recorder.describe({Tag.TESTED: f"{checkpoint.name} {step}"})
+            else:
+                self.base = scores
+        return True

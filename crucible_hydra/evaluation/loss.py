@@ -1,0 +1,27 @@
+"""Cross-entropy on weighted tokens: what to send, and the loss that the reply means."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from crucible_hydra.data.split import Example
+from crucible_hydra.errors import ServiceError
+from crucible_hydra.tinker.values import Datum, LossOutput
+
+
+def to_datum(example: Example, divisor: float = 1.0) -> Datum:
+    """Each position predicts the next token."""
+    targets, weights = example.tokens[1:].astype(np.int64), example.weights[1:] / np.float32(divisor)
+    return Datum(example.tokens[:-1], {"target_tokens": targets, "weights": weights})
+
+
+def weighted_losses(data: Sequence[Datum], output: LossOutput) -> list[float]:
+    """Each datum's summed loss. It comes from the log-probabilities, because not every server reports a loss."""
+    lengths = [len(result.get("logprobs", ())) for result in output.outputs]
+    if lengths != [len(datum.tokens) for datum in data]:
+        raise ServiceError("The service's reply lacks a log-probability for some token. Check its version.")
+    losses = []
+    for datum, result in zip(data, output.outputs, strict=True):
+        weights = datum.loss_inputs["weights"]
+        losses.append(-float(np.sum(weights * result["logprobs"], where=weights != 0, dtype=np.float64)))
+    return losses

@@ -1,0 +1,24 @@
+"""Per-example results, kept as tables among a run's artifacts."""
+
+import json
+
+from crucible_hydra.evaluation.evaluator import Evaluation
+from crucible_hydra.evaluation.results import ExampleResult, from_table, to_table
+from crucible_hydra.tracking.recorder import Recorder
+from crucible_hydra.tracking.runs import Runs
+
+
+def store_examples(recorder: Recorder, prefix: str, step: int, evaluation: Evaluation) -> None:
+    recorder.table(_path(prefix, step), to_table(evaluation.examples))
+    for scorer, rows in evaluation.tables.items():
+        table = {"columns": list(rows[0]), "data": [list(row.values()) for row in rows]}
+        recorder.table(_path(f"{prefix}/{scorer}", step), table)
+
+
+def stored_examples(runs: Runs, run_id: str, step: int) -> list[ExampleResult] | None:
+    text = runs.read_artifact(run_id, _path("eval", step))
+    return None if text is None else from_table(json.loads(text))
+
+
+def _path(prefix: str, step: int) -> str:
+    return f"{prefix}/step-{step:06d}.json"

@@ -1,0 +1,61 @@
+"""What the hosted service charges. Every cost derived from these figures is an estimate."""
+
+from dataclasses import dataclass
+
+from crucible_hydra.schema import Config, PriceConfig
+
+PRICE_DATE = "2026-07-17"
+STORAGE_USD_PER_GB_MONTH = 0.10
+HOSTED_PRICES = {
+    "Qwen/Qwen3-8B": PriceConfig(prefill=0.195, sample=0.60, train=0.44),
+    "Qwen/Qwen3.5-4B": PriceConfig(prefill=0.33, sample=1.005, train=0.737),
+    "Qwen/Qwen3.5-9B": PriceConfig(prefill=0.66, sample=1.995, train=1.463),
+    "Qwen/Qwen3.6-35B-A3B": PriceConfig(prefill=0.54, sample=1.335, train=1.177),
+    "openai/gpt-oss-20b": PriceConfig(prefill=0.18, sample=0.45, train=0.396),
+    "openai/gpt-oss-120b": PriceConfig(prefill=0.33, sample=0.84, train=0.737),
+    "deepseek-ai/DeepSeek-V3.1": PriceConfig(prefill=1.695, sample=4.215, train=3.718),
+}
+FREE = PriceConfig(prefill=0, sample=0, train=0)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Tokens by what they are billed as."""
+
+    train: int = 0
+    forward: int = 0
+    prefill: int = 0
+    sample: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def __mul__(self, times: int) -> "Usage":
+        return Usage(*(tokens * times for tokens in vars(self).values()))
+
+    def cost(self, price: PriceConfig) -> float | None:
+        """None when a price that is needed is unknown. A forward pass counts at the training price, to be cautious."""
+        items = [(self.train + self.forward, price.train), (self.prefill, price.prefill), (self.sample, price.sample)]
+        if any(tokens and rate is None for tokens, rate in items):
+            return None
+        return sum(tokens * (rate or 0.0) for tokens, rate in items) / 1e6
+
+
+def price_of(config: Config) -> PriceConfig:
+    listed = FREE if config.service.kind == "local" else HOSTED_PRICES.get(config.model.name, PriceConfig())
+    return listed.model_copy(update=config.model.price.model_dump(exclude_none=True))
+
+
+def price_source(config: Config) -> str:
+    if config.model.price != PriceConfig():
+        return "estimated from model.price"
+    if config.service.kind == "local":
+        return "the local service is free"
+    if config.model.name in HOSTED_PRICES:
+        return f"estimated from the prices of {PRICE_DATE}"
+    return "no price is known for this model; set model.price.train, .prefill and .sample"
+
+
+def storage_cost(size_bytes: int) -> float:
+    """USD a month on the hosted service."""
+    return size_bytes / 1e9 * STORAGE_USD_PER_GB_MONTH

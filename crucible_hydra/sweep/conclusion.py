@@ -1,0 +1,158 @@
+"""The end of a sweep: its winner, the winner's test score, expiry for the losers, and the report."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from optuna.trial import FrozenTrial, TrialState
+
+from crucible_hydra.checkpoints.ranking import Objective, rank
+from crucible_hydra.checkpoints.retention import Retention
+from crucible_hydra.checkpoints.services import Services
+from crucible_hydra.commands.plan import make_plan
+from crucible_hydra.commands.scoring import TestScores
+from crucible_hydra.commands.workspace import command_for
+from crucible_hydra.events import EventStream
+from crucible_hydra.prices import price_of, price_source
+from crucible_hydra.schema import Config
+from crucible_hydra.sweep.plots import plot_curves, plot_parameters
+from crucible_hydra.sweep.space import Space
+from crucible_hydra.sweep.standings import TrialRow, leaderboard, ranked_settings
+from crucible_hydra.sweep.trial import trial_runs
+from crucible_hydra.tracking.checkpoint_records import Checkpoint
+from crucible_hydra.tracking.recorder import Recorder
+from crucible_hydra.tracking.runs import Run, Tag
+from crucible_hydra.tracking.store import Store
+from crucible_hydra.training.budget import Account, Budget, Ledger
+
+STATES = {TrialState.COMPLETE: "finished", TrialState.PRUNED: "pruned", TrialState.FAIL: "failed"}
+
+
+@dataclass(kw_only=True)
+class Conclusion:
+    config: Config
+    space: Space
+    objective: Objective | None
+    store: Store
+    services: Services
+    parent: Run
+    recorder: Recorder
+    folder: Path
+    test_budget: Budget
+    trials: list[FrozenTrial]
+
+    def __post_init__(self) -> None:
+        for run in self.store.runs.children(self.parent):
+            self.store.deliver_waiting(run)
+        self._runs = trial_runs(self.store, self.parent)
+        accounts = Ledger(self.folder).read()
+        mode = self.objective[1] if self.objective else "min"
+        self._rows = leaderboard([self._row(trial, accounts) for trial in self.trials], mode)
+        self._settings = ranked_settings(self._rows, mode)
+        self._winner = self._settings[0].trials[0] if self._settings else None
+        self._checkpoint = self._winner and self._best_checkpoint(self._winner)
+        self._test = TestScores.stored(self.store.runs, self.parent)
+
+    def settle(self) -> bool:
+        """For a sweep with no trial left to run. Returns whether the budget covered the test score."""
+        if not (self._winner and self._checkpoint):
+            return True
+        # With several seeds the best single trial may not be the winner, and `best` must still find it.
+        lasting = {self._checkpoint.name} | {best.name for best in [self._best_checkpoint(self._rows[0])] if best}
+        retention = Retention(self.store.records, self.services, EventStream())
+        for row in self._rows:
+            if row.run_id and row.state != "unfinished":
+                self._set_lifetimes(retention, row, lasting)
+        config = self.store.runs.config(self._runs[self._winner.number])
+        config = config.with_values({"output_dir": self.config.output_dir, "trainer.init_from": None})
+        tester = make_plan(config).prepared.tester
+        client = self.services.client_for(self._checkpoint, with_model=True)
+        return not tester or self._test.complete(
+            client, config, tester, self._checkpoint, self.recorder, self.test_budget
+        )
+
+    def record(self) -> None:
+        metric, names = self.objective[0] if self.objective else "value", list(self.space.distributions)
+        data = [
+            [row.number, *row.settings.values(), row.state, row.value, row.train_tokens, row.cost_usd, row.run_id]
+            for row in self._rows
+        ]
+        columns = ["trial", *names, "state", metric, "train_tokens", "cost_usd", "run_id"]
+        self.recorder.table("trials.json", {"columns": columns, "data": data})
+        if self._winner and self._checkpoint and self._winner.value is not None:
+            settings = {f"crucible.winner.{key}": value for key, value in self._winner.settings.items()}
+            self.recorder.describe({Tag.WINNER: self._checkpoint.name, **settings})
+            self.recorder.metrics(0, {f"best/{metric}": self._winner.value})
+        if self.objective and self._rows:
+            curves = {number: self.store.runs.history(run, metric) for number, run in self._runs.items()}
+            self.recorder.artifact("plots/curves.png", plot_curves(self._rows, curves, metric))
+        if self.objective and self._rows and names:
+            self.recorder.artifact("plots/parameters.png", plot_parameters(self._rows, self.space.dimensions, metric))
+
+    def report(self) -> dict[str, Any]:
+        accounts = Ledger(self.folder).read().values()
+        tokens = {row.number: row.train_tokens for row in self._rows}
+        pruned = [trial for trial in self.trials if trial.state == TrialState.PRUNED]
+        saved = [
+            (trial.user_attrs, max(0, trial.user_attrs["train_tokens"] - tokens[trial.number])) for trial in pruned
+        ]
+        priced = price_of(self.config).train is not None
+        tested = self._checkpoint and self._test.winner_name == self._checkpoint.name
+        return {
+            "name": self.config.sweep.name,
+            "run_id": self.parent.id,
+            "metric": self.objective and self.objective[0],
+            "trials": [row.to_json() for row in self._rows],
+            "settings": [setting.to_json() for setting in self._settings] if "seed" in self.space.distributions else [],
+            "winner": self._winner and self._winner.to_json(),
+            "checkpoint": self._checkpoint and self._checkpoint.to_json(),
+            "test": {"base": self._test.base, "best": self._test.winner} if tested else {},
+            "train_tokens": sum(account.train_tokens for account in accounts),
+            "train_tokens_saved": sum(unspent for _, unspent in saved),
+            "cost_usd": sum(account.spent + account.held for account in accounts) if priced else None,
+            "cost_usd_saved": sum(unspent * (plan["token_usd"] or 0) for plan, unspent in saved) if priced else None,
+            "price_source": price_source(self.config),
+            "warnings": self._edge_warnings(),
+            "repeat": self._winner and command_for(self.config, "rerun", str(self._winner.run_id)),
+        }
+
+    def _row(self, trial: FrozenTrial, accounts: dict[str, Account]) -> TrialRow:
+        run = self._runs.get(trial.number)
+        account = accounts.get(run.id if run else "", Account())
+        failed = run is not None and run.status == "FAILED"
+        return TrialRow(
+            number=trial.number,
+            point=trial.params,
+            settings=self.space.settings(trial.params),
+            state=STATES.get(trial.state, "failed" if failed else "unfinished"),
+            value=trial.value if self.objective else None,
+            run_id=run.id if run else None,
+            train_tokens=account.train_tokens,
+            cost_usd=None if trial.user_attrs.get("token_usd") is None else account.spent + account.held,
+        )
+
+    def _best_checkpoint(self, row: TrialRow) -> Checkpoint | None:
+        offered = self.store.offered(self._runs[row.number]) if row.run_id else []
+        return next(iter(rank([found for found in offered if not found.expired], self.objective)), None)
+
+    def _set_lifetimes(self, retention: Retention, row: TrialRow, lasting: set[str]) -> None:
+        run = self._runs[row.number]
+        if run.status == "FAILED" and self.trials[row.number].state == TrialState.RUNNING:
+            return  # The next attempt resumes it.
+        for checkpoint in self.store.offered(run):
+            if checkpoint.pinned or checkpoint.expired:
+                continue
+            if row.state == "pruned":
+                retention.remove(checkpoint, "pruned")
+            elif checkpoint.name in lasting:
+                retention.set_lifetime(checkpoint, None)
+            elif row is not self._winner:
+                retention.set_lifetime(checkpoint, self.config.checkpoint.ttl_seconds)
+
+    def _edge_warnings(self) -> list[str]:
+        winner = self._winner
+        return [
+            f"The best {dimension.name}, {winner.settings[dimension.name]}, is at the edge of its range. Try beyond it."
+            for dimension in self.space.dimensions
+            if winner and dimension.is_at_edge(winner.point[dimension.name])
+        ]

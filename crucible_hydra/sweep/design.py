@@ -1,0 +1,132 @@
+"""What a sweep will run. Its trials are composed and checked here, before the first is paid for."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import optuna
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from crucible_hydra.checkpoints.ranking import objective_of
+from crucible_hydra.commands.plan import Plan, make_plan
+from crucible_hydra.compose import Composer
+from crucible_hydra.errors import ConfigError, DataError, raise_problems
+from crucible_hydra.overrides import normalize
+from crucible_hydra.schema import Config, differences, flatten, is_under
+from crucible_hydra.sweep.search import next_point
+from crucible_hydra.sweep.space import Point, Space
+
+DEFAULT_TRIALS = 16
+CHECKED_WHOLE_UP_TO = 64
+SHARED_BY_TRIALS = ("output_dir", "tracking.uri", "service", "sweep", "checkpoint.metric", "checkpoint.mode")
+# A sweep may be continued with other values of these.
+ADJUSTABLE = (
+    *("output_dir", "tracking", "model.price", "model.template_date", "trainer.budget_usd"),
+    *("sweep.trials", "sweep.parallel", "sweep.budget_usd"),
+    *("service.client", "service.stall_timeout_s", "service.sdk_version"),
+)
+
+
+@dataclass(frozen=True)
+class Design:
+    composer: Composer
+    space: Space
+    first: Config
+    """The config of one trial, which stands for the settings that all share."""
+
+    @classmethod
+    def of(cls, composer: Composer, overrides: Sequence[str]) -> "Design":
+        overrides = normalize(overrides, sweeping=True)
+        master, _ = composer.compose(overrides, RunMode.MULTIRUN)
+        given = [override for override in overrides if not override.lstrip("+~").startswith("hydra")]
+        space = Space.parse([*normalize(_from_files(master), sweeping=True), *given], composer.loader)
+        design = cls(composer, space, composer.load(space.overrides(space.extremes()[0]), trial=True))
+        raise_problems(design._problems())
+        return design
+
+    @property
+    def trial_count(self) -> int:
+        sweep = self.first.sweep
+        return int(
+            min(self.space.size, sweep.trials or (self.space.size if sweep.method == "grid" else DEFAULT_TRIALS))
+        )
+
+    def config(self, point: Point) -> Config:
+        # All trials belong to one MLflow experiment, even when the experiment file is what varies.
+        return self.composer.load(self.space.overrides(point), trial=True).with_values({"name": self.first.name})
+
+    def identity(self) -> dict[str, Any]:
+        """What may not change when the sweep is continued."""
+        settings = {key: value for key, value in self.first.flatten().items() if not is_under(key, *ADJUSTABLE)}
+        return settings | self.space.identity()
+
+    def check(self) -> Plan:
+        """Check every trial, or in a large space every listed value and range end. Returns the plan of one."""
+        whole = self.first.sweep.method == "grid" or self.space.size <= CHECKED_WHOLE_UP_TO
+        count = self.trial_count if self.first.sweep.method == "grid" else None
+        points = itertools.islice(self.space.grid(), count) if whole else self.space.extremes()
+        return next(iter(self._plans(points, will_train=True, keep=1)))
+
+    def plans(self) -> list[Plan]:
+        """A plan for each trial. Where results steer the search, these are its random starting points, unpruned."""
+        method, mode = self.first.sweep.method, objective_of(self.first.checkpoint)[1]
+        trials: list[optuna.trial.FrozenTrial] = []
+        for _ in range(self.trial_count):
+            point = dict(next_point(self.space, method, mode, self.first.seed, trials))
+            running = optuna.trial.TrialState.RUNNING
+            trials.append(
+                optuna.trial.create_trial(state=running, params=point, distributions=self.space.distributions)
+            )
+        return self._plans((trial.params for trial in trials), will_train=False, keep=len(trials))
+
+    def _plans(self, points: Iterator[Point] | Sequence[Point], *, will_train: bool, keep: int) -> list[Plan]:
+        plans: list[Plan] = []
+        problems: dict[str, None] = {}
+        for point in points:
+            try:
+                plan = make_plan(self.config(point), will_train=will_train)
+                problems |= dict.fromkeys(_trial_problems(plan, plans[0] if plans else plan))
+                plans += [plan] if len(plans) < keep else []
+            except (ConfigError, DataError) as error:
+                problems[str(error)] = None
+        raise_problems(list(problems))
+        return plans
+
+    def _problems(self) -> list[str]:
+        sweep = self.first.sweep
+        problems = [
+            f"{dimension.name} must be the same in all trials of a sweep. Give it one value."
+            for dimension in self.space.dimensions
+            if is_under(dimension.name, "name", *SHARED_BY_TRIALS)
+        ]
+        if sweep.method == "grid" and self.space.size == float("inf"):
+            problems.append("A grid cannot cover an interval. List the values, or add sweep=tpe or sweep=asha.")
+        if sweep.method != "asha" and "sweep.reduction_factor" in self.first.overridden:
+            problems.append("sweep.reduction_factor has no effect on this sweep. Add sweep=asha.")
+        return problems
+
+
+def _from_files(master: DictConfig) -> list[str]:
+    params = master.hydra.sweeper.get("params") or OmegaConf.create({})
+    return [f"{key}={value}" for key, value in flatten(OmegaConf.to_container(params, resolve=True)).items()]  # type: ignore[arg-type]
+
+
+def _trial_problems(plan: Plan, first: Plan) -> list[str]:
+    config, evaluator = plan.prepared.config, plan.prepared.evaluator
+    changed = differences(first.prepared.config.flatten(), config.flatten())
+    problems = [f"All trials must share {line}." for key, line in changed.items() if is_under(key, *SHARED_BY_TRIALS)]
+    if config.sweep.method != "grid" and not evaluator:
+        problems.append(f"sweep={config.sweep.method} ranks by held-out data. Give data.eval or data.eval_fraction.")
+    if config.sweep.method == "asha" and not 0 < config.eval.every < plan.steps - config.trainer.lookahead:
+        problems.append(f"sweep=asha prunes at evaluations, but {plan.steps} steps leave no room. Lower eval.every.")
+    if _held_out(plan) != _held_out(first):
+        problems.append("The trials would be ranked on different held-out rows. Give them all one data.eval=FILE.")
+    return problems
+
+
+def _held_out(plan: Plan) -> object:
+    """The rows, whatever system prompt or template each trial puts around them."""
+    evaluator = plan.prepared.evaluator
+    return evaluator and ([case.reference for case in evaluator.cases] or evaluator.split.fingerprint)

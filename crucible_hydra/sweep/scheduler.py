@@ -1,0 +1,105 @@
+"""Keeps `sweep.parallel` trials going: as one ends, the next starts."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from optuna.trial import FrozenTrial, TrialState
+
+from crucible_hydra.checkpoints.ranking import objective_of
+from crucible_hydra.commands.plan import make_plan
+from crucible_hydra.errors import ConfigError, DataError
+from crucible_hydra.prices import Usage
+from crucible_hydra.sweep.design import Design
+from crucible_hydra.sweep.search import next_point
+from crucible_hydra.sweep.standings import short_name
+from crucible_hydra.sweep.state import SweepState
+from crucible_hydra.sweep.trial import Ending, Trial
+from crucible_hydra.training.steering import Requests
+
+log = logging.getLogger(__name__)
+
+
+class Scheduler:
+    def __init__(
+        self,
+        design: Design,
+        state: SweepState,
+        parent_run_id: str,
+        shared_values: dict[str, Any],
+        run: Callable[[Trial, Requests], Ending],
+    ) -> None:
+        """`shared_values` are settings that the sweep fixed for all its trials when it began."""
+        self._design, self._state, self._run = design, state, run
+        self._parent_run_id, self._shared_values = parent_run_id, shared_values
+        self._active: dict[int, Requests] = {}
+        self._ended: queue.SimpleQueue[tuple[FrozenTrial, Ending]] = queue.SimpleQueue()
+        self._interrupted = False
+        self.endings: list[Ending] = []
+
+    def interrupt(self) -> bool:
+        self._interrupted = True
+        for requests in list(self._active.values()):
+            requests.interrupt()
+        return True
+
+    def run(self) -> None:
+        waiting = [trial for trial in self._state.trials if trial.state == TrialState.RUNNING]
+        while True:
+            while len(self._active) < self._design.first.sweep.parallel and not self._is_stopping():
+                trial = waiting.pop(0) if waiting else self._new_trial()
+                if trial is None:
+                    break
+                self._start(trial)
+            if not self._active:
+                return
+            self._finish(*self._ended.get())
+
+    def _is_stopping(self) -> bool:
+        # A trial's own budget stops that trial alone.
+        shared_budget = self._design.first.sweep.budget_usd is not None
+        return self._interrupted or (shared_budget and any(ending.outcome == "budget" for ending in self.endings))
+
+    def _new_trial(self) -> FrozenTrial | None:
+        trials, config, space = self._state.trials, self._design.first, self._design.space
+        if len(trials) >= self._design.trial_count:
+            return None
+        mode = objective_of(config.checkpoint)[1]
+        return self._state.add(space, next_point(space, config.sweep.method, mode, config.seed, trials))
+
+    def _start(self, frozen: FrozenTrial) -> None:
+        requests = self._active[frozen.number] = Requests()
+        if self._interrupted:
+            requests.interrupt()
+        try:
+            config = self._design.config(frozen.params).with_values(self._shared_values)
+            plan = make_plan(config)
+        except (ConfigError, DataError) as error:  # A large space is checked at its extremes only.
+            self._ended.put((frozen, Ending("failed", error=str(error))))
+            return
+        live = self._state.live(frozen.number)
+        live.set_user_attr("train_tokens", plan.usage.train)
+        live.set_user_attr("token_usd", plan.cost(Usage(train=1)))
+        trial = Trial(number=frozen.number, name=self._name(frozen), parent_run_id=self._parent_run_id, config=config)
+        log.info("Trial %d started: %s", trial.number, trial.name)
+        threading.Thread(target=lambda: self._ended.put((frozen, self._run(trial, requests))), daemon=True).start()
+
+    def _finish(self, trial: FrozenTrial, ending: Ending) -> None:
+        """A trial that the budget, a signal or a fault stopped stays open, and the next attempt resumes it."""
+        del self._active[trial.number]
+        self.endings.append(ending)
+        if ending.outcome in ("completed", "stopped", "early_stopped"):
+            self._state.end(trial.number, TrialState.COMPLETE, ending.value or 0.0)
+        elif ending.outcome in ("pruned", "diverged"):
+            self._state.end(trial.number, TrialState.PRUNED if ending.outcome == "pruned" else TrialState.FAIL)
+        if ending.error:
+            log.error("Trial %d failed (%s). %s", trial.number, self._name(trial), ending.error)
+        else:
+            value = "" if ending.value is None else f", {self._design.first.checkpoint.metric} {ending.value:.4f}"
+            words = {"budget": "stopped by the budget", "early_stopped": "stopped early"}
+            log.info("Trial %d %s%s", trial.number, words.get(ending.outcome, ending.outcome), value)
+
+    def _name(self, trial: FrozenTrial) -> str:
+        return short_name(self._design.space.settings(trial.params)) or f"trial {trial.number}"

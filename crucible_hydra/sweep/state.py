@@ -1,0 +1,94 @@
+"""A sweep's trials and their evaluations, in an Optuna journal that several processes can share."""
+
+from pathlib import Path
+from typing import Any, ClassVar
+
+import optuna
+from filelock import FileLock
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.storages.journal._file import BaseJournalFileLock
+from optuna.trial import FrozenTrial, TrialState
+
+from crucible_hydra.checkpoints.ranking import objective_of
+from crucible_hydra.files import check_format
+from crucible_hydra.schema import Config
+from crucible_hydra.sweep.search import direction
+from crucible_hydra.sweep.space import Point, Space
+from crucible_hydra.training.steering import Outcome
+
+FORMAT = 1
+
+optuna.logging.set_verbosity(optuna.logging.WARNING)
+
+
+class _ProcessLock(BaseJournalFileLock):
+    """Optuna's own lock is a file, which a killed process leaves behind."""
+
+    def __init__(self, path: Path) -> None:
+        self._lock = FileLock(path)
+
+    def acquire(self) -> bool:
+        return bool(self._lock.acquire())
+
+    def release(self) -> None:
+        self._lock.release()
+
+
+class SweepState:
+    def __init__(self, folder: Path, config: Config) -> None:
+        journal = JournalFileBackend(str(folder / "journal.log"), _ProcessLock(folder / "journal.lock"))
+        self._storage = JournalStorage(journal)
+        self._study = optuna.create_study(
+            storage=self._storage,
+            study_name="sweep",
+            direction=direction(objective_of(config.checkpoint)[1]),
+            sampler=optuna.samplers.RandomSampler(),
+            # A trial reports its evaluations by count, so the rungs are the 1st, the 4th, the 16th and so on.
+            pruner=optuna.pruners.SuccessiveHalvingPruner(1, config.sweep.reduction_factor),
+            load_if_exists=True,
+        )
+        check_format(self.header.get("format", FORMAT), FORMAT, folder)
+
+    @property
+    def header(self) -> dict[str, Any]:
+        """What the sweep was started with; empty for a new one."""
+        return dict(self._study.user_attrs.get("header", {}))
+
+    def begin(self, header: dict[str, Any]) -> None:
+        self._study.set_user_attr("header", {"format": FORMAT, **header})
+
+    @property
+    def trials(self) -> list[FrozenTrial]:
+        return self._study.get_trials()
+
+    def add(self, space: Space, point: Point) -> FrozenTrial:
+        trial = optuna.trial.create_trial(
+            state=TrialState.RUNNING, params=dict(point), distributions=space.distributions
+        )
+        self._study.add_trial(trial)
+        return self.trials[-1]
+
+    def live(self, number: int) -> optuna.Trial:
+        study_id = self._storage.get_study_id_from_name("sweep")
+        return optuna.Trial(self._study, self._storage.get_trial_id_from_study_id_trial_number(study_id, number))
+
+    def end(self, number: int, state: TrialState, value: float | None = None) -> None:
+        self._study.tell(number, value, state)
+
+
+class Halving:
+    """Stops a trial that is not among the best at a rung."""
+
+    outcome: ClassVar[Outcome] = "pruned"
+
+    def __init__(self, state: SweepState, number: int, every: int) -> None:
+        self._trial, self._every = state.live(number), every
+        self._reported = set(state.trials[number].intermediate_values)
+
+    def wants_stop(self, step: int, value: float) -> bool:
+        count = step // self._every
+        if count not in self._reported:
+            self._trial.report(value, count)
+            if self._trial.should_prune():
+                self._trial.set_user_attr("pruned_at", step)  # So that a resumed trial gets the same answer.
+        return step == self._trial.user_attrs.get("pruned_at")

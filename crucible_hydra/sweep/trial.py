@@ -1,0 +1,99 @@
+"""One trial, in this process or as a launcher's job."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from omegaconf import DictConfig
+
+from crucible_hydra.checkpoints.ranking import objective_of, rank
+from crucible_hydra.checkpoints.retention import Retention
+from crucible_hydra.checkpoints.services import Services
+from crucible_hydra.commands.job import Job, sweep_folder
+from crucible_hydra.commands.resumption import ended_run
+from crucible_hydra.commands.signals import handling_signals
+from crucible_hydra.errors import ConfigError, DivergedError
+from crucible_hydra.events import EventStream
+from crucible_hydra.schema import Config, Section
+from crucible_hydra.sweep.state import Halving, SweepState
+from crucible_hydra.tracking.runs import Run, Tag
+from crucible_hydra.tracking.store import Store
+from crucible_hydra.training.steering import Outcome, Requests
+
+LOCAL_SERVERS_VARIABLE = "CRUCIBLE_SWEEP_SERVERS"
+"""How launched jobs find the sweep's local service; its key must stay out of files."""
+
+
+class Trial(Section):
+    number: int
+    name: str
+    parent_run_id: str
+    config: Config
+
+
+@dataclass(frozen=True)
+class Ending:
+    outcome: Outcome | Literal["diverged", "failed"]
+    value: float | None = None
+    error: str | None = None
+
+
+def run_trial(trial: Trial, services: Services, requests: Requests) -> Ending:
+    """Starts the trial, or continues its run. A failure is an ending, so that the other trials go on."""
+    try:
+        return _run(trial, services, requests)
+    except DivergedError as error:
+        return Ending("diverged", error=str(error))
+    except Exception as error:
+        return Ending("failed", error=f"{type(error).__name__}: {error}")
+
+
+def run_launched_trial(job: DictConfig) -> Ending:
+    """The task function that a launcher runs in another process."""
+    file = Path(job.trial_file)
+    if not file.is_file():
+        raise ConfigError(f"This host cannot see {file}. Put output_dir on a file system that all hosts share.")
+    trial, requests = Trial.model_validate_json(file.read_bytes()), Requests()
+    running = {model: (url, key) for model, (url, key) in json.loads(os.getenv(LOCAL_SERVERS_VARIABLE, "{}")).items()}
+    config = trial.config
+    with handling_signals(requests.interrupt), Services(config.weights_dir, config.service, running) as services:
+        return run_trial(trial, services, requests)
+
+
+def trial_runs(store: Store, parent: Run) -> dict[int, Run]:
+    """Each trial's newest run."""
+    return {int(run.tags[Tag.TRIAL]): run for run in reversed(store.runs.children(parent)) if Tag.TRIAL in run.tags}
+
+
+def _run(trial: Trial, services: Services, requests: Requests) -> Ending:
+    config = trial.config
+    store = Store(config.output_dir, config.tracking.uri)
+    earlier = trial_runs(store, store.runs.get(trial.parent_run_id)).get(trial.number)
+    earlier = earlier and ended_run(store, earlier.id)
+    if earlier and earlier.finished:  # The sweep died just before it could note that.
+        outcome: Outcome = "pruned" if earlier.tags[Tag.OUTCOME] == "pruned" else "completed"
+        checkpoints = store.offered(earlier)
+    else:
+        prunes = config.sweep.method == "asha"
+        result = Job(
+            config=config,
+            requests=requests,
+            rules=[Halving(SweepState(sweep_folder(config), config), trial.number, config.eval.every)]
+            if prunes
+            else [],
+            resumes=earlier.id if earlier and earlier.params else None,
+            run_name=trial.name,
+            tags={Tag.PARENT_RUN: trial.parent_run_id, Tag.TRIAL: str(trial.number)},
+            quiet=True,
+        ).run(services)
+        outcome, checkpoints = result.outcome, result.checkpoints
+    objective = objective_of(config.checkpoint)
+    best = next(iter(rank(checkpoints, objective)), None)
+    if outcome == "pruned":
+        retention = Retention(store.records, services, EventStream())
+        for checkpoint in checkpoints:
+            if checkpoint.record_id and not checkpoint.pinned:  # With MLflow away there is no record to withdraw yet.
+                retention.remove(checkpoint, "pruned")
+    return Ending(outcome, best.metric(objective[0]) if best else None)

@@ -1,0 +1,149 @@
+"""Checkpoints as MLflow LoggedModels: PENDING before the save is sent, READY when offered, FAILED when withdrawn."""
+
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from crucible_hydra.files import check_format
+from crucible_hydra.schema import Mode
+from crucible_hydra.tracking.connection import Connection, mlflow_key
+
+FORMAT = 1
+MODEL_TYPE = "crucible_hydra checkpoint"
+NAME = re.compile(r"[A-Za-z0-9_-]{1,200}")
+LOCAL = "local"
+"""The `service` of a checkpoint on the local service; any other holds its server's address."""
+
+State = Literal["pending", "offered", "withdrawn"]
+STATES: dict[str, State] = {"PENDING": "pending", "READY": "offered", "FAILED": "withdrawn"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    name: str
+    experiment: str
+    run_id: str
+    step: int
+    base_model: str
+    service: str
+    state_path: str
+    sampler_path: str
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    size_bytes: int | None = None
+    created_at: float = field(default_factory=time.time)
+    expires_at: float | None = None
+    local_path: str | None = None
+    pinned: bool = False
+    weights_dir: str | None = field(default=None, repr=False)
+    state: State = field(default="pending", repr=False)
+    awaits_scores: bool = field(default=False, repr=False)
+    record_id: str = field(default="", repr=False)
+
+    @property
+    def expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= time.time()
+
+    def metric(self, name: str) -> float | None:
+        return self.metrics.get(mlflow_key(name))
+
+    def to_json(self) -> dict[str, Any]:
+        public = {name: getattr(self, name) for name, spec in self.__dataclass_fields__.items() if spec.repr}
+        return public | {"created_at": _iso(self.created_at), "expires_at": _iso(self.expires_at)}
+
+
+class CheckpointRecords:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def search(
+        self,
+        experiments: Mapping[str, str],
+        run_ids: Sequence[str] | None = None,
+        *,
+        name: str | None = None,
+        order: tuple[str, Mode] | None = None,
+    ) -> Iterator[Checkpoint]:
+        """Records in any state, newest first or best first, in experiments given as names by id.
+
+        Only the run and the name are filtered in the store: on SQLite, ordering with a tag filter is quadratic.
+        """
+        if run_ids == [] or not experiments or (name is not None and not NAME.fullmatch(name)):
+            return
+        conditions = [f"name = '{name}'"] if name else []
+        if run_ids:
+            conditions.append(f"source_run_id IN ({', '.join(map(repr, run_ids))})")
+        query = " AND ".join(conditions) or None
+        order_by = order and [{"field_name": f"metrics.{mlflow_key(order[0])}", "ascending": order[1] == "min"}]
+
+        def page(client: Any, token: str | None) -> Any:
+            size = 10 if order and not token else 1000  # The first few nearly always hold the winner.
+            return client.search_logged_models(list(experiments), query, None, size, order_by, token)
+
+        for model in self._connection.pages(page):
+            if model.model_type == MODEL_TYPE:
+                yield _checkpoint(model, experiments[model.experiment_id])
+
+    def create(self, experiment_id: str, checkpoint: Checkpoint) -> str:
+        # The UI shows params but not tags, so what never changes is a param.
+        names = ("step", "base_model", "service", "state_path", "sampler_path", "weights_dir")
+        params = {name: str(getattr(checkpoint, name)) for name in names if getattr(checkpoint, name) is not None}
+        tags = {"format": str(FORMAT), "created_at": repr(checkpoint.created_at), "pinned": _text(checkpoint.pinned)}
+        with self._connection.client() as client:
+            model = client.create_logged_model(
+                experiment_id, checkpoint.name, checkpoint.run_id, tags, params, MODEL_TYPE
+            )
+        return str(model.model_id)
+
+    def update(self, record_id: str, **values: float | str | None) -> None:
+        with self._connection.client() as client:
+            client.set_logged_model_tags(record_id, {name: _text(value) for name, value in values.items()})
+
+    def offer(self, record_id: str) -> None:
+        with self._connection.client() as client:
+            client.finalize_logged_model(record_id, "READY")
+
+    def withdraw(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Returns the record as it stood at that moment."""
+        with self._connection.client() as client:
+            return _checkpoint(client.finalize_logged_model(checkpoint.record_id, "FAILED"), checkpoint.experiment)
+
+    def remove(self, record_id: str) -> None:
+        with self._connection.client() as client:
+            client.delete_logged_model(record_id)
+
+
+def _checkpoint(model: Any, experiment: str) -> Checkpoint:
+    params, tags = model.params, model.tags
+    check_format(int(tags["format"]), FORMAT, f"Checkpoint {model.name}")
+    points = sorted(model.metrics or [], key=lambda point: (point.step, point.timestamp))
+    return Checkpoint(
+        name=model.name,
+        experiment=experiment,
+        run_id=model.source_run_id,
+        step=int(params["step"]),
+        base_model=params["base_model"],
+        service=params["service"],
+        state_path=tags.get("state_path") or params["state_path"],
+        sampler_path=tags.get("sampler_path") or params["sampler_path"],
+        metrics={point.key: point.value for point in points},
+        size_bytes=int(tags["size_bytes"]) if tags.get("size_bytes") else None,
+        created_at=float(tags["created_at"]),
+        expires_at=float(tags["expires_at"]) if tags.get("expires_at") else None,
+        local_path=tags.get("local_path") or None,
+        pinned=bool(tags.get("pinned")),
+        weights_dir=params.get("weights_dir"),
+        state=STATES[str(model.status)],
+        awaits_scores=bool(tags.get("awaits_scores")),
+        record_id=model.model_id,
+    )
+
+
+def _text(value: float | str | None) -> str:
+    return "" if value is None or value is False else str(value)
+
+
+def _iso(seconds: float | None) -> str | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")

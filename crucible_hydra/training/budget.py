@@ -1,0 +1,124 @@
+"""Spending, noted on disk before the work is sent, so that a crash cannot forget it."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from crucible_hydra.files import check_format, write_atomically
+from crucible_hydra.prices import Usage
+from crucible_hydra.schema import PriceConfig
+
+FORMAT = 1
+ROUNDING_USD = 1e-12
+
+
+@dataclass
+class Account:
+    spent: float = 0.0
+    held: float = 0.0
+    """The most that generations under way can cost."""
+    reserved: float = 0.0
+    """Set aside for the work that closes the run."""
+    train_tokens: int = 0
+
+    @property
+    def committed(self) -> float:
+        return self.spent + self.held + self.reserved
+
+
+class Ledger:
+    """One file of accounts: a single run's, or those of all the trials of a sweep."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "spending.json"
+        self._lock = FileLock(folder / "spending.lock")
+
+    def read(self) -> dict[str, Account]:
+        if not self._path.exists():
+            return {}
+        stored = json.loads(self._path.read_text())
+        check_format(stored["format"], FORMAT, self._path)
+        return {name: Account(**account) for name, account in stored["accounts"].items()}
+
+    @contextmanager
+    def edit(self) -> Iterator[dict[str, Account]]:
+        with self._lock:
+            accounts = self.read()
+            yield accounts
+            stored = {name: asdict(account) for name, account in accounts.items()}
+            write_atomically(self._path, json.dumps({"format": FORMAT, "accounts": stored}))
+
+
+class Budget:
+    """One run's account. Generation is held at its longest until its real length is known."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        name: str,
+        price: PriceConfig,
+        *,
+        limit: float | None = None,
+        shared_limit: float | None = None,
+        recorded_spending: float = 0.0,
+    ) -> None:
+        self._ledger, self._name, self._price = ledger, name, price
+        self._limit, self._shared_limit = limit, shared_limit
+        self._priced = price.train is not None
+        with ledger.edit() as accounts:
+            left = accounts.get(name, Account())
+            # What a dead run still held may have been generated and billed.
+            spent = max(left.spent + left.held, recorded_spending)
+            self._account = accounts[name] = Account(spent=spent, train_tokens=left.train_tokens)
+
+    @property
+    def spent(self) -> float | None:
+        return self._account.spent if self._priced else None
+
+    def reserve(self, usage: Usage) -> bool:
+        """Set aside the cost of all that may be charged next, in place of the last reservation, if the limits allow."""
+        if self._limit is None and self._shared_limit is None:
+            return True
+        with self._editing() as accounts:
+            extra = self._cost(usage) - self._account.reserved
+            totals = [
+                (self._account.committed, self._limit),
+                (sum(account.committed for account in accounts.values()), self._shared_limit),
+            ]
+            if any(limit is not None and total + extra > limit + ROUNDING_USD for total, limit in totals):
+                return False
+            self._account.reserved += extra
+            return True
+
+    def charge(self, usage: Usage) -> None:
+        """Call before sending. `usage.sample` is the most that may be generated; `settle` corrects it."""
+        cost, held = self._cost(usage), self._cost(Usage(sample=usage.sample))
+        with self._editing():
+            self._account.spent += cost - held
+            self._account.held += held
+            self._account.reserved = max(0.0, self._account.reserved - cost)
+            self._account.train_tokens += usage.train
+
+    def settle(self, most_tokens: int, generated_tokens: int) -> None:
+        with self._editing():
+            self._account.held = max(0.0, self._account.held - self._cost(Usage(sample=most_tokens)))
+            self._account.spent += self._cost(Usage(sample=generated_tokens))
+
+    def release(self) -> None:
+        with self._editing():
+            self._account.reserved = 0.0
+
+    def _cost(self, usage: Usage) -> float:
+        cost = usage.cost(self._price)
+        self._priced &= cost is not None
+        return cost or 0.0
+
+    @contextmanager
+    def _editing(self) -> Iterator[dict[str, Account]]:
+        with self._ledger.edit() as accounts:
+            accounts[self._name] = self._account
+            yield accounts
