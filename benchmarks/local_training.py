@@ -1,9 +1,11 @@
 """Local training against TRL's SFTTrainer: real tokens per second, peak memory, and share of the matmul peak.
 
-    python -m benchmarks.local_training [--data-dir DIR] [--gsm8k-steps N]
+    python -m benchmarks.local_training [--data-dir DIR] [--messages-steps N] [--gsm8k-steps N]
 
 Both sides train SmolLM2-135M in float32 at rank 16 on the same batches of 8 and the same assistant tokens, each in a
-fresh process. The first step warms up and is not timed. Ours goes through Session, HTTP and the local service.
+fresh process, after an untimed step on the file's shortest rows. TRL runs twice: on padded batches, and a row at a time
+with gradient accumulation, which avoids padding. Ours goes through Session, HTTP and the local service, and its memory
+is the sum of both processes'. TRL's padded GSM8K batches can take over 15 GB.
 """
 
 import argparse
@@ -14,6 +16,7 @@ import resource
 import sys
 import tempfile
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -45,8 +48,8 @@ def read_batches(file, steps):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    rows = []
-    for line in random.Random(0).sample(file.read_text().splitlines(), BATCH * (steps + 1)):
+    lines, rows = sorted(file.read_text().splitlines(), key=len), []
+    for line in lines[:BATCH] + random.Random(0).sample(lines, BATCH * steps):
         row = json.loads(line)
         messages = row.get("messages") or [
             {"role": "user", "content": row["question"]},
@@ -58,13 +61,14 @@ def read_batches(file, steps):
     return [rows[start : start + BATCH] for start in range(0, len(rows), BATCH)]
 
 
-def train_with_trl(batches):
+def train_with_trl(batches, rows_at_once):
     import torch
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import AutoModelForCausalLM, TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
+    warnings.simplefilter("ignore", FutureWarning)
     finished = []
 
     class Clock(TrainerCallback):
@@ -77,7 +81,8 @@ def train_with_trl(batches):
             use_cpu=True,
             bf16=False,
             gradient_checkpointing=False,
-            per_device_train_batch_size=BATCH,
+            per_device_train_batch_size=rows_at_once,
+            gradient_accumulation_steps=BATCH // rows_at_once,
             train_sampling_strategy="sequential",
             num_train_epochs=1,
             learning_rate=LEARNING_RATE,
@@ -171,22 +176,23 @@ def compare(file, steps, peak):
     batches = in_fresh_process(read_batches, file, steps)
     tokens = sum(len(row["input_ids"]) for batch in batches[1:] for row in batch)
     operations = in_fresh_process(needed_operations, batches[1:])
-    theirs, ours = (in_fresh_process(train, batches) for train in (train_with_trl, train_with_service))
+    ours = in_fresh_process(train_with_service, batches)
     print(f"\n{file.name}: {steps} steps, {tokens:,} tokens")
-    print(f"{'':16}{'tokens/s':>10}{'peak GB':>10}{'of peak':>10}{'first loss':>12}")
-    for name, side in (("TRL SFTTrainer", theirs), ("crucible-hydra", ours)):
-        rates = f"{tokens / side.seconds:10.0f}{side.peak_bytes / 1e9:10.2f}{operations / side.seconds / peak:10.0%}"
-        print(f"{name:16}{rates}{side.first_loss:12.4f}")
-    print(f"{'ratio':16}{theirs.seconds / ours.seconds:9.2f}x{ours.peak_bytes / theirs.peak_bytes:9.2f}x", flush=True)
-    if abs(theirs.first_loss - ours.first_loss) > 1e-3:
-        sys.exit("The first losses differ, so the two sides did not do the same work.")
+    print(f"{'':22}{'tokens/s':>9}{'peak GB':>9}{'of peak':>9}{'first loss':>12}{'our speed':>11}{'our memory':>12}")
+    for name, rows_at_once in (("crucible-hydra", None), ("TRL, padded batches", BATCH), ("TRL, a row at a time", 1)):
+        side = in_fresh_process(train_with_trl, batches, rows_at_once) if rows_at_once else ours
+        rates = f"{tokens / side.seconds:9.0f}{side.peak_bytes / 1e9:9.2f}{operations / side.seconds / peak:9.0%}"
+        ratios = f"{side.seconds / ours.seconds:10.2f}x{ours.peak_bytes / side.peak_bytes:11.2f}x"
+        print(f"{name:22}{rates}{side.first_loss:12.4f}{ratios}", flush=True)
+        if abs(side.first_loss - ours.first_loss) > 1e-3:
+            sys.exit("The first losses differ, so the two sides did not do the same work.")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data-dir", type=Path, default=Path("../shared/data"))
-    parser.add_argument("--messages-steps", type=int, default=6)
-    parser.add_argument("--gsm8k-steps", type=int, default=3)
+    parser.add_argument("--messages-steps", type=int, default=5)
+    parser.add_argument("--gsm8k-steps", type=int, default=2)
     options = parser.parse_args()
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
     peak = in_fresh_process(matmul_peak)

@@ -16,6 +16,13 @@ from crucible_hydra.errors import ConfigError
 
 SETTINGS_VARIABLE = "CRUCIBLE_LOCAL_SERVICE"
 _STDERR = 2
+# Both are read only as a process starts. The user's own values win.
+_TUNING = {
+    # Keep freed memory: otherwise each step hands its activations back, and the next takes a page fault on each.
+    "GLIBC_TUNABLES": f"glibc.malloc.arena_max=1:glibc.malloc.mmap_threshold={2**25}:glibc.malloc.trim_threshold={2**31}",
+    # By default an idle math thread spins for milliseconds, on a core that other trials of a sweep need.
+    "GOMP_SPINCOUNT": "10000",
+}
 
 
 def require_local_extra() -> None:
@@ -52,7 +59,7 @@ class LocalService:
             environment = {name: value for name, value in os.environ.items() if name != "TINKER_API_KEY"}
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "crucible_hydra.local.child"],
-                env=environment | {SETTINGS_VARIABLE: json.dumps(settings)},
+                env=_TUNING | environment | {SETTINGS_VARIABLE: json.dumps(settings)},
                 pass_fds=[listener.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR,  # Only the progress of a model download is printed there.

@@ -90,6 +90,22 @@ def test_each_group_of_layers_trains_alone(small_models, tmp_path, architecture,
     assert_same_gradients(learner, twin)
 
 
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "mistral"])
+def test_a_sequence_far_over_the_budget_keeps_less_for_the_same_gradients(small_models, monkeypatch, architecture):
+    model = BaseModel(small_models(architecture))
+
+    def kept_and_gradients(budget):
+        monkeypatch.setattr(passes, "micro_batch_tokens", lambda model: budget)
+        learner, sizes = Learner(random_adapter(model), {}), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: sizes.append(each.numel()) or each, lambda x: x):
+            run(learner, [datum(range(60))])
+        return sum(sizes), learner.optimizer.gradients
+
+    (little, recomputed), (much, usual) = kept_and_gradients(10), kept_and_gradients(100)
+    assert little < much / 3
+    assert torch.equal(recomputed, usual)
+
+
 def test_gradients_accumulate_and_a_forward_pass_adds_none(llama):
     data = random_batch(0)
     whole, parts = Learner(random_adapter(llama), {}), Learner(random_adapter(llama), {})

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 _ATTENTION = re.compile(r"att(n|ention)|mixer")
@@ -22,6 +23,33 @@ class Factors:
     scale: float
 
 
+class _AdaptedLinear(torch.autograd.Function):
+    """Adds the low-rank terms in place. Autograd would allocate, fill and sum a full-width tensor for each."""
+
+    @staticmethod
+    def forward(
+        context: Any, states: Tensor, a: Tensor, b: Tensor, scale: float, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        flat = states.reshape(-1, states.shape[-1])
+        low_rank = linear(flat, a).mul_(scale)
+        context.save_for_backward(flat, low_rank, a, b, weight)
+        context.scale = scale
+        output = linear(states, weight, bias).contiguous()
+        output.view(-1, len(weight)).addmm_(low_rank, b.T)
+        return output
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        flat, low_rank, a, b, weight = context.saved_tensors
+        (whole,) = gradients
+        gradient = whole.reshape(-1, len(weight))
+        low_rank_gradient = (gradient @ b).mul_(context.scale)
+        states_gradient = None
+        if context.needs_input_grad[0]:
+            states_gradient = (gradient @ weight).addmm_(low_rank_gradient, a).view(*whole.shape[:-1], -1)
+        return states_gradient, low_rank_gradient.T @ flat, gradient.T @ low_rank, None, None, None
+
+
 class LoraLayer:
     """Takes over a module's `forward`. The module stays in place, since models also read its attributes."""
 
@@ -29,24 +57,23 @@ class LoraLayer:
         self.group = group
         self.factors: Factors | None = None
         self.transposed = isinstance(module, Conv1D)
-        self.outputs, self.inputs = (module.weight.T if self.transposed else module.weight).shape
-        self._frozen = module.forward
+        self._weight, self._bias = module.weight.T if self.transposed else module.weight, module.bias
+        self.outputs, self.inputs = self._weight.shape
         module.forward = self.forward  # type: ignore[method-assign]
 
     def forward(self, states: Tensor) -> Tensor:
-        output: Tensor = self._frozen(states)
-        if self.factors is None:
-            return output
-        low_rank = states.reshape(-1, self.inputs) @ self.factors.a.T
-        flat = torch.addmm(output.reshape(-1, self.outputs), low_rank, self.factors.b.T, alpha=self.factors.scale)
-        return flat.view(output.shape)
+        if (factors := self.factors) is None:
+            return linear(states, self._weight, self._bias)
+        output: Tensor = _AdaptedLinear.apply(states, factors.a, factors.b, factors.scale, self._weight, self._bias)
+        return output
 
 
 def attach_lora(network: Any) -> dict[str, LoraLayer]:
     """The layers that can be adapted, by module path, each in the group `attn`, `mlp` or `unembed`."""
     layers = {}
     for path, module in network.named_modules():
-        if not isinstance(module, nn.Linear | Conv1D):
+        # Other subclasses of Linear compute something else, which taking over `forward` would lose.
+        if type(module).__name__ not in ("Linear", "Conv1D", "FalconLinear"):
             continue
         if module is network.get_output_embeddings():
             layers[path] = LoraLayer(module, "unembed")

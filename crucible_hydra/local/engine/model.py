@@ -1,16 +1,18 @@
 """Loads a frozen base model, and finds out whether it can take the packed fast path."""
 
 import sys
-from collections.abc import Mapping
-from contextlib import redirect_stderr
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging as transformers_logging
 
 from crucible_hydra.local.engine.attention import PACKED_ATTENTION, Layout, PackLayout
@@ -80,6 +82,18 @@ class BaseModel:
     def activate(self, factors: Mapping[str, Factors]) -> None:
         for path, layer in self.layers.items():
             layer.factors = factors.get(path)
+
+    @contextmanager
+    def recomputing(self) -> Iterator[None]:
+        """Blocks that run within keep only their input, and run again in the backward pass."""
+        blocks = [module for module in self.network.modules() if isinstance(module, GradientCheckpointingLayer)]
+        for block in blocks:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        try:
+            yield
+        finally:
+            for block in blocks:
+                del block.forward
 
     def tensor(self, values: Any) -> Tensor:
         return torch.tensor(values, device=self.device)

@@ -1,12 +1,13 @@
 """Forward and backward passes over a batch, in micro-batches that bound the memory."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from crucible_hydra.local.engine.attention import PackLayout
 from crucible_hydra.local.engine.losses import Loss
@@ -15,7 +16,7 @@ from crucible_hydra.local.engine.packing import Indices, pack_sequences
 from crucible_hydra.tinker.values import Datum
 
 ACTIVATION_BYTES = 2**30
-LOGITS_BYTES = 2**25
+LOGITS_BYTES = 30 * 2**20
 _BYTES_PER_HIDDEN_UNIT = 80
 """What one layer keeps for the backward pass, per token."""
 
@@ -65,7 +66,9 @@ def _packed_states(
     for pack in pack_sequences(sequences, micro_batch_tokens(model)):
         members = [needed[member] for member in pack.members]
         wanted = np.concatenate([path[scored[index]] for index, path in zip(members, pack.paths, strict=True)])
-        yield members, model.hidden_states(pack.tokens, pack.positions, PackLayout(pack, model.device), wanted)
+        with _within_memory(model, len(pack.tokens)):
+            states = model.hidden_states(pack.tokens, pack.positions, PackLayout(pack, model.device), wanted)
+        yield members, states
 
 
 def _plain_logits(
@@ -74,7 +77,16 @@ def _plain_logits(
     """One sequence at a time needs neither padding nor a mask, so it is right for every architecture."""
     for index, positions in enumerate(scored):
         if len(positions):
-            yield [index], model.plain_logits(data[index].tokens).index_select(0, model.tensor(positions))
+            with _within_memory(model, len(data[index].tokens)):
+                logits = model.plain_logits(data[index].tokens).index_select(0, model.tensor(positions))
+            yield [index], logits
+
+
+def _within_memory(model: BaseModel, tokens: int) -> AbstractContextManager[None]:
+    """A sequence cannot be cut, so one far over the budget pays for its memory with a second forward pass."""
+    return (
+        model.recomputing() if torch.is_grad_enabled() and tokens > 1.5 * micro_batch_tokens(model) else nullcontext()
+    )
 
 
 def _score(
@@ -87,7 +99,7 @@ def _score(
     for number, chunk in enumerate(chunks):
         own = {name: tensor[number * rows : (number + 1) * rows] for name, tensor in inputs.items()}
         logits = model.logits(chunk) if model.packs else chunk
-        logprobs = -cross_entropy(logits, own["target_tokens"].long(), reduction="none")
+        logprobs = _TargetLogprobs.apply(logits, own["target_tokens"].long()[:, None])
         values.append(logprobs.detach().cpu())
         if loss is not None:
             terms = loss(logprobs, own)
@@ -97,3 +109,19 @@ def _score(
     if states.requires_grad:
         states.backward(torch.cat([chunk.grad for chunk in chunks if chunk.grad is not None]))
     return torch.cat(values).numpy(), total
+
+
+class _TargetLogprobs(torch.autograd.Function):
+    """Turns the saved log-probabilities into the gradient in place, which spares two vocabulary-wide tensors."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        logprobs = logits.log_softmax(-1)
+        context.save_for_backward(logprobs, targets)
+        return logprobs.gather(1, targets).squeeze(1)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        logprobs, targets = context.saved_tensors
+        gradient = gradients[0][:, None]
+        return logprobs.exp_().mul_(-gradient).scatter_add_(1, targets, gradient), None

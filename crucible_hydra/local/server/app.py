@@ -1,6 +1,7 @@
 """Puts the routes together behind the key check, and runs them."""
 
 import asyncio
+import gc
 import hmac
 import ipaddress
 import logging
@@ -96,6 +97,7 @@ def run_server(listener: socket.socket, models: Sequence[str], store: WeightStor
     """Serves until a signal handler of the calling thread raises."""
     # Connections inherit this. Without it, each reply's body waits 40 ms for the acknowledgement of its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    gc.set_threshold(100_000)  # At the default, collections take a sixth of the time to import transformers.
     worker = Worker(models)
     app = create_app(Sessions(worker), worker, store, api_key)
     # Clients must be the ones to close idle connections, or a request can race with the closing.
