@@ -58,15 +58,8 @@ def encode_loss_request(request: LossRequest) -> bytes:
             message.loss_fn_config_v2[name].text = value
         else:  # Older servers read only the first map.
             message.loss_fn_config[name] = message.loss_fn_config_v2[name].number = float(value)
-    for datum in request.data:
-        encoded = message.data.add()
-        encoded.model_input.add().encoded_text.tokens = _to_bytes(datum.tokens, _INT32)
-        for name, array in datum.loss_inputs.items():
-            tensor = encoded.loss_fn_inputs[name]
-            tensor.dtype = _wire_type(array)
-            tensor.dense = _to_bytes(array, tensor.dtype)
-            tensor.shape.extend(array.shape)
-    return bytes(message.SerializeToString(deterministic=True))
+    # Protobuf reads joined messages as one. Many small ones stay in the cache, and cost a fraction of one large one.
+    return b"".join([message.SerializeToString(deterministic=True), *map(_encode_datum, request.data)])
 
 
 def decode_loss_request(content: bytes) -> LossRequest:
@@ -173,6 +166,18 @@ def _reshape(array: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
     except ValueError:
         pass
     raise CodecError(f"{array.size} values do not have the shape {list(shape)[:8]}")
+
+
+def _encode_datum(datum: Datum) -> bytes:
+    message = messages.ForwardBackwardRequest()
+    encoded = message.data.add()
+    encoded.model_input.add().encoded_text.tokens = _to_bytes(datum.tokens, _INT32)
+    for name, array in datum.loss_inputs.items():
+        tensor = encoded.loss_fn_inputs[name]
+        tensor.dtype = dtype = _wire_type(array)
+        tensor.dense = _to_bytes(array, dtype)
+        tensor.shape.extend(array.shape)
+    return bytes(message.SerializeToString(deterministic=True))
 
 
 def _decode_datum(datum: Any) -> Datum:

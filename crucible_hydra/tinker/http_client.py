@@ -28,10 +28,8 @@ class HttpClient(Client):
         with self._lock:
             if self._greeted is None:
                 self._transport.greet(self._pool)
-                rest = Rest(self._transport, self._pool)
-                if self.base_url != HOSTED_URL and is_skyrl(rest):
-                    rest = SkyRLRest(self._transport, self._pool)
-                self._greeted = rest
+                skyrl = self.base_url != HOSTED_URL and is_skyrl(self._transport, self._pool)
+                self._greeted = (SkyRLRest if skyrl else Rest)(self._transport, self._pool)
             return self._greeted
 
     def served_models(self) -> list[str]:

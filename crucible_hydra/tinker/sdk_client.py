@@ -17,6 +17,7 @@ from crucible_hydra.schema import LoraConfig
 from crucible_hydra.tinker.failures import (
     RequestFailedError,
     ResultLostError,
+    StatusError,
     ignoring,
     looking_for,
     quote,
@@ -37,7 +38,7 @@ from crucible_hydra.tinker.interface import (
 )
 from crucible_hydra.tinker.paths import TinkerPath, parse_path
 from crucible_hydra.tinker.retries import Waits
-from crucible_hydra.tinker.threads import Workers, transform, when_done
+from crucible_hydra.tinker.threads import Workers, flatten, transform, when_done
 from crucible_hydra.tinker.values import AdamParams, Datum, LossOutput, OptimOutput, SampledSequence, SamplingParams
 
 FAREWELL_S = 3.0
@@ -129,7 +130,7 @@ class SdkClient(Client):
 
 class _SdkSession(RemoteSession):
     def __init__(self, client: SdkClient, service: Any) -> None:
-        self._client = client
+        self.client = client
         self._service = service
         self._open: set[Future[Any]] = set()
 
@@ -138,10 +139,10 @@ class _SdkSession(RemoteSession):
 
         def read(done: Future[Any]) -> Any:
             self._open.discard(done)
-            with self._client.translating():
+            with self.client.translating():
                 return done.result()
 
-        with self._client.translating():
+        with self.client.translating():
             future = start().future()
         self._open.add(future)
         return when_done(future, read)
@@ -195,6 +196,7 @@ class _SdkModel(RemoteModel):
         self._session = session
         self._trainer = trainer
         self._base_model = base_model
+        self._confirmers = Workers("tinker-sdk-save", 1)
 
     def compute_loss(
         self, data: Sequence[Datum], loss_fn: str, config: LossConfig, forward_only: bool
@@ -213,11 +215,21 @@ class _SdkModel(RemoteModel):
             "sampler_weights": self._trainer.save_weights_for_sampler,
             "external_weights": self._trainer.save_weights_external,
         }[path.kind]
-        return transform(self._session.follow(lambda: save(path.name, ttl_seconds=ttl_seconds)), lambda _: None)
+        saved = self._session.follow(lambda: save(path.name, ttl_seconds=ttl_seconds))
+        return flatten(when_done(saved, lambda done: self._confirmers.submit(partial(self._confirm, path, done))))
 
     def snapshot_sampler(self) -> Future[Sampler]:
         sampling = self._session.follow(self._trainer.save_weights_and_get_sampling_client)
         return transform(sampling, partial(self._session.sampler, self._base_model))
+
+    def _confirm(self, path: TinkerPath, saved: Future[Any]) -> None:
+        """The SDK repeats a save whose reply was lost, and gives up if that conflicts with its own first try."""
+        try:
+            saved.result()
+        except StatusError as error:
+            listed = self._session.client.list_checkpoints(self.model_id) if error.status == 409 else []
+            if str(path) not in [checkpoint.path for checkpoint in listed]:
+                raise
 
 
 def _escaped(path: str) -> str:

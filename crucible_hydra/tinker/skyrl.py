@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 
 import httpx
 
-from crucible_hydra.errors import CheckpointError, ServiceError
+from crucible_hydra.errors import CheckpointError, ConfigError, ServiceError
 from crucible_hydra.schema import LoraConfig
 from crucible_hydra.tinker import replies
 from crucible_hydra.tinker.failures import ignoring, looking_for, not_found
@@ -24,9 +24,11 @@ from crucible_hydra.tinker.interface import RemoteCheckpoint, RemoteModel, Sampl
 from crucible_hydra.tinker.paths import TinkerPath, check_file_name, parse_path
 from crucible_hydra.tinker.polling import Job
 from crucible_hydra.tinker.threads import Workers, then
-from crucible_hydra.tinker.transport import Request
+from crucible_hydra.tinker.transport import FIRST_CONTACT_PATIENCE_S, Pool, Request, Transport
+from crucible_hydra.tinker.values import AdamParams, OptimOutput
 
 ARCHIVE = "checkpoint.tar.gz"
+_FRONT_PAGE_NAME = b'"Tinker API Mock"'
 
 
 class _Run(replies.Reply):
@@ -38,10 +40,13 @@ class _RunPage(replies.Reply):
     cursor: replies.Cursor
 
 
-def is_skyrl(rest: Rest) -> bool:
+def is_skyrl(transport: Transport, pool: Pool) -> bool:
     """Its front page is the one place where it differs before anything has been created."""
-    front_page = Request("GET", "/", answers=(*range(200, 408), 501))
-    return rest.call(front_page, lambda response: b'"Tinker API Mock"' in response.content)
+    front_page = Request("GET", "/", answers=(200,))
+    try:
+        return transport.call(pool, front_page, lambda page: _FRONT_PAGE_NAME in page.content, FIRST_CONTACT_PATIENCE_S)
+    except ServiceError:  # Other servers need not have one.
+        return False
 
 
 class SkyRLRest(Rest):
@@ -89,6 +94,16 @@ class SkyRLSession(HttpSession):
         self._copies: set[TinkerPath] = set()
         self._unused: queue.SimpleQueue[TinkerPath] = queue.SimpleQueue()  # Safe to fill during garbage collection.
         self._copier = Workers("tinker-skyrl", 1)
+
+    def create_model(
+        self, base_model: str, lora: LoraConfig, seed: int | None, metadata: dict[str, str] | None
+    ) -> RemoteModel:
+        if (lora.train_attn, lora.train_mlp, lora.train_unembed) != (True, True, False):
+            raise ConfigError(
+                "SkyRL ignores the choice of layers. Set lora.train_attn=true lora.train_mlp=true "
+                "lora.train_unembed=false, which is what it trains."
+            )
+        return super().create_model(base_model, lora, seed, metadata)
 
     def attach(self, model_id: str, base_model: str) -> RemoteModel:
         self._loaded.add(model_id)
@@ -154,6 +169,11 @@ class _SkyRLModel(HttpModel):
     def __init__(self, session: SkyRLSession, model_id: str, base_model: str) -> None:
         super().__init__(model_id, base_model, session.channel, session.rest, session.sampling)
         self._session = session
+
+    def optim_step(self, params: AdamParams) -> Future[OptimOutput]:
+        if params.grad_clip_norm:
+            raise ConfigError("SkyRL ignores gradient clipping. Set optimizer.grad_clip_norm=0.")
+        return super().optim_step(params)
 
     def snapshot_sampler(self) -> Future[Sampler]:
         return self._session.snapshot_sampler(self)

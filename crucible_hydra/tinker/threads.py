@@ -10,33 +10,44 @@ from typing import TypeVar
 T = TypeVar("T")
 U = TypeVar("U")
 
+_IDLE_S = 5.0
+
 
 class Workers:
     """Runs tasks in order on up to `limit` threads. Unlike a ThreadPoolExecutor's, they are not joined at exit."""
 
     def __init__(self, name: str, limit: int) -> None:
         self._name = name
-        self._free = limit
+        self._unstarted = limit
+        self._idle = 0
         self._tasks: deque[Callable[[], None]] = deque()
-        self._lock = threading.Lock()
+        self._changed = threading.Condition()
 
     def submit(self, task: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
-        with self._lock:
+        with self._changed:
             self._tasks.append(partial(_settle, future, task))
-            if self._free:
-                threading.Thread(target=self._work, name=self._name, daemon=True).start()
-                self._free -= 1
+            self._changed.notify()
+            short_handed = len(self._tasks) > self._idle and self._unstarted > 0
+            self._unstarted -= short_handed
+        if short_handed:
+            threading.Thread(target=self._work, name=self._name, daemon=True).start()
         return future
 
     def _work(self) -> None:
-        while True:
-            with self._lock:
-                if not self._tasks:
-                    self._free += 1
-                    return
-                task = self._tasks.popleft()
+        while task := self._next_task():
             task()
+            del task  # An idle thread must not keep a batch alive.
+
+    def _next_task(self) -> Callable[[], None] | None:
+        with self._changed:
+            self._idle += 1
+            self._changed.wait_for(lambda: self._tasks, _IDLE_S)
+            self._idle -= 1
+            if self._tasks:
+                return self._tasks.popleft()
+            self._unstarted += 1
+            return None
 
 
 def resolved(value: T) -> Future[T]:

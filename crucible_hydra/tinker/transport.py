@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from importlib.metadata import version
+from importlib.metadata import distributions
 from typing import Any, Self, TypeVar
 
 import httpx
@@ -24,10 +24,11 @@ T = TypeVar("T")
 
 PROTOCOL_VERSION = "0.43.0"
 """The release of the official SDK that the parity test passes on."""
-USER_AGENT = f"crucible-hydra/{version('crucible-hydra')}"
+USER_AGENT = "crucible-hydra/" + next((found.version for found in distributions(name="crucible-hydra")), "source")
 PROTOBUF = "application/x-protobuf"
 BILLING_DELAY_S = 5.0
 FIRST_CONTACT_PATIENCE_S = 8.0
+_BLOCK_BYTES = 256 * 1024
 
 log = logging.getLogger(__name__)
 
@@ -165,7 +166,7 @@ class Transport:
                 return client.request(
                     request.method,
                     url,
-                    content=None if request.content is None else _once(request.content),
+                    content=None if request.content is None else _blocks(request.content),
                     headers={**headers, "X-API-Key": credential},
                     timeout=httpx.Timeout(timeout_s, connect=min(timeout_s, 5)),
                 )
@@ -214,6 +215,7 @@ def _identify(request: Request) -> dict[str, str]:
     return headers
 
 
-def _once(content: bytes) -> Iterator[bytes]:
-    """httpx's responses sit in reference cycles. Sent as a stream, a large body is not kept alive by them."""
-    yield content
+def _blocks(content: bytes) -> Iterator[bytes]:
+    """Given a large body whole, httpx copies the rest after each partial write, and keeps it in a reference cycle."""
+    for start in range(0, len(content), _BLOCK_BYTES):
+        yield content[start : start + _BLOCK_BYTES]

@@ -3,12 +3,13 @@ import json
 import pytest
 from safetensors.numpy import load_file
 
-from crucible_hydra.errors import CheckpointNotFoundError, ServiceError
+from crucible_hydra.errors import CheckpointNotFoundError, ConfigError, ServiceError
 from crucible_hydra.schema import LoraConfig, ServiceConfig
 from crucible_hydra.tinker.client import open_client
 from crucible_hydra.tinker.download import fetch_adapter
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tinker.session import Session
+from crucible_hydra.tinker.values import AdamParams
 from tests.peers.skyrl import ADAPTER_SLOTS, skyrl  # noqa: F401
 from tests.tinker.fault_proxy import Proxy, drop_after_delivery
 from tests.tinker.helpers import GREEDY, LORA, PROMPT, batch, logprobs, queue_steps, train
@@ -103,6 +104,16 @@ def test_a_save_whose_reply_was_lost_is_found(server):
             paths = session.save_checkpoint("once").result()
         assert client.weights_info(paths.state_path).base_model == server.model
     assert proxy.seen("save_weights")[1].reply.status == 409
+
+
+def test_settings_that_it_would_ignore_are_refused(client, server):
+    with (
+        pytest.raises(ConfigError, match="choice of layers"),
+        Session(client, server.model, LoraConfig(train_mlp=False)),
+    ):
+        pass
+    with pytest.raises(ConfigError, match="grad_clip_norm=0"), Session(client, server.model, LORA) as session:
+        session.optim_step(AdamParams(grad_clip_norm=1.0))
 
 
 def test_its_refusals_name_the_cause(client, server):

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from crucible_hydra.errors import AuthenticationError, ServiceError, StalledError
-from crucible_hydra.tinker import http_model, retries, transport
+from crucible_hydra.tinker import http_model, retries, skyrl, transport
 from crucible_hydra.tinker.client import open_client
 from crucible_hydra.tinker.codec import decode_loss_request
 from crucible_hydra.tinker.download import fetch_adapter
@@ -222,6 +222,30 @@ def test_a_save_answered_with_409_is_looked_up_until_the_server_gets_to_it(clien
         queue_steps(session, 1)
         assert session.save_checkpoint("twice").result() == session.checkpoint_paths("twice")
     assert len(proxy.seen("/checkpoints")) >= 3
+
+
+def test_the_sdk_client_also_looks_up_a_409(connect, start, proxy, monkeypatch):
+    def conflict(call):
+        reply = call.deliver()
+        wait_until(lambda: client.list_checkpoints(call.json["model_id"]))
+        return answer({"detail": "name exists"}, 409) if "overwrite" in call.json else reply
+
+    # The SDK would repeat the save for five minutes first.
+    monkeypatch.setattr(
+        "tinker.lib.internal_client_holder.InternalClientHolder._is_retryable_status_code", lambda _: False
+    )
+    client = connect(client="sdk")
+    proxy.on("save_weights", conflict, times=2)
+    proxy.on("save_weights", answer({"detail": "name exists"}, 409))
+    with start(client) as session:
+        assert session.save_checkpoint("twice").exception() is None
+        assert "name exists" in str(session.save_checkpoint("ghost").exception())
+
+
+def test_a_server_needs_no_front_page(client, proxy, monkeypatch):
+    monkeypatch.setattr(skyrl, "FIRST_CONTACT_PATIENCE_S", 0.02)
+    proxy.on("/", lambda call: Reply(503, HTML) if call.path == "/" else call.deliver())
+    assert client.supports_ttl()
 
 
 def test_a_409_with_no_checkpoint_behind_it_fails(client, start, proxy, monkeypatch):

@@ -255,9 +255,11 @@ def test_any_loss_and_its_config_pass_through(either_client, start, proxy):
 def test_the_heartbeat_runs_while_the_session_is_open(client, start, proxy, monkeypatch):
     monkeypatch.setattr(http_session, "HEARTBEAT_S", 0.01)
     proxy.on("session_heartbeat", answer({}, 503), times=1)
+    earlier = set(threading.enumerate())
     with start(client):
+        [heart] = [thread for thread in set(threading.enumerate()) - earlier if thread.name == "tinker-heartbeat"]
         wait_until(lambda: any(call.reply and call.reply.status == 200 for call in proxy.seen("session_heartbeat")))
-    wait_until(lambda: not [thread for thread in threading.enumerate() if thread.name == "tinker-heartbeat"])
+    wait_until(lambda: not heart.is_alive())
 
 
 def test_finished_steps_are_freed_without_the_garbage_collector(client, start):

@@ -1,0 +1,140 @@
+"""The client's CPU time per step of 128 x 2,048 tokens, against the official SDK with tinker-cookbook's loop.
+
+python -m benchmarks.client_cpu
+
+Each side starts from tokenized examples, builds its datums, sends the step, decodes the result and computes the mean
+loss. The server is another process that gives canned results. The peer is spared the cookbook's rendering, its
+bits-per-byte metric and its logging.
+"""
+
+import json
+import multiprocessing
+import os
+import statistics
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+
+from crucible_hydra.data.split import Example
+from crucible_hydra.evaluation.loss import to_datum, weighted_losses
+from crucible_hydra.tinker.client import open_client
+from crucible_hydra.tinker.codec import decode_loss_request, encode_loss_output
+from crucible_hydra.tinker.session import Session
+from crucible_hydra.tinker.values import AdamParams, LossOutput
+
+ROWS, LENGTH = 128, 2048
+ROUNDS, STEPS_PER_ROUND = 5, 10
+MODEL, KEY = "canned", "tml-canned"
+CANNED = {
+    "get_server_capabilities": {"supported_models": [{"model_name": MODEL}]},
+    "create_session": {"type": "create_session", "session_id": "session"},
+    "get_info": {"model_id": "model", "model_data": {"model_name": MODEL}},
+    "create_model": {"request_id": "create_model"},
+    "optim_step": {"request_id": "optim_step"},
+}
+RESULTS = {"create_model": {"model_id": "model"}, "optim_step": {"metrics": {}}}
+
+
+class CannedService(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_POST(self):
+        route = self.path.removeprefix("/api/v1/")
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if route == "forward_backward":
+            request = decode_loss_request(body)
+            # Made from the request, so that equal losses show that both sides sent the same tokens.
+            outputs = [{"logprobs": -(datum.loss_inputs["target_tokens"] % 97) / 10} for datum in request.data]
+            self.server.losses[str(request.seq_id)] = encode_loss_output(LossOutput(outputs, {"loss:sum": 1.0}))
+            self.reply({"request_id": str(request.seq_id)})
+        elif route == "retrieve_future":
+            request_id = json.loads(body)["request_id"]
+            self.reply(RESULTS.get(request_id) or self.server.losses.pop(request_id))
+        else:
+            self.reply(CANNED.get(route, {}))
+
+    do_GET = do_POST
+
+    def reply(self, result):
+        protobuf = isinstance(result, bytes)
+        content = result if protobuf else json.dumps(result).encode()
+        self.send_response_only(200)
+        self.send_header("Content-Type", "application/x-protobuf" if protobuf else "application/json")
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
+
+
+@contextmanager
+def canned_service():
+    with ThreadingHTTPServer(("127.0.0.1", 0), CannedService) as server:
+        server.losses = {}
+        process = multiprocessing.get_context("fork").Process(target=server.serve_forever, daemon=True)
+        process.start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            process.kill()
+
+
+@contextmanager
+def our_step(base_url, examples):
+    with open_client(base_url, KEY) as client, Session(client, MODEL) as session:
+
+        def step():
+            trained_tokens = sum(float(example.weights.sum()) for example in examples)
+            data = [to_datum(example, trained_tokens) for example in examples]
+            output, optimized = session.forward_backward(data), session.optim_step(AdamParams())
+            optimized.result()
+            return sum(weighted_losses(data, output.result()))
+
+        yield step
+
+
+@contextmanager
+def peer_step(base_url, examples):
+    import tinker
+    import torch
+    from tinker_cookbook.supervised.common import compute_mean_nll, datum_from_model_input_weights
+
+    torch.set_num_threads(1)  # Idle threads would spin, and count against the peer.
+    rendered = [(tinker.ModelInput.from_ints(each.tokens.tolist()), torch.tensor(each.weights)) for each in examples]
+    with tinker.ServiceClient(base_url=base_url, api_key=KEY) as service:
+        trainer = service.create_lora_training_client(MODEL).result()
+
+        def step():
+            data = [datum_from_model_input_weights(tokens, weights, LENGTH) for tokens, weights in rendered]
+            output, optimized = trainer.forward_backward(data, "cross_entropy"), trainer.optim_step(tinker.AdamParams())
+            optimized.result()
+            logprobs = [each["logprobs"] for each in output.result().loss_fn_outputs]
+            return compute_mean_nll(logprobs, [datum.loss_fn_inputs["weights"] for datum in data])
+
+        yield step
+
+
+def cpu_ms_per_step(step):
+    began = time.process_time()  # Counts every thread.
+    for _ in range(STEPS_PER_ROUND):
+        step()
+    return 1000 * (time.process_time() - began) / STEPS_PER_ROUND
+
+
+def main():
+    os.environ["TINKER_TELEMETRY"] = "0"
+    tokens = np.random.default_rng(0).integers(0, 150_000, (ROWS, LENGTH), dtype=np.int32)
+    weights = (np.arange(LENGTH) >= LENGTH // 2).astype(np.float32)
+    examples = [Example(row, weights) for row in tokens]
+    with canned_service() as url, peer_step(url, examples) as peer, our_step(url, examples) as ours:
+        np.testing.assert_allclose(ours(), peer(), rtol=1e-5)
+        rounds = [(cpu_ms_per_step(peer), cpu_ms_per_step(ours)) for _ in range(ROUNDS)]
+    peer_ms, our_ms = map(statistics.median, zip(*rounds, strict=True))
+    print(f"CPU per step at {ROWS} x {LENGTH:,} tokens, median of {ROUNDS} rounds")
+    print(f"{'official SDK + cookbook':<26}{peer_ms:7.1f} ms")
+    print(f"{'crucible_hydra':<26}{our_ms:7.1f} ms   {our_ms / peer_ms:.2f} of the peer's")
+
+
+if __name__ == "__main__":
+    main()
