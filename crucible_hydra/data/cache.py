@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -34,6 +34,15 @@ _INDEX = np.dtype(
 )
 
 
+class StoredRow(NamedTuple):
+    layout: bytes
+    tokens: bytes
+    sent: int
+    trained: int
+    prompt_hash: int
+    digest: bytes
+
+
 class EntryWriter:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -41,10 +50,11 @@ class EntryWriter:
         self._checksum = 0
         self._index = bytearray()
 
-    def add(self, layout: Any, tokens: bytes, sent: int, trained: int, prompt_hash: int, digest: bytes) -> None:
-        encoded = json.dumps(layout).encode()
-        self._index += _INDEX_ROW.pack(self._offset, len(encoded), sent, trained, prompt_hash, digest)
-        self._write(encoded + tokens)
+    def add(self, row: StoredRow) -> None:
+        self._index += _INDEX_ROW.pack(
+            self._offset, len(row.layout), row.sent, row.trained, row.prompt_hash, row.digest
+        )
+        self._write(row.layout + row.tokens)
 
     def finish(self, summary: Any) -> None:
         encoded = json.dumps(summary).encode()

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -47,6 +46,7 @@ class ChatFormat:
     """Safe to share between threads."""
 
     def __init__(self, files: ModelFiles, template: str | None, arguments: dict[str, Any], today: date) -> None:
+        self._recipe = (files, template, arguments, today)
         self.encoder = Encoder(files.tokenizer, files.special_tokens.values())
         self.is_plain = template is None
         self.end_of_text = files.special_tokens.get("eos_token", "")
@@ -64,6 +64,9 @@ class ChatFormat:
         pinned_date = today if "strftime_now" in self._template.names else None
         identity = [files.fingerprint, self.template, arguments, pinned_date, self.stop_tokens]
         self.fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChatFormat, self._recipe
 
     def prompt_tokens(self, messages: Sequence[Message], tools: Sequence[Any] | None = None) -> list[int]:
         try:
@@ -88,19 +91,21 @@ class ChatFormat:
 
     def prepare(self, messages: list[Message], tools: list[Any] | None) -> Chat:
         found: list[str] = []
-        messages, tools = self.encoder.escape(messages, found), self.encoder.escape(tools, found)
+        escape, needs_escape = self.encoder.escape, self.encoder.needs_escape
+        # Most messages are only a role and harmless text.
+        messages = [escape(m, found) if len(m) > 2 or needs_escape(m["content"]) else m for m in messages]
+        tools = escape(tools, found)
         return Chat(messages, [self._dialect.adapt(message) for message in messages], tools, found)
 
     def turn(self, chat: Chat, index: int) -> tuple[str, str]:
         """The prompt that sampling would use before an assistant message, and what the model should write then."""
         prompt, answer = self._open_turn(chat, index)
-        calls = chat.messages[index].get("tool_calls", ())
-        for name, count in Counter(call["function"]["name"] for call in calls).items():
-            if answer.count(name) < count:
-                raise BrokenRowError(
-                    f"the chat template drops a call to {name}; put each call in a message of its own with no text, "
-                    f"{USE_ANOTHER_TEMPLATE}"
-                )
+        calls = [call["function"]["name"] for call in chat.messages[index].get("tool_calls", ())]
+        if dropped := [name for name in calls if answer.count(name) < calls.count(name)]:
+            raise BrokenRowError(
+                f"the chat template drops a call to {dropped[0]}; put each call in a message of its own with no "
+                f"text, {USE_ANOTHER_TEMPLATE}"
+            )
         ends = [at + len(stop) for stop in self._stop_texts if (at := answer.find(stop)) >= 0]
         if ends:
             return prompt, answer[: min(ends)]

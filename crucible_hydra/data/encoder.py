@@ -16,8 +16,8 @@ _ESCAPE = "\ufdd0"  # A noncharacter: Unicode reserves these for a program's own
 _ESCAPED = re.compile(f"{_ESCAPE}(.)", re.DOTALL)
 # DeepSeek does not flag its role markers as special, so they are recognised by their bars.
 _MARKER = re.compile("<[|\uff5c].*[|\uff5c]>")
-# Cuts only between a visible character and a space.
-_WORDS = re.compile(r"\s*+\S++(?:[^\S ]\s*+\S*+)*+|\s+")
+# A space after a visible character: no byte-level tokenizer lets a token span one.
+_WORD_BREAK = re.compile(r" (?<=\S )")
 _WORD_PROBE = "It's  a test: 12345 678, of the (x) 'y' ...\n\n  z\t w \n\u00e9t\u00e9 \u4f60\u597d \u3002 -1 !? A B  "
 
 
@@ -59,13 +59,13 @@ class Encoder:
         }
         self.control_pattern = _any_of(self.control_ids)
         self._added_pattern = _any_of(self._added)
-        self._needs_escape = _any_of([*self.control_ids, _ESCAPE])
         # The same vocabulary without its added tokens reads everything as ordinary text.
         self._plain = Tokenizer(tokenizer.model)
         self._plain.normalizer = tokenizer.normalizer
         self._plain.pre_tokenizer = tokenizer.pre_tokenizer
-        self._words = _Memo(self._encode_plain, capacity=4_000_000)
-        self._passages = _Memo(self._encode_passage, capacity=1_000_000)
+        self._words = _Memo(lambda word: self._encode_plain(" " + word), capacity=8_000_000)
+        self._first_words = _Memo(self._encode_plain, capacity=1_500_000)
+        self._passages = _Memo(self._encode_passage, capacity=200_000)
         self.by_word = self._words_are_independent()
 
     def encode(self, text: str) -> bytes:
@@ -90,10 +90,13 @@ class Encoder:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode([int(token) for token in tokens], skip_special_tokens=False))
 
+    def needs_escape(self, text: str) -> bool:
+        return _ESCAPE in text or bool(self.control_pattern.search(text))
+
     def escape(self, value: Any, found: list[str]) -> Any:
         """A copy of a JSON value in which no control token is spelt any more. `encode` restores the text."""
         if isinstance(value, str):
-            if not self._needs_escape.search(value):
+            if not self.needs_escape(value):
                 return value
             found += self.control_pattern.findall(value)[:1]
             value = value.replace(_ESCAPE, _ESCAPE * 2)
@@ -105,12 +108,15 @@ class Encoder:
         return [self.escape(item, found) for item in value] if isinstance(value, list | tuple) else value
 
     def _encode_passage(self, passage: str) -> bytes:
-        return self._added.get(passage) or b"".join(map(self._words.__getitem__, _WORDS.findall(unescape(passage))))
+        if added := self._added.get(passage):
+            return added
+        first, *others = _WORD_BREAK.split(unescape(passage))
+        return self._first_words[first] + b"".join(map(self._words.__getitem__, others))
 
     def _encode_plain(self, text: str) -> bytes:
         tokens = self._plain.encode(text, add_special_tokens=False).ids
-        spelt = {self.control_ids[token] for token in self.control_pattern.findall(text)}
-        if spelt.intersection(tokens):  # Some vocabularies hold their control tokens as pieces.
+        # Some vocabularies hold their control tokens as ordinary pieces too.
+        if any(self.control_ids[token] in tokens for token in self.control_pattern.findall(text)):
             return b"".join(map(self._encode_plain, text))
         return pack(tokens)
 
@@ -129,7 +135,8 @@ class Encoder:
         def pieces(text: str) -> list[str]:
             return [piece for piece, _ in splitter.pre_tokenize_str(text)]
 
-        return pieces(_WORD_PROBE) == [piece for word in _WORDS.findall(_WORD_PROBE) for piece in pieces(word)]
+        first, *others = _WORD_BREAK.split(_WORD_PROBE)
+        return pieces(_WORD_PROBE) == pieces(first) + [piece for word in others for piece in pieces(" " + word)]
 
 
 def unescape(text: str) -> str:

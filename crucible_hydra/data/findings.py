@@ -21,6 +21,9 @@ class Findings:
     places: dict[str, list[Place]] = field(default_factory=dict)
     about_sources: list[tuple[int, str]] = field(default_factory=list)
 
+    def warn(self, source: int, remark: str) -> None:
+        self.about_sources.append((source, remark))
+
     def drop(self, reason: str, place: Place) -> None:
         self._count(self.drops, reason, place)
 

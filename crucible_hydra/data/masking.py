@@ -1,7 +1,6 @@
 """Turns a conversation into token sequences, and marks the tokens that carry loss."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from crucible_hydra.data.chat_format import Chat, ChatFormat
 from crucible_hydra.data.encoder import TOKEN_BYTES
@@ -21,6 +20,9 @@ class TokenSequence:
     tokens: bytes = b""
     spans: list[tuple[int, int]] = field(default_factory=list)
     """Start and end of each run of trained tokens."""
+
+    def __len__(self) -> int:
+        return len(self.tokens) // TOKEN_BYTES
 
 
 @dataclass
@@ -115,13 +117,3 @@ def _shows(prompt: str, message: Message) -> bool:
     text = message["content"].strip()
     # Some templates write a tool's result as a JSON string.
     return text in prompt or (message["role"] == "tool" and to_json(text)[1:-1] in prompt)
-
-
-def case_fields(messages: list[Message], index: int) -> dict[str, Any]:
-    """What scoring needs to know about an assistant turn."""
-    questions = [message["content"] for message in messages[:index] if message["role"] == "user"]
-    return {
-        "prompt": questions[-1] if questions else "",
-        "reference": split_reasoning(messages[index])[1],
-        "tool_calls": [call["function"] for call in messages[index].get("tool_calls", ())],
-    }

@@ -27,6 +27,7 @@ _KEY_ALIASES = {
     **dict.fromkeys(("train", "training", "trainable"), "weight"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
 _cached_plain_name = lru_cache(maxsize=1024)(plain_name)
 
 
@@ -47,14 +48,14 @@ def as_text(value: Any, what: str) -> str:
 
 def to_json(value: Any) -> str:
     try:
-        return json.dumps(value, ensure_ascii=False)
+        return _ENCODER.encode(value)
     except TypeError as error:
         raise BrokenRowError(f"the row holds a value that is not JSON: {error}") from None
 
 
 def plain_keys(value: Any, what: str, aliases: Mapping[str, str] | None = None) -> dict[str, Any]:
     """An object with plain key names, and without nulls, which mean the same as absent fields."""
-    if not isinstance(value, dict | Mapping):
+    if not isinstance(value, (dict, Mapping)):
         raise BrokenRowError(f"{what} must be an object with named fields, but is {repr(value)[:40]}")
     check_unique_keys(value)
     result: dict[str, Any] = {}

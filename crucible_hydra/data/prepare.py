@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,11 @@ from crucible_hydra.data.cache import Entry, EntryWriter, cached_entry
 from crucible_hydra.data.chat_format import ChatFormat
 from crucible_hydra.data.findings import Findings
 from crucible_hydra.data.findings import rows as count_rows
+from crucible_hydra.data.row_tokens import OVERLONG, RowTokenizer
 from crucible_hydra.data.shapes import UnknownShapeError, column_settings
 from crucible_hydra.data.sources import RowsSource, Source, open_sources, source_problems
 from crucible_hydra.data.split import Split
-from crucible_hydra.data.tokenizing import OVERLONG, Tokenizing
+from crucible_hydra.data.tokenizing import write_rows
 from crucible_hydra.errors import ConfigError, DataError
 from crucible_hydra.schema import DataConfig, Sources
 
@@ -81,6 +82,7 @@ def prepare_data(
     warnings = [line for part in parts.values() for line in part.warnings]
     if chat.is_plain:
         warnings.append("The model has no chat template, so chats are written as plain 'User:' and 'Assistant:' text.")
+    held_out: Split | None
     if "eval" in parts:
         train, held_out = parts["train"].whole(), parts["eval"].whole()
     else:
@@ -150,11 +152,11 @@ def _tokenize(
     digests = [source.digest() for source in sources]
 
     def build(writer: EntryWriter) -> dict[str, Any]:
-        summary = Tokenizing(data, chat, max_length, writer).run(sources)
+        findings = write_rows(sources, RowTokenizer(data, chat, max_length), writer)
         for source, digest in zip(sources, digests, strict=True):
             if source.digest() != digest:
                 raise DataError(f"{source.name} changed while it was being read. Run again once it is complete.")
-        return summary
+        return asdict(findings)
 
     settings = data.model_dump(exclude=_SETTINGS_THAT_LEAVE_TOKENS_ALONE)
     entry = cached_entry(cache_dir, [digests, settings, chat.fingerprint, max_length], build)

@@ -41,9 +41,9 @@ def check_limits(row: Any) -> None:
         for value in level:
             if isinstance(value, str):
                 size += len(value)
-            elif isinstance(value, list | tuple):
+            elif isinstance(value, (list, tuple)):
                 below += value
-            elif isinstance(value, Mapping):
+            elif isinstance(value, (dict, Mapping)):
                 below += value.values()
             if size + len(below) > MAX_ROW_CHARS:
                 raise BrokenRowError(TOO_LARGE)

@@ -1,6 +1,7 @@
 """A set of tokenized rows, read from the cache as they are asked for."""
 
 import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 
 from crucible_hydra.data.cache import Entry
 from crucible_hydra.data.encoder import TOKEN_BYTES, unpack
+from crucible_hydra.data.masking import MaskedRow
+from crucible_hydra.data.messages import Message, split_reasoning
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +34,21 @@ class Case:
     reference: str
     """The answer's text, without reasoning."""
     tool_calls: Sequence[Mapping[str, Any]]
+
+
+def layout_of(row: MaskedRow, messages: list[Message]) -> bytes:
+    """What `Split` needs beside a row's tokens."""
+    case = None
+    if row.last_turn is not None:
+        questions = [message["content"] for message in messages[: row.last_turn] if message["role"] == "user"]
+        answer = messages[row.last_turn]
+        case = {
+            "prompt": questions[-1] if questions else "",
+            "reference": split_reasoning(answer)[1],
+            "tool_calls": [call["function"] for call in answer.get("tool_calls", ())],
+        }
+    sequences = [(len(sequence), sequence.spans) for sequence in row.sequences]
+    return json.dumps({"sequences": sequences, "case": case}).encode()
 
 
 class Split:

@@ -3,19 +3,26 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import date, datetime, time
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from crucible_hydra.data.messages import Message
 from crucible_hydra.data.rows import BrokenRowError
 from crucible_hydra.errors import ConfigError
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_VALUES = frozenset({"first", "last", "index", "index0"})
+_TEXT_METHODS = frozenset({"startswith", "endswith", "strip", "lstrip", "rstrip", "split"})
+_SCALARS = frozenset({str, int, bool})
+_JINJA_ARGUMENTS = ("_loop_vars", "_block_vars")
 
 
 class _GenerationTag(Extension):
@@ -29,11 +36,22 @@ class _GenerationTag(Extension):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """Answers the commonest accesses at once, as Jinja would after checks that take most of a template's time."""
+
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # `message.role` is most of a template's work, and Jinja reaches the key only by way of an exception.
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if (kind is LoopContext and attribute in _LOOP_VALUES) or (kind is str and attribute in _TEXT_METHODS):
+            return getattr(obj, attribute)
+        if kind is Namespace and attribute[0] != "_" and type(value := getattr(obj, attribute, None)) in _SCALARS:
+            return value
         return super().getattr(obj, attribute)
+
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(obj) is BuiltinMethodType and type(obj.__self__) is str and obj.__name__ in _TEXT_METHODS:
+            return obj(*args, **{name: value for name, value in kwargs.items() if name not in _JINJA_ARGUMENTS})
+        return super().call(context, obj, *args, **kwargs)
 
 
 def _tojson(
