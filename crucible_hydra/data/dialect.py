@@ -43,6 +43,7 @@ class Dialect:
     call_style: CallStyle | None
     """None if the template cannot write a tool call."""
     reasoning_key: str | None
+    keeps_inline_reasoning: bool
 
     @classmethod
     def of(cls, template: Template) -> Self:
@@ -51,15 +52,16 @@ class Dialect:
         return cls(
             next((style for style in styles if _writes_call(template, style)), None),
             next((key for key in keys if "probe thought" in _try(template, ANSWER | {key: "probe thought"})), None),
+            "probe thought" in _try(template, ANSWER | {"content": "<think>probe thought</think>probe answer"}),
         )
 
     def adapt(self, message: Message) -> Message:
         if message["role"] != "assistant":
             return message
         adapted: dict[str, Any] = {"role": "assistant", "content": message["content"]}
-        if self.reasoning_key:
+        if self.reasoning_key or not self.keeps_inline_reasoning:
             reasoning, adapted["content"] = split_reasoning(message)
-            if reasoning:
+            if reasoning and self.reasoning_key:
                 adapted[self.reasoning_key] = reasoning
         if "tool_calls" not in message:
             return adapted

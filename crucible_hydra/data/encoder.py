@@ -72,20 +72,14 @@ class Encoder:
         if self.by_word:
             # Words repeat, and so do the passages of a chat as it grows: looking them up is many times faster.
             return b"".join(map(self._passages.__getitem__, self._added_pattern.split(text)))
-        if _ESCAPE not in text:
-            return pack(self._tokenizer.encode(text, add_special_tokens=False).ids)
-        return b"".join(
-            self._added.get(passage) or self._encode_plain(unescape(passage))
-            for passage in self._added_pattern.split(text)
-        )
+        # Cutting inside each escaped token keeps it text even where the vocabulary has it as an ordinary piece.
+        first, *rest = _ESCAPED.split(text)
+        pieces = [escaped + following for escaped, following in zip(rest[::2], rest[1::2], strict=True)]
+        return self._encode_whole(first) + b"".join(_after_anchor(self._encode_whole, piece) for piece in pieces)
 
     def encode_continuation(self, text: str) -> bytes:
         """Text that follows other tokens, without the space that SentencePiece puts at the start of a text."""
-        if not self.by_word:
-            anchor, anchored = self.encode("0"), self.encode("0" + text)
-            if anchored.startswith(anchor):
-                return anchored[len(anchor) :]
-        return self.encode(text)
+        return _after_anchor(self.encode, text)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode([int(token) for token in tokens], skip_special_tokens=False))
@@ -110,15 +104,14 @@ class Encoder:
     def _encode_passage(self, passage: str) -> bytes:
         if added := self._added.get(passage):
             return added
-        first, *others = _WORD_BREAK.split(unescape(passage))
+        first, *others = _WORD_BREAK.split(_unescape(passage))
         return self._first_words[first] + b"".join(map(self._words.__getitem__, others))
 
+    def _encode_whole(self, text: str) -> bytes:
+        return pack(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
     def _encode_plain(self, text: str) -> bytes:
-        tokens = self._plain.encode(text, add_special_tokens=False).ids
-        # Some vocabularies hold their control tokens as ordinary pieces too.
-        if any(self.control_ids[token] in tokens for token in self.control_pattern.findall(text)):
-            return b"".join(map(self._encode_plain, text))
-        return pack(tokens)
+        return pack(self._plain.encode(text, add_special_tokens=False).ids)
 
     def _words_are_independent(self) -> bool:
         """Whether encoding word by word gives exactly the tokens of the whole text, as in byte-level BPE."""
@@ -139,7 +132,12 @@ class Encoder:
         return pieces(_WORD_PROBE) == pieces(first) + [piece for word in others for piece in pieces(" " + word)]
 
 
-def unescape(text: str) -> str:
+def _after_anchor(encode: Callable[[str], bytes], text: str) -> bytes:
+    anchor, anchored = encode("0"), encode("0" + text)
+    return anchored[len(anchor) :] if anchored.startswith(anchor) else encode(text)
+
+
+def _unescape(text: str) -> str:
     return _ESCAPED.sub(r"\1", text) if _ESCAPE in text else text
 
 

@@ -96,7 +96,7 @@ def _has_one_row_per_line(file: TextIO) -> bool:
             file.seek(0)
             return not file.read(100).lstrip(_PADDING).startswith("[")
         text = line.strip(_PADDING)
-        if index == 0 and (text.startswith("[") or text == "{"):
+        if index == 0 and (text.startswith("[") or text.endswith(("{", "["))):
             return False
         if line.lstrip("\ufeff").startswith("{") and text.rstrip(",").endswith("}"):
             return True

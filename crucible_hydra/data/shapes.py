@@ -27,7 +27,8 @@ _PAIRS = (
 _SYSTEM_COLUMNS = ("system", "system_prompt")
 _SHARED_COLUMNS = {*_SYSTEM_COLUMNS, "tools", "functions", "history"}
 _BOOKKEEPING = re.compile(r"(.*_)?(id|idx|index|uuid|url|source|meta|metadata|timestamp|date|split)|unnamed.*|")
-_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*|\d+)\}")
+_COLUMN = r"[^\W\d][\w .-]*|\d+"
+_PLACEHOLDER = re.compile(r"\{\{(?:" + _COLUMN + r")\}\}|\{(" + _COLUMN + r")\}")
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class UnknownShapeError(DataError):
 
 
 class PromptTemplate:
-    """`{column}` is replaced once, so braces in the data stay text. Other braces, as in JSON, need no escape."""
+    """`{column}` is replaced, once, and `{{word}}` gives `{word}`. Other braces, as in JSON, need no escape."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -68,7 +69,7 @@ class PromptTemplate:
             raise ConfigError("data.prompt_template names no column. Write one in braces, like 'Translate: {text}'.")
 
     def fill(self, values: Mapping[str, str]) -> str:
-        return _PLACEHOLDER.sub(lambda match: values[plain_name(match[1])] if match[1] else match[0][0], self._text)
+        return _PLACEHOLDER.sub(lambda match: values[plain_name(match[1])] if match[1] else match[0][1:-1], self._text)
 
 
 def column_settings(data: DataConfig) -> list[str]:

@@ -51,7 +51,7 @@ def parallel_map(function: Callable[[Item], Result], items: Iterable[Item]) -> G
 class _Worker:
     def __init__(self, stack: ExitStack) -> None:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
+            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
@@ -87,14 +87,10 @@ def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _serve() -> None:
+def serve() -> None:
     with suppress(EOFError, pickle.UnpicklingError, BrokenPipeError), os.fdopen(os.dup(1), "wb") as output:
         os.dup2(2, 1)  # A stray print must not mix with the results.
         function = pickle.load(sys.stdin.buffer)
         while True:
             output.write(pickle.dumps([function(item) for item in pickle.load(sys.stdin.buffer)]))
             output.flush()
-
-
-if __name__ == "__main__":
-    _serve()

@@ -1,0 +1,224 @@
+"""Files as people save them give the same rows as clean ones, or an error that names the line and the cause."""
+
+import csv
+import gzip
+import io
+import json
+import re
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from crucible_hydra.data import json_rows
+from crucible_hydra.data.prepare import missing_sources
+from crucible_hydra.data.rows import MAX_ROW_CHARS
+from crucible_hydra.data.table_rows import read_table
+from crucible_hydra.errors import ConfigError, DataError
+from crucible_hydra.schema import DataConfig
+from tests.data.chats import TOOLS, all_tokens, assistant, call, pair, pairs, user
+
+PAIRS = [("Café, s'il vous plaît?", "007"), ('Say "hi"\nfor €5', "NA"), ("${x} {x}; y", "1.10")]
+ROWS = [pair(*values) for values in PAIRS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+ARRAY = json.dumps(ROWS, indent=2, ensure_ascii=False)
+GOOD = json.dumps(pair("a")) + "\n"
+
+
+def table(delimiter=",", header=("prompt", "completion"), before=(), after=()):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(
+        [header, *([*before, *values, *after] for values in PAIRS)]
+    )
+    return text.getvalue()
+
+
+VARIANTS = {
+    "plain.csv": table(),
+    "semicolons.csv": table(";"),
+    "tabs.tsv": table("\t"),
+    "tabs.txt": table("\t").encode("utf-16"),
+    "hint.csv": "sep=|\n" + table("|"),
+    "crlf.csv": table().replace("\n", "\r\n"),
+    "cr.csv": table().replace("\n", "\r"),
+    "bom.csv": table().encode("utf-8-sig"),
+    "windows.csv": table().encode("cp1252"),
+    "blank.csv": "\n" + table().replace("007\n", "007\n\n,\n  \n"),
+    "title.csv": "Support questions, spring;\n;\n" + table(";"),
+    "header-case.csv": table(header=(" Prompt ", "COMPLETION")),
+    "index.csv": table(header=("", "prompt", "completion"), before=["0"]),
+    "closing-delimiter.csv": table(after=[""]),
+    "joined.csv": table().replace("007\n", "007\n\ufeffprompt,completion\n"),
+    "padded.csv": table().replace(",007", ", 007").replace(",NA", ', "NA"').replace(",comp", ", comp"),
+    "zipped.CSV.GZ": gzip.compress(table().encode()),
+    "array.json": ARRAY,
+    "one-line.json": json.dumps(ROWS),
+    "number.json": ARRAY.replace('"1.10"', "1.10"),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "lines.json": JSONL,
+    "utf16.json": ARRAY.encode("utf-16"),
+    "array.jsonl": ARRAY,
+    "pretty.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS),
+    "blank-crlf.jsonl": JSONL.replace("\n", "\r\n\r\n"),
+    "bom.jsonl": JSONL.encode("utf-8-sig"),
+    "utf16-no-bom.jsonl": JSONL.encode("utf-16-be"),
+    "utf32.jsonl": JSONL.encode("utf-32"),
+    "windows.jsonl": JSONL.encode("cp1252"),
+    "key-case.jsonl": JSONL.replace('"prompt"', '"Prompt "'),
+    "zipped.jsonl.gz": gzip.compress(JSONL.encode("utf-16")),
+    "no-suffix": JSONL,
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_saved_variant_reads_like_the_clean_file(prepare, write, name):
+    clean, variant = prepare(ROWS).train, prepare(write(VARIANTS[name], name))
+    assert pairs(variant.train) == PAIRS
+    assert all_tokens(variant.train) == all_tokens(clean)
+    assert variant.train.fingerprint == clean.fingerprint
+    assert bool(variant.report.warnings) == name.startswith(("windows", "title"))
+
+
+CELL = st.text(' ,;"\n\té0a', min_size=1, max_size=8).filter(str.strip)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(st.lists(st.tuples(CELL, CELL), min_size=1, max_size=5), st.sampled_from(",;\t"))
+def test_any_cells_survive_a_table(rows, delimiter):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([("q", "a"), *rows])
+    text.seek(0)
+    records = read_table(text, "file", ",", lambda names: list(names) == ["q", "a"], pytest.fail)
+    assert [(row["q"], row["a"]) for _, row in records] == rows
+
+
+def test_a_json_array_is_read_through_a_window_with_true_line_numbers(monkeypatch):
+    monkeypatch.setattr(json_rows, "MAX_ROW_CHARS", 60)
+    rows = [pair("x" * (number % 7)) for number in range(100)]
+    records = list(json_rows.read_json(io.StringIO(json.dumps(rows, indent=1)), "file"))
+    assert records == [(2 + 4 * number, row) for number, row in enumerate(rows)]
+
+
+LARGE, DEEP = "a" * (MAX_ROW_CHARS + 1), "[" * 100_000 + "]" * 100_000
+REFUSED = {
+    "cut.jsonl": (GOOD + '{"prompt": "a"', "line 2: the line is not valid JSON (it ends too early"),
+    "first.jsonl": ("{'prompt': 'a'}\n" + GOOD, "line 1: the line is not valid JSON (JSON needs straight double"),
+    "fence.jsonl": ("```json\n" + GOOD + "```\n", "line 1 (also 3): the line is not valid JSON (``` is a Markdown"),
+    "missing.jsonl": ('{"prompt": "a"}\n' + GOOD, "line 1: 'completion' is missing or null"),
+    "nan.jsonl": (GOOD + '{"prompt": "a", "completion": NaN}', "line 2: 'completion' is missing or null"),
+    "scalar.jsonl": (GOOD + "3\n", "line 2: the row must be an object"),
+    "twice.jsonl": ('{"prompt": "a", "prompt": "b", "completion": "c"}', "line 1: the key 'prompt' appears twice"),
+    "surrogate.jsonl": (GOOD + '{"prompt": "\\ud83d", "completion": "c"}', "line 2: the text holds invalid UTF-8"),
+    "bad-byte.jsonl": (JSONL.encode() + b'{"prompt": "\xe9", "completion": "c"}', "line 4: the text holds invalid"),
+    "other-shape.jsonl": (
+        '{"input": "a", "output": "b"}\n' * 30 + '{"instruction": "c", "input": "a", "output": "b"}',
+        "line 31: the row has instruction, input, output, but the first rows have input, output",
+    ),
+    "cyrillic.csv": ("prompt,completion\nжизнь,пыль\n".encode("cp1251"), "Save it as UTF-8"),
+    "comma.json": (
+        '[\n{"prompt": "a",\n"completion": "b",}\n]',
+        "line 3: this is not valid JSON (JSON allows no comma",
+    ),
+    "cut.json": (ARRAY[:-2], "line 13: this is not valid JSON (it ends too early"),
+    "long.csv": ('prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: the row has 3 cells but the header names 2"),
+    "shifted.csv": ("prompt,completion,id\na,b,1\nc,d,2\nHi, you,e,\n", "line 4: the row has 4 cells"),
+    "short.csv": ("prompt,completion\na,b\nc\n", "line 3: the row has 1 of the header's 2 cells"),
+    "quote.csv": ('prompt,completion\n"a,b\nc,d\n', "line 2: a quote is not closed"),
+    "columns.csv": ("prompt,Prompt,completion\na,b,c\n", "two columns are called 'prompt'"),
+    "headless.csv": ("Hello there,Hi\nBye now,Bye\n", "A table needs a header line"),
+    "header.csv": ("prompt,completion\n", "has no rows"),
+    "empty.jsonl": ("", "has no rows"),
+    "book.xlsx": (b"PK\x03\x04" + bytes(20), "an Excel workbook"),
+    "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "damaged or cut off"),
+    "fake.parquet": (b"PAR1 and no more", "as Parquet"),
+    "large.jsonl": (GOOD + json.dumps(pair(LARGE)), "line 2: the row is larger than the limit"),
+    "large.json": (json.dumps([pair(LARGE * 3)]), "line 1: the row is larger than the limit"),
+    "large.csv": (f"prompt,completion\n{LARGE},b\n", "line 2: the row is larger than the limit"),
+    "deep.jsonl": (f'{{"prompt": "a", "completion": {DEEP}}}', "line 1: the row is nested deeper"),
+    "deep.json": (f'[{{"prompt": "a", "completion": {DEEP}}}]', "line 1: the row is nested deeper"),
+    "just-deep.jsonl": (f'{{"prompt": "a", "completion": {"[" * 70}{"]" * 70}}}', "line 1: the row is nested deeper"),
+    "deep-arguments.jsonl": ([{"messages": [user("a"), call(DEEP)]}], "line 1: the row is nested deeper"),
+    "turns.jsonl": ([{"messages": [user("a"), assistant("b")] * 1001}], "over the limit of 2,000"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_bad_file_is_refused_with_its_name_and_the_cause(prepare, write, name):
+    content, expected = REFUSED[name]
+    with pytest.raises(DataError, match=f"(?s){re.escape(name)}.*{re.escape(expected)}"):
+        prepare(write(content, name))
+
+
+def test_broken_rows_of_all_files_are_reported_together_up_to_a_limit(prepare, write):
+    train, held_out = write(GOOD + "{}\n" * 50, "train.jsonl"), write(GOOD + "oops\n", "eval.jsonl")
+    with pytest.raises(DataError) as error:
+        prepare(train, eval=held_out)
+    for part in ("train.jsonl, line 2 (also 3, 4, 5, 6, 7, 8, 9, 10, 11)", "There are more", "eval.jsonl, line 2"):
+        assert part in str(error.value)
+    assert "data.skip_broken_rows=true" in str(error.value)
+
+
+def test_skipped_rows_are_counted_and_named(prepare, write):
+    report = prepare(write(JSONL + "oops\n" + json.dumps(pair(LARGE)) + "\n" + GOOD), skip_broken_rows=True).report
+    assert (report.read, report.train, report.drops) == (6, 4, {"broken": 2})
+    assert "line 4 (the line is not valid JSON" in report.warnings[0]
+    assert "; line 5 (the row is larger" in report.warnings[0]
+
+
+def test_unseen_characters_are_kept_and_reported(prepare):
+    data = prepare([pair("a\xa0b\0"), pair("c")])
+    assert pairs(data.train)[0] == ("a\xa0b\0", "ok")
+    assert "line 1 (NUL, U+00A0)" in data.report.warnings[0]
+
+
+def test_lists_and_globs_keep_their_order_and_a_real_name_wins_over_a_pattern(prepare, write, tmp_path):
+    for name in ("part2", "part1", "part[1]"):
+        write([pair(name)], f"{name}.jsonl")
+    sources = [str(tmp_path / "part[1].jsonl"), write("question;answer\ncsv;ok\n", "a.csv"), str(tmp_path / "part?.*")]
+    assert [prompt for prompt, _ in pairs(prepare(sources).train)] == ["part[1]", "csv", "part1", "part2"]
+
+
+def test_missing_sources(write, tmp_path):
+    data = DataConfig(
+        train=[write(GOOD), str(tmp_path / "*.csv"), "hf:a/b@train", "hf:a/b"], eval=str(tmp_path), test=[]
+    )
+    expected = ["no file matches", "hf:ID@SPLIT", "data.eval: .* is a folder", "data.test is an empty list"]
+    for pattern, line in zip(expected, missing_sources(data), strict=True):
+        assert re.search(pattern, line)
+
+
+def test_parquet_reads_like_json_although_it_pads_objects_with_nulls(prepare, family, tmp_path):
+    import pyarrow
+    import pyarrow.parquet
+
+    other = {"type": "function", "function": {"name": "clock", "parameters": {"properties": {"zone": {"type": "x"}}}}}
+    rows = [
+        {"messages": [user("Weather?"), call({"city": "Bern"})], "tools": TOOLS},
+        {"messages": [user("Time?"), call({"zone": "CET"})], "tools": [other]},
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    chat = family("qwen3")
+    assert all_tokens(prepare(str(tmp_path / "rows.parquet"), chat).train) == all_tokens(prepare(rows, chat).train)
+
+
+def test_a_dataset_is_loaded_by_id_subset_and_split(prepare, tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    folder = tmp_path / "dataset"
+    folder.mkdir()
+    (folder / "held.jsonl").write_text(JSONL, encoding="utf-8")
+    card = "---\nconfigs:\n- config_name: main\n  data_files:\n  - split: test\n    path: held.jsonl\n---\n"
+    (folder / "README.md").write_text(card)
+    assert pairs(prepare(f"hf:{folder}:main@test").train) == PAIRS
+    with pytest.raises(DataError, match="Check the id, subset and split"):
+        prepare(f"hf:{folder}:main@train")
+
+
+def test_a_dataset_needs_the_hub_extra(prepare, monkeypatch):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    with pytest.raises(ConfigError, match=re.escape("crucible-hydra[hub]")):
+        prepare("hf:org/name@train")
