@@ -23,7 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from crucible_hydra.errors import ConfigError, raise_problems
-from crucible_hydra.overrides import GROUPS, PATH_KEYS, key_of, normalize, quoted, suggestion, unknown_key
+from crucible_hydra.overrides import GROUPS, PATH_KEYS, key_of, normalize, quoted, screen, suggestion, unknown_key
 from crucible_hydra.schema import Config, flatten, is_under
 from crucible_hydra.training.checks import config_problems
 
@@ -74,11 +74,12 @@ class Composer:
         return {file.stem: _first_comment(file) for file in files}
 
     def load(self, overrides: Sequence[str], *, trial: bool = False) -> Config:
-        tree, _ = self.compose(normalize(overrides, sweeping=False))
+        readable, problems = screen(overrides, sweeping=False)
+        tree, _ = self.compose(readable)
         sweep_keys = [override for override in overrides if is_under(key_of(override), "sweep")]
         if not trial and (sweep_keys or tree.hydra.sweeper.get("params") or tree.hydra.mode == RunMode.MULTIRUN):
-            raise ConfigError(f"{sweep_keys[0] if sweep_keys else 'This experiment'} describes a sweep. Add -m.")
-        return self._validated(self._resolved(tree), overrides)
+            problems.append(f"{sweep_keys[0] if sweep_keys else 'This experiment'} describes a sweep. Add -m.")
+        return self._validated(self._resolved(tree), overrides, problems)
 
     def amend(self, stored: Config, overrides: Sequence[str]) -> Config:
         """A stored config with overrides on top. A group override replaces that group's whole section."""
@@ -161,7 +162,7 @@ class Composer:
         finally:
             hydra_config.cfg = callers_config
 
-    def _validated(self, tree: dict[str, Any], overrides: Sequence[str]) -> Config:
+    def _validated(self, tree: dict[str, Any], overrides: Sequence[str], earlier: Sequence[str] = ()) -> Config:
         tree["overridden"] = {key_of(override) for override in overrides}
         problems: dict[str, str] = {}
         try:
@@ -173,7 +174,7 @@ class Composer:
                     problems[key] = _invalid_value(key, detail)
             config = Config.model_validate(tree)  # Defaults stand in, so that the other checks can still run.
         config = with_absolute_paths(config, self.cwd)
-        raise_problems([*problems.values(), *config_problems(config)])
+        raise_problems([*earlier, *problems.values(), *config_problems(config)])
         return config
 
 
@@ -254,4 +255,5 @@ def _invalid_value(key: str, detail: Mapping[str, Any]) -> str:
         return unknown_key(key)
     default = Config().flatten().get(key)
     example = "" if default is None else f" For example: {key}={default}"
-    return f"{key}={detail['input']}: {detail['msg'].replace('Input should', 'it must')}.{example}"
+    rule = detail["msg"].replace("Input should", "it must").removeprefix("Value error, ")
+    return f"{key}={detail['input']}: {rule}.{example}"

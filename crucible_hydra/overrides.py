@@ -62,15 +62,20 @@ def parse(override: str, loader: ConfigLoader | None = None) -> Override:
 
 
 def normalize(overrides: Sequence[str], *, sweeping: bool) -> list[str]:
-    """The overrides as Hydra must see them. Reports all that cannot be read or that name no key."""
+    normalized, problems = screen(overrides, sweeping=sweeping)
+    raise_problems(problems)
+    return normalized
+
+
+def screen(overrides: Sequence[str], *, sweeping: bool) -> tuple[list[str], list[str]]:
+    """The good overrides as Hydra must see them, and a problem for each that cannot be read or names no key."""
     normalized, problems = [], []
     for override in overrides:
         try:
             normalized.append(_normalize(override, sweeping))
         except ConfigError as error:
             problems.append(str(error))
-    raise_problems(problems)
-    return normalized
+    return normalized, problems
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -81,7 +86,10 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 def unknown_key(key: str) -> str:
     if is_under(key, "lora") and any(word in key for word in ("alpha", "dropout", "modules")):
         return f"{key} is not a config key: Tinker offers no LoRA alpha, dropout or module list. Remove it."
-    return f"{key} is not a config key.{suggestion(key, Config().flatten()) or ' --cfg job lists the keys.'}"
+    if key == "experiment":
+        return "The experiment's file must start with the line `# @package _global_`. Add it."
+    hint = suggestion(key, [*Config().flatten(), *GROUPS, "experiment"])
+    return f"{key} is not a config key.{hint or ' --cfg job lists the keys.'}"
 
 
 def _normalize(override: str, sweeping: bool) -> str:

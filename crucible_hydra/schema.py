@@ -5,10 +5,18 @@ from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _not_a_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a whole number")
+    return value
+
 
 Mode = Literal["min", "max"]
-Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_boolean)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_boolean)]
 NonNegative = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -58,7 +66,7 @@ class LoraConfig(Section):
 class OptimizerConfig(Section):
     learning_rate: Positive = 5e-4
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    warmup_steps: Whole = 0
     beta1: Fraction = 0.9
     beta2: Fraction = 0.95
     eps: Positive = 1e-8
@@ -84,7 +92,7 @@ class TrainerConfig(Section):
     epochs: Count = 1
     batch_size: Count = 8
     max_steps: Count | None = None
-    lookahead: Annotated[int, Field(ge=0)] = 2
+    lookahead: Whole = 2
     budget_usd: Positive | None = None
     init_from: str | None = None
     patience: Count | None = None
@@ -93,17 +101,17 @@ class TrainerConfig(Section):
 
 
 class EvalConfig(Section):
-    every: Annotated[int, Field(ge=0)] = 20
+    every: Whole = 20
     scorers: list[str] = []
     max_tokens: Count = 256
 
 
 class CheckpointConfig(Section):
-    every: Annotated[int, Field(ge=0)] | None = None
+    every: Whole | None = None
     metric: str = "eval/loss"
     mode: Mode | None = None
-    keep_best: Annotated[int, Field(ge=1)] = 2
-    keep_last: Annotated[int, Field(ge=0)] = 1
+    keep_best: Count = 2
+    keep_last: Whole = 1
     ttl_seconds: Annotated[int, Field(ge=3600, le=10 * 365 * 86400)] | None = 7 * 86400
 
 

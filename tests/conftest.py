@@ -39,3 +39,22 @@ def service(tiny_model, tmp_path_factory):
 
     with LocalService([tiny_model], tmp_path_factory.mktemp("weights")) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def empty_store(tmp_path_factory):
+    """Creating an MLflow store takes seconds; copying one does not."""
+    from crucible_hydra.tracking.store import Store
+
+    return Store(tmp_path_factory.mktemp("empty-store"), create=True).connection.file
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch, service, tiny_model, empty_store):
+    from tests.lab import Lab
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TINKER_BASE_URL", service.base_url)
+    monkeypatch.setenv("TINKER_API_KEY", service.api_key)
+    with Lab(tmp_path, service, tiny_model, empty_store) as opened:
+        yield opened

@@ -32,8 +32,9 @@ class _Display:
             self._show_step(event)
         elif isinstance(event, Evaluated):
             shown = {name: value for name, value in event.metrics.items() if name != "eval/perplexity"}
-            shown = {name: value for name, value in shown.items() if value or name != "eval/cut_off"}
-            _line(f"step {event.step}  " + "  ".join(f"{name} {figure(value)}" for name, value in shown.items()))
+            cut_off = shown.pop("eval/cut_off", 0)
+            figures = "".join(f"  {name} {figure(value)}" for name, value in shown.items())
+            _line(f"step {event.step}{figures}" + (f"  ({cut_off:.0f} cut off by eval.max_tokens)" if cut_off else ""))
         elif isinstance(event, SessionStarted):
             _line(f"Run {event.run_id} on {event.model}")
         elif isinstance(event, Waiting):

@@ -39,7 +39,7 @@ def show_plan(plan: Mapping[str, Any]) -> None:
     lines = [
         (
             "rows",
-            f"{rows['read']:,} read = {rows['train']:,} train + {rows['eval']:,} held out + {rows['dropped']:,} dropped",
+            "{read:,} read = {train:,} train + {eval:,} held out + {dropped:,} dropped".format(**rows),
         ),
         *(("", f"{count:,} dropped: {reason}") for reason, count in plan["drops"].items()),
         *([("test rows", plan["test_rows"])] if plan["test_rows"] else []),
@@ -102,7 +102,7 @@ def show_sweep(report: Mapping[str, Any], config: Config) -> None:
     if report["checkpoint"]:
         winner = report["winner"]
         say(
-            f"Winner: trial {winner['number']}, {metric} {figure(winner['value'])}, checkpoint {report['checkpoint']['name']}",
+            f"Winner: trial {winner['number']}, {metric} {figure(winner['value'])}, at {report['checkpoint']['name']}",
             f"  {report['repeat']}",
             f"  {command_for(config, 'best', '--sweep', report['name'])}",
         )

@@ -1,0 +1,201 @@
+import math
+import random
+import time
+
+import pytest
+
+from crucible_hydra import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    ConfigError,
+    MetricNotFoundError,
+    NoCheckpointsError,
+    NotDownloadedError,
+    Session,
+    TrackingError,
+)
+from crucible_hydra.checkpoints.ranking import natural_mode
+from crucible_hydra.checkpoints.retention import Retention
+from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS
+from tests.lab import command, reported
+
+JSON_FIELDS = {
+    *("name", "experiment", "run_id", "step", "metrics", "base_model", "service", "state_path", "sampler_path"),
+    *("size_bytes", "created_at", "expires_at", "local_path", "pinned"),
+}
+
+
+def steps(checkpoints):
+    return [checkpoint.step for checkpoint in checkpoints]
+
+
+def test_best_in_either_direction_with_ties_to_the_earlier_step(lab, new_run):
+    with new_run() as (_, save), lab.checkpoints() as manager:
+        with pytest.raises(NoCheckpointsError):
+            manager.best()
+        save(1, {"eval/loss": math.nan, "pass@1": 0.9})
+        save(2, {"eval/loss": -math.inf})
+        for step in range(15, 2, -1):
+            save(step, {"eval/loss": 0.5, "pass@1": step / 100})
+        save(16, {"eval/loss": 0.7})
+        assert steps(manager.list()) == list(range(16, 0, -1))
+        assert (manager.best().step, manager.best(mode="max").step) == (3, 16)
+        assert (manager.best("pass@1", "max").step, manager.best("pass@1", "min").step) == (1, 3)
+        with pytest.raises(ConfigError, match="low or high"):
+            manager.best("pass@1")
+        with pytest.raises(MetricNotFoundError, match="They have: eval/loss, pass_at_1"):
+            manager.best("eval/exact_match")
+        for name in ("nothing", "x' OR name != '", "../.."):
+            with pytest.raises(CheckpointNotFoundError):
+                manager.get(name)
+        with pytest.raises(CheckpointError, match="Step 0"):
+            save(0)
+        with pytest.raises(CheckpointError, match="already"):
+            save(16)
+
+
+def test_deleted_and_expired_checkpoints_and_deleted_runs_never_win(lab, new_run):
+    with new_run() as (doomed, save):
+        save(1, {"eval/loss": 0.1})
+    with new_run() as (run_id, save):
+        deleted, expired, winner = (save(step, {"eval/loss": step}) for step in (1, 2, 3))
+    with lab.store.connection.client() as client:
+        client.delete_run(doomed)
+    lab.store.records.update(expired.record_id, expires_at=time.time() - 1)
+    with lab.checkpoints(experiment="default") as manager:
+        manager.delete(deleted.name)
+        assert manager.best() == manager.get(run_id) == winner and manager.list() == [winner]
+        with pytest.raises(CheckpointNotFoundError, match="expired"):
+            manager.pin(expired.name)
+        with pytest.raises(TrackingError, match="deleted"):
+            manager.get(doomed)
+        assert manager.prune(5) == 0
+    assert steps(lab.records(run_id)) == [3]
+    lab.assert_agreement(run_id)
+
+
+def test_best_warns_about_unlike_held_out_data(lab, new_run):
+    with new_run() as (_, save):
+        save(1, {"eval/loss": 1})
+    with new_run(held_out="other/tokenizer") as (_, save):
+        assert "different held-out data" not in command("best").err
+        save(1, {"eval/loss": 2})
+    assert "different held-out data" in command("best").err
+
+
+def test_prune_keeps_the_top_of_the_whole_scope_and_what_is_protected(lab, new_run):
+    with new_run() as (finished, save):
+        for step, loss in enumerate([0.1, 0.2, 0.8, 0.9], 1):
+            save(step, {"eval/loss": loss})
+        save(5)
+        pinned = save(6, {"eval/loss": 0.6}, "keep-me")
+    with new_run("KILLED") as (unfinished, save):
+        save(1, {"eval/loss": 0.7})
+        save(2, {"eval/loss": 0.5})
+    assert "needs a scope" in command("checkpoints", "prune", "--keep", 1).err
+    assert "pinned" in command("checkpoints", "delete", pinned.name).err
+    assert command("checkpoints", "delete", "best").status == 1
+
+    prune = ("checkpoints", "prune", "--experiment", "default", "--keep", 3)
+    preview = command(*prune, "--dry-run")
+    assert "Would remove 3" in preview.out and " MB in all" in preview.out and len(lab.records(finished)) == 6
+    assert sorted(found["step"] for found in reported(*prune, "--mode", "max")) == [1, 2]
+    assert sorted(steps(lab.records(finished))) == [3, 4, 5, 6] and len(lab.records(unfinished)) == 2
+    assert reported("checkpoints", "unpin", pinned.name)["pinned"] is False
+    with lab.checkpoints(experiment="default") as manager:
+        assert manager.prune(0) == 4
+        assert steps(manager.list()) == [5, 2]
+    assert [event["action"] for event in lab.events(unfinished, "checkpoint")] == ["created", "created", "pruned"]
+
+
+def test_retention_keeps_the_best_and_the_last_and_lets_the_others_expire(lab):
+    overrides = (
+        "checkpoint.mode=max",
+        "checkpoint.keep_best=2",
+        "checkpoint.keep_last=2",
+        "checkpoint.ttl_seconds=7200",
+    )
+    result = lab.train("trainer.epochs=2", *overrides)
+    assert [(found.step, found.expires_at is not None) for found in result.checkpoints] == [
+        *[(12, False), (10, True), (4, True), (2, False)]
+    ]
+    lab.assert_agreement(result.run_id)
+    held = lab.on_service(result.run_id)
+    for found in result.checkpoints:
+        assert found.size_bytes == held[found.state_path].size_bytes + held[found.sampler_path].size_bytes
+        for path in (found.state_path, found.sampler_path):
+            assert held[path].expires_at == pytest.approx(found.expires_at and time.time() + 7200, abs=300)
+            assert (held[path].expires_at or math.inf) >= (found.expires_at or math.inf)
+
+    pinned = reported("checkpoints", "pin", result.checkpoints[1].name)
+    assert set(pinned) == JSON_FIELDS and (pinned["pinned"], pinned["expires_at"]) == (True, None)
+    assert lab.on_service(result.run_id)[pinned["state_path"]].expires_at is None
+    assert steps(lab.train("checkpoint=best_only", "checkpoint.mode=max").checkpoints) == [2]
+
+
+def test_delete_touches_a_download_only_when_told(lab, new_run):
+    with new_run() as (_, save), lab.checkpoints() as manager:
+        first, second = save(1), save(2)
+        with pytest.raises(NotDownloadedError):
+            manager.delete(first.name, local=True)
+        for found in (first, second):
+            manager.download(found.name, lab.folder / str(found.step))
+        (lab.folder / "2" / "notes.txt").write_text("mine")
+        manager.delete(first.name)
+        manager.delete(second.name, local=True)
+    assert (lab.folder / "1" / "adapter_model.safetensors").exists()
+    assert [file.name for file in (lab.folder / "2").iterdir()] == ["notes.txt"]
+
+
+class Crash(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_operations_and_crashes_keep_mlflow_and_the_service_in_agreement(lab, new_run, monkeypatch, seed):
+    choose, expected = random.Random(seed), {}
+
+    def crashing(real):
+        def call(*arguments):
+            real(*arguments) if choose.random() < 0.5 else None
+            raise Crash
+
+        return call
+
+    with new_run() as (run_id, save), lab.checkpoints(run=run_id) as manager:
+        for step in range(1, 31):
+            name = choose.choice(sorted(expected) or [None])
+            action = choose.choice(["save"] * 3 + ["pin", "unpin", "prune", "delete", "crash"]) if name else "save"
+            if action == "save":
+                loss = choose.randrange(4)
+                expected[save(step, {"eval/loss": loss}).name] = {"rank": (loss, step), "pinned": False}
+            elif action in ("pin", "unpin"):
+                getattr(manager, action)(name)
+                expected[name]["pinned"] = action == "pin"
+            elif action == "prune":
+                keep = choose.randrange(4)
+                losers = sorted(expected, key=lambda other: expected[other]["rank"])[keep:]
+                gone = [expected.pop(loser) for loser in losers if not expected[loser]["pinned"]]
+                assert manager.prune(keep) == len(gone)
+                lab.assert_agreement(run_id)
+            elif action == "delete" and not expected[name]["pinned"]:
+                manager.delete(name)
+                del expected[name]
+            elif not expected[name]["pinned"]:
+                with monkeypatch.context() as patch, pytest.raises(Crash):
+                    patch.setattr(Retention, "delete_weights", crashing(Retention.delete_weights))
+                    patch.setattr(Session, "save_checkpoint", crashing(Session.save_checkpoint))
+                    manager.delete(name) if (deleting := choose.random() < 0.5) else save(step)
+                expected = {other: facts for other, facts in expected.items() if not (deleting and other == name)}
+            listed, held = manager.list(), lab.on_service(run_id)
+            assert {found.name: found.pinned for found in listed} == {
+                key: facts["pinned"] for key, facts in expected.items()
+            }
+            assert all(found.state_path in held and found.sampler_path in held for found in listed)
+    with lab.checkpoints(run=run_id) as manager:
+        manager.prune(99)
+    lab.assert_agreement(run_id)
+
+
+def test_every_built_in_scorer_has_a_direction():
+    assert {natural_mode(f"eval/{name}") for name in BUILT_IN_SCORERS} == {"max"}

@@ -1,0 +1,158 @@
+import json
+import os
+import signal
+import socket
+import subprocess
+
+import httpx
+import pytest
+
+from crucible_hydra import Callback, CrucibleError
+from crucible_hydra.tracking.outbox import Outbox
+from crucible_hydra.tracking.runs import Tag
+from crucible_hydra.tracking.store import Store
+from tests.lab import command, reported, wait_until
+
+CREATE = "from crucible_hydra.tracking.store import Store; Store('fresh', create=True).runs.create('one', None, {})"
+
+
+def test_a_kill_during_creation_and_then_eight_processes_at_once(lab):
+    victim = lab.start(program=["-c", CREATE])
+    wait_until(lambda: any(file.stat().st_size > 50_000 for file in lab.folder.glob("fresh/.mlflow-new-*[!l]")))
+    victim.kill()
+    victim.wait()
+    assert not (lab.folder / "fresh" / "mlflow.db").exists()
+
+    processes = [lab.start(program=["-c", CREATE]) for _ in range(8)]
+    assert [process.wait() for process in processes] == [0] * 8, [process.stderr.read() for process in processes]
+    runs = Store("fresh").runs
+    assert sorted(runs.experiments().values()) == ["Default", "one"]
+    assert len(list(runs.search(list(runs.experiments())))) == 8
+
+
+def test_awkward_names_and_values_lose_nothing(lab):
+    def scorer(answer, reference):
+        return 0.25
+
+    scorer.__name__ = "pass@1"
+    long = "x" * 10_000
+    overrides = (f"model.template_args.note={long}", f"tracking.tags.long={long}", "tracking.tags.ticket=007")
+    ranked = ("checkpoint.metric=eval/pass@1", "checkpoint.mode=max", 'name="it\'s 100% mine"')
+    result = lab.train(*overrides, *ranked, scorers=[scorer])
+    run = lab.run(result.run_id)
+    assert lab.history(run.id, "eval/pass@1") == dict.fromkeys([0, 2, 4, 6], 0.25)
+    assert lab.store.runs.config(run).model.template_args == {"note": long}
+    assert lab.store.runs.config(run).tracking.tags["long"] == long and run.tags["ticket"] == "007"
+    assert run.params["model.template_args.note"].endswith("(whole in config.yaml)")
+    assert reported("best", "--experiment", "it's 100% mine")["metrics"]["eval/pass_at_1"] == 0.25
+
+
+def test_a_store_in_a_folder_with_url_characters(lab):
+    assert reported(*lab.base, "trainer.max_steps=1", "output_dir='odd?a=1 %41#'")["steps"] == 1
+    assert reported("best", "--output-dir", "odd?a=1 %41#")["step"] == 1
+    assert (lab.folder / "odd?a=1 %41#" / "mlflow.db").stat().st_size > 0
+
+
+def test_a_run_records_its_commit_and_data(lab):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for words in (["init", "-q"], [*identity, "commit", "-q", "--allow-empty", "-m", "empty"]):
+        subprocess.run(["git", *words], check=True)
+    run = lab.run(lab.train("trainer.max_steps=1").run_id)
+    assert run.tags[Tag.GIT_COMMIT] == subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
+    assert run.tags[Tag.TRAIN_DATA].startswith("22-rows-") and run.params["optimizer.learning_rate"] == "0.01"
+
+
+def test_a_newer_format_is_refused(lab):
+    run_id = lab.train("trainer.max_steps=1").run_id
+    with lab.store.connection.client() as client:
+        client.set_tag(run_id, Tag.FORMAT, "2")
+    with pytest.raises(CrucibleError, match="newer crucible_hydra"):
+        lab.run(run_id)
+
+
+def test_half_a_line_in_the_outbox_is_dropped(tmp_path):
+    Outbox(tmp_path).append({"n": 1})
+    with (tmp_path / "outbox.jsonl").open("a") as file:
+        file.write('{"format": 1, "n"')
+    outbox, received = Outbox(tmp_path), []
+    outbox.append({"n": 2})
+    assert outbox.deliver(received.extend) == 2 and [record["n"] for record in received] == [1, 2]
+    assert outbox.deliver(received.extend) == 0
+
+
+def test_mlflow_telemetry_is_off_unless_asked_for(lab):
+    probe = "from crucible_hydra.tracking.store import Store; Store(); import mlflow.telemetry as t; print(t.get_telemetry_client())"
+    # MLflow turns it off by itself under CI and pytest, which would hide a fault.
+    environment = {name: value for name, value in os.environ.items() if name in ("PATH", "HOME")}
+    assert lab.start(program=["-c", probe], env=environment).communicate()[0].strip() == "None"
+
+
+class Server:
+    """`ui` runs a real `mlflow server` on the lab's store."""
+
+    def __init__(self, lab):
+        self._lab, self._process = lab, None
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+
+    def healthy(self):
+        try:
+            return httpx.get(f"{self.url}/health").is_success
+        except httpx.TransportError:
+            return False
+
+    def start(self):
+        self._process = self._lab.start("ui", "--port", self.port)
+        assert self.url in self._process.stdout.readline()
+        wait_until(self.healthy)
+
+    def stop(self):
+        if self._process.poll() is None:
+            self._process.send_signal(signal.SIGTERM)
+            assert self._process.wait() == 143
+            wait_until(lambda: not self.healthy())
+
+
+@pytest.fixture
+def server(lab):
+    running = Server(lab)
+    running.start()
+    yield running
+    running.stop()
+
+
+def test_records_wait_for_a_stopped_server_and_arrive_once(lab, server):
+    class Outage(Callback):
+        def on_step_end(self, event, control):
+            if event.step == 3:
+                server.stop()
+
+    def points(run_id, metric):
+        with lab.store.connection.client() as client:
+            return sorted(point.step for point in client.get_metric_history(run_id, metric))
+
+    overrides = (f"tracking.uri={server.url}", "trainer.epochs=2", "eval.scorers=[exact_match]")
+    ended_first = lab.train(*overrides, callbacks=[Outage()])
+    assert ended_first.best.step == 12 and len(points(ended_first.run_id, "train/loss")) < 12
+    assert len(lab.on_service(ended_first.run_id)) == 12, "weights must stay while their records cannot be withdrawn"
+    assert "cannot be reached" in command("best", "--tracking-uri", server.url).err
+
+    server.start()
+    assert [found["run_id"] for found in reported("sync", "--tracking-uri", server.url)] == [ended_first.run_id]
+    assert reported("sync", "--tracking-uri", server.url) == []
+
+    class Interruption(Outage):
+        def on_epoch_end(self, event, control):
+            if event.epoch == 1:
+                server.start()
+
+    came_back = lab.train(*overrides, callbacks=[Interruption()])
+    for result in (ended_first, came_back):
+        assert points(result.run_id, "train/loss") == list(range(1, 13))
+        assert points(result.run_id, "eval/exact_match") == list(range(0, 13, 2))
+        assert sorted(record.step for record in lab.records(result.run_id)) == [10, 12]
+        assert (lab.run(result.run_id).status, lab.run(result.run_id).checkpoints_created) == ("FINISHED", 6)
+        assert len(json.loads(lab.run(result.run_id).tags["mlflow.loggedArtifacts"])) == 7
+        lab.assert_agreement(result.run_id)
+    assert reported("compare", "base", "best", "--tracking-uri", server.url)["rows"] == 8
