@@ -3,81 +3,46 @@
 python -m benchmarks.client_cpu
 
 Each side starts from tokenized examples, builds its datums, sends the step, decodes the result and computes the mean
-loss. The server is another process that gives canned results. The peer is spared the cookbook's rendering, its
+loss. The server is another process that computes nothing. The peer is spared the cookbook's rendering, its
 bits-per-byte metric and its logging.
 """
 
-import json
 import multiprocessing
 import os
+import signal
 import statistics
 import time
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 
+from benchmarks.simulated_service import KEY, MODEL, simulated_service
 from crucible_hydra.data.split import Example
 from crucible_hydra.evaluation.loss import to_datum, weighted_losses
 from crucible_hydra.tinker.client import open_client
-from crucible_hydra.tinker.codec import decode_loss_request, encode_loss_output
 from crucible_hydra.tinker.session import Session
-from crucible_hydra.tinker.values import AdamParams, LossOutput
+from crucible_hydra.tinker.values import AdamParams
 
 ROWS, LENGTH = 128, 2048
 ROUNDS, STEPS_PER_ROUND = 5, 10
-MODEL, KEY = "canned", "tml-canned"
-CANNED = {
-    "get_server_capabilities": {"supported_models": [{"model_name": MODEL}]},
-    "create_session": {"type": "create_session", "session_id": "session"},
-    "get_info": {"model_id": "model", "model_data": {"model_name": MODEL}},
-    "create_model": {"request_id": "create_model"},
-    "optim_step": {"request_id": "optim_step"},
-}
-RESULTS = {"create_model": {"model_id": "model"}, "optim_step": {"metrics": {}}}
 
 
-class CannedService(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def do_POST(self):
-        route = self.path.removeprefix("/api/v1/")
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if route == "forward_backward":
-            request = decode_loss_request(body)
-            # Made from the request, so that equal losses show that both sides sent the same tokens.
-            outputs = [{"logprobs": -(datum.loss_inputs["target_tokens"] % 97) / 10} for datum in request.data]
-            self.server.losses[str(request.seq_id)] = encode_loss_output(LossOutput(outputs, {"loss:sum": 1.0}))
-            self.reply({"request_id": str(request.seq_id)})
-        elif route == "retrieve_future":
-            request_id = json.loads(body)["request_id"]
-            self.reply(RESULTS.get(request_id) or self.server.losses.pop(request_id))
-        else:
-            self.reply(CANNED.get(route, {}))
-
-    do_GET = do_POST
-
-    def reply(self, result):
-        protobuf = isinstance(result, bytes)
-        content = result if protobuf else json.dumps(result).encode()
-        self.send_response_only(200)
-        self.send_header("Content-Type", "application/x-protobuf" if protobuf else "application/json")
-        self.send_header("Content-Length", str(len(content)))
-        self.end_headers()
-        self.wfile.write(content)
+def serve(addresses):
+    with simulated_service() as service:
+        addresses.put(service.url)
+        signal.pause()
 
 
 @contextmanager
-def canned_service():
-    with ThreadingHTTPServer(("127.0.0.1", 0), CannedService) as server:
-        server.losses = {}
-        process = multiprocessing.get_context("fork").Process(target=server.serve_forever, daemon=True)
-        process.start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            process.kill()
+def service_in_another_process():
+    context = multiprocessing.get_context("spawn")
+    addresses = context.SimpleQueue()
+    process = context.Process(target=serve, args=[addresses], daemon=True)
+    process.start()
+    try:
+        yield addresses.get()
+    finally:
+        process.kill()
 
 
 @contextmanager
@@ -127,7 +92,12 @@ def main():
     tokens = np.random.default_rng(0).integers(0, 150_000, (ROWS, LENGTH), dtype=np.int32)
     weights = (np.arange(LENGTH) >= LENGTH // 2).astype(np.float32)
     examples = [Example(row, weights) for row in tokens]
-    with canned_service() as url, peer_step(url, examples) as peer, our_step(url, examples) as ours:
+    with (
+        service_in_another_process() as peers_url,
+        service_in_another_process() as our_url,
+        peer_step(peers_url, examples) as peer,
+        our_step(our_url, examples) as ours,
+    ):
         np.testing.assert_allclose(ours(), peer(), rtol=1e-5)
         rounds = [(cpu_ms_per_step(peer), cpu_ms_per_step(ours)) for _ in range(ROUNDS)]
     peer_ms, our_ms = map(statistics.median, zip(*rounds, strict=True))

@@ -192,8 +192,10 @@ class Execution:
         self._budget.release()
         if self._budget.spent is not None:
             self.recorder.metrics(self.position.totals.step, {"cost/usd": self._budget.spent})
-        for name, content in self.prepared.plugins.hooks.artifacts().items() if timeout is None else ():
-            self.recorder.artifact(name, content)
+        if timeout is None:
+            for name, content in self.prepared.plugins.hooks.artifacts().items():
+                self.recorder.artifact(name, content)
+            self.recorder.flush()  # Retention catches up while a crash would still leave the run resumable.
         self.recorder.describe(tags)
         self.recorder.status(status)
         delivered = self.recorder.close(timeout)

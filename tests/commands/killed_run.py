@@ -10,7 +10,7 @@ import signal
 import sys
 
 from crucible_hydra.cli.main import main
-from crucible_hydra.tracking import recorder
+from crucible_hydra.tracking.recorder import Recorder
 
 if __name__ == "__main__":
     place, fatal_call, moment, *arguments = sys.argv[1:]
@@ -28,5 +28,7 @@ if __name__ == "__main__":
         return result
 
     setattr(owner, name.split(".")[1], dying)
-    recorder.INTERVAL_S = 0.01  # So that delivery and retention happen in the midst of so short a run.
+    # So short a run would end before the first delivery. This puts delivery and retention in its midst.
+    scores = Recorder.scores
+    Recorder.scores = lambda self, *found: (scores(self, *found), self.flush())
     sys.exit(main(arguments))

@@ -80,11 +80,17 @@ def test_half_a_line_in_the_outbox_is_dropped(tmp_path):
     assert outbox.deliver(received.extend) == 0
 
 
-def test_mlflow_telemetry_is_off_unless_asked_for(lab):
-    probe = "from crucible_hydra.tracking.store import Store; Store(); import mlflow.telemetry as t; print(t.get_telemetry_client())"
-    # MLflow turns it off by itself under CI and pytest, which would hide a fault.
-    environment = {name: value for name, value in os.environ.items() if name in ("PATH", "HOME")}
-    assert lab.start(program=["-c", probe], env=environment).communicate()[0].strip() == "None"
+@pytest.mark.parametrize(("given", "expected"), [(None, "true"), ("false", "false")])
+def test_mlflow_telemetry_is_off_unless_asked_for(lab, given, expected):
+    # The probe stops at MLflow's import, which is when telemetry would start.
+    probe = (
+        "import os, sys; from crucible_hydra.tracking.store import Store;"
+        "sys.addaudithook(lambda event, found: event == 'import' and found[0] == 'mlflow'"
+        " and sys.exit(os.getenv('MLFLOW_DISABLE_TELEMETRY', 'unset'))); Store()"
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "MLFLOW_DISABLE_TELEMETRY"}
+    environment |= {"MLFLOW_DISABLE_TELEMETRY": given} if given else {}
+    assert lab.start(program=["-c", probe], env=environment).communicate()[1].strip() == expected
 
 
 class Server:
