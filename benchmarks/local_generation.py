@@ -3,7 +3,7 @@
     python -m benchmarks.local_generation [--data-dir DIR]
 
 A rank-16 adapter for SmolLM2-135M is trained for a few steps, and both sides answer greedily with it in float32. The
-peer gets its best case: the adapter merged, prompts sorted by length, and the fastest of several batch sizes. Ours
+peer gets its best case: the adapter merged, prompts sorted by length, and the faster of two batch sizes. Ours
 goes through Session, HTTP and the local service, one request per prompt.
 """
 
@@ -30,8 +30,8 @@ from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import TRAINED_LOGPROBS_ONLY, AdamParams, SamplingParams
 
 TRAINING_STEPS = 12
-MAX_TOKENS = 32
-PEER_BATCH_SIZES = (16, 40, 120)
+MAX_TOKENS = 16
+PEER_BATCH_SIZES = (30, 120)
 
 
 def read_rows(file, tokenizer):
@@ -114,7 +114,7 @@ def main():
     print(f"{len(prompts)} prompts, {sum(map(len, prompts)):,} prompt tokens, {sum(map(len, answers)):,} generated")
     for size, (seconds, _) in runs.items():
         print(f"{f'transformers, batches of {size}':32}{seconds:7.2f} s")
-    print(f"{'crucible-hydra':32}{ours:7.2f} s\n{'ratio to the fastest':32}{theirs / ours:7.2f}x")
+    print(f"{'crucible-hydra':32}{ours:7.2f} s\n{'ratio to the faster':32}{theirs / ours:7.2f}x")
     print(f"{same} of {len(prompts)} answers are identical")
     if same < len(prompts):
         sys.exit("The answers differ, so the two sides did not do the same work.")

@@ -16,10 +16,12 @@ from crucible_hydra.errors import ConfigError
 
 SETTINGS_VARIABLE = "CRUCIBLE_LOCAL_SERVICE"
 _STDERR = 2
-# Both are read only as a process starts. The user's own values win.
+# Freed memory is kept, or each step would take a page fault on every activation. The caches of small blocks are off,
+# since those blocks stop the large ones around them from being joined and reused.
+_MALLOC = {"arena_max": 1, "mmap_threshold": 2**25, "trim_threshold": 2**31, "tcache_count": 0, "mxfast": 0}
+# Read only as a process starts. The user's own values win.
 _TUNING = {
-    # Keep freed memory: otherwise each step hands its activations back, and the next takes a page fault on each.
-    "GLIBC_TUNABLES": f"glibc.malloc.arena_max=1:glibc.malloc.mmap_threshold={2**25}:glibc.malloc.trim_threshold={2**31}",
+    "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()),
     # By default an idle math thread spins for milliseconds, on a core that other trials of a sweep need.
     "GOMP_SPINCOUNT": "10000",
 }

@@ -8,7 +8,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
@@ -25,6 +25,7 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 CHECKPOINT_TYPES = {"weights": "training", "sampler_weights": "sampler", "external_weights": "external"}
 
+_IMPORT_TTL_S = 7 * 86_400
 _MODEL_ID = re.compile(r"[\w-][\w:-]{0,199}", re.ASCII)
 _NAME = re.compile(r"[\w-][\w.-]{0,254}", re.ASCII)
 
@@ -213,9 +214,10 @@ def import_adapter(adapter_dir: Path, base_model: str, weights_dir: Path) -> str
 
     # Named by content and left to expire, so that repeated imports do not pile up copies.
     address = Address("imported", "sampler_weights", digest.hexdigest()[:32])
-    store = WeightStore(weights_dir)
-    try:
-        store.save(Checkpoint(address, base_model, LoraShape(rank)).expiring_in(7 * 86_400), copy, overwrite=True)
-    finally:
-        store.close()
+    with closing(WeightStore(weights_dir)) as store:
+        try:
+            store.set_ttl(address, _IMPORT_TTL_S)
+        except RefusedError:
+            checkpoint = Checkpoint(address, base_model, LoraShape(rank))
+            store.save(checkpoint.expiring_in(_IMPORT_TTL_S), copy, overwrite=True)
     return str(address)

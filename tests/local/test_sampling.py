@@ -1,5 +1,6 @@
 """Batched generation, against one-at-a-time generation without a cache."""
 
+import shutil
 from collections import Counter
 from concurrent.futures import Future
 
@@ -167,4 +168,13 @@ def test_missing_weights_fail_their_own_requests_only(engine, base, tmp_path):
     lost, fine = ask(engine, SamplerWeights(base.base_model, tmp_path / "gone"), PROMPT), ask(engine, base, PROMPT)
     with pytest.raises(RefusedError, match="deleted or is damaged"):
         answer(engine, lost)
+    assert len(tokens_of(engine, fine)[0]) == 8
+
+
+def test_a_stop_text_without_a_tokenizer_fails_its_own_request_only(engine, small_models, tmp_path):
+    folder = shutil.copytree(small_models("gpt2"), tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
+    weights = SamplerWeights(str(folder), None)
+    needy, fine = ask(engine, weights, PROMPT, stop=["."]), ask(engine, weights, PROMPT)
+    with pytest.raises(RefusedError, match="no tokenizer files"):
+        answer(engine, needy)
     assert len(tokens_of(engine, fine)[0]) == 8

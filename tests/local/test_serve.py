@@ -18,8 +18,9 @@ from tests.local.models import random_batch
 
 KEY = "tml-serve-test"
 SERVE = """
-import contextlib, pathlib, sys
+import contextlib, pathlib, signal, sys
 from crucible_hydra.local.serve import serve
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A test run in the background inherits it as ignored.
 with contextlib.suppress(KeyboardInterrupt):
     serve(sys.argv[2:], pathlib.Path(sys.argv[1]), port=0)
 """
@@ -28,13 +29,13 @@ with contextlib.suppress(KeyboardInterrupt):
 @pytest.fixture(scope="module")
 def url(small_models, tmp_path_factory):
     command = [sys.executable, "-c", SERVE, str(tmp_path_factory.mktemp("served")), small_models("gpt2")]
-    with subprocess.Popen(
-        command, env=os.environ | {"TINKER_API_KEY": KEY}, stdout=subprocess.PIPE, text=True
-    ) as server:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=os.environ | {"TINKER_API_KEY": KEY}, text=True, **pipes) as server:
         try:
             yield re.search(r"http://\S+", server.stdout.readline())[0]
             server.send_signal(signal.SIGINT)
-            assert server.wait(timeout=30) == 0
+            assert "Traceback" not in server.communicate(timeout=60)[1]
+            assert server.returncode == 0
         finally:
             server.kill()
 

@@ -1,7 +1,7 @@
 """One sequence being generated: how its next token is chosen, and when it ends."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -20,12 +20,13 @@ class Continuation:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.stop_reason: Literal["stop", "length"] | None = None
-        self._model, self._future, self._on_end = model, job.future, on_end
+        self._future, self._on_end = job.future, on_end
         # Its own stream of random numbers, so that what else is in the batch does not matter.
         self._random = np.random.default_rng(None if job.params.seed is None else [job.params.seed % 2**64, index])
         stops = model.end_tokens if job.params.stop is None else job.params.stop
         self._stop_tokens = {stop for stop in stops if isinstance(stop, int)}
         self._stop_texts = [stop for stop in stops if isinstance(stop, str)]
+        self._tokenizer: Any = model.tokenizer if self._stop_texts else None
 
     @property
     def ended(self) -> bool:
@@ -54,9 +55,7 @@ class Continuation:
 
     def _reached_stop_text(self) -> bool:
         # A token holds at least one byte. One more is decoded, since tokenizers strip the first one's space.
-        return any(
-            text in self._model.tokenizer.decode(self.tokens[-len(text.encode()) - 1 :]) for text in self._stop_texts
-        )
+        return any(text in self._tokenizer.decode(self.tokens[-len(text.encode()) - 1 :]) for text in self._stop_texts)
 
 
 def _candidates(weights: Tensor, top_k: int, top_p: float) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,8 @@
 """Loads a frozen base model, and finds out whether it can take the packed fast path."""
 
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -31,30 +31,40 @@ def best_device() -> torch.device:
 
 def load_network(name: str) -> Any:
     """In float32, and never with the model's own code."""
-    try:
-        return _from_cache_or_hub(AutoModelForCausalLM, name, dtype=torch.float32).eval().requires_grad_(False)
-    except Exception as error:  # transformers raises many kinds for a wrong name or a damaged file.
-        raise RefusedError(
-            f"Could not load the model {name!r}. Give the hub id or the folder of a causal language model "
-            f"that needs no remote code. {type(error).__name__}: {error}"
-        ) from error
+    load = partial(AutoModelForCausalLM.from_pretrained, name, dtype=torch.float32, trust_remote_code=False)
+    return _from_cache_or_hub(name, "model", load).eval().requires_grad_(False)
 
 
 def load_tokenizer(name: str) -> Any:
-    return _from_cache_or_hub(AutoTokenizer, name)
+    def load(local_files_only: bool) -> Any:
+        tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=local_files_only, trust_remote_code=False)
+        # Given a model's config and no tokenizer files, transformers makes up an empty tokenizer.
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise FileNotFoundError("It has no tokenizer files.")
+        return tokenizer
+
+    return _from_cache_or_hub(name, "tokenizer", load)
 
 
-def _from_cache_or_hub(loader: Any, name: str, **options: Any) -> Any:
+def _from_cache_or_hub(name: str, what: str, load: Callable[..., Any]) -> Any:
+    """What is cached costs no round trip to the hub."""
     transformers_logging.disable_progress_bar()
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise RefusedError(f"Could not load the {what} {name!r}: there is no such folder. Check the path.")
     try:
-        return loader.from_pretrained(name, local_files_only=True, trust_remote_code=False, **options)
-    except OSError:
-        if Path(name).exists() or Path(name).is_absolute():
-            raise
-    print(f"Downloading {name} ...", flush=True)
-    transformers_logging.enable_progress_bar()
-    with redirect_stderr(sys.stdout):  # The launcher shows stdout, and keeps stderr for a report of a crash.
-        return loader.from_pretrained(name, trust_remote_code=False, **options)
+        if Path(name).is_dir():
+            return load(local_files_only=True)
+        with suppress(OSError, ValueError):
+            return load(local_files_only=True)
+        print(f"Downloading the {what} {name} ...", flush=True)
+        transformers_logging.enable_progress_bar()
+        with redirect_stderr(sys.stdout):  # The launcher shows stdout, and keeps stderr for a report of a crash.
+            return load(local_files_only=False)
+    except Exception as error:  # transformers raises many kinds for a wrong name or a damaged file.
+        raise RefusedError(
+            f"Could not load the {what} {name!r}. Give the hub id or the folder of a causal language model "
+            f"that needs no remote code. {type(error).__name__}: {error}"
+        ) from error
 
 
 class BaseModel:

@@ -15,7 +15,7 @@ from crucible_hydra.local.engine.model import BaseModel
 from crucible_hydra.local.engine.packing import Indices, pack_sequences
 from crucible_hydra.tinker.values import Datum
 
-ACTIVATION_BYTES = 2**30
+ACTIVATION_BYTES = 768 * 2**20
 LOGITS_BYTES = 30 * 2**20
 _BYTES_PER_HIDDEN_UNIT = 80
 """What one layer keeps for the backward pass, per token."""
@@ -84,9 +84,7 @@ def _plain_logits(
 
 def _within_memory(model: BaseModel, tokens: int) -> AbstractContextManager[None]:
     """A sequence cannot be cut, so one far over the budget pays for its memory with a second forward pass."""
-    return (
-        model.recomputing() if torch.is_grad_enabled() and tokens > 1.5 * micro_batch_tokens(model) else nullcontext()
-    )
+    return model.recomputing() if torch.is_grad_enabled() and tokens > 2 * micro_batch_tokens(model) else nullcontext()
 
 
 def _score(

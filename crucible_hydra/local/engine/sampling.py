@@ -14,7 +14,7 @@ from crucible_hydra.local.engine.decoding import PackedDecoder, PlainDecoder
 from crucible_hydra.local.engine.model import BaseModel
 from crucible_hydra.local.engine.packing import Tokens
 from crucible_hydra.local.engine.passes import run_passes
-from crucible_hydra.local.values import SampleJob, SamplerWeights, without_frames
+from crucible_hydra.local.values import RefusedError, SampleJob, SamplerWeights, without_frames
 from crucible_hydra.tinker.codec import SampleOutput, encode_sample_output
 from crucible_hydra.tinker.values import Datum, SampledSequence
 
@@ -34,7 +34,10 @@ class _Batch:
         self._model.activate(self._factors)
         try:
             for job in joining:
-                self._admit(job)
+                try:
+                    self._admit(job)
+                except RefusedError as error:
+                    _fail([job], error)
             self._decoder.step()
         finally:
             self._model.activate({})
@@ -84,7 +87,11 @@ class SamplingQueue:
                 self._batch = None
         except Exception as error:
             self._batch = None
-            failure = without_frames(error)
-            for job in self._running:
-                with suppress(InvalidStateError):
-                    job.future.set_exception(failure)
+            _fail(self._running, error)
+
+
+def _fail(jobs: list[SampleJob], error: Exception) -> None:
+    failure = without_frames(error)
+    for job in jobs:
+        with suppress(InvalidStateError):  # It is already answered or cancelled.
+            job.future.set_exception(failure)

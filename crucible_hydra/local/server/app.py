@@ -110,5 +110,6 @@ def run_server(listener: socket.socket, models: Sequence[str], store: WeightStor
         try:
             thread.submit(server.run, [listener]).result()
         finally:
+            logging.getLogger("uvicorn.error").disabled = True  # It would report each open poll as a failure.
             server.should_exit = server.force_exit = True
             worker.stop()

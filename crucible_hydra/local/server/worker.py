@@ -1,6 +1,7 @@
 """The one thread that runs the engine, sharing its time between training and sampling."""
 
 import asyncio
+import logging
 import threading
 import time
 from collections import deque
@@ -71,6 +72,7 @@ class Worker:
 
     def _load(self, name: str) -> None:
         self._loads[name] = self.submit(lambda engine: engine.base_model(name).limits, Future())
+        self._loads[name].add_done_callback(_report_refusal)
 
     def _run(self) -> None:
         training_lead_s = 0.0
@@ -117,3 +119,9 @@ class Worker:
 
             self._engine = Engine()
         return self._engine
+
+
+def _report_refusal(load: Future[ModelLimits]) -> None:
+    """Whoever runs `serve` learns of a wrong model name before a client does."""
+    if isinstance(error := load.exception(), RefusedError):
+        logging.getLogger(__name__).warning("%s", error)
