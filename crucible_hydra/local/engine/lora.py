@@ -1,6 +1,7 @@
 """LoRA on the linear layers of a frozen model, with any number of adapters taking turns."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +51,9 @@ class _AdaptedLinear(torch.autograd.Function):
         return states_gradient, low_rank_gradient.T @ flat, gradient.T @ low_rank, None, None, None
 
 
+_adapted_linear: Callable[..., Tensor] = _AdaptedLinear.apply
+
+
 class LoraLayer:
     """Takes over a module's `forward`. The module stays in place, since models also read its attributes."""
 
@@ -64,8 +68,7 @@ class LoraLayer:
     def forward(self, states: Tensor) -> Tensor:
         if (factors := self.factors) is None:
             return linear(states, self._weight, self._bias)
-        output: Tensor = _AdaptedLinear.apply(states, factors.a, factors.b, factors.scale, self._weight, self._bias)
-        return output
+        return _adapted_linear(states, factors.a, factors.b, factors.scale, self._weight, self._bias)
 
 
 def attach_lora(network: Any) -> dict[str, LoraLayer]:

@@ -1,6 +1,6 @@
 """Forward and backward passes over a batch, in micro-batches that bound the memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -97,7 +97,7 @@ def _score(
     for number, chunk in enumerate(chunks):
         own = {name: tensor[number * rows : (number + 1) * rows] for name, tensor in inputs.items()}
         logits = model.logits(chunk) if model.packs else chunk
-        logprobs = _TargetLogprobs.apply(logits, own["target_tokens"].long()[:, None])
+        logprobs = _target_logprobs(logits, own["target_tokens"].long()[:, None])
         values.append(logprobs.detach().cpu())
         if loss is not None:
             terms = loss(logprobs, own)
@@ -123,3 +123,6 @@ class _TargetLogprobs(torch.autograd.Function):
         logprobs, targets = context.saved_tensors
         gradient = gradients[0][:, None]
         return logprobs.exp_().mul_(-gradient).scatter_add_(1, targets, gradient), None
+
+
+_target_logprobs: Callable[[Tensor, Tensor], Tensor] = _TargetLogprobs.apply
