@@ -19,7 +19,7 @@ from crucible_hydra.local.launcher import require_local_extra
 from crucible_hydra.plugins import build_plugin
 from crucible_hydra.prices import HOSTED_PRICES, Usage, price_of
 from crucible_hydra.schema import CheckpointConfig, Config
-from crucible_hydra.tinker.client import open_client
+from crucible_hydra.tinker.client import require_client
 from crucible_hydra.tinker.credentials import HOSTED_URL, find_api_key
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.training.callbacks import Callback
@@ -127,7 +127,7 @@ def service_problems(config: Config) -> list[str]:
     with _noting(problems):
         require_local_extra() if config.service.kind == "local" else find_api_key()
     with _noting(problems):
-        open_client(config.service.base_url or HOSTED_URL, "unused", config.service).close()
+        require_client(config.service)
     if config.service.kind == "local" and config.model.name in HOSTED_PRICES and not config.service.allow_large_model:
         problems.append(
             f"{config.model.name} has billions of parameters, and the local service would load them all. "

@@ -5,6 +5,7 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,13 @@ class ModelFiles:
 
 def load_model_files(name: str) -> ModelFiles:
     folder = Path(name) if os.path.isdir(name) else _cached_snapshot(name) or _download(name)  # noqa: PTH112
+    stamps = [(file.name, file.stat().st_mtime_ns) for file in map(folder.joinpath, _FILES) if file.exists()]
+    return _load(name, folder, (folder.absolute(), *stamps))
+
+
+@lru_cache(maxsize=4)
+def _load(name: str, folder: Path, version: object) -> ModelFiles:
+    """Kept until a file changes, because a sweep asks again for each trial."""
     settings = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
     model_settings = _read_json(folder / "config.json") | _read_json(folder / "generation_config.json")
     tokenizer, definition = _load_tokenizer(name, folder)

@@ -71,8 +71,8 @@ class Space:
     @classmethod
     def parse(cls, overrides: Sequence[str], loader: ConfigLoader) -> "Space":
         """Of two overrides of one key, the later counts."""
-        latest = {key_of(override): override for override in overrides}
-        parsed = {override: parse(override, loader) for override in latest.values()}
+        latest = {key_of(override): place for place, override in enumerate(overrides)}
+        parsed = {overrides[place]: parse(overrides[place], loader) for place in sorted(latest.values())}
         return cls(
             [override for override, found in parsed.items() if not found.is_sweep_override()],
             [_dimension(found) for found in parsed.values() if found.is_sweep_override()],

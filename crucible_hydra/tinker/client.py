@@ -12,7 +12,7 @@ from crucible_hydra.tinker.http_client import HttpClient
 from crucible_hydra.tinker.interface import Client, RemoteCheckpoint, WeightsInfo
 from crucible_hydra.tinker.retries import Waits
 
-__all__ = ["Client", "RemoteCheckpoint", "WeightsInfo", "open_client"]
+__all__ = ["Client", "RemoteCheckpoint", "WeightsInfo", "open_client", "require_client"]
 
 _DEFAULT_SERVICE = ServiceConfig()
 
@@ -22,21 +22,24 @@ def open_client(
 ) -> Client:
     """Nothing is sent until the client is first used."""
     base_url = _checked_url(base_url)
+    require_client(service)
     if not fits_a_header(api_key):
         raise ConfigError("The API key is empty, or holds a space or a character outside ASCII. Check TINKER_API_KEY.")
     waits = Waits(service.stall_timeout_s, events)
     if service.client == "http":
         return HttpClient(base_url, api_key, service.sdk_version, waits)
-
-    if find_spec("tinker") is None:
-        raise ConfigError("service.client=sdk needs the official SDK. Run: pip install 'crucible-hydra[sdk]'")
-    if service.sdk_version is not None:
-        raise ConfigError(
-            "The official SDK declares its own version. Remove service.sdk_version or service.client=sdk."
-        )
     from crucible_hydra.tinker.sdk_client import SdkClient
 
     return SdkClient(base_url, api_key, waits)
+
+
+def require_client(service: ServiceConfig) -> None:
+    if service.client == "sdk" and find_spec("tinker") is None:
+        raise ConfigError("service.client=sdk needs the official SDK. Run: pip install 'crucible-hydra[sdk]'")
+    if service.client == "sdk" and service.sdk_version is not None:
+        raise ConfigError(
+            "The official SDK declares its own version. Remove service.sdk_version or service.client=sdk."
+        )
 
 
 def _checked_url(base_url: str) -> str:

@@ -113,13 +113,18 @@ def test_evaluate_and_compare_leave_the_ranking_alone(lab):
     assert "95% interval" in command("compare", before[1]["name"], result.run_id).out
     assert "eval/macro_f1" in command("evaluate", "base").out
     assert "within noise" in command("best", "--metric", "eval/macro_f1").err
-    assert "within noise" not in command("best").err
     assert reported("checkpoints", "list") == before
 
     write_rows(lab.folder / "eval.jsonl", rows(300, 8)[1:])
     assert "has changed" in command("evaluate", "best").err
     lab.train("trainer.max_steps=1")
     assert reported("compare", result.run_id, lab.all_runs()[0].id)["rows"] == 7
+
+
+def test_best_is_silent_about_a_runner_up_that_is_clearly_worse(lab):
+    for steps in (1, 6):
+        lab.train("checkpoint.every=0", f"trainer.max_steps={steps}")
+    assert command("best").err == ""
 
 
 def test_summary_gives_the_collectors_figures(lab):

@@ -35,15 +35,20 @@ def test_awkward_names_and_values_lose_nothing(lab):
         return 0.25
 
     scorer.__name__ = "pass@1"
-    long = "x" * 10_000
-    overrides = (f"model.template_args.note={long}", f"tracking.tags.long={long}", "tracking.tags.ticket=007")
+    long = " " * 10_000
+    overrides = (
+        f"data.prompt_template='{{prompt}}{long}'",
+        "data.completion_field=completion",
+        f"tracking.tags.long='{long}'",
+        "tracking.tags.ticket=007",
+    )
     ranked = ("checkpoint.metric=eval/pass@1", "checkpoint.mode=max", 'name="it\'s 100% mine"')
-    result = lab.train(*overrides, *ranked, scorers=[scorer])
+    result = lab.train(*overrides, *ranked, "trainer.max_steps=2", scorers=[scorer])
     run = lab.run(result.run_id)
-    assert lab.history(run.id, "eval/pass@1") == dict.fromkeys([0, 2, 4, 6], 0.25)
-    assert lab.store.runs.config(run).model.template_args == {"note": long}
+    assert lab.history(run.id, "eval/pass@1") == dict.fromkeys([0, 2], 0.25)
+    assert lab.store.runs.config(run).data.prompt_template == "{prompt}" + long
     assert lab.store.runs.config(run).tracking.tags["long"] == long and run.tags["ticket"] == "007"
-    assert run.params["model.template_args.note"].endswith("(whole in config.yaml)")
+    assert run.params["data.prompt_template"].endswith("(whole in config.yaml)")
     assert reported("best", "--experiment", "it's 100% mine")["metrics"]["eval/pass_at_1"] == 0.25
 
 
