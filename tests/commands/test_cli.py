@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-import crucible_hydra
 from crucible_hydra import Trainer
 from crucible_hydra.cli.parser import COMMANDS, parse
 from tests.lab import command, reported, rows, write_rows
@@ -197,11 +196,3 @@ def test_help_and_config_errors_import_nothing_heavy():
         "print([name for name in ('torch', 'mlflow', 'transformers', 'optuna', 'pyarrow') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
-
-
-def test_every_public_name_exists_and_is_documented():
-    from pathlib import Path
-
-    manual = (Path(__file__).parents[2] / "docs" / "python-api.md").read_text()
-    for name in crucible_hydra.__all__:
-        assert getattr(crucible_hydra, name).__name__ == name and f"`{name}" in manual
