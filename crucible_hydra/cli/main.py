@@ -1,5 +1,6 @@
 """The entry point: parse, dispatch, and turn an expected error into a few lines and an exit status."""
 
+import gc
 import logging
 import os
 import sys
@@ -51,6 +52,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def run() -> NoReturn:
+    gc.set_threshold(50_000)  # At the default, collections take a fifth of the time to import MLflow.
     sys.exit(main(sys.argv[1:]))
 
 
