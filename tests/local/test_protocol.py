@@ -246,6 +246,7 @@ def test_training_and_sampling_both_advance_while_the_other_has_a_backlog(wire, 
         result.future.add_done_callback(lambda _, name=name: finished.append(name))
     release.set()
     wire.result(receipts["long sample"])
+    wire.let_pass(0)  # The reply can overtake the callback above.
     assert finished.index("short sample") < finished.index(5)
     assert finished.index(20) < finished.index("long sample")
 

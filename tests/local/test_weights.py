@@ -116,11 +116,12 @@ def test_an_adapter_for_another_model_is_refused(small_models, tmp_path):
         Adapter.load(BaseModel(small_models("llama")), tmp_path)
 
 
-def test_an_imported_adapter_keeps_its_own_scale_and_is_stored_once(small_models, store, tmp_path):
+def test_an_imported_adapter_keeps_its_own_ranks_and_scales_and_is_stored_once(small_models, store, tmp_path):
     from peft import LoraConfig, get_peft_model
 
     name, example, folder = small_models("llama"), random_batch(0)[0], tmp_path / "download"
-    config = LoraConfig(r=3, lora_alpha=5, target_modules=["v_proj"], init_lora_weights=False)
+    patterns = {"rank_pattern": {"self_attn.q_proj": 2}, "alpha_pattern": {r"1\.self_attn\.v_proj": 7}}
+    config = LoraConfig(r=3, lora_alpha=5, target_modules=["q_proj", "v_proj"], init_lora_weights=False, **patterns)
     theirs = get_peft_model(AutoModelForCausalLM.from_pretrained(name), config)
     theirs.save_pretrained(folder)
     path = import_adapter(folder, name, tmp_path)

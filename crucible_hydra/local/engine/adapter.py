@@ -20,18 +20,23 @@ from crucible_hydra.local.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 ALPHA = 32
 _TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
-_UNSUPPORTED = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "lora_bias", "modules_to_save")
+_UNSUPPORTED = ("use_dora", "use_rslora", "target_parameters", "lora_bias", "modules_to_save")
 
 
 class Adapter:
     """All factors are views of `values`, so that the optimizer works on one tensor."""
 
-    def __init__(self, model: BaseModel, paths: list[str], rank: int, alpha: float = ALPHA) -> None:
-        self.model, self.rank, self.alpha = model, rank, alpha
-        self._layers = {path: model.layers[path] for path in paths}
-        self.sizes = {path: rank * (layer.inputs + layer.outputs) for path, layer in self._layers.items()}
+    def __init__(self, model: BaseModel, paths: list[str], config: Mapping[str, Any]) -> None:
+        self.model, self._config = model, config
+        self._ranks = {path: _setting(config, "r", "rank_pattern", path) for path in paths}
+        self.sizes = {
+            path: rank * (model.layers[path].inputs + model.layers[path].outputs) for path, rank in self._ranks.items()
+        }
         self.values = torch.zeros(sum(self.sizes.values()), device=model.device)
-        self.factors = {path: Factors(a, b, alpha / rank) for path, a, b in self.split(self.values)}
+        self.factors = {
+            path: Factors(a, b, _setting(config, "lora_alpha", "alpha_pattern", path) / len(a))
+            for path, a, b in self.split(self.values)
+        }
 
     @classmethod
     def create(cls, model: BaseModel, shape: LoraShape, seed: int | None) -> "Adapter":
@@ -40,7 +45,7 @@ class Adapter:
         paths = [path for path, layer in model.layers.items() if trained[layer.group]]
         if not paths:
             raise RefusedError(f"{model.name} has no linear layers of the kinds asked for. Train other kinds.")
-        adapter = cls(model, paths, shape.rank)
+        adapter = cls(model, paths, _peft_config(model, paths, shape.rank))
         generator = torch.Generator().manual_seed(secrets.randbits(63) if seed is None else seed)
         for factors in adapter.factors.values():
             bound = 1 / math.sqrt(factors.a.shape[1])
@@ -54,19 +59,20 @@ class Adapter:
         if unsupported := [option for option in _UNSUPPORTED if config.get(option)]:
             raise RefusedError(f"The adapter uses {', '.join(unsupported)}. The local service runs plain LoRA only.")
         named = {match[1] for name in tensors if (match := _TENSOR_NAME.fullmatch(name))}
-        adapter = cls(model, [path for path in model.layers if path in named], config["r"], config["lora_alpha"])
+        adapter = cls(model, [path for path in model.layers if path in named], config)
         adapter.fill(adapter.values, tensors)
         return adapter
 
     def save(self, folder: Path) -> None:
         save_file(self.named(self.values), folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
-        (folder / ADAPTER_CONFIG).write_text(json.dumps(self._peft_config(), indent=2))
+        (folder / ADAPTER_CONFIG).write_text(json.dumps(self._config, indent=2))
 
     def split(self, flat: Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Each layer's path, A and B in a tensor that is laid out like `values`."""
-        for (path, layer), both in zip(self._layers.items(), flat.split(list(self.sizes.values())), strict=True):
-            a, b = both.split([self.rank * layer.inputs, self.rank * layer.outputs])
-            yield path, a.view(self.rank, layer.inputs), b.view(layer.outputs, self.rank)
+        for (path, rank), both in zip(self._ranks.items(), flat.split(list(self.sizes.values())), strict=True):
+            layer = self.model.layers[path]
+            a, b = both.split([rank * layer.inputs, rank * layer.outputs])
+            yield path, a.view(rank, layer.inputs), b.view(layer.outputs, rank)
 
     def named(self, flat: Tensor, prefix: str = "") -> dict[str, Tensor]:
         return {
@@ -83,24 +89,27 @@ class Adapter:
                 raise RefusedError(f"The checkpoint does not fit {self.model.name} at {name}. Check its base model.")
             targets[name].copy_(saved[name])
 
-    def _peft_config(self) -> dict[str, Any]:
-        return {
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": self.model.name,
-            "r": self.rank,
-            "lora_alpha": self.alpha,
-            "lora_dropout": 0.0,
-            "bias": "none",
-            "fan_in_fan_out": any(layer.transposed for layer in self._layers.values()),
-            "target_modules": self._target_modules(),
-        }
 
-    def _target_modules(self) -> list[str]:
-        """PEFT matches the end of a path, so a short name serves only if no other module ends in it."""
-        others = (path for path, _ in self.model.network.named_modules() if path not in self._layers)
-        ambiguous = {path.rpartition(".")[2] for path in others}
-        return sorted({path if (name := path.rpartition(".")[2]) in ambiguous else name for path in self._layers})
+def _peft_config(model: BaseModel, paths: list[str], rank: int) -> dict[str, Any]:
+    # PEFT matches the end of a path, so a short name serves only if no other module ends in it.
+    ambiguous = {path.rpartition(".")[2] for path, _ in model.network.named_modules() if path not in paths}
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": model.name,
+        "r": rank,
+        "lora_alpha": ALPHA,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "fan_in_fan_out": any(model.layers[path].transposed for path in paths),
+        "target_modules": sorted({path if (name := path.rpartition(".")[2]) in ambiguous else name for path in paths}),
+    }
+
+
+def _setting(config: Mapping[str, Any], name: str, exceptions: str, path: str) -> Any:
+    """An adapter that was downloaded from another service may give some layers their own rank or alpha."""
+    patterns = config.get(exceptions) or {}
+    return next((value for end, value in patterns.items() if re.fullmatch(rf"(.*\.)?({end})", path)), config[name])
 
 
 def read_tensors(file: Path) -> dict[str, Tensor]:
