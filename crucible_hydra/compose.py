@@ -24,7 +24,7 @@ from pydantic import ValidationError
 
 from crucible_hydra.errors import ConfigError, raise_problems
 from crucible_hydra.overrides import GROUPS, PATH_KEYS, key_of, normalize, quoted, screen, suggestion, unknown_key
-from crucible_hydra.schema import Config, flatten, is_under
+from crucible_hydra.schema import Config, SweepConfig, flatten, is_under
 from crucible_hydra.training.checks import config_problems
 
 _PACKAGE = Path(__file__).resolve().parent
@@ -77,7 +77,8 @@ class Composer:
         readable, problems = screen(overrides, sweeping=False)
         tree, _ = self.compose(readable)
         sweep_keys = [override for override in overrides if is_under(key_of(override), "sweep")]
-        if not trial and (sweep_keys or tree.hydra.sweeper.get("params") or tree.hydra.mode == RunMode.MULTIRUN):
+        in_files = tree.hydra.sweeper.get("params") or tree.sweep != SweepConfig().model_dump()
+        if not trial and (sweep_keys or in_files or tree.hydra.mode == RunMode.MULTIRUN):
             problems.append(f"{sweep_keys[0] if sweep_keys else 'This experiment'} describes a sweep. Add -m.")
         return self._validated(self._resolved(tree), overrides, problems)
 
@@ -191,8 +192,8 @@ def with_absolute_paths(config: Config, cwd: Path) -> Config:
             paths[key] = absolute(value) if isinstance(value, str) else [absolute(path) for path in value]
     if Path(absolute(config.model.name)).is_dir():
         paths["model.name"] = absolute(config.model.name)
-    uri = config.tracking.uri
-    if uri and uri.startswith("sqlite:///"):
+    uri = config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI", "")
+    if uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///")).is_absolute():
         paths["tracking.uri"] = f"sqlite:///{absolute(uri.removeprefix('sqlite:///'))}"
     return config.with_values(paths)
 

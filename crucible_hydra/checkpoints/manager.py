@@ -107,7 +107,7 @@ class CheckpointManager:
         if merge:
             require_local_extra()
         found = self._with_weights(checkpoint)
-        config = self._store.runs.config(self._store.runs.get(found.run_id))
+        config = self._store.config_as_trained(found.run_id)
         client = self._services.client_for(found, with_model=True)
         downloads.download(client, found, config, target, merge=merge, on_progress=on_progress)
         self._store.records.update(found.record_id, local_path=str(target))
@@ -120,7 +120,7 @@ class CheckpointManager:
     def load_for_sampling(self, checkpoint: str) -> AbstractContextManager[LoadedModel]:
         """On the checkpoint's service, or from its downloaded copy when that service is gone."""
         found = self.get(checkpoint)
-        return load_checkpoint(self._services, found, self._store.runs.config(self._store.runs.get(found.run_id)))
+        return load_checkpoint(self._services, found, self._store.config_as_trained(found.run_id))
 
     def _scope(self) -> Scope:
         return self._store.scope(self._selection)

@@ -23,8 +23,10 @@ def plan_pruning(store: Store, selection: Selection, keep: int, metric: str | No
     if keep < 0:
         raise ConfigError(f"Cannot keep {keep} checkpoints. Give 0 or more.")
     scope = store.scope(selection)
-    for run in store.runs_in(scope):
-        store.deliver_waiting(run)  # An offer may still be waiting on disk.
+    # In this order: only a run that had ended before its records were read cannot have offered one of them since.
+    ended = {run.id: run for run in store.runs_in(scope) if not is_alive(run)}
+    for run in ended.values():
+        store.deliver_waiting(run)
     ranking = Ranking(store, scope)
     records = list(store.records_in(scope))
     live = sorted(filter(ranking.is_live, records), key=lambda checkpoint: checkpoint.step)
@@ -35,7 +37,10 @@ def plan_pruning(store: Store, selection: Selection, keep: int, metric: str | No
         return checkpoint.pinned or (needed_to_resume and not ranking.run(checkpoint.run_id).finished)
 
     def is_left_behind(checkpoint: Checkpoint) -> bool:
-        return checkpoint.expired if checkpoint.state == "offered" else not is_alive(ranking.run(checkpoint.run_id))
+        if checkpoint.state == "offered":
+            return checkpoint.expired
+        run = ranking.run(checkpoint.run_id)
+        return (run.id in ended or run.deleted) and not is_alive(run)
 
     losers = []
     if live:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 
 from crucible_hydra.errors import ConfigError, MetricNotFoundError, NoCheckpointsError
 from crucible_hydra.schema import CheckpointConfig, Mode
@@ -54,18 +55,18 @@ class Ranking:
     def __init__(self, store: Store, scope: Scope) -> None:
         self._store, self._scope = store, scope
         self.run = cache(store.runs.get)
+        self._leaders = cache(self._find_leaders)
 
     def is_live(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.state == "offered" and not checkpoint.expired and not self.run(checkpoint.run_id).deleted
 
     def objective(self, metric: str | None, mode: Mode | None) -> Objective | None:
-        """What was asked for, completed from the newest run that has held-out data."""
+        """What was asked for, completed from the newest run whose own metric a live checkpoint has."""
         if metric and (mode := mode or natural_mode(metric)):
             return metric, mode
-        newest = next(self._store.runs_in(self._scope, f"tags.`{Tag.OBJECTIVE}` != ''", page_size=1), None)
-        own = newest.objective if newest else None
-        if own and metric in (None, own[0]):
-            return own[0], mode or own[1]
+        for own_metric, own_mode in self._own_objectives():
+            if metric in (None, own_metric) and self._leaders(objective := (own_metric, mode or own_mode)):
+                return objective
         if metric:
             self.require_metric(metric, list(self._live()))
             raise ConfigError(f"Is {metric} better when low or high? Give the mode, min or max.")
@@ -93,7 +94,14 @@ class Ranking:
     def _live(self) -> Iterator[Checkpoint]:
         return filter(self.is_live, self._store.records_in(self._scope))
 
-    def _leaders(self, objective: Objective) -> list[Checkpoint]:
+    def _own_objectives(self) -> Iterator[Objective]:
+        """Newest first. The first nearly always serves, so it is fetched alone."""
+        ranked = f"tags.`{Tag.OBJECTIVE}` != ''"
+        for page_size, most in ((1, 1), (1000, None)):
+            runs = islice(self._store.runs_in(self._scope, ranked, page_size=page_size), most)
+            yield from (run.objective for run in runs if run.objective)
+
+    def _find_leaders(self, objective: Objective) -> list[Checkpoint]:
         """The best two in the store's order, and all that tie with the first."""
         leaders: list[Checkpoint] = []
         for checkpoint in self._store.records_in(self._scope, objective):

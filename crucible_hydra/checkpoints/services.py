@@ -9,6 +9,7 @@ from typing import Self
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.events import EventStream
 from crucible_hydra.local.launcher import LocalService, require_local_extra
+from crucible_hydra.local.weights import Address, WeightStore
 from crucible_hydra.schema import Config, ServiceConfig
 from crucible_hydra.tinker.client import Client, open_client
 from crucible_hydra.tinker.credentials import HOSTED_URL, default_base_url, find_api_key
@@ -70,9 +71,10 @@ class Services:
         return self._client(self._local_endpoint(weights_dir, model))
 
     def weights_dir_of(self, checkpoint: Checkpoint) -> Path:
-        """Where a local checkpoint was written, unless the output folder has moved since."""
+        """This output folder's, if it was moved or copied with the checkpoint; otherwise where that was written."""
         recorded = Path(checkpoint.weights_dir or self._weights_dir)
-        return recorded if recorded.is_dir() else self._weights_dir
+        is_here = WeightStore(self._weights_dir).folder(Address.parse(checkpoint.state_path)).parents[1].is_dir()
+        return self._weights_dir if is_here or not recorded.is_dir() else recorded
 
     def require_trusted(self, address: str, what: str) -> None:
         """Anyone who can write to the store can name an address, and the API key would follow it."""

@@ -37,10 +37,7 @@ def show_plan(plan: Mapping[str, Any]) -> None:
     rows, lengths = plan["rows"], plan["row_tokens"]
     sampled = f"{plan['prefill_tokens']:,} in prompts, at most {plan['max_sample_tokens']:,} generated"
     lines = [
-        (
-            "rows",
-            "{read:,} read = {train:,} train + {eval:,} held out + {dropped:,} dropped".format(**rows),
-        ),
+        ("rows", "{read:,} read = {train:,} train + {eval:,} held out + {dropped:,} dropped".format(**rows)),
         *(("", f"{count:,} dropped: {reason}") for reason, count in plan["drops"].items()),
         *([("test rows", plan["test_rows"])] if plan["test_rows"] else []),
         ("tokens a row", ", ".join(f"{name} {value:,}" for name, value in lengths.items())),
@@ -52,13 +49,8 @@ def show_plan(plan: Mapping[str, Any]) -> None:
         ("cost", f"{money(plan['cost_usd'])} ({plan['price_source']})"),
     ]
     if plan["budget_usd"]:
-        lines.append(
-            (
-                "budget",
-                money(plan["budget_usd"])
-                + (", which may end it early" if plan["cost_usd"] > plan["budget_usd"] else ""),
-            )
-        )
+        is_short = plan["cost_usd"] > plan["budget_usd"]
+        lines.append(("budget", money(plan["budget_usd"]) + (", which may end it early" if is_short else "")))
     table(["model", plan["model"]], lines)
     say(*(f"warning: {warning}" for warning in plan["warnings"]))
     print(f"Only {highlighted('marked text')} is trained:")

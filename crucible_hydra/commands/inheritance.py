@@ -1,6 +1,5 @@
 """`trainer.init_from`: a new run that starts from a checkpoint's weights and takes over its settings."""
 
-import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +13,13 @@ from crucible_hydra.tracking.checkpoint_records import LOCAL, Checkpoint
 BOUND_TO_WEIGHTS = ("model.name", "lora")
 PROMPT_SETTINGS = ("model", "data.system", "data.prompt_template")
 
-log = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class Start:
     config: Config
     state_path: str | None = None
+    notes: tuple[str, ...] = ()
+    """What was inherited, to tell the user."""
 
 
 def resolve_start(config: Config, services: Services | None) -> Start:
@@ -30,24 +29,29 @@ def resolve_start(config: Config, services: Services | None) -> Start:
         return Start(config)
     is_path = source.startswith("tinker://")
     try:
-        checkpoint, parent = _stored(config, parse_path(source, "weights").name if is_path else source)
-        if not is_path or checkpoint.state_path == source:
-            _require_reachable(checkpoint, config)
-            inherited = _inherit(config, parent.flatten() | {"model.template_args": parent.model.template_args})
-            return Start(inherited.with_values({"trainer.init_from": checkpoint.name}), checkpoint.state_path)
+        with open_workspace(config.output_dir, config.tracking.uri) as workspace:
+            checkpoint = workspace.checkpoints.get(parse_path(source, "weights").name if is_path else source)
+            if not is_path or checkpoint.state_path == source:
+                _require_reachable(checkpoint, config, workspace.services)
+                parent = _settings(workspace.store.config_as_trained(checkpoint.run_id))
+                named = config.with_values({"trainer.init_from": checkpoint.name})
+                return _inherit(named, parent, checkpoint.state_path)
     except (CheckpointNotFoundError, TrackingError):
         if not is_path:
             raise
-    return Start(_inherit(config, _from_service(config, services, source)) if services else config, source)
+    return _inherit(config, _from_service(config, services, source) if services else {}, source)
 
 
-def _stored(config: Config, name: str) -> tuple[Checkpoint, Config]:
-    with open_workspace(config.output_dir, config.tracking.uri) as workspace:
-        checkpoint = workspace.checkpoints.get(name)
-        return checkpoint, workspace.store.runs.config(workspace.store.runs.get(checkpoint.run_id))
+def as_started(config: Config, stored: Config) -> Config:
+    """The config that began a run, completed as it was then: `best` may mean another checkpoint by now."""
+    return _inherit(config.with_values({"trainer.init_from": stored.trainer.init_from}), _settings(stored), None).config
 
 
-def _require_reachable(checkpoint: Checkpoint, config: Config) -> None:
+def _settings(config: Config) -> dict[str, Any]:
+    return config.flatten() | {"model.template_args": config.model.template_args}
+
+
+def _require_reachable(checkpoint: Checkpoint, config: Config, services: Services) -> None:
     if checkpoint.expired:
         raise ConfigError(f"trainer.init_from: {checkpoint.name} has expired. Choose another checkpoint.")
     if checkpoint.service != address_of(config.service):
@@ -55,6 +59,8 @@ def _require_reachable(checkpoint: Checkpoint, config: Config) -> None:
             "service=local" if checkpoint.service == LOCAL else f"service=tinker service.base_url={checkpoint.service}"
         )
         raise ConfigError(f"trainer.init_from: {checkpoint.name} is on another service. To train there, add {fix}.")
+    if checkpoint.service == LOCAL and (folder := services.weights_dir_of(checkpoint)) != config.weights_dir:
+        raise ConfigError(f"trainer.init_from: {checkpoint.name} is in another folder. Add output_dir={folder.parent}.")
 
 
 def _from_service(config: Config, services: Services, path: str) -> dict[str, Any]:
@@ -65,10 +71,9 @@ def _from_service(config: Config, services: Services, path: str) -> dict[str, An
     return {key: value for key, value in found.items() if value is not None}
 
 
-def _inherit(config: Config, parent: dict[str, Any]) -> Config:
+def _inherit(config: Config, parent: dict[str, Any], state_path: str | None) -> Start:
     """The weights fix the model and the LoRA shape. Prompt settings are inherited where the config leaves them open."""
-    own = config.flatten() | {"model.template_args": config.model.template_args}
-    defaults: dict[str, Any] = Config().flatten() | {"model.template_args": {}}
+    own, defaults = _settings(config), _settings(Config())
     values, problems = {}, []
     for key, value in parent.items():
         if key not in defaults or own[key] == value or key == "model.template_date":
@@ -81,6 +86,5 @@ def _inherit(config: Config, parent: dict[str, Any]) -> Config:
         ):
             values[key] = value
     raise_problems(problems)
-    if values:
-        log.info("Inherited from trainer.init_from: %s.", ", ".join(f"{key}={value}" for key, value in values.items()))
-    return config.with_values(values)
+    note = f"Inherited from trainer.init_from: {', '.join(f'{key}={value}' for key, value in values.items())}."
+    return Start(config.with_values(values), state_path, (note,) if values else ())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.commands.execution import Execution, TrainResult
-from crucible_hydra.commands.inheritance import Start, resolve_start
+from crucible_hydra.commands.inheritance import Start, as_started, resolve_start
 from crucible_hydra.commands.preparation import Additions, Prepared, check, pinned, prepare, warnings_of
 from crucible_hydra.commands.resumption import Position, changed_data, ended_run, require_same_settings, restore
 from crucible_hydra.commands.workspace import command_for
@@ -18,7 +18,7 @@ from crucible_hydra.schema import Config
 from crucible_hydra.tracking.inference import InferenceLog
 from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.run_folder import EventLog, ownership_tags, owning
-from crucible_hydra.tracking.runs import CONFIG_FILE, Run, Tag, dump_config
+from crucible_hydra.tracking.runs import CONFIG_FILE, TEMPLATE_FILE, Run, Tag, dump_config
 from crucible_hydra.tracking.store import Store
 from crucible_hydra.training.steering import Requests, Steering, StoppingRule
 from crucible_hydra.training.updates import Totals
@@ -39,13 +39,15 @@ class Job:
     run_name: str | None = None
     tags: Mapping[str, str] = field(default_factory=dict)
     quiet: bool = False
-    """Leave out the data warnings, which a sweep gives once for all its trials."""
+    """Leave out the notes and warnings, which a sweep gives once for all its trials."""
 
     def run(self, services: Services) -> TrainResult:
         return self._continue(services, self.resumes) if self.resumes else self._start(services)
 
     def _start(self, services: Services) -> TrainResult:
         start = resolve_start(pinned(self.config), services)
+        for note in () if self.quiet else start.notes:
+            log.info("%s", note)
         prepared = self._prepare(start.config, services)
         config = prepared.config
         for line in changed_data(self.repeats, prepared) if self.repeats else ():
@@ -63,6 +65,8 @@ class Job:
         with owning(store.run_folder(run.id), f"Run {run.id}"):
             stored = store.runs.config(run)
             config = self.config
+            if config.trainer.init_from and config.trainer.init_from == run.tags.get(Tag.INIT_FROM):
+                config = as_started(config, stored)
             if config.model.template_date is None:
                 config = config.with_values({"model.template_date": stored.model.template_date})
             config = pinned(config)
@@ -86,6 +90,7 @@ class Job:
         optional = {
             Tag.OBJECTIVE: prepared.ranking and " ".join(reversed(prepared.ranking)),
             Tag.PARENT_CHECKPOINT: prepared.config.trainer.init_from,
+            Tag.INIT_FROM: self.config.trainer.init_from,
             Tag.RERUN_OF: self.repeats and self.repeats.id,
             Tag.STEPS_PER_EPOCH: str(prepared.batches.steps_per_epoch),
             Tag.GIT_COMMIT: _git_commit(),
@@ -103,7 +108,7 @@ class Job:
         init_path: str | None,
     ) -> TrainResult:
         config, folder = prepared.config, store.run_folder(run.id)
-        recorder = _begin_record(store, run, config, position.tags)
+        recorder = _begin_record(store, run, prepared, position.tags)
         events = EventStream(run.id)
         own: list[Subscriber] = [EventLog(folder), recorder, InferenceLog(recorder)]
         for subscriber in (*own, *self.subscribers):
@@ -134,9 +139,11 @@ def sweep_folder(config: Config) -> Path:
     return Path(config.output_dir, "sweeps", config.sweep.name or "")
 
 
-def _begin_record(store: Store, run: Run, config: Config, tags: Mapping[str, str]) -> Recorder:
-    recorder = Recorder(store.connection, run, store.run_folder(run.id))
+def _begin_record(store: Store, run: Run, prepared: Prepared, tags: Mapping[str, str]) -> Recorder:
+    config, recorder = prepared.config, Recorder(store.connection, run, store.run_folder(run.id))
     recorder.artifact(CONFIG_FILE, dump_config(config))
+    if config.model.chat_template:
+        recorder.artifact(TEMPLATE_FILE, prepared.chat.template)
     # MLflow's params cannot change, so they keep the settings that the run began with.
     params = {key: value for key, value in config.flatten().items() if not key.startswith("tracking.")}
     users_tags = {name: str(value) for name, value in config.tracking.tags.items()}

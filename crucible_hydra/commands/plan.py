@@ -1,5 +1,6 @@
 """What a run would do and cost, found without a key or a service."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -21,6 +22,7 @@ class Plan:
     usage: Usage
     """Training and held-out evaluation, with generations at their longest."""
     evaluations: int
+    warnings: Sequence[str]
 
     @property
     def steps(self) -> int:
@@ -31,14 +33,15 @@ class Plan:
 
 
 def make_plan(config: Config, *, will_train: bool = False) -> Plan:
-    config = resolve_start(pinned(config), None).config
-    prepared = prepare(config, Additions(), check(config, Additions(), will_train=will_train))
+    start = resolve_start(pinned(config), None)
+    prepared = prepare(start.config, Additions(), check(start.config, Additions(), will_train=will_train))
     steps = range(prepared.schedule.total_steps + 1)
     usage = Usage(train=sum(prepared.step_usage(step).train for step in steps[1:]))
-    if not prepared.evaluator:
-        return Plan(prepared, usage, 0)
-    evaluations = sum(map(prepared.schedule.evaluates, steps))
-    return Plan(prepared, usage + prepared.evaluator.usage * evaluations, evaluations)
+    evaluations = 0
+    if prepared.evaluator:
+        evaluations = sum(map(prepared.schedule.evaluates, steps))
+        usage += prepared.evaluator.usage * evaluations
+    return Plan(prepared, usage, evaluations, [*start.notes, *warnings_of(prepared)])
 
 
 def describe(plans: Sequence[Plan]) -> dict[str, Any]:
@@ -63,10 +66,17 @@ def describe(plans: Sequence[Plan]) -> dict[str, Any]:
         "max_sample_tokens": usage.sample,
         "cost_usd": None if None in costs else sum(cost or 0.0 for cost in costs),
         "price_source": price_source(first.config),
-        "budget_usd": first.config.sweep.budget_usd or first.config.trainer.budget_usd,
-        "warnings": list(dict.fromkeys(warning for plan in plans for warning in warnings_of(plan.prepared))),
+        "budget_usd": _budget(plans),
+        "warnings": list(dict.fromkeys(warning for plan in plans for warning in plan.warnings)),
         "examples": _examples(first),
     }
+
+
+def _budget(plans: Sequence[Plan]) -> float | None:
+    """The most that all the runs together may spend."""
+    own = sum(plan.prepared.config.trainer.budget_usd or math.inf for plan in plans)
+    limit = min(own, plans[0].prepared.config.sweep.budget_usd or math.inf)
+    return limit if limit < math.inf else None
 
 
 def _examples(prepared: Prepared) -> list[list[dict[str, Any]]]:

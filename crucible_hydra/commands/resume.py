@@ -7,9 +7,9 @@ from crucible_hydra.checkpoints.services import Services, address_of
 from crucible_hydra.commands.job import Job
 from crucible_hydra.commands.resumption import ended_run
 from crucible_hydra.compose import Composer
-from crucible_hydra.errors import ConfigError
+from crucible_hydra.errors import ConfigError, raise_problems
 from crucible_hydra.overrides import key_of
-from crucible_hydra.schema import Config, SweepConfig
+from crucible_hydra.schema import Config, SweepConfig, is_under
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Store
 
@@ -17,6 +17,7 @@ from crucible_hydra.tracking.store import Store
 def resume_job(composer: Composer, run_id: str, overrides: Sequence[str]) -> Job:
     store, place = _store(composer, overrides)
     run = ended_run(store, run_id)
+    _refuse_sweep_keys(overrides, but="sweep.budget_usd" if Tag.TRIAL in run.tags else None)
     return Job(config=_amended(composer, store, run, place, overrides), resumes=run.id)
 
 
@@ -25,9 +26,17 @@ def rerun_job(composer: Composer, run_id: str, overrides: Sequence[str]) -> Job:
     run = store.runs.get(run_id)
     if Tag.SWEEP_NAME in run.tags:
         raise ConfigError(f"Run {run_id} is a sweep. Give the id of one of its trials.")
+    _refuse_sweep_keys(overrides)
     store.deliver_waiting(run)
     config = _amended(composer, store, run, place, overrides)
     return Job(config=config.with_values({"sweep": SweepConfig()}), repeats=run)
+
+
+def _refuse_sweep_keys(overrides: Sequence[str], but: str | None = None) -> None:
+    keys = [key for key in map(key_of, overrides) if is_under(key, "sweep") and key != but]
+    raise_problems(
+        [f"{key} has no effect on one run. Remove it; a run's budget is trainer.budget_usd." for key in keys]
+    )
 
 
 def _store(composer: Composer, overrides: Sequence[str]) -> tuple[Store, Config]:

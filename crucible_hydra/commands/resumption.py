@@ -79,12 +79,15 @@ def changed_data(run: Run, prepared: Prepared) -> list[str]:
 
 def restore(store: Store, run: Run, stored: Config, prepared: Prepared, steering: Steering) -> Position:
     """The position at the latest checkpoint. It also replays the evaluations so far to the stopping rules."""
+    if run.finished and run.tags.get(Tag.OUTCOME) == "pruned":
+        raise ConfigError(
+            f"Run {run.id} is a pruned trial, whose weights are deleted. Use `rerun` to train it in full."
+        )
     raise_problems([f"{line} Restore it, or use `rerun`." for line in changed_data(run, prepared)])
     position = Position(Totals(prepared.batches.steps_per_epoch))
     for record in store.records_in(store.run_scope(run)):
-        (position.checkpoints if record.state == "offered" and not record.expired else position.leftovers).append(
-            record
-        )
+        usable = record.state == "offered" and not record.expired
+        (position.checkpoints if usable else position.leftovers).append(record)
     step = position.latest.step if position.latest else 0
     if step > prepared.schedule.total_steps:
         raise ConfigError(f"Run {run.id} is already at step {step}. Raise trainer.epochs or trainer.max_steps.")

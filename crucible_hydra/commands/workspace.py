@@ -54,8 +54,7 @@ class Workspace:
             return Target(like.run, like.config, None)
         checkpoint = None if name == BASE else self.checkpoints.get(name)
         run = self.store.runs.get(checkpoint.run_id) if checkpoint else self._newest_run()
-        config = self.store.runs.config(run).with_values({"output_dir": str(self.store.output_dir)})
-        return Target(run, config, checkpoint)
+        return Target(run, self.store.config_as_trained(run.id), checkpoint)
 
     def client(self, target: Target) -> Client:
         if target.checkpoint:

@@ -1,6 +1,7 @@
 """The end of a sweep: its winner, the winner's test score, expiry for the losers, and the report."""
 
 from dataclasses import dataclass
+from operator import mul
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from crucible_hydra.commands.plan import make_plan
 from crucible_hydra.commands.scoring import TestScores
 from crucible_hydra.commands.workspace import command_for
 from crucible_hydra.events import EventStream
-from crucible_hydra.prices import price_of, price_source
+from crucible_hydra.prices import price_source
 from crucible_hydra.schema import Config
 from crucible_hydra.sweep.plots import plot_curves, plot_parameters
 from crucible_hydra.sweep.space import Space
@@ -40,6 +41,8 @@ class Conclusion:
     folder: Path
     test_budget: Budget
     trials: list[FrozenTrial]
+    failed: set[int]
+    """The trials that failed in this attempt, some perhaps before their run could say so."""
 
     def __post_init__(self) -> None:
         for run in self.store.runs.children(self.parent):
@@ -61,10 +64,9 @@ class Conclusion:
         lasting = {self._checkpoint.name} | {best.name for best in [self._best_checkpoint(self._rows[0])] if best}
         retention = Retention(self.store.records, self.services, EventStream())
         for row in self._rows:
-            if row.run_id and row.state != "unfinished":
+            if row.run_id and self.trials[row.number].state != TrialState.RUNNING:  # The next attempt resumes those.
                 self._set_lifetimes(retention, row, lasting)
-        config = self.store.runs.config(self._runs[self._winner.number])
-        config = config.with_values({"output_dir": self.config.output_dir, "trainer.init_from": None})
+        config = self.store.config_as_trained(self._checkpoint.run_id).with_values({"trainer.init_from": None})
         tester = make_plan(config).prepared.tester
         client = self.services.client_for(self._checkpoint, with_model=True)
         return not tester or self._test.complete(
@@ -93,10 +95,9 @@ class Conclusion:
         accounts = Ledger(self.folder).read().values()
         tokens = {row.number: row.train_tokens for row in self._rows}
         pruned = [trial for trial in self.trials if trial.state == TrialState.PRUNED]
-        saved = [
-            (trial.user_attrs, max(0, trial.user_attrs["train_tokens"] - tokens[trial.number])) for trial in pruned
-        ]
-        priced = price_of(self.config).train is not None
+        unspent = [max(0, trial.user_attrs["train_tokens"] - tokens[trial.number]) for trial in pruned]
+        rates = [trial.user_attrs["token_usd"] for trial in pruned]
+        costs = [account.cost for account in accounts]
         tested = self._checkpoint and self._test.winner_name == self._checkpoint.name
         return {
             "name": self.config.sweep.name,
@@ -108,9 +109,9 @@ class Conclusion:
             "checkpoint": self._checkpoint and self._checkpoint.to_json(),
             "test": {"base": self._test.base, "best": self._test.winner} if tested else {},
             "train_tokens": sum(account.train_tokens for account in accounts),
-            "train_tokens_saved": sum(unspent for _, unspent in saved),
-            "cost_usd": sum(account.spent + account.held for account in accounts) if priced else None,
-            "cost_usd_saved": sum(unspent * (plan["token_usd"] or 0) for plan, unspent in saved) if priced else None,
+            "train_tokens_saved": sum(unspent),
+            "cost_usd": None if None in costs else sum(filter(None, costs)),
+            "cost_usd_saved": None if None in rates else sum(map(mul, unspent, rates)),
             "price_source": price_source(self.config),
             "warnings": self._edge_warnings(),
             "repeat": self._winner and command_for(self.config, "rerun", str(self._winner.run_id)),
@@ -119,7 +120,7 @@ class Conclusion:
     def _row(self, trial: FrozenTrial, accounts: dict[str, Account]) -> TrialRow:
         run = self._runs.get(trial.number)
         account = accounts.get(run.id if run else "", Account())
-        failed = run is not None and run.status == "FAILED"
+        failed = trial.number in self.failed or (run is not None and run.status == "FAILED")
         return TrialRow(
             number=trial.number,
             point=trial.params,
@@ -128,7 +129,7 @@ class Conclusion:
             value=trial.value if self.objective else None,
             run_id=run.id if run else None,
             train_tokens=account.train_tokens,
-            cost_usd=None if trial.user_attrs.get("token_usd") is None else account.spent + account.held,
+            cost_usd=account.cost,
         )
 
     def _best_checkpoint(self, row: TrialRow) -> Checkpoint | None:
@@ -136,10 +137,7 @@ class Conclusion:
         return next(iter(rank([found for found in offered if not found.expired], self.objective)), None)
 
     def _set_lifetimes(self, retention: Retention, row: TrialRow, lasting: set[str]) -> None:
-        run = self._runs[row.number]
-        if run.status == "FAILED" and self.trials[row.number].state == TrialState.RUNNING:
-            return  # The next attempt resumes it.
-        for checkpoint in self.store.offered(run):
+        for checkpoint in self.store.offered(self._runs[row.number]):
             if checkpoint.pinned or checkpoint.expired:
                 continue
             if row.state == "pruned":

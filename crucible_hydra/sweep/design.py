@@ -10,6 +10,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from crucible_hydra.checkpoints.ranking import objective_of
+from crucible_hydra.commands.inheritance import resolve_start
 from crucible_hydra.commands.plan import Plan, make_plan
 from crucible_hydra.compose import Composer
 from crucible_hydra.errors import ConfigError, DataError, raise_problems
@@ -86,7 +87,7 @@ class Design:
         problems: dict[str, None] = {}
         for point in points:
             try:
-                plan = make_plan(self.config(point), will_train=will_train)
+                plan = make_plan(_with_fixed_start(self.config(point)), will_train=will_train)
                 problems |= dict.fromkeys(_trial_problems(plan, plans[0] if plans else plan))
                 plans += [plan] if len(plans) < keep else []
             except (ConfigError, DataError) as error:
@@ -106,6 +107,13 @@ class Design:
         if sweep.method != "asha" and "sweep.reduction_factor" in self.first.overridden:
             problems.append("sweep.reduction_factor has no effect on this sweep. Add sweep=asha.")
         return problems
+
+
+def _with_fixed_start(config: Config) -> Config:
+    if config.trainer.init_from == "best":
+        name = resolve_start(config, None).config.trainer.init_from
+        raise ConfigError(f"The best checkpoint changes as trials end. Name today's with trainer.init_from={name}.")
+    return config
 
 
 def _from_files(master: DictConfig) -> list[str]:

@@ -17,7 +17,7 @@ from crucible_hydra.errors import raise_problems
 from crucible_hydra.files import write_atomically
 from crucible_hydra.overrides import quoted
 from crucible_hydra.schema import Config
-from crucible_hydra.sweep.trial import LOCAL_SERVERS_VARIABLE, Ending, Trial
+from crucible_hydra.sweep.trial import LOCAL_SERVERS_VARIABLE, Ending, Trial, stop_file
 from crucible_hydra.tracking.connection import tracking_uri
 
 
@@ -49,7 +49,8 @@ class Launching:
         self._launcher = launcher
 
     @contextmanager
-    def started(self, local_servers: dict[str, Endpoint]) -> Iterator[None]:
+    def started(self, config: Config, local_servers: dict[str, Endpoint]) -> Iterator[None]:
+        stop_file(config).unlink(missing_ok=True)
         os.environ[LOCAL_SERVERS_VARIABLE] = json.dumps(local_servers)
         try:
             if type(self._launcher).__name__ == "RayLauncher":

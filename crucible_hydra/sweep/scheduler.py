@@ -37,7 +37,11 @@ class Scheduler:
         self._active: dict[int, Requests] = {}
         self._ended: queue.SimpleQueue[tuple[FrozenTrial, Ending]] = queue.SimpleQueue()
         self._interrupted = False
-        self.endings: list[Ending] = []
+        self.endings: dict[int, Ending] = {}
+
+    @property
+    def outcomes(self) -> set[str]:
+        return {ending.outcome for ending in self.endings.values()}
 
     def interrupt(self) -> bool:
         self._interrupted = True
@@ -60,7 +64,7 @@ class Scheduler:
     def _is_stopping(self) -> bool:
         # A trial's own budget stops that trial alone.
         shared_budget = self._design.first.sweep.budget_usd is not None
-        return self._interrupted or (shared_budget and any(ending.outcome == "budget" for ending in self.endings))
+        return self._interrupted or (shared_budget and "budget" in self.outcomes)
 
     def _new_trial(self) -> FrozenTrial | None:
         trials, config, space = self._state.trials, self._design.first, self._design.space
@@ -82,17 +86,25 @@ class Scheduler:
         live = self._state.live(frozen.number)
         live.set_user_attr("train_tokens", plan.usage.train)
         live.set_user_attr("token_usd", plan.cost(Usage(train=1)))
-        trial = Trial(number=frozen.number, name=self._name(frozen), parent_run_id=self._parent_run_id, config=config)
+        trial = Trial(
+            number=frozen.number,
+            name=self._name(frozen),
+            parent_run_id=self._parent_run_id,
+            config=config,
+            ranked=plan.prepared.ranking is not None,
+        )
         log.info("Trial %d started: %s", trial.number, trial.name)
         threading.Thread(target=lambda: self._ended.put((frozen, self._run(trial, requests))), daemon=True).start()
 
     def _finish(self, trial: FrozenTrial, ending: Ending) -> None:
         """A trial that the budget, a signal or a fault stopped stays open, and the next attempt resumes it."""
         del self._active[trial.number]
-        self.endings.append(ending)
+        self.endings[trial.number] = ending
         if ending.outcome in ("completed", "stopped", "early_stopped"):
-            self._state.end(trial.number, TrialState.COMPLETE, ending.value or 0.0)
-        elif ending.outcome in ("pruned", "diverged"):
+            self._state.end(
+                trial.number, TrialState.COMPLETE, ending.value or 0.0
+            )  # Optuna wants a value even unranked.
+        elif ending.outcome in ("pruned", "unusable"):
             self._state.end(trial.number, TrialState.PRUNED if ending.outcome == "pruned" else TrialState.FAIL)
         if ending.error:
             log.error("Trial %d failed (%s). %s", trial.number, self._name(trial), ending.error)

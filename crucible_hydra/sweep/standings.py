@@ -31,6 +31,8 @@ class Setting:
     """Finished trials that differ only in their seed, best first."""
 
     trials: Sequence[TrialRow]
+    complete: bool
+    """False when one of its seeds was pruned or failed, which flatters the mean of the rest."""
 
     @property
     def mean(self) -> float:
@@ -55,9 +57,14 @@ def leaderboard(rows: Sequence[TrialRow], mode: Mode) -> list[TrialRow]:
 def ranked_settings(rows: Sequence[TrialRow], mode: Mode) -> list[Setting]:
     groups: dict[tuple[str, ...], list[TrialRow]] = {}
     for row in leaderboard(rows, mode):
-        if row.state == "finished" and row.value is not None:
-            groups.setdefault(tuple(_without_seed(row).values()), []).append(row)
-    return sorted(map(Setting, groups.values()), key=lambda setting: setting.mean, reverse=mode == "max")
+        groups.setdefault(tuple(_without_seed(row).values()), []).append(row)
+    settings = [
+        Setting(finished, all(row.state not in ("pruned", "failed") for row in group))
+        for group in groups.values()
+        if (finished := [row for row in group if row.state == "finished" and row.value is not None])
+    ]
+    sign = 1 if mode == "min" else -1
+    return sorted(settings, key=lambda setting: (not setting.complete, sign * setting.mean))
 
 
 def short_name(settings: Mapping[str, str]) -> str:

@@ -14,7 +14,6 @@ from omegaconf import DictConfig
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.commands.job import sweep_folder
 from crucible_hydra.commands.plan import Plan
-from crucible_hydra.commands.preparation import warnings_of
 from crucible_hydra.commands.signals import handling_signals
 from crucible_hydra.compose import Composer
 from crucible_hydra.errors import BudgetError, ConfigError, CrucibleError, Interrupted
@@ -25,7 +24,7 @@ from crucible_hydra.sweep.design import Design
 from crucible_hydra.sweep.launching import Launching, check_launcher, is_in_process
 from crucible_hydra.sweep.scheduler import Scheduler
 from crucible_hydra.sweep.state import SweepState
-from crucible_hydra.sweep.trial import Ending, Trial, run_trial
+from crucible_hydra.sweep.trial import Ending, Trial, run_trial, stop_file
 from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.run_folder import ownership_tags, owning
 from crucible_hydra.tracking.runs import Run, Tag
@@ -51,7 +50,7 @@ def sweep(
     design = Design.of(Composer(user_conf), [*config.hydra.overrides.hydra, *arguments])
     check_launcher(config.hydra.launcher, design.first)
     plan = design.check()
-    for warning in warnings_of(plan.prepared):
+    for warning in plan.warnings:
         log.warning("%s", warning)
     launching = None
     if not is_in_process(config.hydra.launcher):
@@ -85,13 +84,21 @@ class Sweep:
                     result = self._run_trials(state, store, parent, recorder)
                     outcome = _outcome(result.shortfall)
                     return result
+                except Exception:
+                    outcome = "failed"
+                    raise
                 finally:
                     recorder.describe({Tag.OUTCOME: outcome})
                     recorder.status({"completed": "FINISHED", "failed": "FAILED"}.get(outcome, "KILLED"))
                     recorder.close(1.0 if outcome == "interrupted" else None)
 
     def _run_trials(self, state: SweepState, store: Store, parent: Run, recorder: Recorder) -> SweepResult:
-        log.info("Sweep %s: %d trials. The same command with sweep.name=%s continues it.", *self._intro())
+        log.info(
+            "Sweep %s: %d trials. The same command with sweep.name=%s continues it.",
+            self._name,
+            self._design.trial_count,
+            self._name,
+        )
         test_budget = self._test_budget()
         shared = {"sweep.name": self._name, "model.template_date": state.header["template_date"]}
         scheduler = Scheduler(self._design, state, parent.id, shared, self._run_trial)
@@ -99,8 +106,8 @@ class Sweep:
             if self._launching:
                 model = self._plan.prepared.config
                 local = {model.model.name: self._services.endpoint(model)} if model.service.kind == "local" else {}
-                stack.enter_context(self._launching.started(local))
-            signals = stack.enter_context(handling_signals(scheduler.interrupt))
+                stack.enter_context(self._launching.started(self._config, local))
+            signals = stack.enter_context(handling_signals(lambda: self._interrupt(scheduler)))
             scheduler.run()
         conclusion = Conclusion(
             config=self._config,
@@ -113,13 +120,13 @@ class Sweep:
             folder=self._folder,
             test_budget=test_budget,
             trials=state.trials,
+            failed={number for number, ending in scheduler.endings.items() if ending.error},
         )
-        outcomes = {ending.outcome for ending in scheduler.endings}
-        interrupted = bool(signals) or "interrupted" in outcomes
-        over_budget = "budget" in outcomes or (not interrupted and not conclusion.settle())
+        interrupted = bool(signals) or "interrupted" in scheduler.outcomes
+        over_budget = "budget" in scheduler.outcomes or (not interrupted and not conclusion.settle())
         conclusion.record()
         report = conclusion.report()
-        failures = sum(trial["state"] == "failed" for trial in report["trials"]) or int("failed" in outcomes)
+        failures = sum(trial["state"] == "failed" for trial in report["trials"])
         again = f"Run the same command with sweep.name={self._name}"
         shortfall: CrucibleError | Interrupted | None = None
         if interrupted:
@@ -132,8 +139,10 @@ class Sweep:
             shortfall = BudgetError(f"Stopped by the budget. {again} and a higher budget to continue.")
         return SweepResult(self._config, report, shortfall)
 
-    def _intro(self) -> tuple[str, int, str]:
-        return self._name, self._design.trial_count, self._name
+    def _interrupt(self, scheduler: Scheduler) -> bool:
+        if self._launching:
+            stop_file(self._config).touch()
+        return scheduler.interrupt()
 
     def _run_trial(self, trial: Trial, requests: Requests) -> Ending:
         return self._launching.run(trial) if self._launching else run_trial(trial, self._services, requests)
@@ -144,6 +153,7 @@ class Sweep:
         with ledger.edit() as accounts:
             for account in accounts.values():
                 account.reserved = 0.0  # Left by killed trials.
+                account.apply(config.model.price)
         budget = Budget(ledger, "test", price_of(config), shared_limit=config.sweep.budget_usd)
         budget.reserve(self._plan.prepared.test_usage)
         return budget

@@ -2,6 +2,9 @@
 
 import json
 import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,6 +14,7 @@ from omegaconf import DictConfig
 from crucible_hydra.checkpoints.ranking import objective_of, rank
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.services import Services
+from crucible_hydra.commands.execution import UNFINISHED
 from crucible_hydra.commands.job import Job, sweep_folder
 from crucible_hydra.commands.resumption import ended_run
 from crucible_hydra.commands.signals import handling_signals
@@ -31,11 +35,14 @@ class Trial(Section):
     name: str
     parent_run_id: str
     config: Config
+    ranked: bool
+    """Whether it has held-out data, and so must end with a value."""
 
 
 @dataclass(frozen=True)
 class Ending:
-    outcome: Outcome | Literal["diverged", "failed"]
+    outcome: Outcome | Literal["unusable", "failed"]
+    """Another attempt can mend a failed trial, but not an unusable one."""
     value: float | None = None
     error: str | None = None
 
@@ -45,7 +52,7 @@ def run_trial(trial: Trial, services: Services, requests: Requests) -> Ending:
     try:
         return _run(trial, services, requests)
     except DivergedError as error:
-        return Ending("diverged", error=str(error))
+        return Ending("unusable", error=str(error))
     except Exception as error:
         return Ending("failed", error=f"{type(error).__name__}: {error}")
 
@@ -58,8 +65,35 @@ def run_launched_trial(job: DictConfig) -> Ending:
     trial, requests = Trial.model_validate_json(file.read_bytes()), Requests()
     running = {model: (url, key) for model, (url, key) in json.loads(os.getenv(LOCAL_SERVERS_VARIABLE, "{}")).items()}
     config = trial.config
-    with handling_signals(requests.interrupt), Services(config.weights_dir, config.service, running) as services:
+    if stop_file(config).exists():
+        return Ending("interrupted")
+    with (
+        handling_signals(requests.interrupt),
+        _watching(stop_file(config), requests.interrupt),
+        Services(config.weights_dir, config.service, running) as services,
+    ):
         return run_trial(trial, services, requests)
+
+
+def stop_file(config: Config) -> Path:
+    """How an interrupted sweep reaches its jobs, on whatever host they are."""
+    return sweep_folder(config) / "stop"
+
+
+@contextmanager
+def _watching(file: Path, on_appearance: Callable[[], object]) -> Iterator[None]:
+    ended = threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(1.0):
+            if file.exists():
+                on_appearance()
+
+    threading.Thread(target=watch, name="stop-file", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 def trial_runs(store: Store, parent: Run) -> dict[int, Run]:
@@ -76,13 +110,13 @@ def _run(trial: Trial, services: Services, requests: Requests) -> Ending:
         outcome: Outcome = "pruned" if earlier.tags[Tag.OUTCOME] == "pruned" else "completed"
         checkpoints = store.offered(earlier)
     else:
-        prunes = config.sweep.method == "asha"
+        rules = []
+        if config.sweep.method == "asha":
+            rules.append(Halving(SweepState(sweep_folder(config), config), trial.number, config.eval.every))
         result = Job(
             config=config,
             requests=requests,
-            rules=[Halving(SweepState(sweep_folder(config), config), trial.number, config.eval.every)]
-            if prunes
-            else [],
+            rules=rules,
             resumes=earlier.id if earlier and earlier.params else None,
             run_name=trial.name,
             tags={Tag.PARENT_RUN: trial.parent_run_id, Tag.TRIAL: str(trial.number)},
@@ -96,4 +130,6 @@ def _run(trial: Trial, services: Services, requests: Requests) -> Ending:
         for checkpoint in checkpoints:
             if checkpoint.record_id and not checkpoint.pinned:  # With MLflow away there is no record to withdraw yet.
                 retention.remove(checkpoint, "pruned")
+    elif trial.ranked and best is None and outcome not in UNFINISHED:
+        return Ending("unusable", error=f"None of its checkpoints has a finite {objective[0]}, so it cannot be ranked.")
     return Ending(outcome, best.metric(objective[0]) if best else None)

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -12,6 +13,7 @@ from uuid import uuid4
 from filelock import FileLock
 
 from crucible_hydra.errors import TrackingError
+from crucible_hydra.tracking.relocation import artifact_root, follow_artifacts
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -60,6 +62,8 @@ class Connection:
             if self.file and not self.file.exists():
                 self._create_sqlite(self.file)
             self._client = MlflowClient(self.backend_uri)
+            if self.file and os.access(self.file, os.W_OK):
+                follow_artifacts(self.file)
 
     @contextmanager
     def client(self) -> Iterator["MlflowClient"]:
@@ -90,7 +94,7 @@ class Connection:
             for leftover in file.parent.glob(".mlflow-new-*"):
                 leftover.unlink()
             partial = file.with_name(f".mlflow-new-{uuid4().hex}")
-            SqlAlchemyStore(_sqlite_uri(partial), (file.parent / "artifacts").as_uri()).engine.dispose()
+            SqlAlchemyStore(_sqlite_uri(partial), artifact_root(file).as_uri()).engine.dispose()
             partial.replace(file)
 
     @contextmanager
@@ -100,7 +104,9 @@ class Connection:
 
         try:
             yield
-        except (MlflowException, SQLAlchemyError, OSError) as error:
+        except ImportError as error:
+            raise TrackingError(f"MLflow needs {error.name} for this tracking URI. Install it.") from error
+        except (MlflowException, SQLAlchemyError, sqlite3.Error, OSError) as error:
             cause = str(error).splitlines()[0][:300]
             if "Max retries exceeded" in str(error):
                 cause = "it cannot be reached. Start the server, or correct the tracking URI."

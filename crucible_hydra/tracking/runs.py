@@ -15,9 +15,11 @@ from crucible_hydra.errors import TrackingError
 from crucible_hydra.files import check_format
 from crucible_hydra.schema import Config, Mode
 from crucible_hydra.tracking.connection import Connection, mlflow_key
+from crucible_hydra.tracking.relocation import artifact_root
 
 FORMAT = 1
 CONFIG_FILE = "config.yaml"
+TEMPLATE_FILE = "chat_template.jinja"
 
 
 class Tag:
@@ -36,6 +38,8 @@ class Tag:
     RESUMES = "crucible.resumes"
     """A JSON list of [step, time in ms]."""
     PARENT_CHECKPOINT = "crucible.parent_checkpoint"
+    INIT_FROM = "crucible.init_from"
+    """As the user gave it, which may be `best` or a run id."""
     RERUN_OF = "crucible.rerun_of"
     HOST = "crucible.host"
     OUTPUT_DIR = "crucible.output_dir"
@@ -107,7 +111,7 @@ class Runs:
             experiment = client.get_experiment_by_name(name)
             if experiment is None:
                 try:
-                    return client.create_experiment(name, (file.parent / "artifacts").as_uri() if file else None)
+                    return client.create_experiment(name, artifact_root(file).as_uri() if file else None)
                 except MlflowException:  # On a server, another process may have just created it.
                     if (experiment := client.get_experiment_by_name(name)) is None:
                         raise

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from crucible_hydra.errors import TrackingError
-from crucible_hydra.schema import Mode
+from crucible_hydra.files import write_atomically
+from crucible_hydra.schema import Config, Mode
 from crucible_hydra.tracking.checkpoint_records import Checkpoint, CheckpointRecords
 from crucible_hydra.tracking.connection import Connection, tracking_uri
 from crucible_hydra.tracking.delivery import Delivery
 from crucible_hydra.tracking.outbox import Outbox
 from crucible_hydra.tracking.run_folder import StillRunningError, folder_on_this_host, owning, run_folder
-from crucible_hydra.tracking.runs import Run, Runs, Tag, current_user
+from crucible_hydra.tracking.runs import TEMPLATE_FILE, Run, Runs, Tag, current_user
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,16 @@ class Store:
 
     def run_folder(self, run_id: str) -> Path:
         return run_folder(self.output_dir, run_id)
+
+    def config_as_trained(self, run_id: str) -> Config:
+        """The run's config in this output folder, with its own copy of a chat template that may since have changed."""
+        config = self.runs.config(self.runs.get(run_id)).with_values({"output_dir": str(self.output_dir)})
+        template = config.model.chat_template and self.runs.read_artifact(run_id, TEMPLATE_FILE)
+        if not template:
+            return config
+        copy = self.run_folder(run_id) / TEMPLATE_FILE
+        write_atomically(copy, template)
+        return config.with_values({"model.chat_template": str(copy)})
 
     def scope(self, selection: Selection) -> Scope:
         """With nothing selected, the experiment that this user ran last."""

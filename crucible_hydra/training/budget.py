@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from filelock import FileLock
@@ -24,6 +24,23 @@ class Account:
     reserved: float = 0.0
     """Set aside for the work that closes the run."""
     train_tokens: int = 0
+    unpriced: Usage = field(default_factory=Usage)
+    """Sent while its price was not known."""
+
+    @property
+    def cost(self) -> float | None:
+        return self.spent + self.held if self.unpriced == Usage() else None
+
+    def spend(self, usage: Usage, price: PriceConfig) -> None:
+        if (cost := usage.cost(price)) is None:
+            self.unpriced += usage
+        else:
+            self.spent += cost
+
+    def apply(self, price: PriceConfig) -> None:
+        """Prices that were given later also count for what was sent before."""
+        earlier, self.unpriced = self.unpriced, Usage()
+        self.spend(earlier, price)
 
     @property
     def committed(self) -> float:
@@ -42,7 +59,10 @@ class Ledger:
             return {}
         stored = json.loads(self._path.read_text())
         check_format(stored["format"], FORMAT, self._path)
-        return {name: Account(**account) for name, account in stored["accounts"].items()}
+        return {
+            name: Account(**account | {"unpriced": Usage(**account["unpriced"])})
+            for name, account in stored["accounts"].items()
+        }
 
     @contextmanager
     def edit(self) -> Iterator[dict[str, Account]]:
@@ -68,16 +88,16 @@ class Budget:
     ) -> None:
         self._ledger, self._name, self._price = ledger, name, price
         self._limit, self._shared_limit = limit, shared_limit
-        self._priced = price.train is not None
         with ledger.edit() as accounts:
             left = accounts.get(name, Account())
             # What a dead run still held may have been generated and billed.
             spent = max(left.spent + left.held, recorded_spending)
-            self._account = accounts[name] = Account(spent=spent, train_tokens=left.train_tokens)
+            self._account = accounts[name] = replace(left, spent=spent, held=0.0, reserved=0.0)
+            self._account.apply(price)
 
     @property
     def spent(self) -> float | None:
-        return self._account.spent if self._priced else None
+        return None if self._price.train is None or self._account.cost is None else self._account.spent
 
     def reserve(self, usage: Usage) -> bool:
         """Set aside the cost of all that may be charged next, in place of the last reservation, if the limits allow."""
@@ -96,26 +116,25 @@ class Budget:
 
     def charge(self, usage: Usage) -> None:
         """Call before sending. `usage.sample` is the most that may be generated; `settle` corrects it."""
-        cost, held = self._cost(usage), self._cost(Usage(sample=usage.sample))
         with self._editing():
-            self._account.spent += cost - held
-            self._account.held += held
-            self._account.reserved = max(0.0, self._account.reserved - cost)
+            self._account.spend(usage if self._price.sample is None else replace(usage, sample=0), self._price)
+            self._account.held += self._cost(Usage(sample=usage.sample))
+            self._account.reserved = max(0.0, self._account.reserved - self._cost(usage))
             self._account.train_tokens += usage.train
 
     def settle(self, most_tokens: int, generated_tokens: int) -> None:
         with self._editing():
             self._account.held = max(0.0, self._account.held - self._cost(Usage(sample=most_tokens)))
-            self._account.spent += self._cost(Usage(sample=generated_tokens))
+            already_noted = most_tokens if self._price.sample is None else 0
+            self._account.spend(Usage(sample=generated_tokens - already_noted), self._price)
 
     def release(self) -> None:
         with self._editing():
             self._account.reserved = 0.0
 
     def _cost(self, usage: Usage) -> float:
-        cost = usage.cost(self._price)
-        self._priced &= cost is not None
-        return cost or 0.0
+        """For limits, which are refused unless every price that the run needs is known."""
+        return usage.cost(self._price) or 0.0
 
     @contextmanager
     def _editing(self) -> Iterator[dict[str, Account]]:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from crucible_hydra.checkpoints.export import finish_adapter
 from crucible_hydra.errors import CheckpointError
+from crucible_hydra.local.merge import merge_adapter
 
 RANK, ALPHA, EXPERTS = 2, 3, 4
 TOKENS = torch.arange(1, 25).reshape(2, 12)
@@ -200,6 +201,16 @@ def test_an_adapter_on_attention_or_mlp_alone(model_type, part, tmp_path):
     notes = finish_adapter(folder, base_model=str(tmp_path / "base"))
     assert_loads_as(merged, model, folder)
     assert not any("unembedding" in note for note in notes)
+
+
+def test_a_qwen3_5_adapter_merges_into_the_causal_model(tmp_path, tiny_model):
+    model, folder = save_base("qwen3_5", tmp_path / "base"), tmp_path / "adapter"
+    transformers.AutoTokenizer.from_pretrained(tiny_model).save_pretrained(tmp_path / "base")
+    expected = save_hosted_adapter(model, folder)
+    finish_adapter(folder, base_model=str(tmp_path / "base"))
+    merge_adapter(str(tmp_path / "base"), folder, tmp_path / "merged")
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert (logprobs(merged) - logprobs(expected)).abs().max() < 1e-4
 
 
 def test_bfloat16_is_kept_and_the_scale_needs_no_patterns(tmp_path):

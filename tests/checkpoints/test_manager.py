@@ -14,9 +14,11 @@ from crucible_hydra import (
     Session,
     TrackingError,
 )
+from crucible_hydra.checkpoints import pruning
 from crucible_hydra.checkpoints.ranking import natural_mode
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS
+from crucible_hydra.tracking.store import Store
 from tests.lab import command, reported
 
 JSON_FIELDS = {
@@ -72,6 +74,33 @@ def test_deleted_and_expired_checkpoints_and_deleted_runs_never_win(lab, new_run
         assert manager.prune(5) == 0
     assert steps(lab.records(run_id)) == [3]
     lab.assert_agreement(run_id)
+
+
+def test_best_passes_over_a_newer_run_whose_metric_no_checkpoint_has(lab, new_run):
+    with new_run() as (_, save):
+        winner = save(1, {"eval/loss": 1})
+        save(2, {"eval/loss": 2})
+    with new_run("FAILED", objective="max eval/exact_match"), lab.checkpoints() as manager:
+        assert manager.best() == winner
+
+
+def test_prune_leaves_a_checkpoint_that_a_run_offers_as_it_ends(lab, new_run, monkeypatch):
+    with new_run() as (run_id, save):
+        last = save(1, {"eval/loss": 1})
+    lab.store.records.withdraw(last)
+    ended, real = [], Store.records_in
+
+    def read_just_before_the_end(*arguments):
+        found = list(real(*arguments))
+        lab.store.records.offer(last.record_id)
+        ended.append(True)
+        return iter(found)
+
+    monkeypatch.setattr(Store, "records_in", read_just_before_the_end)
+    monkeypatch.setattr(pruning, "is_alive", lambda run: not ended)
+    with lab.checkpoints(run=run_id) as manager:
+        manager.prune(1)
+    assert len(lab.on_service(run_id)) == 2
 
 
 def test_best_warns_about_unlike_held_out_data(lab, new_run):

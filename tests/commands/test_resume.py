@@ -170,6 +170,17 @@ def test_init_from_starts_at_the_parent_and_inherits_its_settings(lab):
     assert "another service" in command(*own, f"trainer.init_from={parent.name}", "service=local").err
 
 
+def test_the_config_that_began_a_run_resumes_it_though_best_has_changed(lab):
+    parent = lab.train("lora.train_mlp=false").best
+    child = lab.train("trainer.init_from=best")
+    resumed = lab.train("trainer.init_from=best", "trainer.epochs=2", resume=child.run_id)
+    assert resumed.steps == 12 and lab.store.runs.config(lab.run(child.run_id)).trainer.init_from == parent.name
+    assert "other settings" in command("resume", child.run_id, f"trainer.init_from={resumed.best.name}").err
+    for verb in ("resume", "rerun"):
+        printed = command(verb, child.run_id, "trainer.epochs=3", "sweep.budget_usd=1")
+        assert printed.status == 2 and "trainer.budget_usd" in printed.err
+
+
 def test_a_stored_address_is_refused_until_the_user_gives_it(lab, monkeypatch):
     result = lab.train()
     monkeypatch.setenv("TINKER_BASE_URL", "http://127.0.0.1:9")

@@ -5,6 +5,7 @@ from statistics import fmean
 
 import pytest
 
+from crucible_hydra.sweep.standings import TrialRow, ranked_settings
 from crucible_hydra.tracking.runs import Tag
 from tests.commands.test_resume import KILLER
 from tests.lab import command, reported, wait_until
@@ -64,6 +65,7 @@ def test_asha_prunes_quietly_and_cleans_up(lab):
         assert (run.status, run.tags[Tag.OUTCOME]) == ("FINISHED", "pruned") and Tag.ERROR not in run.tags
         assert max(lab.history(run.id, "train/loss")) in (3, 9)
         assert lab.records(run.id) == [] and lab.on_service(run.id) == {}
+    assert "pruned trial" in command("resume", pruned[0].id).err
 
 
 def test_a_sweep_from_an_experiment_file_extends_and_refuses_another_space(lab):
@@ -135,6 +137,46 @@ def test_seeds_are_ranked_by_their_mean(lab):
     assert leader["mean"] == fmean(own) and leader["std"] == pytest.approx(abs(own[0] - own[1]) / 2**0.5)
 
 
+def test_a_setting_that_lost_a_seed_ranks_after_the_whole_ones():
+    results = [("a", "finished", 0.1), ("a", "pruned", 0.9), ("b", "finished", 0.3), ("b", "finished", 0.4)]
+    rows = [
+        TrialRow(seed, {}, {"seed": str(seed), "x": name}, state, value, None, 0, None)
+        for seed, (name, state, value) in enumerate(results)
+    ]
+    assert [setting.trials[0].settings["x"] for setting in ranked_settings(rows, "min")] == ["b", "a"]
+
+
+def test_trials_start_from_one_named_checkpoint_and_resume_with_its_settings(lab):
+    parent = lab.train("lora.train_mlp=false", "data.system=Name it.").best
+    words = sweep(lab, "optimizer.learning_rate=1e-3,1e-2", *PRICES)
+    assert f"trainer.init_from={parent.name}" in command(*words, "trainer.init_from=best").err
+    words = (*words, f"trainer.init_from={parent.run_id}")
+    budget = reported("plan", *words)["cost_usd"] * 0.4
+    assert reported("plan", *words, f"trainer.budget_usd={budget}")["budget_usd"] == 2 * budget
+    stopped = command(*words, f"trainer.budget_usd={budget}")
+    assert stopped.status == 3 and stopped.err.count("Inherited from") == 1
+    for trial in reported(*words)["trials"]:
+        assert trial["state"] == "finished"
+        assert lab.history(trial["run_id"], "eval/loss")[0] == parent.metrics["eval/loss"]
+
+
+def test_a_trial_with_no_value_fails_instead_of_winning(lab):
+    words = sweep(lab, "optimizer.learning_rate=1e-3,1e-2", "trainer.max_steps=1")
+    assert lab.start("sweep.state:SweepState.end", 1, "before", *words, program=[KILLER]).wait() == -signal.SIGKILL
+    assert command("checkpoints", "prune", "--sweep", "s", "--keep", 0).status == 0
+    printed = command(*words, "--json")
+    assert printed.status == 1 and "cannot be ranked" in printed.err
+    trials = json.loads(printed.out)["trials"]
+    assert [(trial["number"], trial["state"]) for trial in trials] == [(1, "finished"), (0, "failed")]
+
+
+def test_an_unknown_cost_is_absent_until_prices_are_given(lab):
+    words = sweep(lab, "optimizer.learning_rate=1e-3,1e-2", "trainer.max_steps=1")
+    report = reported(*words, "sweep.trials=1")
+    assert report["cost_usd"] is None and report["winner"]["cost_usd"] is None
+    assert reported(*words, *PRICES)["cost_usd"] == pytest.approx(reported("plan", *words, *PRICES)["cost_usd"])
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -162,3 +204,11 @@ def test_submitit_runs_trials_as_jobs(lab):
     assert process.returncode == 0, errors
     assert json.loads(out)["winner"]["value"] == lab.train().best.metrics["eval/loss"]
     assert len(list(lab.outputs.glob("launcher/.submitit/*/*_result.pkl"))) == 2
+
+
+def test_a_signal_reaches_launched_jobs(lab):
+    process = lab.start(*sweep(lab, RATES, "hydra/launcher=submitit_local", "trainer.epochs=9999", "eval.every=1000"))
+    run_id = wait_until(lambda: lab.events(kind="step"))[0]["run_id"]
+    process.send_signal(signal.SIGTERM)
+    assert process.wait(120) == 143
+    assert lab.run(run_id).status == "KILLED" and lab.records(run_id)

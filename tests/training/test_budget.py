@@ -92,6 +92,16 @@ def test_work_lost_to_a_crash_stays_counted(tmp_path):
     assert not resumed.reserve(Usage(train=3)) and resumed.reserve(Usage(train=2))
 
 
+def test_work_without_a_price_is_counted_once_one_is_given(tmp_path):
+    budget = Budget(Ledger(tmp_path), "run", PriceConfig(train=1e6))
+    budget.charge(Usage(train=5))
+    assert budget.spent == 5
+    budget.charge(Usage(prefill=2, sample=30))
+    budget.settle(30, 4)
+    assert budget.spent is None and Budget(Ledger(tmp_path), "run", PriceConfig(train=1e6)).spent is None
+    assert Budget(Ledger(tmp_path), "run", PriceConfig(train=1e6, prefill=1e6, sample=1e6)).spent == 11
+
+
 def test_prices_follow_the_model():
     def train_price(*overrides):
         return price_of(load_config("+experiment=gsm8k", "data=custom", *overrides)).train
