@@ -125,7 +125,7 @@ class Composer:
         for leader, followers in FOLLOWERS.items():
             stale = [key for key in followers if values.get(key) is not None and key not in keys]
             if leader in keys and stale:
-                self._note(f"{leader} is overridden, so the preset's {', '.join(stale)} no longer apply.")
+                self._note(f"{leader} is overridden, so this is dropped from the preset: {', '.join(stale)}.")
                 dropped += stale
         return dropped
 

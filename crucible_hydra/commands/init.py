@@ -6,7 +6,7 @@ from pathlib import Path
 
 from crucible_hydra.commands.workspace import PROGRAM
 from crucible_hydra.compose import PACKAGED_CONF
-from crucible_hydra.data.prepare import missing_sources
+from crucible_hydra.data.sources import missing_sources
 from crucible_hydra.errors import ConfigError, raise_problems
 from crucible_hydra.schema import DataConfig
 

@@ -15,7 +15,7 @@ from crucible_hydra.data.findings import Findings
 from crucible_hydra.data.findings import rows as count_rows
 from crucible_hydra.data.row_tokens import OVERLONG, RowTokenizer
 from crucible_hydra.data.shapes import UnknownShapeError, column_settings
-from crucible_hydra.data.sources import RowsSource, Source, open_sources, source_problems
+from crucible_hydra.data.sources import RowsSource, Source, open_sources
 from crucible_hydra.data.split import Split
 from crucible_hydra.data.tokenizing import write_rows
 from crucible_hydra.errors import ConfigError, DataError
@@ -52,11 +52,6 @@ class _Tokenized:
 
     def whole(self) -> Split:
         return Split(self.entry, np.arange(len(self.entry.index)), self.warnings)
-
-
-def missing_sources(data: DataConfig) -> list[str]:
-    given = {"data.train": data.train, "data.eval": data.eval, "data.test": data.test}
-    return [line for key, sources in given.items() if sources is not None for line in source_problems(key, sources)]
 
 
 def prepare_split(sources: Sources, data: DataConfig, chat: ChatFormat, max_length: int, cache_dir: Path) -> Split:

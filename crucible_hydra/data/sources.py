@@ -16,7 +16,7 @@ from crucible_hydra.data.rows import BrokenRowError, Record, Warn, check_limits
 from crucible_hydra.data.table_rows import Recognises, read_table
 from crucible_hydra.data.text_files import open_bytes, open_text
 from crucible_hydra.errors import ConfigError, DataError
-from crucible_hydra.schema import Sources
+from crucible_hydra.schema import DataConfig, Sources
 
 _DATASET = re.compile(r"hf:(?P<id>[^:@]+)(?::(?P<subset>[^:@]+))?@(?P<split>.+)")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -95,6 +95,11 @@ Source = FileSource | RowsSource
 
 def locate(source: Source, position: int) -> str:
     return f"{source.name}, line {position}" if position > 0 else f"{source.name}, row {-position}"
+
+
+def missing_sources(data: DataConfig) -> list[str]:
+    given = {"data.train": data.train, "data.eval": data.eval, "data.test": data.test}
+    return [line for key, sources in given.items() if sources is not None for line in source_problems(key, sources)]
 
 
 def source_problems(key: str, sources: Sources) -> list[str]:

@@ -4,7 +4,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from crucible_hydra.checkpoints.ranking import natural_mode
-from crucible_hydra.data.prepare import missing_sources
+from crucible_hydra.data.sources import missing_sources
 from crucible_hydra.schema import Config
 
 

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from crucible_hydra.data import json_rows
-from crucible_hydra.data.prepare import missing_sources
 from crucible_hydra.data.rows import MAX_ROW_CHARS
+from crucible_hydra.data.sources import missing_sources
 from crucible_hydra.data.table_rows import read_table
 from crucible_hydra.errors import ConfigError, DataError
 from crucible_hydra.schema import DataConfig
