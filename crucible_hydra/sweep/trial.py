@@ -130,6 +130,7 @@ def _run(trial: Trial, services: Services, requests: Requests) -> Ending:
         for checkpoint in checkpoints:
             if checkpoint.record_id and not checkpoint.pinned:  # With MLflow away there is no record to withdraw yet.
                 retention.remove(checkpoint, "pruned")
-    elif trial.ranked and best is None and outcome not in UNFINISHED:
+        return Ending(outcome)
+    if trial.ranked and best is None and outcome not in UNFINISHED:
         return Ending("unusable", error=f"None of its checkpoints has a finite {objective[0]}, so it cannot be ranked.")
     return Ending(outcome, best.metric(objective[0]) if best else None)
