@@ -18,9 +18,9 @@ from crucible_hydra.errors import (
 )
 from crucible_hydra.events import EventStream, Operation, Sampled, SamplerCreated, SessionEnded, SessionStarted, Status
 from crucible_hydra.schema import LoraConfig
+from crucible_hydra.tinker.backlog import Backlog, Work
 from crucible_hydra.tinker.failures import RequestFailedError, StatusError
 from crucible_hydra.tinker.interface import Client, LossConfig, RemoteModel, RemoteSession, Sampler
-from crucible_hydra.tinker.ledger import Ledger, Work
 from crucible_hydra.tinker.paths import TinkerPath, check_name, parse_path
 from crucible_hydra.tinker.threads import Workers, resolved, then, transform
 from crucible_hydra.tinker.values import (
@@ -74,8 +74,8 @@ class Session:
         self._with_optimizer = with_optimizer
         self._metadata = dict(user_metadata) if user_metadata else None
         self._events = events or EventStream()
-        self._phase: Status | None = "initializing"  # None while open, when the ledger knows the status.
-        self._opened: tuple[RemoteSession, Ledger] | None = None
+        self._phase: Status | None = "initializing"  # None while open, when the backlog knows the status.
+        self._opened: tuple[RemoteSession, Backlog] | None = None
         self._model: RemoteModel | None = None
         self._saves: dict[str, Future[CheckpointPaths]] = {}
         self._sampler: Future[Sampler] | None = None
@@ -86,7 +86,7 @@ class Session:
     def status(self) -> Status:
         if self._phase is not None:
             return self._phase
-        return "failed" if self._ledger.failure else self._ledger.activity
+        return "failed" if self._backlog.failure else self._backlog.activity
 
     def __enter__(self) -> Self:
         if self._phase != "initializing":
@@ -96,9 +96,9 @@ class Session:
         try:
             self._client.require_model(self.base_model)
             remote = self._client.open_session(self._events.run_id)
-            self._opened = remote, Ledger(self._client.waits, self._publish_status, remote.abandon)
+            self._opened = remote, Backlog(self._client.waits, self._publish_status, remote.abandon)
             opening = Work(lambda: self._openers.submit(self._open_model), "initializing")
-            self._model = self._ledger.add(opening, ordered=True).result()
+            self._model = self._backlog.add(opening, ordered=True).result()
         except BaseException as error:
             self.__exit__(type(error), error, error.__traceback__)
             raise
@@ -110,8 +110,8 @@ class Session:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if self._opened is not None:
-            error = error or self._ledger.failure
-            self._ledger.close()
+            error = error or self._backlog.failure
+            self._backlog.close()
             self._remote.abandon()
             self._remote.finish(
                 "success" if error is None else "errored" if isinstance(error, Exception) else "interrupted"
@@ -197,17 +197,17 @@ class Session:
     def drain(self) -> None:
         """Waits until all queued training work has succeeded or failed."""
         if self._opened is not None:
-            self._ledger.drain()
+            self._backlog.drain()
 
     @property
     def _remote(self) -> RemoteSession:
         return self._parts()[0]
 
     @property
-    def _ledger(self) -> Ledger:
+    def _backlog(self) -> Backlog:
         return self._parts()[1]
 
-    def _parts(self) -> tuple[RemoteSession, Ledger]:
+    def _parts(self) -> tuple[RemoteSession, Backlog]:
         if self._opened is None:
             raise ServiceError("The session is not open. Use it as `with Session(...) as session:`.")
         return self._opened
@@ -277,7 +277,7 @@ class Session:
         return self._queue(Work(start, "training", report))
 
     def _queue(self, work: Work[T], *, ordered: bool = True) -> Future[T]:
-        future = self._ledger.add(work, ordered=ordered)
+        future = self._backlog.add(work, ordered=ordered)
         self._publish_status()
         return future
 

@@ -32,7 +32,7 @@ class _Entry:
     outcome: tuple[Any, BaseException | None] | None = None
 
 
-class Ledger:
+class Backlog:
     """One thread settles every future, so callbacks never run on a thread that sends or polls.
 
     Progress is any piece of work ending. Receipts, pending polls and heartbeats are not: a stuck service gives those.
