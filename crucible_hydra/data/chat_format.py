@@ -19,8 +19,6 @@ from crucible_hydra.data.template import Template
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.schema import ModelConfig
 
-__all__ = ["ChatFormat", "Message", "load_chat_format"]
-
 PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
     "{{ eos_token if message.role == 'assistant' else '' }}{{ '\\n\\n' }}{% endfor %}"

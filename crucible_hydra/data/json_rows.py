@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from typing import Any, Self, TextIO
 
 from crucible_hydra.data.rows import IN_MARKDOWN, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, BrokenRowError, Record, plain_name
@@ -84,7 +84,7 @@ def read_json(file: TextIO, name: str) -> Iterator[Record]:
     file.seek(0)
     records = _lines(file) if one_per_line else _Document(file, name).records()
     first = list(islice(records, 2))
-    if len(first) == 1 and (rows := _wrapped_rows(first[0].value)):
+    if len(first) == 1 and (rows := _wrapped_rows(first[0].value) or _rows_of_columns(first[0].value)):
         return (Record(-number, row) for number, row in enumerate(rows, 1))
     return chain(first, records)
 
@@ -123,6 +123,20 @@ def _wrapped_rows(value: Any) -> list[Any] | None:
         return None
     [(key, rows)] = lists.items()
     return rows if key in _WRAPPER_KEYS and isinstance(rows[0], dict) else None
+
+
+def _rows_of_columns(value: Any) -> list[Any] | None:
+    """The rows of a file that is one object of columns: lists, or objects keyed by row number as pandas writes them."""
+    if not isinstance(value, dict):
+        return None
+    columns = list(value.values())
+    if all(isinstance(column, dict) and all(map(str.isdecimal, column)) for column in columns):
+        numbers = dict.fromkeys(chain.from_iterable(columns))
+        return [{name: column.get(number) for name, column in value.items()} for number in numbers]
+    # A list of objects is more likely the messages of a single row.
+    if all(isinstance(column, list) and column and not isinstance(column[0], dict) for column in columns):
+        return [dict(zip(value, cells, strict=True)) for cells in zip_longest(*columns)]
+    return None
 
 
 class _Document:

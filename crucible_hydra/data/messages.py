@@ -26,6 +26,7 @@ _KEY_ALIASES = {
     "reasoning": "reasoning_content",
     **dict.fromkeys(("train", "training", "trainable"), "weight"),
 }
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
 _cached_plain_name = lru_cache(maxsize=1024)(plain_name)
@@ -37,13 +38,18 @@ def as_text(value: Any, what: str) -> str:
         return value
     if isinstance(value, WrittenNumber):
         return value.text
-    if value is None or (isinstance(value, float) and value != value):
+    if _is_null(value):
         raise BrokenRowError(f"{what} is missing or null")
     if isinstance(value, bool | dict | list):
         return to_json(value)
     if isinstance(value, Real | Decimal | date | time):
         return str(value)
     raise BrokenRowError(f"{what} holds {type(value).__name__}, not text")
+
+
+def _is_null(value: Any) -> bool:
+    """NaN is pandas' missing value."""
+    return value is None or (isinstance(value, float) and value != value)
 
 
 def to_json(value: Any) -> str:
@@ -60,7 +66,7 @@ def plain_keys(value: Any, what: str, aliases: Mapping[str, str] | None = None) 
     check_unique_keys(value)
     result: dict[str, Any] = {}
     for key, item in value.items():
-        if item is not None:
+        if not _is_null(item):
             name = _cached_plain_name(key)
             name = aliases.get(name, name) if aliases else name
             if result.setdefault(name, item) is not item and result[name] != item:
@@ -68,8 +74,16 @@ def plain_keys(value: Any, what: str, aliases: Mapping[str, str] | None = None) 
     return result
 
 
+def is_messages(value: Any) -> bool:
+    """Tells a list of messages from a structured answer, such as a list of people and their roles."""
+    if not isinstance(value, list) or not value or not isinstance(value[0], Mapping):
+        return False
+    fields = {_cached_plain_name(key): item for key, item in value[0].items()}
+    return {"role", "content"} <= fields.keys() or plain_name(fields.get("role", fields.get("from"))) in _ROLES
+
+
 def normalize_messages(value: Any) -> list[Message]:
-    items = _as_list(value, "the list of messages")
+    items = as_list(value, "the list of messages")
     if len(items) > MAX_MESSAGES:
         raise BrokenRowError(f"the chat has {len(items):,} messages, over the limit of {MAX_MESSAGES:,}; split it")
     return [_message(item, f"message {number}") for number, item in enumerate(items, 1)]
@@ -79,7 +93,7 @@ def normalize_tools(value: Any) -> list[Any] | None:
     if value is None or (isinstance(value, str) and not value.strip()):
         return None
     tools = []
-    for tool in _as_list(value, "the list of tools"):
+    for tool in as_list(value, "the list of tools"):
         function = tool.get("function", tool) if isinstance(tool, Mapping) else None
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
             raise BrokenRowError("each tool must be an object with a function name")
@@ -163,7 +177,7 @@ def _tool_call(value: Any, what: str) -> dict[str, Any]:
     function = plain_keys(call["function"], what) if "function" in call else call
     if not isinstance(function.get("name"), str) or not function["name"].strip():
         raise BrokenRowError(f"{what} has no function name")
-    arguments = _parsed(function.get("arguments") or function.get("parameters") or {}, f"the argument text of {what}")
+    arguments = _parsed(next(filter(None, map(function.get, _ARGUMENT_KEYS)), {}), f"the argument text of {what}")
     if not isinstance(arguments, Mapping):
         raise BrokenRowError(f"the arguments of {what} must be a JSON object")
     identity = {"id": as_text(call["id"], "id")} if "id" in call else {}
@@ -178,7 +192,7 @@ def _parsed(value: Any, what: str) -> Any:
     return value
 
 
-def _as_list(value: Any, what: str) -> Sequence[Any]:
+def as_list(value: Any, what: str) -> Sequence[Any]:
     value = _parsed(value, what)
     if not isinstance(value, list | tuple):
         raise BrokenRowError(f"{what} must be a list, but is {repr(value)[:40]}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from crucible_hydra.data.messages import Message, as_text, normalize_messages, normalize_tools
+from crucible_hydra.data.messages import Message, as_list, as_text, is_messages, normalize_messages, normalize_tools
 from crucible_hydra.data.rows import BrokenRowError, plain_name
 from crucible_hydra.errors import ConfigError, DataError
 from crucible_hydra.schema import DataConfig
@@ -154,35 +154,46 @@ def _chat(column: str, row: Row) -> Conversation:
 
 
 def _pair(prompt: str, completion: str, alpaca: bool, row: Row) -> Conversation:
-    question = _turns(row, prompt, "user")
+    question, rest = _turns(row, prompt, "user"), _without(row, prompt, completion)
     if alpaca and prompt == "instruction":
-        extras = [as_text(row[column], repr(column)) for column in ("input", "context") if column in row]
+        extras = [as_text(rest[column], repr(column)) for column in ("input", "context") if column in rest]
         question[-1]["content"] = "\n\n".join(text for text in (question[-1]["content"], *extras) if text.strip())
     context = [message | {"weight": 0} if message["role"] == "assistant" else message for message in question]
-    return _conversation(row, [*_history(row), *context, *_turns(row, completion, "assistant")])
+    return _conversation(rest, [*_history(rest), *context, *_turns(row, completion, "assistant")])
 
 
 def _templated(template: PromptTemplate, completion: str, row: Row) -> Conversation:
     values = {name: as_text(row.get(name), repr(name)) for name in template.fields}
     messages = [{"role": "user", "content": template.fill(values)}, *_turns(row, completion, "assistant")]
-    return _conversation(row, messages, "\n".join(values[name] for name in sorted(values)))
+    subject = "\n".join(values[name] for name in sorted(values))
+    return _conversation(_without(row, completion, *values), messages, subject)
+
+
+def _without(row: Row, *used: str) -> Row:
+    """A column has one use, or an answer in a column called `system` would also be shown in the prompt."""
+    return {column: value for column, value in row.items() if column not in used}
 
 
 def _turns(row: Row, column: str, role: str) -> list[Message]:
     """A prompt or a completion is text, or a list of messages."""
     value = row[column]
-    if isinstance(value, list) and value and isinstance(value[0], Mapping) and "role" in value[0]:
+    if is_messages(value):
         return normalize_messages(value)
     return [{"role": role, "content": as_text(value, repr(column))}]
 
 
 def _history(row: Row) -> list[Message]:
     """Alpaca's earlier turns, as [question, answer] pairs."""
-    history = row.get("history")
-    if not isinstance(history, list):
+    history = row.get("history", "")
+    if isinstance(history, str) and history.lstrip().startswith("["):
+        history = as_list(history, "'history'")
+    if isinstance(history, str) and not history.strip():
         return []
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise BrokenRowError("'history' must be a list of [question, answer] pairs")
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BrokenRowError(
+            "'history' must be a list of [question, answer] pairs; if it is something else, say what the prompt "
+            "holds with data.prompt_template"
+        )
     roles = ("user", "assistant")
     return normalize_messages(
         [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair, strict=True)]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from crucible_hydra.data.prepare import prepare_data
 from crucible_hydra.data.prompts import messages_for_prompt, read_messages
 from crucible_hydra.errors import ConfigError, DataError
 from crucible_hydra.schema import DataConfig
@@ -22,15 +23,20 @@ PARTS = [{"type": "text", "text": "Q\n\n"}, {"type": "text", "text": "I"}]
         ({"id": 1, "conversations": [{"from": "human", "value": "Q\n\nI"}, {"from": "gpt", "value": "A"}]}, {}),
         ({"instruction": "Q", "input": "I", "output": "A"}, {}),
         ({"instruction": "Q\n\nI", "input": None, "output": "A"}, {}),
+        ({"instruction": "Q\n\nI", "output": "A", "history": " "}, {}),
         ({"instruction": "Q", "context": "I", "response": "A"}, {}),
         ({"prompt": "Q\n\nI", "completion": "A"}, {}),
         ({"prompt": CHAT[:1], "completion": CHAT[1:]}, {}),
+        ({"prompt": [{"from": "human", "value": "Q\n\nI"}], "completion": [{"Role": "AI", "Content": "A"}]}, {}),
         ({"input": "Q\n\nI", "output": "A"}, {}),
         ({"question": "Q\n\nI", "answer": "A"}, {}),
         ({"User Text": "Q\n\nI", "b": "A"}, {"prompt_field": "user text", "completion_field": "B"}),
         ({"text": "Q\n\nI", "label": "A"}, {"completion_field": "label"}),
         ({"a": "Q\n\nI", "answer": "A"}, {"prompt_field": "a"}),
         ({"a": "Q", "b c": "I", "answer": "A"}, {"prompt_template": "{a}\n\n{b c}"}),
+        ({"text": "Q\n\nI", "system": "A"}, {"completion_field": "system"}),
+        ({"instruction": "Q\n\nI", "input": "A"}, {"completion_field": "input"}),
+        ({"system": "Q", "b": "I", "tools": "A"}, {"prompt_template": "{system}\n\n{b}", "completion_field": "tools"}),
     ],
 )
 def test_every_shape_gives_the_same_conversation(prepare, row, settings):
@@ -38,6 +44,18 @@ def test_every_shape_gives_the_same_conversation(prepare, row, settings):
     assert all_tokens(data.train) == all_tokens(expected)
     assert data.train.fingerprint == expected.fingerprint
     assert not data.report.warnings
+
+
+def test_nan_in_a_row_from_pandas_is_an_absent_value(chat, tmp_path):
+    rows = [{"instruction": "Q", "input": float("nan"), "output": "A"}]
+    assert pairs(prepare_data(DataConfig(eval_fraction=0), chat, 2048, tmp_path, rows=rows).train) == [("Q", "A")]
+
+
+@pytest.mark.parametrize("key", ["arguments", "parameters", "args", "input"])
+def test_a_call_keeps_its_arguments_under_any_usual_name(prepare, family, key):
+    answer = assistant("", tool_calls=[{"name": "weather", key: {"city": "Bern"}}])
+    [case] = prepare([{"messages": [user("?"), answer]}], family("qwen3")).train.cases()
+    assert case.tool_calls == [{"name": "weather", "arguments": {"city": "Bern"}}]
 
 
 def test_legacy_and_sharegpt_tool_calls_equal_current_ones(prepare, family):
@@ -66,6 +84,8 @@ def test_legacy_and_sharegpt_tool_calls_equal_current_ones(prepare, family):
         ({"prompt": [user("1"), assistant("a"), user("2")], "completion": [assistant("b")]}, ["b"]),
         ({"instruction": "2", "output": "b", "history": [["1", "a"]]}, ["a", "b"]),
         (pair("1", {"ok": True, "city": "Zürich"}), ['{"ok": true, "city": "Zürich"}']),
+        ({"instruction": "2", "output": "b", "history": '[["1", "a"]]'}, ["a", "b"]),
+        (pair("1", [{"name": "Ada", "role": "CEO"}]), ['[{"name": "Ada", "role": "CEO"}]']),
         (pair("1", 0), ["0"]),
     ],
 )
