@@ -75,8 +75,9 @@ class Pool:
         try:
             yield client
         finally:
-            with self._lock:
-                self._idle.append(client)
+            if not client.is_closed:
+                with self._lock:
+                    self._idle.append(client)
             if self.closed.is_set():
                 self.close()
 
@@ -163,13 +164,16 @@ class Transport:
         timeout_s = min(request.timeout_s, self.waits.stall_timeout_s)
         try:
             with pool.borrow() as client:
-                return client.request(
+                response = client.request(
                     request.method,
                     url,
                     content=None if request.content is None else _blocks(request.content),
                     headers={**headers, "X-API-Key": credential},
                     timeout=httpx.Timeout(timeout_s, connect=min(timeout_s, 5)),
                 )
+                if _rejected_by_gateway(response):
+                    client.close()
+                return response
         except httpx.RequestError as error:
             if isinstance(error, httpx.ReadTimeout) and 408 in request.answers:
                 return httpx.Response(408, request=error.request)
@@ -193,17 +197,24 @@ class Transport:
         delay_s = requested_delay(response.headers)
         error = refusal(response, self.base_url, self._api_key)
         advice = response.headers.get("x-should-retry")
-        if advice == "false":
-            return error
+        polling = response.request.url.path.endswith("retrieve_future")
         if status == 402:
             return Fault("pause", f"paused for billing, {said}", delay_s or BILLING_DELAY_S)
         if status == 429:
             return Fault("pause", f"rate limited, {said}", delay_s)
-        if advice == "true" or status in (408, 425) or status >= 500:
+        # As in the SDK, this advice ends neither a pause nor the wait for work that is already paid for.
+        if advice == "false" and not polling:
+            return error
+        if advice == "true" or status in (408, 425) or status >= 500 or _rejected_by_gateway(response):
             return Fault("outage", said, delay_s)
-        # Load balancers in front of the hosted service are known to answer 400 to sound requests.
-        spurious = status == 400 and (not response.content or response.request.url.path.endswith("retrieve_future"))
+        # Load balancers in front of the hosted service are known to answer 400 to sound polls.
+        spurious = status == 400 and polling
         return Fault("doubtful", said, delay_s, error) if spurious or status in (200, 409) else error
+
+
+def _rejected_by_gateway(response: httpx.Response) -> bool:
+    """Cloudflare, in front of the hosted service, may answer so to a sound request. The SDK then reconnects."""
+    return response.status_code == 400 and (not response.content or is_html(response))
 
 
 def _identify(request: Request) -> dict[str, str]:

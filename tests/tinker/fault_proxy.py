@@ -39,6 +39,7 @@ class Call:
     headers: dict
     body: bytes
     target: str
+    client_port: int
     reply: Reply | None = None
     time: float = field(default_factory=time.monotonic)
 
@@ -167,7 +168,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _relay(self):
         proxy = self.server.proxy
         headers = {name.lower(): value for name, value in self.headers.items()}
-        call = Call(self.command, self.path, headers, self._read_body(headers), proxy.target)
+        call = Call(self.command, self.path, headers, self._read_body(headers), proxy.target, self.client_address[1])
         proxy.calls.append(call)
         call.reply = reply = proxy.handle(call)
         self.close_connection = reply is DROP or reply.cut_after is not None

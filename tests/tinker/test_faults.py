@@ -72,6 +72,32 @@ def test_a_repeated_request_is_the_same_request_and_waits_as_told(client, start,
     assert second.time - first.time >= 0.2
 
 
+@pytest.mark.parametrize("route", ["optim_step", "retrieve_future"])
+@pytest.mark.parametrize("rejection", [Reply(400), Reply(400, HTML)])
+def test_connections_that_a_gateway_rejects_are_replaced(client, start, proxy, route, rejection):
+    rejected = []
+
+    def reject_six_connections(call):
+        if call.client_port not in rejected and len(rejected) == 6:
+            return call.deliver()
+        rejected.append(call.client_port)
+        return rejection
+
+    with start(client) as session:
+        proxy.on(route, reject_six_connections)
+        assert session.optim_step(ADAM).exception(30) is None
+    assert len(set(rejected)) == len(rejected) == 6
+
+
+@pytest.mark.parametrize(
+    ("route", "status"), [("optim_step", 402), ("optim_step", 429), ("retrieve", 429), ("retrieve", 503)]
+)
+def test_advice_not_to_retry_ends_neither_a_pause_nor_a_poll(client, start, proxy, route, status):
+    with start(client) as session:
+        proxy.on(route, answer({}, status, {"x-should-retry": "false", "retry-after-ms": "1"}), times=2)
+        assert session.optim_step(ADAM).exception(30) is None
+
+
 @pytest.mark.parametrize(
     ("headers", "seconds"),
     [
