@@ -17,7 +17,7 @@ def serve(models: Sequence[str], weights_dir: Path, host: str = "127.0.0.1", por
     require_local_extra()
     from crucible_hydra.local.server.app import run_server
 
-    api_key = os.environ.get("TINKER_API_KEY") or None
+    api_key = os.environ.get("TINKER_API_KEY", "").strip() or None
     with _listen(host, port, loopback_only=api_key is None) as listener, closing(WeightStore(weights_dir)) as store:
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         access = "the key in TINKER_API_KEY" if api_key else "any key, such as tml-local"

@@ -30,7 +30,8 @@ with contextlib.suppress(KeyboardInterrupt):
 def url(small_models, tmp_path_factory):
     command = [sys.executable, "-c", SERVE, str(tmp_path_factory.mktemp("served")), small_models("gpt2")]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, env=os.environ | {"TINKER_API_KEY": KEY}, text=True, **pipes) as server:
+    environment = os.environ | {"TINKER_API_KEY": f"{KEY}\n"}  # As read from a file of secrets.
+    with subprocess.Popen(command, env=environment, text=True, **pipes) as server:
         try:
             yield re.search(r"http://\S+", server.stdout.readline())[0]
             server.send_signal(signal.SIGINT)
