@@ -24,7 +24,7 @@ _KEY_ALIASES = {
     "value": "content",
     "thinking": "reasoning_content",
     "reasoning": "reasoning_content",
-    **dict.fromkeys(("train", "training", "trainable"), "weight"),
+    **dict.fromkeys(("train", "training", "trainable", "loss"), "weight"),
 }
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _TEXT_PARTS = ("text", "input_text", "output_text")

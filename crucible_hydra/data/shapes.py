@@ -175,8 +175,10 @@ def _without(row: Row, *used: str) -> Row:
 
 
 def _turns(row: Row, column: str, role: str) -> list[Message]:
-    """A prompt or a completion is text, or a list of messages."""
+    """A prompt or a completion is text, a message, or a list of messages."""
     value = row[column]
+    if isinstance(value, Mapping) and value.get("role") == role and ("content" in value or "tool_calls" in value):
+        return normalize_messages([value])
     if is_messages(value):
         return normalize_messages(value)
     return [{"role": role, "content": as_text(value, repr(column))}]

@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 _FINAL_CHANNEL = "<|channel|>final<|message|>"
 _ANALYSIS_CHANNEL = "<|channel|>analysis<|message|>"
 _CODE_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d,]+)\}\{(\d+)\}")
+_LATEX_SEPARATOR = re.compile(r"\{,\}|,\\!|\\,")
 _NUMBER = re.compile(
     r"""
     (?P<minus>(?<![\w)])[-\u2212][$€£]?)?       # The dash in 3-4 is not a sign.
@@ -33,7 +35,7 @@ def without_reasoning(text: str) -> str:
 
 
 def final_number(text: str) -> Decimal | None:
-    matches = list(_NUMBER.finditer(text))
+    matches = list(_NUMBER.finditer(_LATEX_FRACTION.sub(r"\1/\2", _LATEX_SEPARATOR.sub(",", text))))
     if not matches:
         return None
     last = matches[-1]

@@ -1,7 +1,7 @@
-"""Tool calls in a generation, as Qwen3 (JSON), Qwen3.5 (XML) and gpt-oss (a channel) write them."""
+"""Tool calls in a generation, as Qwen3 (JSON), Qwen3.5 (XML), gpt-oss (a channel) and DeepSeek write them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,9 @@ from crucible_hydra.evaluation.answers import parse_json, same_json
 _FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _CHANNEL_CALL = re.compile(r"to=functions\.([^\s<]+).*?<\|message\|>(.*?)(?:<\|call\|>|\Z)", re.DOTALL)
+_DEEPSEEK_BEGIN, _DEEPSEEK_SEPARATOR, _DEEPSEEK_END = (
+    f"<\uff5ctool\u2581{mark}\uff5c>" for mark in ("call\u2581begin", "sep", "call\u2581end")
+)
 # Qwen3.5's template prints these as Python does.
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
@@ -34,12 +37,8 @@ class ToolCall:
 def parse_tool_calls(text: str) -> list[ToolCall]:
     """Raises ValueError if a call is begun but malformed or unfinished."""
     calls = [_checked(name, parse_json(arguments)) for name, arguments in _CHANNEL_CALL.findall(text)]
-    for block in text.split("<tool_call>")[1:]:
-        body, closed, _ = block.partition("</tool_call>")
-        if not closed:
-            raise ValueError("the tool call is not closed")
-        calls.append(_parse_block(body.strip()))
-    return calls
+    calls += map(_parse_block, _blocks(text, "<tool_call>", "</tool_call>"))
+    return [*calls, *map(_parse_deepseek, _blocks(text, _DEEPSEEK_BEGIN, _DEEPSEEK_END))]
 
 
 def same_calls(calls: Sequence[ToolCall], expected: Sequence[Mapping[str, Any]]) -> bool:
@@ -51,6 +50,21 @@ def same_calls(calls: Sequence[ToolCall], expected: Sequence[Mapping[str, Any]])
             return False
         del unmatched[index]
     return not unmatched
+
+
+def _blocks(text: str, begin: str, end: str) -> Iterator[str]:
+    for block in text.split(begin)[1:]:
+        body, closed, _ = block.partition(end)
+        if not closed:
+            raise ValueError("the tool call is not closed")
+        yield body.strip()
+
+
+def _parse_deepseek(body: str) -> ToolCall:
+    name, _, arguments = body.partition(_DEEPSEEK_SEPARATOR)
+    if name == "function" and not arguments.startswith("{"):  # Before V3.1, the name followed the separator.
+        name, _, arguments = arguments.partition("\n")
+    return _checked(name, parse_json(arguments))
 
 
 def _parse_block(body: str) -> ToolCall:

@@ -28,6 +28,7 @@ PARTS = [{"type": "text", "text": "Q\n\n"}, {"type": "text", "text": "I"}]
         ({"prompt": "Q\n\nI", "completion": "A"}, {}),
         ({"prompt": CHAT[:1], "completion": CHAT[1:]}, {}),
         ({"prompt": [{"from": "human", "value": "Q\n\nI"}], "completion": [{"Role": "AI", "Content": "A"}]}, {}),
+        ({"prompt": CHAT[0], "completion": CHAT[1]}, {}),
         ({"input": "Q\n\nI", "output": "A"}, {}),
         ({"question": "Q\n\nI", "answer": "A"}, {}),
         ({"User Text": "Q\n\nI", "b": "A"}, {"prompt_field": "user text", "completion_field": "B"}),

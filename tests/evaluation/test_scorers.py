@@ -8,6 +8,7 @@ from sklearn.metrics import f1_score
 
 from crucible_hydra.errors import ConfigError, CrucibleError, DataError
 from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS, Answer, load_scorers
+from tests.data.families import deepseek
 
 ARGUMENTS = {"city": "Oslo\nNorway", "zip": "0150", "days": 3, "metric": True, "unit": None, "at": {"hours": [6, 18.5]}}
 FORECAST = {"name": "forecast", "arguments": ARGUMENTS}
@@ -37,6 +38,9 @@ def score(spec, *answers):
         ("numeric", "pages 3-4", "4", 1),
         ("numeric", "1,2,3", "3", 1),
         ("numeric", "about .5", "1/2", 1),
+        ("numeric", r"\boxed{-\dfrac{1}{2}}", "-0.5", 1),
+        ("numeric", r"\boxed{1{,}250}", "1250", 1),
+        ("numeric", r"$1,\!250\,000$", "1250000", 1),
         ("numeric", "So...5", "5", 1),
         ("numeric", "1.5e3", "1500", 1),
         ("numeric", "7/0", "0", 1),
@@ -209,3 +213,11 @@ def test_unusable_references_are_found_up_front(name, good, message):
 def test_no_answers_give_no_score():
     with pytest.raises(DataError, match="no answers"):
         score("exact_match")
+
+
+@pytest.mark.parametrize("body", ['add|tool sep|{"a": 1}', 'function|tool sep|add\n```json\n{"a": 1}\n```'])
+def test_deepseeks_tool_calls(body):
+    begin, separator, end = deepseek("tool call begin", "tool sep", "tool call end")
+    text = begin + body.replace("|tool sep|", separator) + end
+    answers = [Answer(text, "", [{"name": "add", "arguments": {"a": value}}]) for value in (1, 2)]
+    assert score("tool_call_match", *answers).per_example == [1, 0]
