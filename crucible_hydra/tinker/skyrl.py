@@ -1,5 +1,6 @@
 """Everything that SkyRL 0.4.0 needs done differently. No other module knows its habits."""
 
+import gc
 import queue
 import shutil
 import tarfile
@@ -25,7 +26,7 @@ from crucible_hydra.tinker.paths import TinkerPath, check_file_name, parse_path
 from crucible_hydra.tinker.polling import Job
 from crucible_hydra.tinker.threads import Workers, then
 from crucible_hydra.tinker.transport import FIRST_CONTACT_PATIENCE_S, Pool, Request, Transport
-from crucible_hydra.tinker.values import AdamParams, OptimOutput
+from crucible_hydra.tinker.values import NO_CLIPPING, AdamParams, OptimOutput
 
 ARCHIVE = "checkpoint.tar.gz"
 _FRONT_PAGE_NAME = b'"Tinker API Mock"'
@@ -154,6 +155,7 @@ class SkyRLSession(HttpSession):
         return sampler
 
     def _release_unused(self) -> None:
+        gc.collect()  # Futures and their callbacks form cycles, which would hold a sampler's slot until chance freed it.
         with suppress(queue.Empty):
             while True:
                 copy = self._unused.get_nowait()
@@ -171,7 +173,7 @@ class _SkyRLModel(HttpModel):
         self._session = session
 
     def optim_step(self, params: AdamParams) -> Future[OptimOutput]:
-        if params.grad_clip_norm:
+        if 0 < params.grad_clip_norm < NO_CLIPPING:
             raise ConfigError("SkyRL ignores gradient clipping. Set optimizer.grad_clip_norm=0.")
         return super().optim_step(params)
 

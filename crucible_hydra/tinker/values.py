@@ -13,6 +13,9 @@ TRAINED_LOGPROBS_ONLY = "crucible.trained_logprobs_only"
 GRADIENT_STATISTICS = "crucible.gradient_statistics"
 """`optim_step` also returns `layer/<module path>/<norm|mean|std|min|max|sparsity>`, over a module's A and B."""
 
+# The hosted service is reported to return the gradient norm only when clipping is on. No gradient reaches this norm.
+NO_CLIPPING = 1e12
+
 
 @dataclass(frozen=True)
 class Datum:

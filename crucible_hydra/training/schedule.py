@@ -4,10 +4,7 @@ import math
 from dataclasses import dataclass
 
 from crucible_hydra.schema import Config
-from crucible_hydra.tinker.values import AdamParams
-
-# The hosted service is reported to return the gradient norm only when clipping is on. No gradient reaches this norm.
-NO_CLIPPING = 1e12
+from crucible_hydra.tinker.values import NO_CLIPPING, AdamParams
 
 
 @dataclass(frozen=True)

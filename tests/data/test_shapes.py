@@ -81,6 +81,7 @@ def test_legacy_and_sharegpt_tool_calls_equal_current_ones(prepare, family):
         ({"messages": [user("1"), assistant("a"), user("2"), assistant("b"), user("3")]}, ["a", "b"]),
         ({"messages": [user("1"), assistant("a", weight=0), user("2"), assistant("b")]}, ["b"]),
         ({"messages": [user("1"), assistant("a"), user("2"), assistant("b", train=False)]}, ["a"]),
+        ({"messages": [user("1"), assistant("a"), user("2"), assistant("b", loss=False)]}, ["a"]),
         ({"messages": [assistant("Welcome"), user("1"), assistant("a")]}, ["a"]),
         ({"prompt": [user("1"), assistant("a"), user("2")], "completion": [assistant("b")]}, ["b"]),
         ({"instruction": "2", "output": "b", "history": [["1", "a"]]}, ["a", "b"]),

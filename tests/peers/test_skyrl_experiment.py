@@ -15,10 +15,8 @@ def test_an_experiment_from_training_to_deletion(lab, skyrl, monkeypatch):  # no
     monkeypatch.setenv("TINKER_API_KEY", skyrl.api_key)
     overrides = ("eval.every=3", "eval.scorers=[exact_match]")
     unbroken = lab.train(*overrides, "data.test=test.jsonl")
-    assert unbroken.best.metrics["eval/loss"] < unbroken.baseline["eval/loss"] and set(unbroken.test) == {
-        "base",
-        "best",
-    }
+    assert unbroken.best.metrics["eval/loss"] < unbroken.baseline["eval/loss"]
+    assert set(unbroken.test) == {"base", "best"}
     evaluated = reported("evaluate", unbroken.best.name)["metrics"]["eval/loss"]
     assert evaluated == pytest.approx(unbroken.best.metrics["eval/loss"], abs=1e-4)
     assert reported("sample", "best", "Hello", "--max-tokens", 3)["tokens"] == 3
