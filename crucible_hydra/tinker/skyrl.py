@@ -155,7 +155,7 @@ class SkyRLSession(HttpSession):
         return sampler
 
     def _release_unused(self) -> None:
-        gc.collect()  # Futures and their callbacks form cycles, which would hold a sampler's slot until chance freed it.
+        gc.collect()  # Futures and their callbacks form cycles, which keep an unused sampler alive.
         with suppress(queue.Empty):
             while True:
                 copy = self._unused.get_nowait()
