@@ -52,7 +52,10 @@ def main(argv: Sequence[str]) -> int:
 
 
 def run() -> NoReturn:
-    gc.set_threshold(50_000)  # At the default, collections take a fifth of the time to import MLflow.
+    # Collections would take a fifth of the time to import MLflow, so the first is put off until after that.
+    usual = gc.get_threshold()
+    gc.set_threshold(1_000_000)
+    gc.callbacks.append(lambda *_: gc.set_threshold(*usual))
     sys.exit(main(sys.argv[1:]))
 
 
