@@ -1,6 +1,7 @@
 """The entry point: parse, dispatch, and turn an expected error into a few lines and an exit status."""
 
 import gc
+import io
 import logging
 import os
 import sys
@@ -56,6 +57,8 @@ def run() -> NoReturn:
     usual = gc.get_threshold()
     gc.set_threshold(1_000_000)
     gc.callbacks.append(lambda *_: gc.set_threshold(*usual))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Users' text may not fit the terminal's encoding.
     sys.exit(main(sys.argv[1:]))
 
 

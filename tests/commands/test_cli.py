@@ -1,5 +1,6 @@
 import importlib.util
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -196,3 +197,9 @@ def test_help_and_config_errors_import_nothing_heavy():
         "print([name for name in ('torch', 'mlflow', 'transformers', 'optuna', 'pyarrow') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_text_that_the_terminal_cannot_encode_is_escaped(lab):
+    write_rows(lab.folder / "train.jsonl", [{"prompt": "Who?", "completion": "Zoë"}])
+    process = lab.start("plan", *lab.base, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert "Zo\\xeb" in process.communicate()[0] and process.returncode == 0
