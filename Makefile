@@ -41,8 +41,8 @@ bench: models
 	$(PIP) tinker-cookbook==0.6.1
 	$(ISOLATED) $(BIN)/python -m benchmarks.pipeline
 	$(ISOLATED) $(BIN)/python -m benchmarks.client_cpu
-	$(ISOLATED) $(BIN)/python -m benchmarks.local_training
-	$(ISOLATED) $(BIN)/python -m benchmarks.local_generation
+	$(ISOLATED) $(BIN)/python -m benchmarks.local_training --data-dir $(DATA)
+	$(ISOLATED) $(BIN)/python -m benchmarks.local_generation --data-dir $(DATA)
 	$(ISOLATED) $(BIN)/python -m benchmarks.data_preparation
 	$(ISOLATED) $(BIN)/python -m benchmarks.best_query
 	$(ISOLATED) $(BIN)/python -m benchmarks.long_run_memory
