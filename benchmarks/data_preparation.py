@@ -78,7 +78,7 @@ def measure(script: str, *arguments: object) -> Measurement:
         raise SystemExit("A measured process failed.")
     after = os.times()
     cpu_s = after.children_user + after.children_system - before.children_user - before.children_system
-    return Measurement(time.perf_counter() - start, cpu_s, peak / 2**20, output)
+    return Measurement(time.perf_counter() - start, cpu_s, peak / 1e6, output)
 
 
 def write_chats(path: Path, rows: int) -> None:
