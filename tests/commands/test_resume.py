@@ -86,11 +86,13 @@ def test_a_signal_saves_and_a_live_run_cannot_be_resumed(lab, number):
 
 
 def test_a_second_signal_leaves_at_once(lab):
+    # Short sleeps, because Python handles a signal that lands just before a sleep only after it.
     (lab.folder / "stuck.py").write_text(
         "import time, crucible_hydra\n"
         "class Stuck(crucible_hydra.Callback):\n"
         "    def on_step_end(self, event, control):\n"
-        "        time.sleep(3600)\n"
+        "        while True:\n"
+        "            time.sleep(0.05)\n"
     )
     process = lab.start(*lab.base, "trainer.callbacks=[stuck.Stuck]")
     run_id = wait_until(lambda: lab.events(kind="step"))[0]["run_id"]
