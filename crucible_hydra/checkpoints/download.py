@@ -7,11 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from crucible_hydra.checkpoints.export import CONFIG_FILE, finish_adapter
+from crucible_hydra.checkpoints.export import finish_adapter
 from crucible_hydra.data.chat_format import load_chat_format
 from crucible_hydra.errors import CheckpointError
 from crucible_hydra.files import check_format
 from crucible_hydra.schema import Config
+from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG
 from crucible_hydra.tinker.client import Client
 from crucible_hydra.tinker.download import fetch_adapter
 from crucible_hydra.tinker.values import CheckpointPaths
@@ -88,7 +89,7 @@ def _remove_listed_files(folder: Path) -> None:
 
 def _describe(folder: Path, checkpoint: Checkpoint, config: Config, target: Path, notes: list[str]) -> None:
     (folder / TEMPLATE).write_text(load_chat_format(config.model).template, encoding="utf-8")
-    merged = not (folder / CONFIG_FILE).exists()
+    merged = not (folder / ADAPTER_CONFIG).exists()
     manifest = {
         "format": FORMAT,
         "checkpoint": checkpoint.name,
@@ -111,7 +112,7 @@ def _vllm_command(folder: Path, checkpoint: Checkpoint, target: Path, merged: bo
     template = ["--chat-template", str(target / TEMPLATE)]
     if merged:
         return ["vllm", "serve", str(target), *template]
-    adapter = json.loads((folder / CONFIG_FILE).read_text(encoding="utf-8"))
+    adapter = json.loads((folder / ADAPTER_CONFIG).read_text(encoding="utf-8"))
     rank = max([adapter["r"], *(adapter.get("rank_pattern") or {}).values()])
     limit = next((allowed for allowed in VLLM_RANKS if allowed >= rank), rank)
     lora = ["--enable-lora", "--max-lora-rank", str(limit), "--lora-modules", f"{checkpoint.name}={target}"]

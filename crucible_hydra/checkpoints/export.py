@@ -20,9 +20,7 @@ from crucible_hydra.checkpoints.tensor_names import (
 )
 from crucible_hydra.errors import CheckpointError
 from crucible_hydra.files import write_atomically
-
-CONFIG_FILE = "adapter_config.json"
-WEIGHTS_FILE = "adapter_model.safetensors"
+from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 
 @dataclass(frozen=True)
@@ -42,11 +40,11 @@ Layout = Mapping[Target, Sequence[Factors]]
 
 def finish_adapter(folder: Path, *, base_model: str) -> list[str]:
     """Rewrites the folder in place, unless it is plain PEFT already. Returns notes on where it will not load."""
-    config = _read_config(folder / CONFIG_FILE)
-    tensors = read_tensors(folder / WEIGHTS_FILE)
+    config = _read_config(folder / ADAPTER_CONFIG)
+    tensors = read_tensors(folder / ADAPTER_WEIGHTS)
     modules = {parts[0] for name in tensors if (parts := split_name(name))}
     if not modules:
-        raise CheckpointError(f"{WEIGHTS_FILE} holds no LoRA weights. Check that the checkpoint is a LoRA adapter.")
+        raise CheckpointError(f"{ADAPTER_WEIGHTS} holds no LoRA weights. Check that the checkpoint is a LoRA adapter.")
     names_its_targets = config.get("target_modules") not in (None, "all-linear")
     if names_its_targets and config.get("base_model_name_or_path") and not any(map(is_hosted_only, modules)):
         return _unembedding_notes(modules)
@@ -59,13 +57,13 @@ def finish_adapter(folder: Path, *, base_model: str) -> list[str]:
         ]
     layout = _layout(tensors, model_type)
     peft_config = _peft_config(config, layout, base_model)
-    partial = folder / f".{WEIGHTS_FILE}.partial"
+    partial = folder / f".{ADAPTER_WEIGHTS}.partial"
     try:
         write_tensors(partial, _peft_tensors(layout, interleave=model_type == "gpt_oss"), at_most=len(tensors))
-        partial.replace(folder / WEIGHTS_FILE)
+        partial.replace(folder / ADAPTER_WEIGHTS)
     finally:
         partial.unlink(missing_ok=True)
-    write_atomically(folder / CONFIG_FILE, json.dumps(peft_config, indent=2) + "\n")
+    write_atomically(folder / ADAPTER_CONFIG, json.dumps(peft_config, indent=2) + "\n")
     return _unembedding_notes({target.path for target in layout}) + _loading_notes(layout, model_type, peft_config["r"])
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from crucible_hydra.errors import CheckpointError
 from crucible_hydra.local.launcher import require_local_extra
-from crucible_hydra.local.weights import ADAPTER_FILES, ADAPTER_WEIGHTS
+from crucible_hydra.tinker.adapter_files import ADAPTER_FILES, ADAPTER_WEIGHTS
 
 NESTED = "model.language_model"
 

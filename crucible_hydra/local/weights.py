@@ -17,12 +17,10 @@ from filelock import FileLock, Timeout
 from crucible_hydra.errors import CheckpointError
 from crucible_hydra.files import write_atomically
 from crucible_hydra.local.values import LoraShape, RefusedError
+from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG, ADAPTER_FILES
 
 FORMAT_VERSION = 1
 RECORD_FILE = "checkpoint.json"
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
-ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 CHECKPOINT_TYPES = {"weights": "training", "sampler_weights": "sampler", "external_weights": "external"}
 
 _IMPORT_TTL_S = 7 * 86_400

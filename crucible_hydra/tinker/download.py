@@ -13,6 +13,7 @@ import httpx
 
 from crucible_hydra.errors import CheckpointError, CrucibleError
 from crucible_hydra.tinker import skyrl
+from crucible_hydra.tinker.adapter_files import ADAPTER_FILES
 from crucible_hydra.tinker.interface import Client
 from crucible_hydra.tinker.paths import check_file_name
 from crucible_hydra.tinker.retries import Fault, Retries, connection_fault, is_loopback, requested_delay
@@ -20,7 +21,6 @@ from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.transport import USER_AGENT
 from crucible_hydra.tinker.values import CheckpointPaths
 
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 EXPORT_TTL_S = 3600
 PATIENCE_S = 120.0
 

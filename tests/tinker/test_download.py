@@ -7,8 +7,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from crucible_hydra.errors import CheckpointError, CheckpointNotFoundError
+from crucible_hydra.tinker.adapter_files import ADAPTER_FILES
 from crucible_hydra.tinker.client import open_client
-from crucible_hydra.tinker.download import ADAPTER_FILES, fetch_adapter
+from crucible_hydra.tinker.download import fetch_adapter
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.skyrl import unpack_archive
 from crucible_hydra.tinker.values import CheckpointPaths

@@ -16,7 +16,7 @@ from torch import Tensor
 from crucible_hydra.local.engine.lora import Factors
 from crucible_hydra.local.engine.model import BaseModel
 from crucible_hydra.local.values import LoraShape, RefusedError
-from crucible_hydra.local.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 ALPHA = 32
 _TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")

@@ -14,7 +14,8 @@ from fastapi.responses import FileResponse
 from crucible_hydra.local.server import messages
 from crucible_hydra.local.server.bodies import read, reply
 from crucible_hydra.local.values import RefusedError
-from crucible_hydra.local.weights import ADAPTER_FILES, CHECKPOINT_TYPES, Address, Checkpoint, WeightStore
+from crucible_hydra.local.weights import CHECKPOINT_TYPES, Address, Checkpoint, WeightStore
+from crucible_hydra.tinker.adapter_files import ADAPTER_FILES
 
 DOWNLOADS = "/downloads"
 """The only routes that take no key: their URLs are signed."""
