@@ -20,9 +20,9 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
-from crucible_hydra.data.model_files import load_model_files
-from crucible_hydra.data.rows import MAX_ROW_CHARS
-from crucible_hydra.schema import ModelConfig
+from crucible_hydra.config.schema import ModelConfig
+from crucible_hydra.data.chat.model_files import load_model_files
+from crucible_hydra.data.files.rows import MAX_ROW_CHARS
 
 MODEL = ModelConfig().name
 PEER_ROWS = 2_000
@@ -31,10 +31,10 @@ WORDS_PER_CHAT = 345
 OURS = """
 import sys
 from pathlib import Path
-from crucible_hydra.data.chat_format import load_chat_format
+from crucible_hydra.data.chat.chat_format import load_chat_format
 from crucible_hydra.data.prepare import prepare_data
 from crucible_hydra.errors import DataError
-from crucible_hydra.schema import DataConfig, ModelConfig
+from crucible_hydra.config.schema import DataConfig, ModelConfig
 
 file, cache, template = sys.argv[1:]
 chat = load_chat_format(ModelConfig(chat_template=template or None))

@@ -22,8 +22,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from benchmarks.local_training import BATCH, IGNORED, MODEL, RANK, as_data
+from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.local.launcher import LocalService
-from crucible_hydra.schema import LoraConfig
 from crucible_hydra.tinker.client import open_client
 from crucible_hydra.tinker.download import fetch_adapter
 from crucible_hydra.tinker.session import Session

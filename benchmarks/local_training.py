@@ -121,8 +121,8 @@ def as_data(batch):
 
 
 def train_with_service(batches):
+    from crucible_hydra.config.schema import LoraConfig
     from crucible_hydra.local.launcher import LocalService
-    from crucible_hydra.schema import LoraConfig
     from crucible_hydra.tinker.client import open_client
     from crucible_hydra.tinker.session import Session
     from crucible_hydra.tinker.values import TRAINED_LOGPROBS_ONLY, AdamParams

@@ -1,4 +1,4 @@
-# `schema` holds every key with its default (crucible_hydra/schema.py); `--cfg job` prints them.
+# `schema` holds every key with its default (crucible_hydra/config/schema.py); `--cfg job` prints them.
 defaults:
   - schema
   - _self_
@@ -8,6 +8,7 @@ defaults:
   - optimizer: default
   - checkpoint: default
   - data: custom
+  - method: sft
   - sweep: grid
   - override hydra/sweeper: crucible
   - override hydra/job_logging: none

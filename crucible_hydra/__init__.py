@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from crucible_hydra.checkpoints.manager import CheckpointManager
+    from crucible_hydra.commands.configure import load_config
     from crucible_hydra.commands.execution import TrainResult
     from crucible_hydra.commands.train import Trainer, train
     from crucible_hydra.commands.workspace import connect, open_checkpoints
-    from crucible_hydra.compose import load_config
+    from crucible_hydra.config.schema import Config
     from crucible_hydra.errors import (
         BudgetError,
         CheckpointError,
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
         ServiceError,
         TrackingError,
     )
-    from crucible_hydra.schema import Config
     from crucible_hydra.tinker.session import Session
     from crucible_hydra.tinker.values import AdamParams, Datum, SamplingParams
     from crucible_hydra.tracking.checkpoint_records import Checkpoint
@@ -62,8 +62,9 @@ __all__ = [
 
 # Searched in order, and only on first use, so that `--help` and the local service import none of them.
 _MODULES = (
-    *("errors", "schema", "tinker.values", "tinker.session", "tracking.collector", "tracking.checkpoint_records"),
-    *("training.callbacks", "checkpoints.manager", "compose", "commands.workspace", "commands.train"),
+    *("errors", "config.schema", "tinker.values", "tinker.session", "tracking.collector"),
+    *("tracking.checkpoint_records", "training.callbacks", "checkpoints.manager"),
+    *("commands.configure", "commands.workspace", "commands.train"),
 )
 
 

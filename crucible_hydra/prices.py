@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from crucible_hydra.schema import Config, PriceConfig
+from crucible_hydra.config.schema import Config, PriceConfig
 
 PRICE_DATE = "2026-07-17"
 STORAGE_USD_PER_GB_MONTH = 0.10

@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from crucible_hydra import ConfigError, load_config
-from crucible_hydra.compose import PACKAGED_CONF
+from crucible_hydra.config.compose import PACKAGED_CONF
 from crucible_hydra.prices import HOSTED_PRICES
 from tests.lab import command
 
@@ -21,7 +21,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("file", SHIPPED, ids=str)
 def test_every_shipped_config_composes(file):
-    from crucible_hydra.compose import Composer
+    from crucible_hydra.config.compose import Composer
 
     config = Composer().load([f"{file.parent}={file.stem}"], trial=True)
     if file.parent.name == "model":

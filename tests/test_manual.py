@@ -8,8 +8,8 @@ import pytest
 
 import crucible_hydra
 from crucible_hydra.cli.parser import parse
-from crucible_hydra.compose import Composer
-from crucible_hydra.schema import Config
+from crucible_hydra.config.compose import Composer
+from crucible_hydra.config.schema import Config
 from tests.lab import command, reported, rows, write_rows
 
 ROOT = Path(__file__).parents[1]

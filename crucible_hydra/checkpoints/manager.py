@@ -6,17 +6,17 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
-from crucible_hydra.checkpoints import download as downloads
+from crucible_hydra.checkpoints.export import download as downloads
 from crucible_hydra.checkpoints.pruning import plan_pruning
 from crucible_hydra.checkpoints.ranking import Ranking
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.sampling import LoadedModel, load_checkpoint
 from crucible_hydra.checkpoints.saving import save_outside_a_run
 from crucible_hydra.checkpoints.services import Services
+from crucible_hydra.config.schema import Mode
 from crucible_hydra.errors import CheckpointError, CheckpointNotFoundError, ConfigError, NotDownloadedError
 from crucible_hydra.events import EventStream
 from crucible_hydra.local.launcher import require_local_extra
-from crucible_hydra.schema import Mode
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.store import Scope, Selection, Store

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from crucible_hydra.checkpoints.ranking import Ranking, rank
+from crucible_hydra.config.schema import Mode
 from crucible_hydra.errors import ConfigError
-from crucible_hydra.schema import Mode
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.run_folder import is_alive
 from crucible_hydra.tracking.store import Selection, Store

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 
+from crucible_hydra.config.schema import CheckpointConfig, Mode
 from crucible_hydra.errors import ConfigError, MetricNotFoundError, NoCheckpointsError
-from crucible_hydra.schema import CheckpointConfig, Mode
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Scope, Store

@@ -8,8 +8,8 @@ from typing import Literal
 from crucible_hydra.checkpoints.pruning import PruningPlan
 from crucible_hydra.checkpoints.ranking import Objective, rank
 from crucible_hydra.checkpoints.services import Services
+from crucible_hydra.config.schema import CheckpointConfig
 from crucible_hydra.events import CheckpointChanged, EventStream
-from crucible_hydra.schema import CheckpointConfig
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tracking.checkpoint_records import Checkpoint, CheckpointRecords
 

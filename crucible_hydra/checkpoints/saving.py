@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 from crucible_hydra.checkpoints.services import address_of
+from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import CheckpointError
-from crucible_hydra.schema import Config
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import CheckpointPaths
 from crucible_hydra.tracking.checkpoint_records import LOCAL, Checkpoint

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
+from crucible_hydra.config.schema import Config, ServiceConfig
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.events import EventStream
 from crucible_hydra.local.launcher import LocalService, require_local_extra
 from crucible_hydra.local.weights import Address, WeightStore
-from crucible_hydra.schema import Config, ServiceConfig
 from crucible_hydra.tinker.client import Client, open_client
 from crucible_hydra.tinker.credentials import HOSTED_URL, default_base_url, find_api_key
 from crucible_hydra.tracking.checkpoint_records import LOCAL, Checkpoint

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from crucible_hydra.cli.output import figure, highlighted, money, printable, say, table
-from crucible_hydra.schema import Config
+from crucible_hydra.config.schema import Config
 
 if TYPE_CHECKING:
     from crucible_hydra.commands.execution import TrainResult

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, redirect_stdout
 from pathlib import Path
 from typing import Any, TypeVar
 
-from crucible_hydra.checkpoints.download import read_manifest
+from crucible_hydra.checkpoints.export.download import read_manifest
 from crucible_hydra.cli.output import clipped, figure, money, print_json, say, size, table
 from crucible_hydra.cli.progress import download_progress
 from crucible_hydra.commands import evaluate as evaluation

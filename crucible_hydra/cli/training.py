@@ -12,9 +12,10 @@ from hydra.types import RunMode
 
 from crucible_hydra.cli import reports
 from crucible_hydra.cli.output import print_json, say, table
-from crucible_hydra.compose import Composer, explained_hydra_errors
+from crucible_hydra.commands.configure import checking_composer
+from crucible_hydra.config.compose import Composer, explained_hydra_errors
+from crucible_hydra.config.overrides import normalize
 from crucible_hydra.errors import ConfigError
-from crucible_hydra.overrides import normalize
 
 if TYPE_CHECKING:
     from crucible_hydra.commands.job import Job
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 def train(arguments: Namespace) -> None:
     if arguments.version:
         return say(f"crucible_hydra {version('crucible-hydra')}")
-    composer = Composer(arguments.config_dir)
+    composer = checking_composer(arguments.config_dir)
     if arguments.cfg or arguments.info or arguments.hydra_help:
         return _show(composer, arguments)
     if arguments.resolve or arguments.package:
@@ -46,19 +47,19 @@ def train(arguments: Namespace) -> None:
 def resume(arguments: Namespace) -> None:
     from crucible_hydra.commands.resume import resume_job
 
-    _run(arguments, resume_job(Composer(arguments.config_dir), arguments.run_id, arguments.overrides))
+    _run(arguments, resume_job(checking_composer(arguments.config_dir), arguments.run_id, arguments.overrides))
 
 
 def rerun(arguments: Namespace) -> None:
     from crucible_hydra.commands.resume import rerun_job
 
-    _run(arguments, rerun_job(Composer(arguments.config_dir), arguments.run_id, arguments.overrides))
+    _run(arguments, rerun_job(checking_composer(arguments.config_dir), arguments.run_id, arguments.overrides))
 
 
 def plan(arguments: Namespace) -> None:
     from crucible_hydra.commands.plan import describe, make_plan
 
-    composer = Composer(arguments.config_dir)
+    composer = checking_composer(arguments.config_dir)
     if arguments.multirun:
         from crucible_hydra.sweep.design import Design
 

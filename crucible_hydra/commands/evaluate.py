@@ -9,7 +9,7 @@ from typing import Any
 from crucible_hydra.commands.preparation import held_out_identity
 from crucible_hydra.commands.scoring import score_weights
 from crucible_hydra.commands.workspace import BASE, Target, Workspace
-from crucible_hydra.data.chat_format import ChatFormat, load_chat_format
+from crucible_hydra.data.chat.chat_format import ChatFormat, load_chat_format
 from crucible_hydra.data.prepare import prepare_data, prepare_split
 from crucible_hydra.data.split import Split
 from crucible_hydra.errors import CheckpointNotFoundError, DataError, raise_problems

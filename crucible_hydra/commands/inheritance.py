@@ -5,8 +5,9 @@ from typing import Any
 
 from crucible_hydra.checkpoints.services import Services, address_of
 from crucible_hydra.commands.workspace import open_workspace
+from crucible_hydra.config.keys import is_under
+from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import CheckpointNotFoundError, ConfigError, TrackingError, raise_problems
-from crucible_hydra.schema import Config, is_under
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tracking.checkpoint_records import LOCAL, Checkpoint
 

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 from crucible_hydra.commands.workspace import PROGRAM
-from crucible_hydra.compose import PACKAGED_CONF
-from crucible_hydra.data.sources import missing_sources
+from crucible_hydra.config.compose import PACKAGED_CONF
+from crucible_hydra.config.schema import DataConfig
+from crucible_hydra.data.files.sources import missing_sources
 from crucible_hydra.errors import ConfigError, raise_problems
-from crucible_hydra.schema import DataConfig
 
 STARTER = """\
 # @package _global_

@@ -12,9 +12,9 @@ from crucible_hydra.commands.inheritance import Start, as_started, resolve_start
 from crucible_hydra.commands.preparation import Additions, Prepared, check, pinned, prepare, warnings_of
 from crucible_hydra.commands.resumption import Position, changed_data, ended_run, require_same_settings, restore
 from crucible_hydra.commands.workspace import command_for
+from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import DivergedError, ServiceError
 from crucible_hydra.events import EventStream, Subscriber
-from crucible_hydra.schema import Config
 from crucible_hydra.tracking.inference import InferenceLog
 from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.run_folder import EventLog, ownership_tags, owning

@@ -10,8 +10,8 @@ import numpy as np
 
 from crucible_hydra.commands.inheritance import resolve_start
 from crucible_hydra.commands.preparation import Additions, Prepared, check, pinned, prepare, warnings_of
+from crucible_hydra.config.schema import Config
 from crucible_hydra.prices import Usage, price_of, price_source
-from crucible_hydra.schema import Config
 
 PREVIEWED_ROWS = 2
 

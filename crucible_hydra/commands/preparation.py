@@ -8,8 +8,9 @@ from typing import Any
 
 from crucible_hydra.checkpoints.ranking import Objective, objective_of
 from crucible_hydra.checkpoints.services import address_of
+from crucible_hydra.config.schema import CheckpointConfig, Config
 from crucible_hydra.data.batches import Batches
-from crucible_hydra.data.chat_format import ChatFormat, load_chat_format
+from crucible_hydra.data.chat.chat_format import ChatFormat, load_chat_format
 from crucible_hydra.data.prepare import PreparedData, prepare_data
 from crucible_hydra.data.split import Split
 from crucible_hydra.errors import ConfigError, raise_problems
@@ -18,7 +19,6 @@ from crucible_hydra.evaluation.scorers import Scorer, load_scorers
 from crucible_hydra.local.launcher import require_local_extra
 from crucible_hydra.plugins import build_plugin
 from crucible_hydra.prices import HOSTED_PRICES, Usage, price_of
-from crucible_hydra.schema import CheckpointConfig, Config
 from crucible_hydra.tinker.client import require_client
 from crucible_hydra.tinker.credentials import HOSTED_URL, find_api_key
 from crucible_hydra.tracking.runs import Tag

@@ -8,10 +8,10 @@ from typing import Any
 
 from crucible_hydra.checkpoints.ranking import Ranking, Verdict
 from crucible_hydra.commands.workspace import Workspace
+from crucible_hydra.config.schema import Mode
 from crucible_hydra.errors import CrucibleError
 from crucible_hydra.evaluation.comparison import compare_results
 from crucible_hydra.evaluation.stored import stored_examples
-from crucible_hydra.schema import Mode
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.collector import MetricsCollector
 from crucible_hydra.tracking.inference import stored_inference_calls

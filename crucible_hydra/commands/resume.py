@@ -6,10 +6,11 @@ from pathlib import Path
 from crucible_hydra.checkpoints.services import Services, address_of
 from crucible_hydra.commands.job import Job
 from crucible_hydra.commands.resumption import ended_run
-from crucible_hydra.compose import Composer
+from crucible_hydra.config.compose import Composer
+from crucible_hydra.config.keys import is_under
+from crucible_hydra.config.overrides import key_of
+from crucible_hydra.config.schema import Config, SweepConfig
 from crucible_hydra.errors import ConfigError, raise_problems
-from crucible_hydra.overrides import key_of
-from crucible_hydra.schema import Config, SweepConfig, is_under
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Store
 

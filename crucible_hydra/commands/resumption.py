@@ -5,8 +5,9 @@ import logging
 from dataclasses import dataclass, field
 
 from crucible_hydra.commands.preparation import Prepared
+from crucible_hydra.config.keys import differences, is_under
+from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import ConfigError, TrackingError, raise_problems
-from crucible_hydra.schema import Config, differences, is_under
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.connection import mlflow_key
 from crucible_hydra.tracking.recorder import now_ms

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from crucible_hydra.config.schema import Config
 from crucible_hydra.evaluation.evaluator import Evaluation, Evaluator
 from crucible_hydra.evaluation.stored import store_examples
-from crucible_hydra.schema import Config
 from crucible_hydra.tinker.client import Client
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import TRAINED_LOGPROBS_ONLY

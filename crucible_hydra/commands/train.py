@@ -11,10 +11,10 @@ from crucible_hydra.commands.job import Job
 from crucible_hydra.commands.preparation import Additions, Rows
 from crucible_hydra.commands.signals import handling_signals
 from crucible_hydra.commands.workspace import command_for
-from crucible_hydra.compose import with_absolute_paths
+from crucible_hydra.config.compose import with_absolute_paths
+from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import BudgetError, ConfigError, Interrupted
 from crucible_hydra.events import Evaluated, Event, StepEnded, Subscriber
-from crucible_hydra.schema import Config
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.collector import MetricsCollector
 from crucible_hydra.training.callbacks import Callback

@@ -6,8 +6,8 @@ from typing import Any
 from crucible_hydra.checkpoints.pruning import plan_pruning
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.commands.workspace import Workspace
+from crucible_hydra.config.schema import Mode
 from crucible_hydra.errors import CrucibleError
-from crucible_hydra.schema import Mode
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.outbox import Outbox
 from crucible_hydra.tracking.runs import Run, Tag

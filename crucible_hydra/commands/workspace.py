@@ -8,10 +8,10 @@ from pathlib import Path
 
 from crucible_hydra.checkpoints.manager import CheckpointManager
 from crucible_hydra.checkpoints.services import Services
+from crucible_hydra.config.overrides import as_override
+from crucible_hydra.config.schema import Config, ServiceConfig
 from crucible_hydra.errors import NoCheckpointsError
 from crucible_hydra.events import Event, EventStream, Subscriber
-from crucible_hydra.overrides import as_override
-from crucible_hydra.schema import Config, ServiceConfig
 from crucible_hydra.tinker.client import Client
 from crucible_hydra.tinker.credentials import HOSTED_URL, default_base_url
 from crucible_hydra.tracking.checkpoint_records import Checkpoint

@@ -143,5 +143,5 @@ def _is_intact(file: BinaryIO) -> bool:
 @cache
 def _code_version() -> str:
     """A fix to how rows are read or masked must never be hidden by an old entry."""
-    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     return f"{hashlib.sha256(source).hexdigest()} {tokenizers.__version__}"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from crucible_hydra.data.sources import Source, locate
+from crucible_hydra.data.files.sources import Source, locate
 
 NAMED_ROWS = 5
 

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from crucible_hydra.config.schema import DataConfig, Sources
 from crucible_hydra.data.cache import Entry, EntryWriter, cached_entry
-from crucible_hydra.data.chat_format import ChatFormat
+from crucible_hydra.data.chat.chat_format import ChatFormat
+from crucible_hydra.data.files.sources import RowsSource, Source, open_sources
 from crucible_hydra.data.findings import Findings
 from crucible_hydra.data.findings import rows as count_rows
 from crucible_hydra.data.row_tokens import OVERLONG, RowTokenizer
 from crucible_hydra.data.shapes import UnknownShapeError, column_settings
-from crucible_hydra.data.sources import RowsSource, Source, open_sources
 from crucible_hydra.data.split import Split
 from crucible_hydra.data.tokenizing import write_rows
 from crucible_hydra.errors import ConfigError, DataError
-from crucible_hydra.schema import DataConfig, Sources
 
 _SETTINGS_THAT_LEAVE_TOKENS_ALONE = {"train", "eval", "test", "eval_fraction", "shuffle"}
 

@@ -5,13 +5,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from crucible_hydra.data.json_rows import read_json
-from crucible_hydra.data.messages import Message, normalize_messages, plain_keys
-from crucible_hydra.data.rows import MAX_MESSAGES, BrokenRowError, check_limits
+from crucible_hydra.config.schema import DataConfig
+from crucible_hydra.data.chat.messages import Message, normalize_messages, plain_keys
+from crucible_hydra.data.files.json_rows import read_json
+from crucible_hydra.data.files.rows import MAX_MESSAGES, BrokenRowError, check_limits
+from crucible_hydra.data.files.text_files import open_text
 from crucible_hydra.data.shapes import Conversation, PromptTemplate, UnknownShapeError, find_shape, with_system
-from crucible_hydra.data.text_files import open_text
 from crucible_hydra.errors import DataError
-from crucible_hydra.schema import DataConfig
 
 _EXPECTED = 'It must hold one chat: a JSON list of messages, or an object with "messages" and, optionally, "tools".'
 

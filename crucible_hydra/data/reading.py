@@ -6,11 +6,11 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import chain, islice
 
-from crucible_hydra.data.messages import plain_keys
-from crucible_hydra.data.rows import BrokenRowError, Record, Warn, check_limits
+from crucible_hydra.config.schema import DataConfig
+from crucible_hydra.data.chat.messages import plain_keys
+from crucible_hydra.data.files.rows import BrokenRowError, Record, Warn, check_limits
+from crucible_hydra.data.files.sources import Source
 from crucible_hydra.data.shapes import Shape, UnknownShapeError, find_shape
-from crucible_hydra.data.sources import Source
-from crucible_hydra.schema import DataConfig
 
 _ROWS_THAT_DECIDE_THE_SHAPE = 20
 

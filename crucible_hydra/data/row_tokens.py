@@ -3,14 +3,14 @@
 import hashlib
 from dataclasses import dataclass, field, replace
 
+from crucible_hydra.config.schema import DataConfig
 from crucible_hydra.data.cache import StoredRow
-from crucible_hydra.data.chat_format import ChatFormat
-from crucible_hydra.data.masking import MaskedRow, mask, trained_turns
-from crucible_hydra.data.messages import to_json
-from crucible_hydra.data.rows import BrokenRowError, Record
+from crucible_hydra.data.chat.chat_format import ChatFormat
+from crucible_hydra.data.chat.masking import MaskedRow, mask, trained_turns
+from crucible_hydra.data.chat.messages import to_json
+from crucible_hydra.data.files.rows import BrokenRowError, Record
 from crucible_hydra.data.shapes import Conversation, with_system
 from crucible_hydra.data.split import layout_of
-from crucible_hydra.schema import DataConfig
 
 BROKEN = "broken"
 OVERLONG = "longer than model.max_length"

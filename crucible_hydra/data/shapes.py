@@ -6,10 +6,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from crucible_hydra.data.messages import Message, as_list, as_text, is_messages, normalize_messages, normalize_tools
-from crucible_hydra.data.rows import BrokenRowError, plain_name
+from crucible_hydra.config.schema import DataConfig
+from crucible_hydra.data.chat.messages import (
+    Message,
+    as_list,
+    as_text,
+    is_messages,
+    normalize_messages,
+    normalize_tools,
+)
+from crucible_hydra.data.files.rows import BrokenRowError, plain_name
 from crucible_hydra.errors import ConfigError, DataError
-from crucible_hydra.schema import DataConfig
 
 Row = Mapping[str, Any]
 """Keyed by plain column names."""

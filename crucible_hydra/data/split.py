@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crucible_hydra.data.cache import Entry
-from crucible_hydra.data.encoder import TOKEN_BYTES, unpack
-from crucible_hydra.data.masking import MaskedRow
-from crucible_hydra.data.messages import Message, split_reasoning
+from crucible_hydra.data.chat.encoder import TOKEN_BYTES, unpack
+from crucible_hydra.data.chat.masking import MaskedRow
+from crucible_hydra.data.chat.messages import Message, split_reasoning
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,10 +5,10 @@ from contextlib import closing
 from functools import partial
 
 from crucible_hydra.data.cache import EntryWriter
+from crucible_hydra.data.files.sources import Source, locate
 from crucible_hydra.data.findings import Findings
 from crucible_hydra.data.reading import read_conversations
 from crucible_hydra.data.row_tokens import BROKEN, OVERLONG, Outcome, RowTokenizer
-from crucible_hydra.data.sources import Source, locate
 from crucible_hydra.data.workers import parallel_map
 from crucible_hydra.errors import DataError
 

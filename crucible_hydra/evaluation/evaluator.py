@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from crucible_hydra.data.chat_format import ChatFormat
+from crucible_hydra.data.chat.chat_format import ChatFormat
 from crucible_hydra.data.split import Case, Split
 from crucible_hydra.evaluation.loss import to_datum, weighted_losses
 from crucible_hydra.evaluation.results import ExampleResult

@@ -13,9 +13,9 @@ from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.commands.plan import make_plan
 from crucible_hydra.commands.scoring import TestScores
 from crucible_hydra.commands.workspace import command_for
+from crucible_hydra.config.schema import Config
 from crucible_hydra.events import EventStream
 from crucible_hydra.prices import price_source
-from crucible_hydra.schema import Config
 from crucible_hydra.sweep.plots import plot_curves, plot_parameters
 from crucible_hydra.sweep.space import Space
 from crucible_hydra.sweep.standings import TrialRow, leaderboard, ranked_settings

@@ -12,10 +12,11 @@ from omegaconf import DictConfig, OmegaConf
 from crucible_hydra.checkpoints.ranking import objective_of
 from crucible_hydra.commands.inheritance import resolve_start
 from crucible_hydra.commands.plan import Plan, make_plan
-from crucible_hydra.compose import Composer
+from crucible_hydra.config.compose import Composer
+from crucible_hydra.config.keys import differences, flatten, is_under
+from crucible_hydra.config.overrides import normalize
+from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import ConfigError, DataError, raise_problems
-from crucible_hydra.overrides import normalize
-from crucible_hydra.schema import Config, differences, flatten, is_under
 from crucible_hydra.sweep.search import next_point
 from crucible_hydra.sweep.space import Point, Space
 

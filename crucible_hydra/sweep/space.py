@@ -10,8 +10,8 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.types import IntervalSweep, Override
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
+from crucible_hydra.config.overrides import key_of, parse
 from crucible_hydra.errors import ConfigError
-from crucible_hydra.overrides import key_of, parse
 
 MOST_CHOICES = 10_000
 EDGE_SHARE = 0.05

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-from crucible_hydra.schema import Mode
+from crucible_hydra.config.schema import Mode
 from crucible_hydra.sweep.space import Point
 
 

@@ -10,8 +10,8 @@ from optuna.storages.journal._file import BaseJournalFileLock
 from optuna.trial import FrozenTrial, TrialState
 
 from crucible_hydra.checkpoints.ranking import objective_of
+from crucible_hydra.config.schema import Config
 from crucible_hydra.files import check_format
-from crucible_hydra.schema import Config
 from crucible_hydra.sweep.search import direction
 from crucible_hydra.sweep.space import Point, Space
 from crucible_hydra.training.steering import Outcome

@@ -12,13 +12,14 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
 from crucible_hydra.checkpoints.services import Services
+from crucible_hydra.commands.configure import checking_composer
 from crucible_hydra.commands.job import sweep_folder
 from crucible_hydra.commands.plan import Plan
 from crucible_hydra.commands.signals import handling_signals
-from crucible_hydra.compose import Composer
+from crucible_hydra.config.keys import differences
+from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import BudgetError, ConfigError, CrucibleError, Interrupted
 from crucible_hydra.prices import price_of
-from crucible_hydra.schema import Config, differences
 from crucible_hydra.sweep.conclusion import Conclusion
 from crucible_hydra.sweep.design import Design
 from crucible_hydra.sweep.launching import Launching, check_launcher, is_in_process
@@ -47,7 +48,7 @@ def sweep(
     arguments: Sequence[str], *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
 ) -> SweepResult:
     user_conf = next((source.path for source in config.hydra.runtime.config_sources if source.provider == "user"), None)
-    design = Design.of(Composer(user_conf), [*config.hydra.overrides.hydra, *arguments])
+    design = Design.of(checking_composer(user_conf), [*config.hydra.overrides.hydra, *arguments])
     check_launcher(config.hydra.launcher, design.first)
     plan = design.check()
     for warning in plan.warnings:

@@ -18,9 +18,9 @@ from crucible_hydra.commands.execution import UNFINISHED
 from crucible_hydra.commands.job import Job, sweep_folder
 from crucible_hydra.commands.resumption import ended_run
 from crucible_hydra.commands.signals import handling_signals
+from crucible_hydra.config.schema import Config, Section
 from crucible_hydra.errors import ConfigError, DivergedError
 from crucible_hydra.events import EventStream
-from crucible_hydra.schema import Config, Section
 from crucible_hydra.sweep.state import Halving, SweepState
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Store

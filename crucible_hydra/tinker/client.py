@@ -4,11 +4,11 @@ from importlib.util import find_spec
 
 import httpx
 
+from crucible_hydra.config.schema import ServiceConfig
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.events import EventStream
-from crucible_hydra.schema import ServiceConfig
-from crucible_hydra.tinker.auth import fits_a_header
-from crucible_hydra.tinker.http_client import HttpClient
+from crucible_hydra.tinker.http.auth import fits_a_header
+from crucible_hydra.tinker.http.client import HttpClient
 from crucible_hydra.tinker.interface import Client, RemoteCheckpoint, WeightsInfo
 from crucible_hydra.tinker.retries import Waits
 

@@ -12,13 +12,13 @@ from pathlib import Path
 import httpx
 
 from crucible_hydra.errors import CheckpointError, CrucibleError
-from crucible_hydra.tinker import skyrl
 from crucible_hydra.tinker.adapter_files import ADAPTER_FILES
+from crucible_hydra.tinker.http import skyrl
+from crucible_hydra.tinker.http.transport import USER_AGENT
 from crucible_hydra.tinker.interface import Client
 from crucible_hydra.tinker.paths import check_file_name
 from crucible_hydra.tinker.retries import Fault, Retries, connection_fault, is_loopback, requested_delay
 from crucible_hydra.tinker.session import Session
-from crucible_hydra.tinker.transport import USER_AGENT
 from crucible_hydra.tinker.values import CheckpointPaths
 
 EXPORT_TTL_S = 3600

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Self
 
+from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.errors import ServiceError
-from crucible_hydra.schema import LoraConfig
 from crucible_hydra.tinker.paths import TinkerPath
 from crucible_hydra.tinker.retries import Waits
 from crucible_hydra.tinker.values import AdamParams, Datum, LossOutput, OptimOutput, SampledSequence, SamplingParams

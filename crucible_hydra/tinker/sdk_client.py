@@ -12,8 +12,8 @@ from typing import Any
 
 import tinker
 
+from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.errors import ConfigError, CrucibleError, ServiceError
-from crucible_hydra.schema import LoraConfig
 from crucible_hydra.tinker.failures import (
     RequestFailedError,
     ResultLostError,
@@ -23,7 +23,7 @@ from crucible_hydra.tinker.failures import (
     quote,
     refusal,
 )
-from crucible_hydra.tinker.http_rest import PAGE_SIZE, segment
+from crucible_hydra.tinker.http.rest import PAGE_SIZE, segment
 from crucible_hydra.tinker.interface import (
     GRAD_NORM,
     Client,

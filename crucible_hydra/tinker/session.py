@@ -8,6 +8,7 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar
 
+from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -17,7 +18,6 @@ from crucible_hydra.errors import (
     ServiceError,
 )
 from crucible_hydra.events import EventStream, Operation, Sampled, SamplerCreated, SessionEnded, SessionStarted, Status
-from crucible_hydra.schema import LoraConfig
 from crucible_hydra.tinker.backlog import Backlog, Work
 from crucible_hydra.tinker.failures import RequestFailedError, StatusError
 from crucible_hydra.tinker.interface import Client, LossConfig, RemoteModel, RemoteSession, Sampler

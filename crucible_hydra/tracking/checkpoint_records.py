@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
 
+from crucible_hydra.config.schema import Mode
 from crucible_hydra.files import check_format
-from crucible_hydra.schema import Mode
 from crucible_hydra.tracking.connection import Connection, mlflow_key
 
 FORMAT = 1

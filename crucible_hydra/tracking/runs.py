@@ -11,9 +11,9 @@ from typing import Any, cast
 
 import yaml
 
+from crucible_hydra.config.schema import Config, Mode
 from crucible_hydra.errors import TrackingError
 from crucible_hydra.files import check_format
-from crucible_hydra.schema import Config, Mode
 from crucible_hydra.tracking.connection import Connection, mlflow_key
 from crucible_hydra.tracking.relocation import artifact_root
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from crucible_hydra.config.schema import Config, Mode
 from crucible_hydra.errors import TrackingError
 from crucible_hydra.files import write_atomically
-from crucible_hydra.schema import Config, Mode
 from crucible_hydra.tracking.checkpoint_records import Checkpoint, CheckpointRecords
 from crucible_hydra.tracking.connection import Connection, tracking_uri
 from crucible_hydra.tracking.delivery import Delivery

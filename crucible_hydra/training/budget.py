@@ -8,9 +8,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from crucible_hydra.config.schema import PriceConfig
 from crucible_hydra.files import check_format, write_atomically
 from crucible_hydra.prices import Usage
-from crucible_hydra.schema import PriceConfig
 
 FORMAT = 1
 ROUNDING_USD = 1e-12

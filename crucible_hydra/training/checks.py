@@ -4,8 +4,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from crucible_hydra.checkpoints.ranking import natural_mode
-from crucible_hydra.data.sources import missing_sources
-from crucible_hydra.schema import Config
+from crucible_hydra.config.schema import Config
+from crucible_hydra.data.files.sources import missing_sources
 
 
 def config_problems(config: Config) -> list[str]:

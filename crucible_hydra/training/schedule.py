@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from crucible_hydra.schema import Config
+from crucible_hydra.config.schema import Config
 from crucible_hydra.tinker.values import NO_CLIPPING, AdamParams
 
 

@@ -10,9 +10,9 @@ from typing import ClassVar, Literal, Protocol
 
 from crucible_hydra.checkpoints.ranking import objective_of
 from crucible_hydra.checkpoints.saving import check_label
+from crucible_hydra.config.schema import Mode
 from crucible_hydra.errors import CheckpointError
 from crucible_hydra.events import Evaluated
-from crucible_hydra.schema import Mode
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.training.callbacks import Callback
 from crucible_hydra.training.schedule import Schedule

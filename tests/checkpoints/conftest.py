@@ -3,7 +3,7 @@ from contextlib import contextmanager
 import pytest
 
 from crucible_hydra import Session
-from crucible_hydra.schema import LoraConfig
+from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.runs import CONFIG_FILE, Tag, dump_config
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from crucible_hydra import CheckpointError, Datum, NotDownloadedError, ServiceError, Session
-from crucible_hydra.checkpoints import download
+from crucible_hydra.checkpoints.export import download
 from tests.lab import command, reported
 
 TOKENS = np.arange(100, 120, dtype=np.int32)

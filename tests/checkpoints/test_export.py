@@ -10,7 +10,7 @@ import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from crucible_hydra.checkpoints.export import finish_adapter
+from crucible_hydra.checkpoints.export.adapter import finish_adapter
 from crucible_hydra.errors import CheckpointError
 from crucible_hydra.local.merge import merge_adapter
 

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from crucible_hydra.config.schema import DataConfig
 from crucible_hydra.data import cache, workers
 from crucible_hydra.data import prepare as prepare_module
 from crucible_hydra.data.prepare import prepare_data
 from crucible_hydra.errors import CrucibleError, DataError
-from crucible_hydra.schema import DataConfig
 from tests.data.chats import all_tokens, pair, pairs
 
 ROWS = [pair(f"question {number}", f"answer {number}") for number in range(300)]
@@ -119,10 +119,11 @@ def test_a_worker_that_dies_is_an_error(early_workers, monkeypatch):
 STUCK_BUILDER = """
 import sys, time
 from pathlib import Path
-from crucible_hydra.data import cache, workers
-from crucible_hydra.data.chat_format import load_chat_format
+from crucible_hydra.data import cache
+from crucible_hydra.data import workers
+from crucible_hydra.data.chat.chat_format import load_chat_format
 from crucible_hydra.data.prepare import prepare_data
-from crucible_hydra.schema import DataConfig, ModelConfig
+from crucible_hydra.config.schema import DataConfig, ModelConfig
 
 def add_then_hang(self, row, add=cache.EntryWriter.add):
     add(self, row)

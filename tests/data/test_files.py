@@ -11,12 +11,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from crucible_hydra.data import json_rows
-from crucible_hydra.data.rows import MAX_ROW_CHARS
-from crucible_hydra.data.sources import missing_sources
-from crucible_hydra.data.table_rows import read_table
+from crucible_hydra.config.schema import DataConfig
+from crucible_hydra.data.files import json_rows
+from crucible_hydra.data.files.rows import MAX_ROW_CHARS
+from crucible_hydra.data.files.sources import missing_sources
+from crucible_hydra.data.files.table_rows import read_table
 from crucible_hydra.errors import ConfigError, DataError
-from crucible_hydra.schema import DataConfig
 from tests.data.chats import TOOLS, all_tokens, assistant, call, pair, pairs, user
 
 PAIRS = [("Café, s'il vous plaît?", "007"), ('Say "hi"\nfor €5', "NA"), ("${x} {x}; y", "1.10")]

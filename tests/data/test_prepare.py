@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from crucible_hydra.config.schema import DataConfig
 from crucible_hydra.data.batches import Batches
 from crucible_hydra.data.prepare import prepare_data, prepare_split
 from crucible_hydra.errors import ConfigError, DataError
-from crucible_hydra.schema import DataConfig
 from tests.data.chats import all_tokens, assistant, pair, pairs, trained_text, user
 
 ROWS = [pair(f"question {number}", f"answer {number}") for number in range(200)]

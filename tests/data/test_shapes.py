@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from crucible_hydra.config.schema import DataConfig
 from crucible_hydra.data.prepare import prepare_data
 from crucible_hydra.data.prompts import messages_for_prompt, read_messages
 from crucible_hydra.errors import ConfigError, DataError
-from crucible_hydra.schema import DataConfig
 from tests.data.chats import TOOLS, all_tokens, assistant, call, pair, pairs, result, system, trained_text, user
 
 CHAT = [user("Q\n\nI"), assistant("A")]

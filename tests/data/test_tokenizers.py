@@ -14,11 +14,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from crucible_hydra.data.chat_format import load_chat_format
-from crucible_hydra.data.encoder import Encoder, unpack
-from crucible_hydra.data.model_files import load_model_files
+from crucible_hydra.config.schema import ModelConfig
+from crucible_hydra.data.chat.chat_format import load_chat_format
+from crucible_hydra.data.chat.encoder import Encoder, unpack
+from crucible_hydra.data.chat.model_files import load_model_files
 from crucible_hydra.errors import ConfigError
-from crucible_hydra.schema import ModelConfig
 from tests.data.chats import assistant, pair, system, trained_text, user
 from tests.data.families import SPLITTER
 
@@ -134,8 +134,8 @@ def test_cached_and_local_models_load_without_the_heavy_libraries(chat, family_f
     script = """
 import sys
 import crucible_hydra.data.prepare
-from crucible_hydra.data.chat_format import load_chat_format
-from crucible_hydra.schema import ModelConfig
+from crucible_hydra.data.chat.chat_format import load_chat_format
+from crucible_hydra.config.schema import ModelConfig
 load_chat_format(ModelConfig()), load_chat_format(ModelConfig(name=sys.argv[1]))
 print(sorted({"transformers", "huggingface_hub", "torch", "pyarrow", "datasets"} & set(sys.modules)))
 """
@@ -163,9 +163,9 @@ def test_the_hub_is_asked_once_and_its_refusals_are_explained(family_folder, tmp
             self.wfile.write(self.do_HEAD())
 
     script = """
-from crucible_hydra.data.chat_format import load_chat_format
+from crucible_hydra.data.chat.chat_format import load_chat_format
 from crucible_hydra.errors import ConfigError
-from crucible_hydra.schema import ModelConfig
+from crucible_hydra.config.schema import ModelConfig
 for name in ("org/open", "org/gated", "org/open", "org/unknown", "./no/such folder"):
     try:
         print("<think>" in load_chat_format(ModelConfig(name=name)).template)

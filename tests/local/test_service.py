@@ -12,10 +12,10 @@ import psutil
 import pytest
 import torch
 
+from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.local.launcher import LocalService, require_local_extra
 from crucible_hydra.local.weights import Address, WeightStore
-from crucible_hydra.schema import LoraConfig
 from crucible_hydra.tinker.adapter_files import ADAPTER_WEIGHTS
 from crucible_hydra.tinker.client import open_client
 from crucible_hydra.tinker.download import fetch_adapter

@@ -3,8 +3,8 @@ import json
 import pytest
 from safetensors.numpy import load_file
 
+from crucible_hydra.config.schema import LoraConfig, ServiceConfig
 from crucible_hydra.errors import CheckpointNotFoundError, ConfigError, ServiceError
-from crucible_hydra.schema import LoraConfig, ServiceConfig
 from crucible_hydra.tinker.client import open_client
 from crucible_hydra.tinker.download import fetch_adapter
 from crucible_hydra.tinker.paths import parse_path

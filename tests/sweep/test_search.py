@@ -3,7 +3,7 @@ import math
 import optuna
 import pytest
 
-from crucible_hydra.compose import Composer
+from crucible_hydra.config.compose import Composer
 from crucible_hydra.sweep.search import next_point
 from crucible_hydra.sweep.space import Space
 

@@ -2,8 +2,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from crucible_hydra.config.schema import ServiceConfig
 from crucible_hydra.events import EventStream
-from crucible_hydra.schema import ServiceConfig
 from crucible_hydra.tinker import retries
 from crucible_hydra.tinker.client import open_client
 from crucible_hydra.tinker.session import Session

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from crucible_hydra.schema import LoraConfig
+from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.tinker.values import AdamParams, Datum, SamplingParams
 from tests.tinker.fault_proxy import answer
 

@@ -9,8 +9,8 @@ import zstandard
 from google.protobuf.json_format import MessageToDict
 from tinker.proto.tinker_public_pb2 import ForwardBackwardRequest
 
+from crucible_hydra.config.schema import ServiceConfig
 from crucible_hydra.events import EventStream
-from crucible_hydra.schema import ServiceConfig
 from crucible_hydra.tinker.client import open_client
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tinker.session import Session

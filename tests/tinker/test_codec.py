@@ -12,8 +12,8 @@ from tinker.proto.response_conv import deserialize_proto_response
 from tinker.types import ForwardBackwardOutput, SampleResponse
 
 from crucible_hydra.tinker import codec, messages
-from crucible_hydra.tinker.chunks import join_outputs, split_batch
 from crucible_hydra.tinker.codec import CodecError, LossRequest, SampleOutput
+from crucible_hydra.tinker.http.chunks import join_outputs, split_batch
 from crucible_hydra.tinker.values import Datum, LossOutput, SampledSequence
 
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)

@@ -10,8 +10,8 @@ from crucible_hydra.errors import CheckpointError, CheckpointNotFoundError
 from crucible_hydra.tinker.adapter_files import ADAPTER_FILES
 from crucible_hydra.tinker.client import open_client
 from crucible_hydra.tinker.download import fetch_adapter
+from crucible_hydra.tinker.http.skyrl import unpack_archive
 from crucible_hydra.tinker.session import Session
-from crucible_hydra.tinker.skyrl import unpack_archive
 from crucible_hydra.tinker.values import CheckpointPaths
 from tests.tinker.fault_proxy import Reply, answer
 from tests.tinker.helpers import LORA, queue_steps

@@ -11,10 +11,12 @@ import httpx
 import pytest
 
 from crucible_hydra.errors import AuthenticationError, ServiceError, StalledError
-from crucible_hydra.tinker import http_model, retries, skyrl, transport
+from crucible_hydra.tinker import retries
 from crucible_hydra.tinker.client import open_client
 from crucible_hydra.tinker.codec import decode_loss_request
 from crucible_hydra.tinker.download import fetch_adapter
+from crucible_hydra.tinker.http import model as http_model
+from crucible_hydra.tinker.http import skyrl, transport
 from tests.tinker.fault_proxy import DROP, FAULTS, FaultProxy, Proxy, Reply, answer, drop_after_delivery
 from tests.tinker.helpers import ADAM, GREEDY, PROMPT, TokenGate, batch, logprobs, queue_steps, train, wait_until
 

@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import tinker
 
-from crucible_hydra.tinker.transport import PROTOCOL_VERSION
+from crucible_hydra.tinker.http.transport import PROTOCOL_VERSION
 from tests.tinker import sdk_workflow
 from tests.tinker.parity import assert_parity, our_workflow
 

@@ -8,6 +8,7 @@ import weakref
 import numpy as np
 import pytest
 
+from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -16,9 +17,9 @@ from crucible_hydra.errors import (
     NoSamplerError,
     ServiceError,
 )
-from crucible_hydra.schema import LoraConfig
-from crucible_hydra.tinker import http_rest, http_session
 from crucible_hydra.tinker.codec import decode_loss_request
+from crucible_hydra.tinker.http import rest as http_rest
+from crucible_hydra.tinker.http import session as http_session
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import SamplingParams

@@ -3,8 +3,8 @@ import traceback
 
 import pytest
 
+from crucible_hydra.config.schema import ServiceConfig
 from crucible_hydra.errors import CheckpointError, ConfigError
-from crucible_hydra.schema import ServiceConfig
 from crucible_hydra.tinker import client
 from crucible_hydra.tinker.credentials import HOSTED_URL, default_base_url, find_api_key
 from crucible_hydra.tinker.paths import TinkerPath, parse_path

@@ -1,8 +1,8 @@
 import pytest
 
 from crucible_hydra import BudgetError, load_config
+from crucible_hydra.config.schema import PriceConfig
 from crucible_hydra.prices import Usage, price_of
-from crucible_hydra.schema import PriceConfig
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.training.budget import Budget, Ledger
 from tests.lab import command, reported

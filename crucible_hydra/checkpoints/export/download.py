@@ -7,11 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from crucible_hydra.checkpoints.export import finish_adapter
-from crucible_hydra.data.chat_format import load_chat_format
+from crucible_hydra.checkpoints.export.adapter import finish_adapter
+from crucible_hydra.config.schema import Config
+from crucible_hydra.data.chat.chat_format import load_chat_format
 from crucible_hydra.errors import CheckpointError
 from crucible_hydra.files import check_format
-from crucible_hydra.schema import Config
 from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG
 from crucible_hydra.tinker.client import Client
 from crucible_hydra.tinker.download import fetch_adapter

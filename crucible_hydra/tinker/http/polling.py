@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import httpx
 
 from crucible_hydra.tinker.failures import RequestFailedError, ResultLostError
-from crucible_hydra.tinker.transport import PROTOBUF, Request, Transport
+from crucible_hydra.tinker.http.transport import PROTOBUF, Request, Transport
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from crucible_hydra.checkpoints.tensor_file import Tensor, read_tensors, write_tensors
-from crucible_hydra.checkpoints.tensor_names import (
+from crucible_hydra.checkpoints.export.tensor_file import Tensor, read_tensors, write_tensors
+from crucible_hydra.checkpoints.export.tensor_names import (
     INPUT_EMBEDDING,
     QWEN3_5,
     UNCONVERTED,

@@ -10,25 +10,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
+from crucible_hydra.config.keys import Trait, is_under
+from crucible_hydra.config.schema import Config, has_trait, keys_with
 from crucible_hydra.errors import ConfigError, raise_problems
-from crucible_hydra.schema import Config, is_under
 
-GROUPS = ("service", "model", "lora", "optimizer", "checkpoint", "data", "sweep")
-OPEN_SECTIONS = ("model.template_args", "tracking.tags")
-TEXT_KEYS = (
-    "name",
-    "output_dir",
-    "model.name",
-    "model.chat_template",
-    "data.prompt_field",
-    "data.completion_field",
-    "data.prompt_template",
-    "data.system",
-    "trainer.init_from",
-    "tracking.uri",
-    "sweep.name",
-)
-PATH_KEYS = ("data.train", "data.eval", "data.test")
+GROUPS = ("service", "model", "method", "lora", "optimizer", "checkpoint", "data", "sweep")
 
 
 def key_of(override: str) -> str:
@@ -100,11 +86,11 @@ def _normalize(override: str, sweeping: bool) -> str:
     if parsed.is_sweep_override():
         if not sweeping:
             raise ConfigError(f"{override} gives several values. Add -m to sweep over them.\n{quoting_hint(override)}")
-    elif (key in TEXT_KEYS or key.startswith("tracking.tags.")) and _retyped(parsed):
+    elif has_trait(key, Trait.TEXT) and key not in keys_with(Trait.OPEN) and _retyped(parsed):
         text = quoted(key, text).partition("=")[2]
     if key == "experiment":
         return f"+experiment={text}"
-    if is_under(key, *OPEN_SECTIONS):
+    if has_trait(key, Trait.OPEN):
         return f"++{key}={text}"
     if override.startswith("+") or key.startswith("hydra"):
         return f"{override.partition('=')[0]}={text}"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
-from crucible_hydra.data.rows import MAX_ROW_CHARS, Warn
+from crucible_hydra.data.files.rows import MAX_ROW_CHARS, Warn
 from crucible_hydra.errors import DataError
 
 _BYTE_ORDER_MARKS = (

@@ -14,18 +14,18 @@ from pathlib import Path, PurePosixPath
 
 import httpx
 
+from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.errors import CheckpointError, ConfigError, ServiceError
-from crucible_hydra.schema import LoraConfig
-from crucible_hydra.tinker import replies
 from crucible_hydra.tinker.failures import ignoring, looking_for, not_found
-from crucible_hydra.tinker.http_model import HttpModel
-from crucible_hydra.tinker.http_rest import PAGE_SIZE, Rest, segment
-from crucible_hydra.tinker.http_session import HttpSession
+from crucible_hydra.tinker.http import replies
+from crucible_hydra.tinker.http.model import HttpModel
+from crucible_hydra.tinker.http.polling import Job
+from crucible_hydra.tinker.http.rest import PAGE_SIZE, Rest, segment
+from crucible_hydra.tinker.http.session import HttpSession
+from crucible_hydra.tinker.http.transport import FIRST_CONTACT_PATIENCE_S, Pool, Request, Transport
 from crucible_hydra.tinker.interface import RemoteCheckpoint, RemoteModel, Sampler, WeightsInfo
 from crucible_hydra.tinker.paths import TinkerPath, check_file_name, parse_path
-from crucible_hydra.tinker.polling import Job
 from crucible_hydra.tinker.threads import Workers, then
-from crucible_hydra.tinker.transport import FIRST_CONTACT_PATIENCE_S, Pool, Request, Transport
 from crucible_hydra.tinker.values import NO_CLIPPING, AdamParams, OptimOutput
 
 ARCHIVE = "checkpoint.tar.gz"

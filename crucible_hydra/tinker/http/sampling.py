@@ -12,10 +12,10 @@ import httpx
 
 from crucible_hydra.tinker.codec import decode_sample_output
 from crucible_hydra.tinker.failures import ResultLostError
+from crucible_hydra.tinker.http.polling import Channel, Job, protobuf_of
+from crucible_hydra.tinker.http.transport import PROTOBUF, Request, Transport, without_nulls
 from crucible_hydra.tinker.interface import Sampler
-from crucible_hydra.tinker.polling import Channel, Job, protobuf_of
 from crucible_hydra.tinker.threads import Workers, then
-from crucible_hydra.tinker.transport import PROTOBUF, Request, Transport, without_nulls
 from crucible_hydra.tinker.values import SampledSequence, SamplingParams
 
 RESUBMISSIONS = 3

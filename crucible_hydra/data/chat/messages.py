@@ -8,8 +8,8 @@ from functools import lru_cache
 from numbers import Real
 from typing import Any
 
-from crucible_hydra.data.json_rows import WrittenNumber, check_unique_keys, parse_json
-from crucible_hydra.data.rows import MAX_MESSAGES, BrokenRowError, check_limits, plain_name
+from crucible_hydra.data.files.json_rows import WrittenNumber, check_unique_keys, parse_json
+from crucible_hydra.data.files.rows import MAX_MESSAGES, BrokenRowError, check_limits, plain_name
 
 Message = dict[str, Any]
 

@@ -14,8 +14,8 @@ from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from crucible_hydra.data.messages import Message
-from crucible_hydra.data.rows import BrokenRowError
+from crucible_hydra.data.chat.messages import Message
+from crucible_hydra.data.files.rows import BrokenRowError
 from crucible_hydra.errors import ConfigError
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))

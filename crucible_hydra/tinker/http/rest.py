@@ -6,11 +6,11 @@ from urllib.parse import quote
 
 import httpx
 
-from crucible_hydra.tinker import replies
 from crucible_hydra.tinker.failures import ignoring, looking_for
+from crucible_hydra.tinker.http import replies
+from crucible_hydra.tinker.http.transport import Pool, Request, Transport
 from crucible_hydra.tinker.interface import RemoteCheckpoint, WeightsInfo, epoch_seconds
 from crucible_hydra.tinker.paths import parse_path
-from crucible_hydra.tinker.transport import Pool, Request, Transport
 
 T = TypeVar("T")
 

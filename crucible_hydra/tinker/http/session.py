@@ -6,15 +6,15 @@ import threading
 import time
 from itertools import count
 
-from crucible_hydra.schema import LoraConfig
-from crucible_hydra.tinker import replies
+from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.tinker.failures import looking_for
-from crucible_hydra.tinker.http_model import HttpModel
-from crucible_hydra.tinker.http_rest import Rest, segment
-from crucible_hydra.tinker.http_sampling import Sampling
+from crucible_hydra.tinker.http import replies
+from crucible_hydra.tinker.http.model import HttpModel
+from crucible_hydra.tinker.http.polling import Channel, Job
+from crucible_hydra.tinker.http.rest import Rest, segment
+from crucible_hydra.tinker.http.sampling import Sampling
+from crucible_hydra.tinker.http.transport import Request, without_nulls
 from crucible_hydra.tinker.interface import RemoteModel, RemoteSession, Sampler, session_metadata
-from crucible_hydra.tinker.polling import Channel, Job
-from crucible_hydra.tinker.transport import Request, without_nulls
 
 HEARTBEAT_S = 10.0
 SILENCE_WARNING_S = 120.0

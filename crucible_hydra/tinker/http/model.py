@@ -13,17 +13,17 @@ import httpx
 import zstandard
 
 from crucible_hydra.errors import ServiceError
-from crucible_hydra.tinker import replies
-from crucible_hydra.tinker.chunks import join_outputs, split_batch
 from crucible_hydra.tinker.codec import LossRequest, decode_loss_output, encode_loss_request
 from crucible_hydra.tinker.failures import StatusError
-from crucible_hydra.tinker.http_rest import Rest
-from crucible_hydra.tinker.http_sampling import Sampling
+from crucible_hydra.tinker.http import replies
+from crucible_hydra.tinker.http.chunks import join_outputs, split_batch
+from crucible_hydra.tinker.http.polling import Channel, Job, protobuf_of
+from crucible_hydra.tinker.http.rest import Rest
+from crucible_hydra.tinker.http.sampling import Sampling
+from crucible_hydra.tinker.http.transport import PROTOBUF, Request, without_nulls
 from crucible_hydra.tinker.interface import GRAD_NORM, LossConfig, RemoteModel, Sampler
 from crucible_hydra.tinker.paths import TinkerPath
-from crucible_hydra.tinker.polling import Channel, Job, protobuf_of
 from crucible_hydra.tinker.threads import Workers, flatten, gather, resolved, transform
-from crucible_hydra.tinker.transport import PROTOBUF, Request, without_nulls
 from crucible_hydra.tinker.values import AdamParams, Datum, LossOutput, OptimOutput
 
 T = TypeVar("T")

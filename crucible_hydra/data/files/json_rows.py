@@ -6,8 +6,16 @@ from collections.abc import Iterator
 from itertools import chain, islice, zip_longest
 from typing import Any, Self, TextIO
 
-from crucible_hydra.data.rows import IN_MARKDOWN, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, BrokenRowError, Record, plain_name
-from crucible_hydra.data.text_files import bounded_lines
+from crucible_hydra.data.files.rows import (
+    IN_MARKDOWN,
+    MAX_ROW_CHARS,
+    TOO_DEEP,
+    TOO_LARGE,
+    BrokenRowError,
+    Record,
+    plain_name,
+)
+from crucible_hydra.data.files.text_files import bounded_lines
 from crucible_hydra.errors import DataError
 
 _WRAPPER_KEYS = {"data", "rows", "records", "examples", "instances", "items", "results", "train"}

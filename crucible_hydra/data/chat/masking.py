@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from crucible_hydra.data.chat_format import Chat, ChatFormat
-from crucible_hydra.data.encoder import TOKEN_BYTES
-from crucible_hydra.data.messages import Message, split_reasoning, to_json
+from crucible_hydra.data.chat.chat_format import Chat, ChatFormat
+from crucible_hydra.data.chat.encoder import TOKEN_BYTES
+from crucible_hydra.data.chat.messages import Message, split_reasoning, to_json
 from crucible_hydra.data.shapes import Conversation
 
 CONTROL_TOKENS = "Text that spells a control token of the model is trained as ordinary text"

@@ -4,12 +4,12 @@ import threading
 from collections.abc import Mapping
 
 from crucible_hydra.tinker.credentials import HOSTED_URL
-from crucible_hydra.tinker.http_rest import Rest
-from crucible_hydra.tinker.http_session import HttpSession
+from crucible_hydra.tinker.http.rest import Rest
+from crucible_hydra.tinker.http.session import HttpSession
+from crucible_hydra.tinker.http.skyrl import SkyRLRest, SkyRLSession, is_skyrl
+from crucible_hydra.tinker.http.transport import Transport
 from crucible_hydra.tinker.interface import Client, RemoteCheckpoint, RemoteSession, WeightsInfo
 from crucible_hydra.tinker.retries import Waits
-from crucible_hydra.tinker.skyrl import SkyRLRest, SkyRLSession, is_skyrl
-from crucible_hydra.tinker.transport import Transport
 
 # A command that lists or deletes should fail sooner than a run, which rides out an outage until it stalls.
 PATIENCE_S = 60.0

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from crucible_hydra.data.json_rows import read_json
-from crucible_hydra.data.rows import BrokenRowError, Record, Warn, check_limits
-from crucible_hydra.data.table_rows import Recognises, read_table
-from crucible_hydra.data.text_files import open_bytes, open_text
+from crucible_hydra.config.schema import DataConfig, Sources
+from crucible_hydra.data.files.json_rows import read_json
+from crucible_hydra.data.files.rows import BrokenRowError, Record, Warn, check_limits
+from crucible_hydra.data.files.table_rows import Recognises, read_table
+from crucible_hydra.data.files.text_files import open_bytes, open_text
 from crucible_hydra.errors import ConfigError, DataError
-from crucible_hydra.schema import DataConfig, Sources
 
 _DATASET = re.compile(r"hf:(?P<id>[^:@]+)(?::(?P<subset>[^:@]+))?@(?P<split>.+)")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")

@@ -15,9 +15,9 @@ from typing import Any, Self, TypeVar
 import httpx
 
 from crucible_hydra.errors import ServiceError
-from crucible_hydra.tinker import replies
-from crucible_hydra.tinker.auth import Tokens, fits_a_header
 from crucible_hydra.tinker.failures import describe, is_html, quote, refusal
+from crucible_hydra.tinker.http import replies
+from crucible_hydra.tinker.http.auth import Tokens, fits_a_header
 from crucible_hydra.tinker.retries import Fault, Retries, Waits, connection_fault, is_loopback, requested_delay
 
 T = TypeVar("T")

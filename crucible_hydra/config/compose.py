@@ -3,7 +3,7 @@
 import filecmp
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
@@ -22,39 +22,37 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from crucible_hydra.config.keys import Trait, flatten, is_under
+from crucible_hydra.config.overrides import (
+    GROUPS,
+    key_of,
+    normalize,
+    quoted,
+    screen,
+    suggestion,
+    unknown_key,
+)
+from crucible_hydra.config.schema import Config, SweepConfig, has_trait, keys_with
 from crucible_hydra.errors import ConfigError, raise_problems
-from crucible_hydra.overrides import GROUPS, PATH_KEYS, key_of, normalize, quoted, screen, suggestion, unknown_key
-from crucible_hydra.schema import Config, SweepConfig, flatten, is_under
-from crucible_hydra.training.checks import config_problems
 
-_PACKAGE = Path(__file__).resolve().parent
+_PACKAGE = Path(__file__).resolve().parents[1]
 PACKAGED_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-# These describe one data set or one model, so they do not carry over when the key that they follow is overridden.
+# A preset's companion settings give way when the key that leads their section is overridden.
 FOLLOWERS = {
-    "data.train": (
-        "data.eval",
-        "data.test",
-        "data.system",
-        "data.prompt_field",
-        "data.completion_field",
-        "data.prompt_template",
-    ),
-    "model.name": ("model.chat_template", "model.price.train", "model.price.prefill", "model.price.sample"),
+    leader: [key for key in Config().flatten() if has_trait(key, Trait.COMPANION) and is_under(key, section)]
+    for section, leader in (("data", "data.train"), ("model", "model.name"))
 }
 
 log = logging.getLogger(__name__)
 
 
-def load_config(*overrides: str, config_dir: str | None = None) -> Config:
-    """Compose and check a config, as the command line would: `load_config("+experiment=quickstart", "lora.rank=4")`."""
-    return Composer(config_dir).load(overrides)
-
-
 class Composer:
     """Composes from the packaged files and the user's `./conf`, leaving any Hydra app of the caller's alone."""
 
-    def __init__(self, config_dir: str | None = None) -> None:
+    def __init__(self, config_dir: str | None = None, check: Callable[[Config], list[str]] = lambda _: []) -> None:
+        """`check` gives a config's further problems, which are reported together with the schema's."""
+        self._check = check
         self.cwd = Path.cwd()
         folder = (self.cwd / (config_dir or "conf")).resolve()
         if config_dir and not folder.is_dir():
@@ -175,7 +173,7 @@ class Composer:
                     problems[key] = _invalid_value(key, detail)
             config = Config.model_validate(tree)  # Defaults stand in, so that the other checks can still run.
         config = with_absolute_paths(config, self.cwd)
-        raise_problems([*earlier, *problems.values(), *config_problems(config)])
+        raise_problems([*earlier, *problems.values(), *self._check(config)])
         return config
 
 
@@ -187,11 +185,12 @@ def with_absolute_paths(config: Config, cwd: Path) -> Config:
 
     values = config.flatten()
     paths: dict[str, Any] = {}
-    for key in ("output_dir", "model.chat_template", *PATH_KEYS):
+    for key in keys_with(Trait.PATH):
         if value := values[key]:
             paths[key] = absolute(value) if isinstance(value, str) else [absolute(path) for path in value]
-    if Path(absolute(config.model.name)).is_dir():
-        paths["model.name"] = absolute(config.model.name)
+    for key in ("model.name", "model.tokenizer"):
+        if values[key] and Path(absolute(values[key])).is_dir():
+            paths[key] = absolute(values[key])
     uri = config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI", "")
     if uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///")).is_absolute():
         paths["tracking.uri"] = f"sqlite:///{absolute(uri.removeprefix('sqlite:///'))}"

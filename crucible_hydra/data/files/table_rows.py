@@ -8,8 +8,16 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import TextIO
 
-from crucible_hydra.data.rows import IN_MARKDOWN, MAX_ROW_CHARS, TOO_LARGE, BrokenRowError, Record, Warn, plain_name
-from crucible_hydra.data.text_files import bounded_lines
+from crucible_hydra.data.files.rows import (
+    IN_MARKDOWN,
+    MAX_ROW_CHARS,
+    TOO_LARGE,
+    BrokenRowError,
+    Record,
+    Warn,
+    plain_name,
+)
+from crucible_hydra.data.files.text_files import bounded_lines
 from crucible_hydra.errors import DataError
 
 _DELIMITERS = ",;\t|"

@@ -1,0 +1,2 @@
+# Supervised training on the rows' answers.
+name: sft

@@ -1,0 +1,1 @@
+"""Downloading a checkpoint as a PEFT adapter or a merged model."""

@@ -1,0 +1,1 @@
+"""The schema, and composing it with Hydra."""

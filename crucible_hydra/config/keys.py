@@ -1,0 +1,62 @@
+"""Dotted config keys, and the traits that a field of the schema carries."""
+
+from collections.abc import Iterator, Mapping
+from enum import Enum, auto
+from functools import cache
+from typing import Any
+
+from pydantic import BaseModel
+
+
+class Trait(Enum):
+    """A section's trait holds for every key under it."""
+
+    TEXT = auto()
+    """An override's value stays text, even if it looks like a number or a list."""
+    PATH = auto()
+    """Made absolute when the config is composed."""
+    OPEN = auto()
+    """A mapping whose keys the user chooses."""
+    COMPANION = auto()
+    """Describes one data set or one model, so a preset's value gives way to `data.train` or `model.name`."""
+    RUN_MAY_CHANGE = auto()
+    """May change when a run is resumed: it does not alter what a finished step computed."""
+    SWEEP_MAY_CHANGE = auto()
+    """May change when a sweep is continued."""
+    SHARED_BY_TRIALS = auto()
+    BOUND_TO_WEIGHTS = auto()
+    """Fixed by the checkpoint that `trainer.init_from` names."""
+    INHERITED = auto()
+    """Taken from the run of `trainer.init_from`, where the config leaves it at its default."""
+
+
+@cache
+def marked_keys(schema: type[BaseModel], trait: Trait) -> tuple[str, ...]:
+    def walk(section: type[BaseModel], prefix: str) -> Iterator[str]:
+        for name, field in section.model_fields.items():
+            if trait in field.metadata:
+                yield prefix + name
+            elif isinstance(field.default, BaseModel):
+                yield from walk(type(field.default), f"{prefix}{name}.")
+
+    return tuple(walk(schema, ""))
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def is_under(key: str, *sections: str) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
+    """For each key of two flattened configs that differs, a line that shows both values."""
+    return {
+        key: f"{key}: {before.get(key)!r} -> {after.get(key)!r}"
+        for key in sorted({*before, *after})
+        if before.get(key) != after.get(key)
+    }

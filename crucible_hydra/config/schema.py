@@ -1,0 +1,205 @@
+"""The typed config. Every default lives here; the files in conf/ state only what differs."""
+
+from collections.abc import Mapping
+from datetime import date
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from crucible_hydra.config.keys import Trait, flatten, is_under, marked_keys
+
+
+def _not_a_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a whole number")
+    return value
+
+
+Mode = Literal["min", "max"]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_boolean)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_boolean)]
+NonNegative = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Sources = str | list[str]
+"""A file, a glob, `hf:ID[:SUBSET]@SPLIT`, or a list of these."""
+Plugin = str | dict[str, Any]
+"""A built-in name or `module.attribute`, or a mapping of `name` and its arguments."""
+
+T = TypeVar("T")
+Text = Annotated[T, Trait.TEXT]
+Adjustable = Annotated[T, Trait.RUN_MAY_CHANGE]
+"""On a resume."""
+Incidental = Annotated[T, Trait.RUN_MAY_CHANGE, Trait.SWEEP_MAY_CHANGE]
+"""No part of what a run or a sweep is."""
+Shared = Annotated[T, Trait.SHARED_BY_TRIALS]
+Companion = Annotated[T, Trait.COMPANION]
+Inherited = Annotated[T, Trait.INHERITED]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class ServiceConfig(Section):
+    kind: Literal["local", "tinker"] = "local"
+    base_url: str | None = None
+    client: Incidental[Literal["http", "sdk"]] = "http"
+    stall_timeout_s: Incidental[Positive] = 1800.0
+    sdk_version: Incidental[str | None] = None
+    allow_large_model: Adjustable[bool] = False
+    device: Incidental[Literal["auto", "cpu", "cuda", "mps"]] = "auto"
+
+
+class PriceConfig(Section):
+    """USD per million tokens."""
+
+    train: NonNegative | None = None
+    prefill: NonNegative | None = None
+    sample: NonNegative | None = None
+
+
+class ModelConfig(Section):
+    name: Annotated[Text[str], Field(min_length=1), Trait.BOUND_TO_WEIGHTS] = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer: Inherited[Companion[Text[str | None]]] = None
+    max_length: Inherited[Annotated[int, Field(ge=2)]] = 2048
+    chat_template: Annotated[Inherited[Companion[Adjustable[Text[str | None]]]], Trait.PATH] = None
+    template_args: Annotated[Inherited[dict[str, Any]], Trait.OPEN] = {}
+    template_date: Annotated[date | None, Trait.SWEEP_MAY_CHANGE] = None
+    price: Inherited[Companion[Incidental[PriceConfig]]] = PriceConfig()
+
+
+class LoraConfig(Section):
+    rank: Count = 16
+    train_attn: bool = True
+    train_mlp: bool = True
+    train_unembed: bool = False
+
+
+class OptimizerConfig(Section):
+    learning_rate: Positive = 5e-4
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Whole = 0
+    beta1: Fraction = 0.9
+    beta2: Fraction = 0.95
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.0
+    grad_clip_norm: NonNegative = 0.0
+
+
+class DataConfig(Section):
+    # Files may move between a run and its resume, since their content is compared.
+    train: Annotated[Adjustable[Sources | None], Trait.PATH] = None
+    eval: Annotated[Companion[Adjustable[Sources | None]], Trait.PATH] = None
+    test: Annotated[Companion[Adjustable[Sources | None]], Trait.PATH] = None
+    eval_fraction: Fraction = 0.1
+    prompt_field: Companion[Text[str | None]] = None
+    completion_field: Companion[Text[str | None]] = None
+    chosen_field: Companion[Text[str | None]] = None
+    rejected_field: Companion[Text[str | None]] = None
+    prompt_template: Inherited[Companion[Text[str | None]]] = None
+    system: Inherited[Companion[Text[str | None]]] = None
+    ignore_fields: Adjustable[list[str]] = []
+    encoding: Adjustable[Text[str | None]] = None
+    delimiter: Adjustable[Text[str | None]] = None
+    shuffle: bool = True
+    skip_broken_rows: bool = False
+    overlong: Literal["drop", "truncate", "error"] = "drop"
+
+
+class MethodConfig(Section):
+    """Each method reads some of these keys, and refuses the others."""
+
+    name: str = "sft"
+
+
+class TrainerConfig(Section):
+    epochs: Adjustable[Count] = 1
+    batch_size: Count = 8
+    max_steps: Adjustable[Count | None] = None
+    lookahead: Adjustable[Whole] = 2
+    budget_usd: Incidental[Positive | None] = None
+    init_from: Text[str | None] = None
+    patience: Adjustable[Count | None] = None
+    callbacks: Adjustable[list[Plugin]] = []
+    gradient_hooks: Adjustable[list[Plugin]] = []
+
+
+class EvalConfig(Section):
+    every: Whole = 20
+    scorers: list[str] = []
+    max_tokens: Count = 256
+
+
+class CheckpointConfig(Section):
+    every: Whole | None = None
+    metric: Shared[str] = "eval/loss"
+    mode: Shared[Mode | None] = None
+    keep_best: Adjustable[Count] = 2
+    keep_last: Adjustable[Whole] = 1
+    ttl_seconds: Adjustable[Annotated[int, Field(ge=3600, le=10 * 365 * 86400)] | None] = 7 * 86400
+
+
+class TrackingConfig(Section):
+    uri: Shared[Text[str | None]] = None
+    artifact_location: Text[str | None] = None
+    tags: Annotated[Text[dict[str, str | bool]], Trait.OPEN] = {}
+
+
+class SweepConfig(Section):
+    method: Literal["grid", "tpe", "asha"] = "grid"
+    name: Text[Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")] | None] = None
+    trials: Incidental[Count | None] = None
+    parallel: Incidental[Count] = 1
+    budget_usd: Incidental[Positive | None] = None
+    reduction_factor: Annotated[int, Field(ge=2)] = 4
+
+
+class Config(Section):
+    name: Annotated[Text[str], Field(min_length=1, max_length=250)] = "default"
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    output_dir: Annotated[Shared[Incidental[Text[str]]], Trait.PATH] = "outputs"
+    service: Shared[ServiceConfig] = ServiceConfig()
+    model: ModelConfig = ModelConfig()
+    method: MethodConfig = MethodConfig()
+    lora: Annotated[LoraConfig, Trait.BOUND_TO_WEIGHTS] = LoraConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    data: DataConfig = DataConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    tracking: Incidental[TrackingConfig] = TrackingConfig()
+    sweep: Shared[Adjustable[SweepConfig]] = SweepConfig()
+    overridden: frozenset[str] = Field(default=frozenset(), exclude=True, repr=False)
+    """The keys that the user named in overrides; inherited settings give way to them."""
+
+    @property
+    def weights_dir(self) -> Path:
+        return Path(self.output_dir, "weights")
+
+    @property
+    def cache_dir(self) -> Path:
+        return Path(self.output_dir, "cache")
+
+    def flatten(self) -> dict[str, Any]:
+        return flatten(self.model_dump(mode="json"))
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """A validated copy with the given dotted keys replaced."""
+        tree = self.model_dump()
+        for key, value in values.items():
+            *sections, leaf = key.split(".")
+            node = tree
+            for section in sections:
+                node = node[section]
+            node[leaf] = value
+        return self.model_validate({**tree, "overridden": self.overridden})
+
+
+def keys_with(trait: Trait) -> tuple[str, ...]:
+    return marked_keys(Config, trait)
+
+
+def has_trait(key: str, trait: Trait) -> bool:
+    return is_under(key, *keys_with(trait))

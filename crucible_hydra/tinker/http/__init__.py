@@ -1,0 +1,1 @@
+"""Our own HTTP client for the Tinker protocol."""
