@@ -16,7 +16,7 @@ from crucible_hydra.tracking.store import Scope, Store
 LOWER_IS_BETTER = ("loss", "perplexity", "cut_off")
 HIGHER_IS_BETTER = ("exact_match", "contains", "numeric", "json_match", "macro_f1", "tool_call_match")
 
-Objective = tuple[str, Mode]
+Criterion = tuple[str, Mode]
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 class Verdict:
     best: Checkpoint
     runner_up: Checkpoint | None
-    objective: Objective | None
+    objective: Criterion | None
     """None when there is no held-out data, so that the latest counts as best."""
 
 
@@ -34,11 +34,11 @@ def natural_mode(metric: str) -> Mode | None:
     return "min" if name in LOWER_IS_BETTER else "max" if name in HIGHER_IS_BETTER else None
 
 
-def objective_of(config: CheckpointConfig) -> Objective:
+def objective_of(config: CheckpointConfig) -> Criterion:
     return config.metric, config.mode or natural_mode(config.metric) or "min"
 
 
-def rank(checkpoints: Iterable[Checkpoint], objective: Objective | None) -> list[Checkpoint]:
+def rank(checkpoints: Iterable[Checkpoint], objective: Criterion | None) -> list[Checkpoint]:
     """Best first, ties to the earlier step, without those that lack the metric. With no objective, latest first."""
     if objective is None:
         return sorted(checkpoints, key=lambda checkpoint: -checkpoint.created_at)
@@ -60,7 +60,7 @@ class Ranking:
     def is_live(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.state == "offered" and not checkpoint.expired and not self.run(checkpoint.run_id).deleted
 
-    def objective(self, metric: str | None, mode: Mode | None) -> Objective | None:
+    def objective(self, metric: str | None, mode: Mode | None) -> Criterion | None:
         """What was asked for, completed from the newest run whose own metric a live checkpoint has."""
         if metric and (mode := mode or natural_mode(metric)):
             return metric, mode
@@ -94,14 +94,14 @@ class Ranking:
     def _live(self) -> Iterator[Checkpoint]:
         return filter(self.is_live, self._store.records_in(self._scope))
 
-    def _own_objectives(self) -> Iterator[Objective]:
+    def _own_objectives(self) -> Iterator[Criterion]:
         """Newest first. The first nearly always serves, so it is fetched alone."""
         ranked = f"tags.`{Tag.OBJECTIVE}` != ''"
         for page_size, most in ((1, 1), (1000, None)):
             runs = islice(self._store.runs_in(self._scope, ranked, page_size=page_size), most)
             yield from (run.objective for run in runs if run.objective)
 
-    def _find_leaders(self, objective: Objective) -> list[Checkpoint]:
+    def _find_leaders(self, objective: Criterion) -> list[Checkpoint]:
         """The best two in the store's order, and all that tie with the first."""
         leaders: list[Checkpoint] = []
         for checkpoint in self._store.records_in(self._scope, objective):

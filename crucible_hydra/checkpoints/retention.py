@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 from crucible_hydra.checkpoints.pruning import PruningPlan
-from crucible_hydra.checkpoints.ranking import Objective, rank
+from crucible_hydra.checkpoints.ranking import Criterion, rank
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.config.schema import CheckpointConfig
 from crucible_hydra.events import CheckpointChanged, EventStream
@@ -19,7 +19,7 @@ class Retention:
         self._records, self._services, self._events = records, services, events
 
     def apply(
-        self, offered: Sequence[Checkpoint], policy: CheckpointConfig, objective: Objective | None, *, finished: bool
+        self, offered: Sequence[Checkpoint], policy: CheckpointConfig, objective: Criterion | None, *, finished: bool
     ) -> list[Checkpoint]:
         """Bring one run's checkpoints in line with its policy, and return those that are left."""
         newest_first = sorted(offered, key=lambda checkpoint: -checkpoint.step)

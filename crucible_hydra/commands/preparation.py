@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
-from crucible_hydra.checkpoints.ranking import Objective, objective_of
+from crucible_hydra.checkpoints.ranking import Criterion, objective_of
 from crucible_hydra.checkpoints.services import address_of
 from crucible_hydra.config.schema import CheckpointConfig, Config
 from crucible_hydra.data.batches import Batches
@@ -63,7 +63,7 @@ class Prepared:
     tester: Evaluator | None
 
     @property
-    def ranking(self) -> Objective | None:
+    def ranking(self) -> Criterion | None:
         return objective_of(self.config.checkpoint) if self.evaluator else None
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
 
-from crucible_hydra.checkpoints.ranking import Objective, rank
+from crucible_hydra.checkpoints.ranking import Criterion, rank
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.commands.plan import make_plan
@@ -33,7 +33,7 @@ STATES = {TrialState.COMPLETE: "finished", TrialState.PRUNED: "pruned", TrialSta
 class Conclusion:
     config: Config
     space: Space
-    objective: Objective | None
+    objective: Criterion | None
     store: Store
     services: Services
     parent: Run

@@ -20,12 +20,18 @@ from crucible_hydra.tracking.relocation import artifact_root
 FORMAT = 1
 CONFIG_FILE = "config.yaml"
 TEMPLATE_FILE = "chat_template.jinja"
+# Release 1 recorded no directions, and could measure only these.
+_UNRECORDED_DIRECTIONS = dict.fromkeys(("loss", "perplexity", "cut_off"), "min") | dict.fromkeys(
+    ("exact_match", "contains", "numeric", "json_match", "macro_f1", "tool_call_match"), "max"
+)
 
 
 class Tag:
     FORMAT = "crucible.format"
     OBJECTIVE = "crucible.objective"
     """`MODE METRIC`; absent when the run has no held-out data."""
+    DIRECTIONS = "crucible.directions"
+    """A JSON object: `min` or `max` for each metric of the run's method and scorers, by its bare name."""
     TRAIN_DATA = "crucible.train_data"
     HELD_OUT = "crucible.held_out"
     """The fingerprints of the held-out rows and of the tokenizer."""
@@ -75,6 +81,10 @@ class Run:
     def objective(self) -> tuple[str, Mode] | None:
         mode, _, metric = self.tags.get(Tag.OBJECTIVE, "").partition(" ")
         return (metric, cast(Mode, mode)) if metric else None
+
+    @property
+    def directions(self) -> Mapping[str, Mode]:
+        return cast(Mapping[str, Mode], _UNRECORDED_DIRECTIONS | json.loads(self.tags.get(Tag.DIRECTIONS, "{}")))
 
 
 def current_user() -> str:
