@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Self
 
 from crucible_hydra.errors import ConfigError
+from crucible_hydra.local.values import DEVICES
 
 SETTINGS_VARIABLE = "CRUCIBLE_LOCAL_SERVICE"
 _STDERR = 2
@@ -40,8 +41,10 @@ class LocalService:
 
     base_url: str
 
-    def __init__(self, models: Sequence[str], weights_dir: Path) -> None:
-        self._models = list(models)
+    def __init__(self, models: Sequence[str], weights_dir: Path, device: str = "auto") -> None:
+        if device not in DEVICES:
+            raise ConfigError(f"Unknown device {device!r}. Choose one of: {', '.join(DEVICES)}.")
+        self._models, self._device = list(models), device
         self.weights_dir = weights_dir.absolute()
         self.api_key = f"tml-{secrets.token_hex(24)}"  # The official SDK insists on this prefix.
 
@@ -53,6 +56,7 @@ class LocalService:
             self.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             settings = {
                 "models": self._models,
+                "device": self._device,
                 "weights_dir": str(self.weights_dir),
                 "api_key": self.api_key,
                 "listener": listener.fileno(),

@@ -16,8 +16,13 @@ LOSS_INPUTS = {
     "cross_entropy": ("target_tokens", "weights"),
     "importance_sampling": ("target_tokens", "logprobs", "advantages"),
     "ppo": ("target_tokens", "logprobs", "advantages"),
+    "cispo": ("target_tokens", "logprobs", "advantages"),
 }
-LOSS_SETTINGS = {"ppo": {"clip_low_threshold": 0.8, "clip_high_threshold": 1.2}}
+LOSS_SETTINGS = {
+    "ppo": {"clip_low_threshold": 0.8, "clip_high_threshold": 1.2},
+    "cispo": {"clip_low_threshold": 0.0, "clip_high_threshold": 4.0},
+}
+DEVICES = ("auto", "cpu", "cuda", "mps")
 
 
 class RefusedError(ServiceError):

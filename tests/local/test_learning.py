@@ -6,8 +6,9 @@ import torch
 
 from crucible_hydra.local.engine import passes
 from crucible_hydra.local.engine.adapter import Adapter
+from crucible_hydra.local.engine.engine import Engine
 from crucible_hydra.local.engine.learner import Learner
-from crucible_hydra.local.engine.model import BaseModel, best_device
+from crucible_hydra.local.engine.model import BaseModel, choose_device
 from crucible_hydra.local.values import LoraShape, RefusedError
 from crucible_hydra.tinker.codec import LossRequest
 from crucible_hydra.tinker.values import GRADIENT_STATISTICS, TRAINED_LOGPROBS_ONLY, AdamParams, Datum
@@ -124,24 +125,47 @@ def test_a_batch_without_any_weight_has_no_loss_and_no_gradient(llama):
 
 
 @pytest.mark.parametrize(
-    ("loss_fn", "config"), [("importance_sampling", {}), ("ppo", {}), ("ppo", {"clip_high_threshold": 1.05})]
+    ("loss_fn", "config", "term"),
+    [
+        ("importance_sampling", {}, lambda p, r, a: -r * a),
+        ("ppo", {}, lambda p, r, a: -torch.minimum(r * a, r.clip(0.8, 1.2) * a)),
+        ("ppo", {"clip_high_threshold": 1.05}, lambda p, r, a: -torch.minimum(r * a, r.clip(0.8, 1.05) * a)),
+        ("cispo", {}, lambda p, r, a: -r.detach().clip(0, 4) * a * p),
+        (
+            "cispo",
+            {"clip_low_threshold": 0.9, "clip_high_threshold": 1.1},
+            lambda p, r, a: -r.detach().clip(0.9, 1.1) * a * p,
+        ),
+    ],
 )
-def test_policy_gradient_losses_match_autograd(llama, tmp_path, loss_fn, config):
+def test_policy_gradient_losses_match_autograd(llama, tmp_path, loss_fn, config, term):
     learner = Learner(random_adapter(llama), {TRAINED_LOGPROBS_ONLY: "1"})
-    twin, generator, data, expected = peft_twin(learner.adapter, tmp_path), torch.Generator().manual_seed(0), [], 0
+    twin, generator = peft_twin(learner.adapter, tmp_path), torch.Generator().manual_seed(0)
+    data, reported, expected = [], [], 0
     for example in random_batch(0):
         logprobs = reference_logprobs(twin, example)
         noise, advantages = torch.randn(2, len(logprobs), generator=generator) * torch.tensor([[0.3], [0.02]])
-        old = logprobs.detach() + noise
-        gain = (logprobs - old).exp() * advantages
-        if loss_fn == "ppo":
-            gain = gain.minimum((logprobs - old).exp().clip(0.8, config.get("clip_high_threshold", 1.2)) * advantages)
-        expected -= gain.sum()
+        has_old, has_advantage = torch.rand(2, len(logprobs), generator=generator) < 0.6
+        old, advantages = (logprobs.detach() + noise) * has_old, advantages * has_advantage
+        expected += term(logprobs, (logprobs - old).exp(), advantages).sum()
+        reported.append(logprobs.detach() * (has_old | has_advantage))
         inputs = {"logprobs": old.numpy(), "advantages": advantages.numpy()}
         data.append(Datum(example.tokens, inputs | {"target_tokens": example.loss_inputs["target_tokens"]}))
     expected.backward()
-    assert run(learner, data, loss_fn, config).metrics["loss:sum"] == pytest.approx(expected.item(), abs=1e-5)
+    output = run(learner, data, loss_fn, config)
+    assert output.metrics["loss:sum"] == pytest.approx(expected.item(), abs=1e-5)
     assert_same_gradients(learner, twin)
+    np.testing.assert_allclose(
+        np.concatenate([own["logprobs"] for own in output.outputs]), torch.cat(reported), atol=1e-4
+    )
+
+
+def test_negative_weights_reverse_the_gradient(llama):
+    data = random_batch(0)
+    negated = [Datum(each.tokens, {**each.loss_inputs, "weights": -each.loss_inputs["weights"]}) for each in data]
+    up, down = (Learner(random_adapter(llama), {TRAINED_LOGPROBS_ONLY: "1"}) for _ in range(2))
+    assert run(up, data).metrics["loss:sum"] == -run(down, negated).metrics["loss:sum"] > 0
+    assert torch.equal(up.optimizer.gradients, -down.optimizer.gradients)
 
 
 def test_updates_match_torch_adamw_with_decay_and_clipping(llama):
@@ -214,7 +238,16 @@ def test_the_seed_alone_decides_the_first_weights(llama):
 def test_an_accelerator_is_chosen_where_present(monkeypatch, cuda, mps, chosen):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
-    assert best_device().type == chosen
+    assert choose_device("auto").type == chosen
+    assert choose_device("cpu").type == "cpu"
+
+
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_a_device_that_is_not_there_is_refused(small_models, monkeypatch, device):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    with pytest.raises(RefusedError, match=f"finds no {device} device"):
+        Engine(device).base_model(small_models("llama"))
 
 
 def test_a_models_own_code_is_never_run(small_models, tmp_path):

@@ -156,6 +156,16 @@ def test_prompt_logprobs(engine, base, prompt):
     np.testing.assert_allclose(scored, [np.nan, *expected[:-1].tolist()], atol=1e-4)
 
 
+def test_a_teacher_of_another_architecture_scores_while_the_student_samples(engine, base, small_models):
+    teacher = small_models("gpt2")
+    sampled = ask(engine, base, PROMPT)
+    engine.sampling.advance()
+    scored = answer(engine, ask(engine, SamplerWeights(teacher, None), PROMPT, prompt_logprobs=True)).prompt_logprobs
+    expected = reference_logprobs(AutoModelForCausalLM.from_pretrained(teacher), datum(PROMPT))
+    np.testing.assert_allclose(scored[1:], expected.tolist(), atol=1e-4)
+    assert tokens_of(engine, sampled) == [greedy(AutoModelForCausalLM.from_pretrained(base.base_model), PROMPT, 8)[0]]
+
+
 def test_cancelled_requests_stop_costing_work(engine, base):
     future = ask(engine, base, PROMPT, max_tokens=80)
     engine.sampling.advance()

@@ -37,6 +37,8 @@ class PackLayout:
         return states if self._paths is None else states.index_select(0, self._paths)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        if query.is_mps:  # Older versions of torch ignore `enable_gqa` there.
+            key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
         queries = query.split(self._own_lengths)
         keys, values = self.unshared(key).split(self._lengths), self.unshared(value).split(self._lengths)
         outputs = []

@@ -12,14 +12,15 @@ from crucible_hydra.local.values import LoraShape, RefusedError
 
 
 class Engine:
-    def __init__(self) -> None:
+    def __init__(self, device: str = "auto") -> None:
+        self._device = device
         self._base_models: dict[str, BaseModel] = {}
         self._learners: dict[str, Learner] = {}
         self.sampling = SamplingQueue(self.base_model)
 
     def base_model(self, name: str) -> BaseModel:
         if name not in self._base_models:
-            self._base_models[name] = BaseModel(name)
+            self._base_models[name] = BaseModel(name, self._device)
         return self._base_models[name]
 
     def create(

@@ -27,10 +27,9 @@ class Learner:
         model = self.adapter.model
         model.activate(self.adapter.factors)
         loss = make_loss(request.loss_fn, request.loss_fn_config)
-        weighted_only = self._trained_logprobs_only and request.loss_fn == "cross_entropy"
         try:
             with torch.set_grad_enabled(not request.forward_only):
-                logprobs, total = run_passes(model, request.data, loss, weighted_only=weighted_only)
+                logprobs, total = run_passes(model, request.data, loss, trained_only=self._trained_logprobs_only)
         except Exception:
             self._gradients_are_partial |= not request.forward_only
             raise

@@ -14,6 +14,9 @@ Loss = Callable[[Tensor, Mapping[str, Tensor]], Tensor]
 def make_loss(name: str, config: Mapping[str, float | str]) -> Loss:
     settings = {key: float(config.get(key, default)) for key, default in LOSS_SETTINGS.get(name, {}).items()}
 
+    def clip(ratio: Tensor) -> Tensor:
+        return ratio.clamp(settings["clip_low_threshold"], settings["clip_high_threshold"])
+
     def cross_entropy(logprobs: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
         return -logprobs * inputs["weights"]
 
@@ -22,7 +25,9 @@ def make_loss(name: str, config: Mapping[str, float | str]) -> Loss:
 
     def ppo(logprobs: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
         ratio = (logprobs - inputs["logprobs"]).exp()
-        clipped = ratio.clamp(settings["clip_low_threshold"], settings["clip_high_threshold"])
-        return -torch.minimum(ratio * inputs["advantages"], clipped * inputs["advantages"])
+        return -torch.minimum(ratio * inputs["advantages"], clip(ratio) * inputs["advantages"])
 
-    return {"cross_entropy": cross_entropy, "importance_sampling": importance_sampling, "ppo": ppo}[name]
+    def cispo(logprobs: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        return -clip((logprobs.detach() - inputs["logprobs"]).exp()) * inputs["advantages"] * logprobs
+
+    return {loss.__name__: loss for loss in (cross_entropy, importance_sampling, ppo, cispo)}[name]

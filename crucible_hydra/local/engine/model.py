@@ -23,10 +23,14 @@ from crucible_hydra.local.values import ModelLimits, RefusedError
 _CONTEXT_WHEN_UNSTATED = 32_768
 
 
-def best_device() -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device("cuda")
-    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+def choose_device(name: str) -> torch.device:
+    """`auto` is the first of CUDA, MPS and the CPU that torch finds."""
+    found = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available, "cpu": lambda: True}
+    if name == "auto":
+        return torch.device(next(kind for kind, is_there in found.items() if is_there()))
+    if not found[name]():
+        raise RefusedError(f"torch {torch.__version__} finds no {name} device here. Set the device to cpu or auto.")
+    return torch.device(name)
 
 
 def load_network(name: str) -> Any:
@@ -68,9 +72,9 @@ def _from_cache_or_hub(name: str, what: str, load: Callable[..., Any]) -> Any:
 
 
 class BaseModel:
-    def __init__(self, name: str, *, allow_packing: bool = True) -> None:
+    def __init__(self, name: str, device: str = "auto", *, allow_packing: bool = True) -> None:
         self.name = name
-        self.device = best_device()
+        self.device = choose_device(device)
         self.network = load_network(name).to(self.device)
         self.config = self.network.config.get_text_config()
         self.layers = attach_lora(self.network)

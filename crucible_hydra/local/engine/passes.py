@@ -31,16 +31,13 @@ def logits_rows(model: BaseModel) -> int:
 
 
 def run_passes(
-    model: BaseModel, data: Sequence[Datum], loss: Loss | None, *, weighted_only: bool = False
+    model: BaseModel, data: Sequence[Datum], loss: Loss | None, *, trained_only: bool = False
 ) -> tuple[list[NDArray[np.float32]], float]:
     """Each datum's log-probabilities, and the summed loss. Gradients accumulate unless torch has them turned off.
 
-    With `weighted_only`, a position whose weight is 0 is not computed, and its log-probability is given as 0.
+    With `trained_only`, a position whose loss inputs are all 0 is not computed, and its log-probability is given as 0.
     """
-    scored = [
-        np.flatnonzero(datum.loss_inputs["weights"]) if weighted_only else np.arange(len(datum.tokens))
-        for datum in data
-    ]
+    scored = [_trained_positions(datum) if trained_only else np.arange(len(datum.tokens)) for datum in data]
     logprobs = [np.zeros(len(datum.tokens), np.float32) for datum in data]
     total = 0.0
     for members, states in (_packed_states if model.packs else _plain_logits)(model, data, scored):
@@ -54,6 +51,12 @@ def run_passes(
         for index, own in zip(members, np.split(values, ends[:-1]), strict=True):
             logprobs[index][scored[index]] = own
     return logprobs, total
+
+
+def _trained_positions(datum: Datum) -> Indices:
+    """A sampled token counts even where its advantage is 0, since the caller compares its two log-probabilities."""
+    inputs = [values for name, values in datum.loss_inputs.items() if name != "target_tokens"]
+    return np.flatnonzero(np.any(inputs, axis=0))
 
 
 def _packed_states(

@@ -22,9 +22,11 @@ _BURST_LIMIT_S = 0.2
 
 
 class Worker:
-    def __init__(self, models: Sequence[str], clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(
+        self, models: Sequence[str], clock: Callable[[], float] = time.perf_counter, device: str = "auto"
+    ) -> None:
         self.models = list(models)
-        self._clock = clock
+        self._clock, self._device = clock, device
         self._engine: Engine | None = None
         self._loads: dict[str, Future[ModelLimits]] = {}
         self._jobs: deque[tuple[Work, Future[Any]]] = deque()
@@ -117,7 +119,7 @@ class Worker:
         if self._engine is None:
             from crucible_hydra.local.engine.engine import Engine
 
-            self._engine = Engine()
+            self._engine = Engine(self._device)
         return self._engine
 
 
