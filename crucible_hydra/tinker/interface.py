@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.errors import ServiceError
 from crucible_hydra.tinker.paths import TinkerPath
@@ -36,11 +39,14 @@ class WeightsInfo:
 
 @dataclass(frozen=True, eq=False)
 class Sampler:
-    """Fixed weights to sample from, for as long as the session that created it is open."""
+    """Fixed weights to sample from, until they are released or the session that created them ends."""
 
     model: str
     """The checkpoint's path, or else the base model's name."""
     submit: Callable[[list[int], SamplingParams, int], Future[list[SampledSequence]]] = field(repr=False)
+    score: Callable[[list[int]], Future[NDArray[np.float32]]] = field(repr=False)
+    free: Callable[[], object] = field(default=lambda: None, repr=False)
+    """Gives the weights back where the service allows it. Never waits and never raises."""
 
 
 class RemoteModel(ABC):

@@ -10,7 +10,9 @@ from functools import partial
 from operator import methodcaller
 from typing import Any
 
+import numpy as np
 import tinker
+from numpy.typing import NDArray
 
 from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.errors import ConfigError, CrucibleError, ServiceError
@@ -177,7 +179,11 @@ class _SdkSession(RemoteSession):
 
             return transform(self.follow(start), _read_samples)
 
-        return Sampler(model, submit)
+        def score(tokens: list[int]) -> Future[NDArray[np.float32]]:
+            scored = self.follow(lambda: sampling.compute_logprobs(tinker.ModelInput.from_ints(tokens)))
+            return transform(scored, lambda logprobs: np.array([np.nan, *logprobs[1:]], np.float32))
+
+        return Sampler(model, submit, score)
 
     def abandon(self) -> None:
         for future in self._open.copy():

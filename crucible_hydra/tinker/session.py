@@ -8,13 +8,15 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.errors import (
     CheckpointError,
     CheckpointNotFoundError,
     ConfigError,
     DataError,
-    NoSamplerError,
     ServiceError,
 )
 from crucible_hydra.events import EventStream, Operation, Sampled, SamplerCreated, SessionEnded, SessionStarted, Status
@@ -22,6 +24,7 @@ from crucible_hydra.tinker.backlog import Backlog, Work
 from crucible_hydra.tinker.failures import RequestFailedError, StatusError
 from crucible_hydra.tinker.interface import Client, LossConfig, RemoteModel, RemoteSession, Sampler
 from crucible_hydra.tinker.paths import TinkerPath, check_name, parse_path
+from crucible_hydra.tinker.samplers import SamplerUses
 from crucible_hydra.tinker.threads import Workers, resolved, then, transform
 from crucible_hydra.tinker.values import (
     AdamParams,
@@ -78,7 +81,9 @@ class Session:
         self._opened: tuple[RemoteSession, Backlog] | None = None
         self._model: RemoteModel | None = None
         self._saves: dict[str, Future[CheckpointPaths]] = {}
-        self._sampler: Future[Sampler] | None = None
+        self._samplers = SamplerUses()
+        self._companions: dict[tuple[str, LoraConfig | None, str | None], Session] = {}
+        self._companion_lock = threading.Lock()
         self._openers = Workers("tinker-open", 4)
         self._status_lock = threading.Lock()
 
@@ -117,8 +122,28 @@ class Session:
                 "success" if error is None else "errored" if isinstance(error, Exception) else "interrupted"
             )
         self._phase = "completed" if error is None else "failed"
+        for companion in list(self._companions.values()):
+            companion.__exit__(kind, error, traceback)
         self._publish_status()
         self._events.emit(SessionEnded(error=None if error is None else str(error) or type(error).__name__))
+
+    def companion(self, base_model: str, lora: LoraConfig | None = None, *, state_path: str | None = None) -> "Session":
+        """Another open session on the same client, such as a teacher's, which ends with this one and emits no events.
+
+        The same arguments give the same session. The first call waits for the service.
+        """
+        key = base_model, lora, state_path
+        with self._companion_lock:
+            if self._phase is None and key not in self._companions:
+                quiet = EventStream(self._events.run_id)
+                options: dict[str, Any] = {"seed": self._seed, "user_metadata": self._metadata, "events": quiet}
+                opened = Session(self._client, base_model, lora, state_path=state_path, **options).__enter__()
+                self._companions[key] = opened
+                if self._phase is not None:  # Another thread left meanwhile.
+                    opened.__exit__(None, None, None)
+            if self._phase is not None:
+                raise ServiceError("The session is not open, so it can have no companion.")
+            return self._companions[key]
 
     def forward_backward(
         self, data: Sequence[Datum], loss_fn: str = "cross_entropy", loss_fn_config: LossConfig | None = None
@@ -166,7 +191,7 @@ class Session:
         else:
             saved = self._sampler_path(checkpoint)
             work, ordered = Work(lambda: then(saved, self._open_sampler), "evaluating", report), False
-        self._sampler = future = self._queue(work, ordered=ordered)
+        self._samplers.latest = future = self._queue(work, ordered=ordered)
         return future
 
     def sample(
@@ -178,13 +203,11 @@ class Session:
         sampler: Sampler | None = None,
     ) -> Future[list[SampledSequence]]:
         """Uses the sampler that was created last, unless one is given."""
-        source = self._sampler if sampler is None else resolved(sampler)
-        if source is None:
-            raise NoSamplerError("There is no sampler yet. Call create_sampler() before sample().")
+        source = self._samplers.choose(sampler)
         tokens, plain, began = list(map(int, prompt)), _with_plain_stops(params), time.monotonic()
 
         def start() -> Future[list[SampledSequence]]:
-            return then(source, lambda ready: ready.submit(tokens, plain, num_samples))
+            return self._samplers.use(source, lambda ready: ready.submit(tokens, plain, num_samples))
 
         def report(sequences: list[SampledSequence] | None, _: BaseException | None) -> None:
             if sequences is not None:
@@ -193,6 +216,16 @@ class Session:
                 self._events.emit(Sampled(model=model, seconds=seconds, prompt_tokens=len(tokens), tokens=generated))
 
         return self._queue(Work(start, "evaluating", report), ordered=False)
+
+    def logprobs(self, tokens: Sequence[int], *, sampler: Sampler | None = None) -> Future[NDArray[np.float32]]:
+        """The sampler's log-probability of each token given those before it. The first is NaN."""
+        source, plain = self._samplers.choose(sampler), list(map(int, tokens))
+        work = Work(lambda: self._samplers.use(source, lambda ready: ready.score(plain)), "evaluating")
+        return self._queue(work, ordered=False)
+
+    def release(self, sampler: Sampler) -> None:
+        """Frees a sampler once its open requests have ended. A saved checkpoint stays. Never waits or raises."""
+        self._samplers.release(sampler)
 
     def drain(self) -> None:
         """Waits until all queued training work has succeeded or failed."""

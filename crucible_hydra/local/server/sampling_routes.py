@@ -18,6 +18,7 @@ class SamplingRoutes:
     def add_to(self, router: APIRouter) -> None:
         router.post("/create_sampling_session")(self.create_sampler)
         router.get("/samplers/{sampler_id}")(self.describe_sampler)
+        router.delete("/samplers/{sampler_id}")(self.free_sampler)
         router.post("/asample")(self.sample)
 
     async def create_sampler(self, request: Request) -> Response:
@@ -33,6 +34,10 @@ class SamplingRoutes:
     async def describe_sampler(self, sampler_id: str) -> Response:
         sampler = self._sessions.sampler(sampler_id)
         return reply({"sampler_id": sampler_id, "base_model": sampler.weights.base_model, "model_path": sampler.path})
+
+    async def free_sampler(self, sampler_id: str) -> Response:
+        self._sessions.release(sampler_id)
+        return reply({})
 
     async def sample(self, request: Request) -> Response:
         body = await read(request, messages.Sample)

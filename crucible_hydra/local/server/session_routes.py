@@ -18,7 +18,7 @@ class SessionRoutes:
     def add_to(self, router: APIRouter) -> None:
         router.get("/healthz")(self.health)
         router.get("/get_server_capabilities")(self.capabilities)
-        router.post("/client/config")(self.default_flags)
+        router.post("/client/config")(self.client_config)
         router.post("/client/dynamic_config")(self.default_flags)
         router.post("/telemetry")(self.discard_telemetry)
         router.post("/create_session")(self.create)
@@ -36,6 +36,9 @@ class SessionRoutes:
             for name, known in limits.items()
         ]
         return reply({"supported_models": models})
+
+    async def client_config(self) -> Response:
+        return reply({"crucible_frees_samplers": True})
 
     async def default_flags(self) -> Response:
         return reply({})

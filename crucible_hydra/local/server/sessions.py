@@ -1,6 +1,7 @@
 """What the service remembers about its clients, and for how long. Used from the event loop only."""
 
 import asyncio
+import math
 import shutil
 import time
 import uuid
@@ -19,6 +20,8 @@ ABANDONED_S = 3600
 """A session that is silent for this long is finished."""
 NEWEST_SNAPSHOTS = 4
 """How many unnamed samplers a session keeps however long they go unused."""
+MOST_SNAPSHOTS = 32
+"""Beyond this many, the one that was used longest ago is freed at once. The official SDK never gives one back."""
 
 
 class Model:
@@ -123,8 +126,8 @@ class Sessions:
         sampler = self.live(sampler_id).samplers.get(sampler_id)
         if sampler is None:
             raise RefusedError(
-                f"There is no sampler {sampler_id!r}. Old unnamed samplers are freed after {GRACE_S} s without use; "
-                "save the weights under a name to keep them.",
+                f"There is no sampler {sampler_id!r}. Old unnamed samplers are freed after {GRACE_S} s without use, "
+                f"or beyond {MOST_SNAPSHOTS} of them. Save the weights under a name to keep them.",
                 404,
             )
         sampler.used_at = self.clock()
@@ -141,6 +144,19 @@ class Sessions:
         if model_ids := list(session.models):
             self._worker.submit(lambda engine: engine.free(model_ids), Future())
         session.models.clear()
+
+    def release(self, sampler_id: str) -> None:
+        """A sampler that still has requests to answer is left to `free_unused`."""
+        session = self.find(sampler_id)
+        if session and sampler_id in _idle_samplers(session):
+            self._free_sampler(session, sampler_id)
+
+    def make_room_for_snapshot(self, session: Session) -> None:
+        excess = sum(sampler.is_snapshot for sampler in session.samplers.values()) + 1 - MOST_SNAPSHOTS
+        if excess > 0:
+            idle = [(sampler.used_at, name) for name, sampler in _idle_samplers(session).items() if sampler.is_snapshot]
+            for _, sampler_id in sorted(idle)[:excess]:
+                self._free_sampler(session, sampler_id)
 
     def free_unused(self) -> None:
         now = self.clock()
@@ -164,3 +180,9 @@ class Sessions:
         if sampler.is_snapshot and (folder := sampler.weights.adapter_dir):
             # Through the worker, which may be writing this folder right now.
             self._worker.submit(lambda _: shutil.rmtree(folder, ignore_errors=True), Future())
+
+
+def _idle_samplers(session: Session) -> dict[str, Sampler]:
+    """Those whose weights are written, and that have no request to answer."""
+    busy = {id(result.sampler) for result in session.results.values() if not result.future.done()}
+    return {name: each for name, each in session.samplers.items() if id(each) not in busy and each.used_at < math.inf}

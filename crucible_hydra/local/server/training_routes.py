@@ -131,6 +131,7 @@ class TrainingRoutes:
         sampler_id = f"{session.id}:sample:{number}"
         if sampler_id in session.samplers:
             raise RefusedError(f"sampling_session_seq_id {number} is already in use. Send a new number.")
+        self._sessions.make_room_for_snapshot(session)
         weights = SamplerWeights(model.base_model, folder)
         session.samplers[sampler_id] = sampler = Sampler(weights, None, math.inf, is_snapshot=True)
 

@@ -37,6 +37,8 @@ class ClientConfig(Reply):
     fwdbwd_max_chunk_len: PositiveInt = 1024
     fwdbwd_max_chunk_bytes_count: PositiveInt = 5_000_000
     sample_max_concurrent_requests: PositiveInt = 2000
+    crucible_frees_samplers: bool = False
+    """Our local service's own route, `DELETE samplers/{id}`. The protocol has no way to give a sampler back."""
 
 
 class Token(Reply):

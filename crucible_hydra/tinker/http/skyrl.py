@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 import httpx
@@ -86,7 +87,7 @@ class SkyRLSession(HttpSession):
 
     SkyRL loads a sampler's weights into the adapter slot of the model that saved them, which would silently undo
     the steps since the save, and it cannot sample at all once that model is unloaded. So each sampler gets a model
-    of its own, loaded from the training state, for as long as something refers to the sampler.
+    of its own, loaded from the training state, until the sampler is released or nothing refers to it.
     """
 
     def __init__(self, rest: Rest, run_id: str | None) -> None:
@@ -150,15 +151,17 @@ class SkyRLSession(HttpSession):
         copy = TinkerPath(model.model_id, "sampler_weights", "copy")
         self._copies.add(copy)
         model.save(copy, None).result()
-        sampler = replace(super().open_sampler(base_model, str(copy)), model=label)
-        weakref.finalize(sampler, self._unused.put, copy)
+        free = partial(self._unused.put, copy)  # Its slot is emptied before the next copy needs one.
+        sampler = replace(super().open_sampler(base_model, str(copy)), model=label, free=free)
+        weakref.finalize(sampler, free)
         return sampler
 
     def _release_unused(self) -> None:
         gc.collect()  # Futures and their callbacks form cycles, which keep an unused sampler alive.
         with suppress(queue.Empty):
             while True:
-                copy = self._unused.get_nowait()
+                if (copy := self._unused.get_nowait()) not in self._copies:
+                    continue
                 self.rest.delete_checkpoint(str(copy))
                 self.rest.call(_unload(copy.model_id), replies.ignore)
                 self._copies.discard(copy)

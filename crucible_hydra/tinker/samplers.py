@@ -1,0 +1,52 @@
+"""Which sampler a request goes to, and when a released one may be freed."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from crucible_hydra.errors import NoSamplerError
+from crucible_hydra.tinker.interface import Sampler
+from crucible_hydra.tinker.threads import gather, resolved, then
+
+T = TypeVar("T")
+
+
+class SamplerUses:
+    def __init__(self) -> None:
+        self.latest: Future[Sampler] | None = None
+        self._open: dict[Future[Any], Future[Sampler]] = {}
+        self._released: weakref.WeakSet[Sampler] = weakref.WeakSet()
+        self._lock = threading.Lock()
+
+    def choose(self, given: Sampler | None) -> Future[Sampler]:
+        source = self.latest if given is None else resolved(given)
+        if source is None:
+            raise NoSamplerError("There is no sampler yet. Call create_sampler() before sample().")
+        if _ready(source) in self._released:
+            raise NoSamplerError("This sampler was released. Call create_sampler() for a new one.")
+        return source
+
+    def use(self, source: Future[Sampler], start: Callable[[Sampler], Future[T]]) -> Future[T]:
+        request = then(source, start)
+        with self._lock:
+            self._open[request] = source
+        request.add_done_callback(self._forget)
+        return request
+
+    def release(self, sampler: Sampler) -> None:
+        with self._lock:
+            if sampler in self._released:
+                return
+            self._released.add(sampler)
+            requests = [request for request, source in self._open.items() if _ready(source) is sampler]
+        gather([resolved(None), *requests]).add_done_callback(lambda _: sampler.free())
+
+    def _forget(self, request: Future[Any]) -> None:
+        with self._lock:
+            del self._open[request]
+
+
+def _ready(source: Future[Sampler]) -> Sampler | None:
+    return source.result() if source.done() and source.exception() is None else None
