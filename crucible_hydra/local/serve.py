@@ -12,7 +12,9 @@ from crucible_hydra.local.launcher import require_local_extra
 from crucible_hydra.local.weights import WeightStore
 
 
-def serve(models: Sequence[str], weights_dir: Path, host: str = "127.0.0.1", port: int = 8000) -> None:
+def serve(
+    models: Sequence[str], weights_dir: Path, host: str = "127.0.0.1", port: int = 8000, device: str = "auto"
+) -> None:
     """Serves until interrupted. Port 0 picks a free one."""
     require_local_extra()
     from crucible_hydra.local.server.app import run_server
@@ -22,7 +24,7 @@ def serve(models: Sequence[str], weights_dir: Path, host: str = "127.0.0.1", por
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         access = "the key in TINKER_API_KEY" if api_key else "any key, such as tml-local"
         print(f"Serving {', '.join(models)} at {url} (accepts {access})", flush=True)
-        run_server(listener, models, store, api_key)
+        run_server(listener, models, store, api_key, device)
 
 
 def _listen(host: str, port: int, *, loopback_only: bool) -> socket.socket:

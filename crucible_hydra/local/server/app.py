@@ -93,12 +93,14 @@ async def _clean_forever(sessions: Sessions, store: WeightStore) -> None:
         await asyncio.sleep(CLEANING_INTERVAL_S)
 
 
-def run_server(listener: socket.socket, models: Sequence[str], store: WeightStore, api_key: str | None) -> None:
+def run_server(
+    listener: socket.socket, models: Sequence[str], store: WeightStore, api_key: str | None, device: str = "auto"
+) -> None:
     """Serves until a signal handler of the calling thread raises."""
     # Connections inherit this. Without it, each reply's body waits 40 ms for the acknowledgement of its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     gc.set_threshold(100_000)  # At the default, collections take a sixth of the time to import transformers.
-    worker = Worker(models)
+    worker = Worker(models, device=device)
     app = create_app(Sessions(worker), worker, store, api_key)
     # Clients must be the ones to close idle connections, or a request can race with the closing.
     config = uvicorn.Config(app, log_level="warning", access_log=False, ws="none", timeout_keep_alive=600)
