@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from crucible_hydra.config.schema import DataConfig, Sources
+from crucible_hydra.data.batches import Batches
 from crucible_hydra.data.cache import Entry, EntryWriter, cached_entry
 from crucible_hydra.data.chat.chat_format import ChatFormat
 from crucible_hydra.data.files.sources import RowsSource, Source, open_sources
 from crucible_hydra.data.findings import Findings
 from crucible_hydra.data.findings import rows as count_rows
 from crucible_hydra.data.row_tokens import OVERLONG, RowTokenizer
-from crucible_hydra.data.shapes import UnknownShapeError, column_settings
-from crucible_hydra.data.split import Split
+from crucible_hydra.data.shapes import COLUMN_SETTINGS, UnknownShapeError, column_settings
+from crucible_hydra.data.split import RowKind, Split
 from crucible_hydra.data.tokenizing import write_rows
 from crucible_hydra.errors import ConfigError, DataError
 
@@ -43,6 +44,9 @@ class PreparedData:
     test: Split | None
     report: DataReport
 
+    def batches(self, batch_size: int, seed: int, shuffle: bool) -> Batches:
+        return Batches(len(self.train), batch_size, seed, shuffle)
+
 
 @dataclass(frozen=True)
 class _Tokenized:
@@ -54,8 +58,10 @@ class _Tokenized:
         return Split(self.entry, np.arange(len(self.entry.index)), self.warnings)
 
 
-def prepare_split(sources: Sources, data: DataConfig, chat: ChatFormat, max_length: int, cache_dir: Path) -> Split:
-    return _tokenize_held_out(open_sources("--data", sources), data, chat, max_length, cache_dir).whole()
+def prepare_split(
+    sources: Sources, data: DataConfig, chat: ChatFormat, max_length: int, cache_dir: Path, *, kind: RowKind = "answers"
+) -> Split:
+    return _tokenize_held_out(open_sources("--data", sources), data, chat, max_length, cache_dir, kind).whole()
 
 
 def prepare_data(
@@ -66,9 +72,10 @@ def prepare_data(
     *,
     rows: Sequence[Mapping[str, Any]] | None = None,
     eval_rows: Sequence[Mapping[str, Any]] | None = None,
+    kind: RowKind = "answers",
 ) -> PreparedData:
     """`rows` and `eval_rows` stand in for data.train and data.eval."""
-    parts = _tokenize_all(_sources(data, rows, eval_rows), data, chat, max_length, cache_dir)
+    parts = _tokenize_all(_sources(data, rows, eval_rows), data, chat, max_length, cache_dir, kind)
     if data.system and not any(part.findings.given_system for part in parts.values()):
         raise ConfigError(
             "data.system can have no effect: every row has its own system message or is plain text. "
@@ -110,13 +117,13 @@ def _sources(data: DataConfig, rows: Sequence[Any] | None, eval_rows: Sequence[A
 
 
 def _tokenize_all(
-    groups: dict[str, list[Source]], data: DataConfig, chat: ChatFormat, max_length: int, cache_dir: Path
+    groups: dict[str, list[Source]], data: DataConfig, chat: ChatFormat, max_length: int, cache_dir: Path, kind: RowKind
 ) -> dict[str, _Tokenized]:
     parts, problems = {}, []
     for key, sources in groups.items():
         try:
             tokenize = _tokenize if key == "train" else _tokenize_held_out
-            parts[key] = tokenize(sources, data, chat, max_length, cache_dir)
+            parts[key] = tokenize(sources, data, chat, max_length, cache_dir, kind)
         except DataError as error:
             problems.append(str(error))
     if problems:
@@ -125,16 +132,16 @@ def _tokenize_all(
 
 
 def _tokenize_held_out(
-    sources: list[Source], data: DataConfig, chat: ChatFormat, max_length: int, cache_dir: Path
+    sources: list[Source], data: DataConfig, chat: ChatFormat, max_length: int, cache_dir: Path, kind: RowKind
 ) -> _Tokenized:
     """The field names describe the training files; other files may do without them by having a known shape."""
     try:
-        return _tokenize(sources, data, chat, max_length, cache_dir)
+        return _tokenize(sources, data, chat, max_length, cache_dir, kind)
     except UnknownShapeError:
         if column_settings(data) and data.prompt_template is None:
             with suppress(UnknownShapeError):
-                detected = data.model_copy(update={"prompt_field": None, "completion_field": None})
-                part = _tokenize(sources, detected, chat, max_length, cache_dir)
+                detected = data.model_copy(update=dict.fromkeys(COLUMN_SETTINGS))
+                part = _tokenize(sources, detected, chat, max_length, cache_dir, kind)
                 named = " and ".join(column_settings(data))
                 part.warnings.append(f"{sources[0].name} does not fit {named}, and is read by its own column names.")
                 return part
@@ -142,19 +149,19 @@ def _tokenize_held_out(
 
 
 def _tokenize(
-    sources: list[Source], data: DataConfig, chat: ChatFormat, max_length: int, cache_dir: Path
+    sources: list[Source], data: DataConfig, chat: ChatFormat, max_length: int, cache_dir: Path, kind: RowKind
 ) -> _Tokenized:
     digests = [source.digest() for source in sources]
 
     def build(writer: EntryWriter) -> dict[str, Any]:
-        findings = write_rows(sources, RowTokenizer(data, chat, max_length), writer)
+        findings = write_rows(sources, RowTokenizer(data, chat, max_length, kind), writer)
         for source, digest in zip(sources, digests, strict=True):
             if source.digest() != digest:
                 raise DataError(f"{source.name} changed while it was being read. Run again once it is complete.")
         return asdict(findings)
 
     settings = data.model_dump(exclude=_SETTINGS_THAT_LEAVE_TOKENS_ALONE)
-    entry = cached_entry(cache_dir, [digests, settings, chat.fingerprint, max_length], build)
+    entry = cached_entry(cache_dir, [digests, settings, chat.fingerprint, max_length, kind], build)
     findings = Findings(**entry.summary)
     warnings = findings.lines(sources)
     if not len(entry.index):

@@ -7,10 +7,11 @@ from typing import Any
 
 from crucible_hydra.config.schema import DataConfig
 from crucible_hydra.data.chat.messages import Message, normalize_messages, plain_keys
+from crucible_hydra.data.conversations import Conversation, read_row, with_system
 from crucible_hydra.data.files.json_rows import read_json
 from crucible_hydra.data.files.rows import MAX_MESSAGES, BrokenRowError, check_limits
 from crucible_hydra.data.files.text_files import open_text
-from crucible_hydra.data.shapes import Conversation, PromptTemplate, UnknownShapeError, find_shape, with_system
+from crucible_hydra.data.shapes import PromptTemplate, UnknownShapeError, find_shape
 from crucible_hydra.errors import DataError
 
 _EXPECTED = 'It must hold one chat: a JSON list of messages, or an object with "messages" and, optionally, "tools".'
@@ -49,7 +50,7 @@ def _one_chat(values: list[Any]) -> Conversation:
         raise BrokenRowError("it has several rows")
     else:
         try:
-            chat = find_shape(rows[0], DataConfig()).conversation(rows[0])
+            chat = read_row(find_shape(rows[0], DataConfig()), rows[0])
         except UnknownShapeError:
             raise BrokenRowError(f"its fields are {', '.join(rows[0]) or 'all empty'}") from None
     if not chat.messages:

@@ -1,31 +1,37 @@
 """Everything that can be decided about one row alone: its tokens, or why it has none."""
 
 import hashlib
-from dataclasses import dataclass, field, replace
+import json
+from dataclasses import dataclass, field
+from typing import Any
 
 from crucible_hydra.config.schema import DataConfig
 from crucible_hydra.data.cache import StoredRow
 from crucible_hydra.data.chat.chat_format import ChatFormat
-from crucible_hydra.data.chat.masking import MaskedRow, mask, trained_turns
-from crucible_hydra.data.chat.messages import to_json
+from crucible_hydra.data.chat.masking import MaskedRow, mask_chat, mask_document, mask_prompt, trained_turns
+from crucible_hydra.data.chat.messages import Message, split_reasoning, to_json
+from crucible_hydra.data.conversations import Conversation, with_system
 from crucible_hydra.data.files.rows import BrokenRowError, Record
-from crucible_hydra.data.shapes import Conversation, with_system
-from crucible_hydra.data.split import layout_of
+from crucible_hydra.data.split import RowKind
 
 BROKEN = "broken"
 OVERLONG = "longer than model.max_length"
 NOTHING_TO_TRAIN = "no trained token"
 EMPTY_PROMPT = "empty prompt"
+IDENTICAL = "identical answers"
+IDENTICAL_WHEN_CUT = "identical answers after truncation"
+SEVERAL_TURNS = "answers that differ before their last message"
 
 _TRUNCATED = "The end is cut off at model.max_length"
 _OWN_SYSTEM = "The row's own system message is kept in place of data.system"
 _UNSEEN = "A character that is hard to see, and often unintended, is trained as it stands"
 # As they appear in JSON: control characters, the no-break and zero-width spaces, and the mark of a failed decoding.
 _UNSEEN_CHARACTERS = {"\\u0000": "NUL", "\\u001b": "ESC", "\xa0": "U+00A0", "\u200b": "U+200B", "\ufffd": "U+FFFD"}
+_LAYOUT = json.JSONEncoder(default=str, skipkeys=True)
 
 
 @dataclass
-class Outcome:
+class RowOutcome:
     position: int
     stored: StoredRow | None = None
     drop_reason: str = ""
@@ -34,56 +40,122 @@ class Outcome:
     notes: dict[str, str] = field(default_factory=dict)
 
 
+class _DroppedError(Exception):
+    """Its text is the reason."""
+
+
 @dataclass(frozen=True)
 class RowTokenizer:
     data: DataConfig
     chat: ChatFormat
     max_length: int
+    kind: RowKind
 
-    def __call__(self, record: Record) -> Outcome:
+    def __call__(self, record: Record) -> RowOutcome:
+        outcome = RowOutcome(record.position)
         try:
             if isinstance(record.value, BrokenRowError):
                 raise record.value
-            return self._tokenize(record.value, Outcome(record.position))
+            outcome.stored = self._tokenize(record.value, outcome)
         except BrokenRowError as error:
-            return Outcome(record.position, drop_reason=BROKEN, detail=str(error))
+            outcome.drop_reason, outcome.detail = BROKEN, str(error).removesuffix(".")
+        except _DroppedError as reason:
+            outcome.drop_reason = str(reason)
+        return outcome
 
-    def _tokenize(self, conversation: Conversation, outcome: Outcome) -> Outcome:
+    def _tokenize(self, conversation: Conversation, outcome: RowOutcome) -> StoredRow:
         if self.data.system and conversation.text is None:
             messages = with_system(conversation.messages, self.data.system)
             outcome.given_system = messages is not conversation.messages
             if not outcome.given_system:
                 outcome.notes[_OWN_SYSTEM] = ""
-            conversation = replace(conversation, messages=messages)
+            conversation.messages = messages
         content = to_json([conversation.messages, conversation.tools, conversation.text])
-        digest = _digest(content)
-        row = mask(conversation, self.chat, self.max_length)
-        outcome.drop_reason = self._reason_to_drop(row, conversation)
-        if outcome.drop_reason:
-            return outcome
+        if self.kind == "pairs":
+            content += to_json(conversation.rejected)
+        digest = _digest(content + (_LAYOUT.encode(conversation.columns) if self.kind == "prompts" else ""))
+        read = {"answers": self._answers, "pairs": self._pair, "prompts": self._prompt}[self.kind]
+        row, case = read(conversation)
+        if _has_empty_prompt(conversation):
+            raise _DroppedError(EMPTY_PROMPT)
         outcome.notes |= row.notes
         if row.overlong:
             outcome.notes[_TRUNCATED] = ""
         if unseen := [name for character, name in _UNSEEN_CHARACTERS.items() if character in content]:
             outcome.notes[_UNSEEN] = ", ".join(unseen)
-        outcome.stored = StoredRow(
-            layout=layout_of(row, conversation.messages),
+        if case and conversation.columns:
+            case["columns"] = conversation.columns
+        sequences = [(len(sequence), sequence.spans) for sequence in row.sequences]
+        return StoredRow(
+            layout=_LAYOUT.encode({"sequences": sequences, "case": case}).encode(),
             tokens=b"".join(sequence.tokens for sequence in row.sequences),
-            sent=sum(len(sequence) - 1 for sequence in row.sequences),
-            trained=sum(end - start for sequence in row.sequences for start, end in sequence.spans),
-            prompt_hash=int.from_bytes(_digest(" ".join(_prompt(conversation).casefold().split()))[:8]),
+            # In training, the last token is only a target.
+            sent=sum(length - (self.kind != "prompts") for length, _ in sequences),
+            trained=sum(end - start for _, spans in sequences for start, end in spans),
+            prompt_hash=int.from_bytes(_digest(" ".join(_subject(conversation).casefold().split()))[:8]),
             digest=digest,
         )
-        return outcome
 
-    def _reason_to_drop(self, row: MaskedRow, conversation: Conversation) -> str:
+    def _answers(self, conversation: Conversation) -> tuple[MaskedRow, dict[str, Any] | None]:
+        if conversation.text is not None:
+            return self._kept(mask_document(conversation.text, self.chat, self.max_length)), None
+        row = self._kept(mask_chat(conversation.messages, conversation.tools, self.chat, self.max_length))
+        assert row.last_turn is not None
+        *earlier, last = row.sequences
+        case = _case(conversation.messages[: row.last_turn], conversation.messages[row.last_turn])
+        return row, case | {"prompt_tokens": (sum(map(len, earlier)), last.spans[-1][0])}
+
+    def _pair(self, conversation: Conversation) -> tuple[MaskedRow, dict[str, Any] | None]:
+        *prompt, chosen = conversation.messages
+        assert conversation.rejected
+        if conversation.chosen_length > 1 or len(conversation.rejected) > 1:
+            raise _DroppedError(SEVERAL_TURNS)
+        if conversation.rejected == [chosen]:
+            raise _DroppedError(IDENTICAL)
+        row, case = self._answers(conversation)
+        other = self._kept(mask_chat(prompt + conversation.rejected, conversation.tools, self.chat, self.max_length))
+        if row.sequences == other.sequences:
+            raise _DroppedError(IDENTICAL_WHEN_CUT if row.overlong else IDENTICAL)
+        overlong = row.overlong or other.overlong
+        return MaskedRow(row.sequences + other.sequences, overlong=overlong, notes=other.notes | row.notes), case
+
+    def _prompt(self, conversation: Conversation) -> tuple[MaskedRow, dict[str, Any] | None]:
+        messages = [{key: value for key, value in m.items() if key != "weight"} for m in conversation.messages]
+        answer = messages.pop() if messages and messages[-1]["role"] == "assistant" else None
+        if not messages:
+            raise _DroppedError(EMPTY_PROMPT)
+        row = self._kept(mask_prompt(messages, conversation.tools, self.chat, self.max_length))
+        # An answer that is empty, or marked as not to be learnt, is no reference.
+        has_reference = len(messages) in trained_turns(conversation.messages)
+        return row, _case(messages, answer if answer and has_reference else {"content": ""}) | {
+            "prompt_tokens": (0, len(row.sequences[0])),
+            "has_reference": has_reference,
+            "messages": messages,
+            "tools": conversation.tools,
+            "conversational": conversation.conversational,
+        }
+
+    def _kept(self, row: MaskedRow) -> MaskedRow:
         if row.overlong and (self.data.overlong != "truncate" or not row.sequences):
-            return OVERLONG
+            raise _DroppedError(OVERLONG)
         if not row.sequences:
-            return NOTHING_TO_TRAIN
-        questions = [message["content"] for message in conversation.messages if message["role"] == "user"]
-        blank = conversation.subject is not None and not conversation.subject.strip()
-        return EMPTY_PROMPT if blank or (questions and not any(map(str.strip, questions))) else ""
+            raise _DroppedError(NOTHING_TO_TRAIN)
+        return row
+
+
+def _case(prompt: list[Message], answer: Message) -> dict[str, Any]:
+    return {
+        "prompt": next((message["content"] for message in reversed(prompt) if message["role"] == "user"), ""),
+        "reference": split_reasoning(answer)[1],
+        "tool_calls": [call["function"] for call in answer.get("tool_calls", ())],
+    }
+
+
+def _has_empty_prompt(conversation: Conversation) -> bool:
+    if conversation.subject is not None and not conversation.subject.strip():
+        return True
+    questions = [message["content"] for message in conversation.messages if message["role"] == "user"]
+    return bool(questions) and not any(map(str.strip, questions))
 
 
 def _digest(content: str) -> bytes:
@@ -93,10 +165,10 @@ def _digest(content: str) -> bytes:
         raise BrokenRowError("the text holds invalid UTF-8 or half of a surrogate pair; save it as UTF-8") from None
 
 
-def _prompt(conversation: Conversation) -> str:
+def _subject(conversation: Conversation) -> str:
     """What decides a row's side of the held-out split: the question before its first trained answer."""
     if (given := conversation.subject or conversation.text) is not None:
         return given
-    context = conversation.messages[: trained_turns(conversation.messages)[0]]
+    context = conversation.messages[: next(iter(trained_turns(conversation.messages)), None)]
     questions = [message for message in context if message["role"] == "user"] or context
     return str(questions[-1]["content"])

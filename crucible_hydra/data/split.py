@@ -1,18 +1,19 @@
 """A set of tokenized rows, read from the cache as they are asked for."""
 
 import hashlib
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from crucible_hydra.data.cache import Entry
 from crucible_hydra.data.chat.encoder import TOKEN_BYTES, unpack
-from crucible_hydra.data.chat.masking import MaskedRow
-from crucible_hydra.data.chat.messages import Message, split_reasoning
+from crucible_hydra.data.chat.messages import Message
+
+RowKind = Literal["answers", "pairs", "prompts"]
+"""What a method trains on: answers to imitate, a chosen and a rejected answer, or prompts to sample from."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +26,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Case:
-    """A row's last trained assistant turn, to sample and score."""
+    """What to sample and score: a row's last trained answer, a pair's chosen one, or a prompt."""
 
     row: int
     prompt_tokens: Sequence[int]
@@ -34,21 +35,15 @@ class Case:
     reference: str
     """The answer's text, without reasoning."""
     tool_calls: Sequence[Mapping[str, Any]]
-
-
-def layout_of(row: MaskedRow, messages: list[Message]) -> bytes:
-    """What `Split` needs beside a row's tokens."""
-    case = None
-    if row.last_turn is not None:
-        questions = [message["content"] for message in messages[: row.last_turn] if message["role"] == "user"]
-        answer = messages[row.last_turn]
-        case = {
-            "prompt": questions[-1] if questions else "",
-            "reference": split_reasoning(answer)[1],
-            "tool_calls": [call["function"] for call in answer.get("tool_calls", ())],
-        }
-    sequences = [(len(sequence), sequence.spans) for sequence in row.sequences]
-    return json.dumps({"sequences": sequences, "case": case}).encode()
+    has_reference: bool = True
+    """False for a prompt without an answer, whose `reference` is empty."""
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """The row's JSON values by their names as written, but for the prompt or chat. A template's columns are here."""
+    messages: Sequence[Message] = ()
+    """For rows of prompts only, as are `tools` and `conversational`."""
+    tools: Sequence[Any] | None = None
+    conversational: bool = False
+    """The file gave the prompt as messages, not as a string."""
 
 
 class Split:
@@ -56,6 +51,8 @@ class Split:
         self._entry = entry
         self._rows = rows
         self.warnings = warnings
+        self.sets: Mapping[str, NDArray[np.intp]] = {}
+        """The rows of each named source."""
         index = entry.index[rows]
         self.sent_tokens: NDArray[np.int64] = index["sent"].copy()
         self.trained_tokens: NDArray[np.int64] = index["trained"].copy()
@@ -66,6 +63,7 @@ class Split:
         return len(self._rows)
 
     def examples(self, row: int) -> list[Example]:
+        """For a pair, the chosen and the rejected. For a prompt, its tokens with no weight."""
         layout, offset = self._entry.layout(self._rows[row])
         examples = []
         for length, spans in layout["sequences"]:
@@ -77,13 +75,13 @@ class Split:
             offset += length * TOKEN_BYTES
         return examples
 
+    def case(self, row: int) -> Case | None:
+        """None for a document."""
+        layout, offset = self._entry.layout(self._rows[row])
+        if not (case := layout["case"]):
+            return None
+        start, length = case.pop("prompt_tokens")
+        return Case(int(row), unpack(self._entry.read(offset + start * TOKEN_BYTES, length * TOKEN_BYTES)), **case)
+
     def cases(self) -> list[Case]:
-        cases = []
-        for row, stored in enumerate(self._rows):
-            layout, offset = self._entry.layout(stored)
-            if layout["case"]:
-                *earlier, (_, spans) = layout["sequences"]
-                offset += sum(length for length, _ in earlier) * TOKEN_BYTES
-                prompt = self._entry.read(offset, spans[-1][0] * TOKEN_BYTES)
-                cases.append(Case(row, unpack(prompt), **layout["case"]))
-        return cases
+        return [case for row in range(len(self)) if (case := self.case(row))]

@@ -7,8 +7,8 @@ from functools import partial
 from crucible_hydra.data.cache import EntryWriter
 from crucible_hydra.data.files.sources import Source, locate
 from crucible_hydra.data.findings import Findings
-from crucible_hydra.data.reading import read_conversations
-from crucible_hydra.data.row_tokens import BROKEN, OVERLONG, Outcome, RowTokenizer
+from crucible_hydra.data.reading import SourceReader
+from crucible_hydra.data.row_tokens import BROKEN, OVERLONG, RowOutcome, RowTokenizer
 from crucible_hydra.data.workers import parallel_map
 from crucible_hydra.errors import DataError
 
@@ -25,8 +25,8 @@ def write_rows(sources: Sequence[Source], tokenizer: RowTokenizer, writer: Entry
     seen: set[bytes] = set()
     fatal = {BROKEN: not tokenizer.data.skip_broken_rows, OVERLONG: tokenizer.data.overlong == "error"}
     for number, source in enumerate(sources):
-        problems: list[Outcome] = []
-        records = read_conversations(source, tokenizer.data, partial(findings.warn, number))
+        problems: list[RowOutcome] = []
+        records = SourceReader(source, tokenizer.data, tokenizer.kind).conversations(partial(findings.warn, number))
         with closing(parallel_map(tokenizer, records)) as outcomes:
             for outcome in outcomes:
                 findings.read += 1
@@ -49,7 +49,7 @@ def write_rows(sources: Sequence[Source], tokenizer: RowTokenizer, writer: Entry
     return findings
 
 
-def _describe(source: Source, problems: list[Outcome], max_length: int) -> str:
+def _describe(source: Source, problems: list[RowOutcome], max_length: int) -> str:
     positions: dict[str, list[int]] = {}
     for problem in problems[:_REPORTED_PROBLEMS]:
         text = problem.detail or f"the row is {OVERLONG}, {max_length:,} tokens"

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from crucible_hydra.errors import CrucibleError
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
+Mapped = TypeVar("Mapped")
 
 # Below this, starting a process costs more than it saves.
 ITEMS_BEFORE_WORKERS = 3_000
@@ -25,7 +25,7 @@ _MAX_WORKERS = 3
 _CHUNK = 64
 
 
-def parallel_map(function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result, None, None]:
+def parallel_map(function: Callable[[Item], Mapped], items: Iterable[Item]) -> Generator[Mapped, None, None]:
     """`function` must pickle. Close the generator to stop early."""
     remaining = iter(items)
     count = min(_usable_cores(), _MAX_WORKERS)

@@ -59,9 +59,9 @@ def write(tmp_path):
 def prepare(chat, write, tmp_path):
     """Prepares a path or a list of rows, holding nothing out unless asked to."""
 
-    def run(train, chat=chat, max_length=2048, **settings):
+    def run(train, chat=chat, max_length=2048, kind="answers", **settings):
         train = write(train) if isinstance(train, list) and isinstance(train[0], dict) else train
         data = DataConfig(train=train, **{"eval_fraction": 0, **settings})
-        return prepare_data(data, chat, max_length, tmp_path / "cache")
+        return prepare_data(data, chat, max_length, tmp_path / "cache", kind=kind)
 
     return run

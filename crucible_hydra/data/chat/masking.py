@@ -1,11 +1,12 @@
 """Turns a conversation into token sequences, and marks the tokens that carry loss."""
 
+from array import array
 from dataclasses import dataclass, field
+from typing import Any
 
 from crucible_hydra.data.chat.chat_format import Chat, ChatFormat
 from crucible_hydra.data.chat.encoder import TOKEN_BYTES
 from crucible_hydra.data.chat.messages import Message, split_reasoning, to_json
-from crucible_hydra.data.shapes import Conversation
 
 CONTROL_TOKENS = "Text that spells a control token of the model is trained as ordinary text"
 REASONING_LEFT_OUT = (
@@ -63,12 +64,10 @@ def trained_turns(messages: list[Message]) -> list[int]:
     ]
 
 
-def mask(conversation: Conversation, chat_format: ChatFormat, max_length: int) -> MaskedRow:
-    if conversation.text is not None:
-        return _mask_document(conversation.text, chat_format, max_length)
+def mask_chat(messages: list[Message], tools: list[Any] | None, chat_format: ChatFormat, max_length: int) -> MaskedRow:
     row = MaskedRow()
     encoder = chat_format.encoder
-    chat = chat_format.prepare(conversation.messages, conversation.tools)
+    chat = chat_format.prepare(messages, tools)
     trained = trained_turns(chat.messages)
     for index, message in enumerate(chat.messages[: max(trained, default=-1) + 1]):
         if index not in trained:
@@ -88,7 +87,22 @@ def mask(conversation: Conversation, chat_format: ChatFormat, max_length: int) -
     return row
 
 
-def _mask_document(text: str, chat_format: ChatFormat, max_length: int) -> MaskedRow:
+def mask_prompt(
+    messages: list[Message], tools: list[Any] | None, chat_format: ChatFormat, max_length: int
+) -> MaskedRow:
+    """One sequence with nothing trained. A prompt is never cut, and must leave room for a token of the answer."""
+    tokens = chat_format.prompt_tokens(messages, tools)
+    if len(tokens) >= max_length:
+        return MaskedRow(overlong=True)
+    row = MaskedRow([TokenSequence(array("i", tokens).tobytes())])
+    if control_tokens := chat_format.prepare(messages, tools).control_tokens:
+        row.notes[CONTROL_TOKENS] = control_tokens[0]
+    if tools and any(tool["function"]["name"] not in chat_format.decode(tokens) for tool in tools):
+        row.notes[TOOLS_LEFT_OUT] = ""
+    return row
+
+
+def mask_document(text: str, chat_format: ChatFormat, max_length: int) -> MaskedRow:
     row = MaskedRow()
     found: list[str] = []
     if text.strip():

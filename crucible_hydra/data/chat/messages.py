@@ -38,7 +38,7 @@ def as_text(value: Any, what: str) -> str:
         return value
     if isinstance(value, WrittenNumber):
         return value.text
-    if _is_null(value):
+    if is_null(value):
         raise BrokenRowError(f"{what} is missing or null")
     if isinstance(value, bool | dict | list):
         return to_json(value)
@@ -47,7 +47,7 @@ def as_text(value: Any, what: str) -> str:
     raise BrokenRowError(f"{what} holds {type(value).__name__}, not text")
 
 
-def _is_null(value: Any) -> bool:
+def is_null(value: Any) -> bool:
     """NaN is pandas' missing value."""
     return value is None or (isinstance(value, float) and value != value)
 
@@ -66,7 +66,7 @@ def plain_keys(value: Any, what: str, aliases: Mapping[str, str] | None = None) 
     check_unique_keys(value)
     result: dict[str, Any] = {}
     for key, item in value.items():
-        if not _is_null(item):
+        if not is_null(item):
             name = _cached_plain_name(key)
             name = aliases.get(name, name) if aliases else name
             if result.setdefault(name, item) is not item and result[name] != item:

@@ -1,0 +1,155 @@
+"""Rows as preference pairs and as prompts."""
+
+import pytest
+
+from crucible_hydra.errors import ConfigError, DataError
+from tests.data.chats import TOOLS, all_tokens, assistant, pair, pairs, system, trained_text, user
+
+HISTORY = [user("Ready?"), assistant("Yes."), user("Sky?")]
+GOOD, BAD = assistant("Blue."), assistant("Green.")
+TEXTS = {"chosen": "Blue.", "rejected": "Green."}
+TRANSCRIPT = "\n\nHuman: Ready?\n\nAssistant: Yes.\n\nHuman: Sky?\n\nAssistant: "
+LONG = "word " * 100
+
+
+def sharegpt(message):
+    return {"from": {"user": "human", "assistant": "gpt"}[message["role"]], "value": message["content"]}
+
+
+def preference(prompt, chosen, rejected):
+    return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+
+
+@pytest.mark.parametrize(
+    ("row", "settings"),
+    [
+        (preference(HISTORY, [GOOD], [BAD]), {}),
+        ({"chosen": [*HISTORY, GOOD], "rejected": [*HISTORY, BAD]}, {}),
+        (preference("Ready?", [*HISTORY, GOOD], [*HISTORY, BAD]) | {"messages": [*HISTORY, GOOD]}, {}),
+        ({"chosen": TRANSCRIPT + "Blue.", "rejected": TRANSCRIPT + "Green."}, {}),
+        ({"input": {"messages": HISTORY}, "preferred_output": [GOOD], "non_preferred_output": [BAD]}, {}),
+        ({"conversations": [*map(sharegpt, HISTORY)], "chosen": sharegpt(GOOD), "rejected": sharegpt(BAD)}, {}),
+        ({"instruction": "Sky?", "input": "", "output": "Old.", "history": [["Ready?", "Yes."]], **TEXTS}, {}),
+        (
+            {"q": HISTORY, "a": "Blue.", "b": "Green."},
+            {"prompt_field": "q", "chosen_field": "a", "rejected_field": "b"},
+        ),
+    ],
+)
+def test_every_preference_shape_gives_the_same_pair_and_can_train_its_chosen_answer(prepare, chat, row, settings):
+    data = prepare([row], kind="pairs", **settings)
+    split, prompt = data.train, chat.prompt_tokens(HISTORY)
+    assert trained_text(split, chat) == [["Blue.<|im_end|>"], ["Green.<|im_end|>"]]
+    assert [example.tokens[example.weights == 0].tolist() for example in split.examples(0)] == [prompt, prompt]
+    assert split.sent_tokens[0] == sum(len(example.tokens) - 1 for example in split.examples(0))
+    assert (split.case(0).prompt_tokens, split.case(0).reference) == (prompt, "Blue.")
+    assert not data.report.warnings
+
+    with pytest.raises(DataError, match=r"method=dpo .* data\.completion_field=chosen"):
+        prepare([row], **settings)
+    chosen = prepare([row], completion_field="chosen", **settings).train
+    assert all_tokens(chosen) == [all_tokens(split)[0][:1]]
+    prompts = prepare([row], kind="prompts", **settings).train
+    assert prompts.cases()[0].messages == HISTORY and pairs(prompts) == [("Sky?", "Blue.")]
+    assert chosen.prompt_hashes == split.prompt_hashes == prompts.prompt_hashes
+
+
+def test_two_texts_without_a_prompt_share_whole_words(prepare):
+    implicit = prepare([{"chosen": "The sky is blue.", "rejected": "The sky is black."}], kind="pairs").train
+    assert all_tokens(implicit) == all_tokens(
+        prepare([preference("The sky is", " blue.", " black.")], kind="pairs").train
+    )
+
+
+def test_a_template_that_rewrites_history_still_gives_two_sequences(prepare, family):
+    split = prepare([preference(HISTORY, [GOOD], [BAD])], family("qwen3"), kind="pairs").train
+    chosen, rejected = (example.tokens[example.weights == 0].tolist() for example in split.examples(0))
+    assert chosen == rejected == family("qwen3").prompt_tokens(HISTORY)
+
+
+def test_pairs_that_teach_nothing_are_dropped_with_the_reason(prepare):
+    rows = [
+        preference("a", "b", LONG),
+        preference("a", "b", "b"),
+        preference("a", LONG + "b", LONG + "c"),
+        preference(LONG, "b", "c"),
+        preference("a", "b", ""),
+        preference("a", [GOOD, user("Sure?"), GOOD], [BAD]),
+    ]
+    data = prepare(rows, kind="pairs", max_length=50, overlong="truncate")
+    assert [len(example.tokens) < 50 for example in data.train.examples(0)] == [True, False]
+    assert list(data.report.drops) == [
+        "identical answers",
+        "identical answers after truncation",
+        "longer than model.max_length",
+        "no trained token",
+        "answers that differ before their last message",
+    ]
+    assert prepare([rows[0], preference("a", "b", "c")], kind="pairs", max_length=50).report.dropped == 1
+
+
+def test_the_fingerprint_covers_the_rejected_answer_and_a_prompts_columns(prepare):
+    for kind, column in (("pairs", "rejected"), ("prompts", "level")):
+        one, other = (prepare([preference("a", "b", "c") | {column: value}], kind=kind).train for value in "xy")
+        assert one.fingerprint != other.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("row", "kind", "settings", "expected"),
+    [
+        (pair("a"), "pairs", {}, "data.chosen_field=COLUMN data.rejected_field=COLUMN"),
+        (pair("a") | {"label": True}, "pairs", {}, "two answers"),
+        (pair("a"), "answers", {"chosen_field": "good"}, "data.chosen_field names 'good'"),
+        (pair("a") | TEXTS, "pairs", {"completion_field": "completion"}, "no effect"),
+        (pair("a") | TEXTS, "answers", {"completion_field": "completion", "chosen_field": "chosen"}, "no effect"),
+    ],
+)
+def test_rows_and_settings_of_another_kind_are_refused(prepare, row, kind, settings, expected):
+    with pytest.raises((DataError, ConfigError), match=expected):
+        prepare([row], kind=kind, **settings)
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "reference", "columns", "conversational"),
+    [
+        ({"problem": "Sky?", "Level": 2, "note": None}, {}, None, {"Level": 2, "note": None}, False),
+        ({"question": "Sky?", "answer": "Blue."}, {}, "Blue.", {"answer": "Blue."}, False),
+        ({"prompt": [user("Sky?")], "tests": [1, {"a": 2}]}, {}, None, {"tests": [1, {"a": 2}]}, True),
+        ({"messages": [user("Sky?")]}, {}, None, {}, True),
+        ({"messages": [user("Sky?"), GOOD]}, {}, "Blue.", {}, True),
+        ({"a": "Sky?", "b": "c"}, {"prompt_field": "a"}, None, {"b": "c"}, False),
+        ({"a": "Sky"}, {"prompt_template": "{a}?"}, None, {"a": "Sky"}, False),
+    ],
+)
+def test_a_prompt_needs_no_answer(prepare, chat, row, settings, reference, columns, conversational):
+    data = prepare([row], kind="prompts", system="S", **settings)
+    [example], [case] = data.train.examples(0), data.train.cases()
+    assert case.messages == [system("S"), user("Sky?")]
+    assert example.tokens.tolist() == case.prompt_tokens == chat.prompt_tokens(case.messages)
+    assert not example.weights.any() and data.train.sent_tokens[0] == len(example.tokens)
+    assert (case.has_reference, case.reference) == (reference is not None, reference or "")
+    assert (case.columns, case.conversational) == (columns, conversational)
+    assert not data.report.warnings
+
+
+def test_prompts_keep_their_side_their_tools_and_their_length(prepare, family):
+    rows = [{"messages": [*HISTORY, GOOD], "tools": TOOLS, "id": 7}, {"messages": [user(LONG * 9), GOOD]}]
+    answers, prompts = (prepare(rows, family("qwen3"), 500, kind) for kind in ("answers", "prompts"))
+    assert prompts.train.prompt_hashes == answers.train.prompt_hashes
+    assert prompts.train.case(0).prompt_tokens == answers.train.case(0).prompt_tokens
+    assert prompts.train.case(0).tools == TOOLS and answers.train.case(0).columns == {"id": 7}
+    assert prompts.report.drops == {"longer than model.max_length": 1}
+
+
+def test_only_some_prompts_may_have_a_reference(prepare):
+    split = prepare([{"question": "a"}, {"question": "b", "answer": "c"}], kind="prompts").train
+    assert pairs(split) == [("a", ""), ("b", "c")]
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "identical"),
+    [("alpaca_rasbt.json", 1100, 6), ("sharegpt_llamafactory.json", 100, 0), ("openai_orca.jsonl", 200, 0)],
+)
+def test_real_preference_files_prepare(prepare, shared_data, name, rows, identical):
+    report = prepare(str(shared_data / f"preference_{name}"), max_length=8192, kind="pairs").report
+    assert (report.train, report.drops.get("identical answers", 0)) == (rows - identical, identical)
