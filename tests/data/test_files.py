@@ -91,7 +91,7 @@ def test_any_cells_survive_a_table(rows, delimiter):
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([("q", "a"), *rows])
     text.seek(0)
-    records = read_table(text, "file", ",", lambda names: list(names) == ["q", "a"], pytest.fail)
+    records = read_table(text, "file", ",;\t", lambda names: list(names) == ["q", "a"], pytest.fail)
     assert [(row["q"], row["a"]) for _, row in records] == rows
 
 

@@ -3,24 +3,26 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice
 from typing import Any, Self, TextIO
 
+from crucible_hydra.data.files.json_layouts import rows_inside
 from crucible_hydra.data.files.rows import (
     IN_MARKDOWN,
     MAX_ROW_CHARS,
     TOO_DEEP,
     TOO_LARGE,
     BrokenRowError,
+    Recognises,
     Record,
-    plain_name,
+    numbered,
 )
 from crucible_hydra.data.files.text_files import bounded_lines
 from crucible_hydra.errors import DataError
 
-_WRAPPER_KEYS = {"data", "rows", "records", "examples", "instances", "items", "results", "train"}
 _PADDING = " \t\n\ufeff\x1a\x1e"
 _SPACE = re.compile(f"[{_PADDING}]*")
+_LIST_OF_MESSAGES = re.compile(r'\[\s*\{\s*"(role|from|content|value)"\s*:')
 
 
 class WrittenNumber(float):
@@ -32,6 +34,22 @@ class WrittenNumber(float):
         number = super().__new__(cls, text)
         number.text = text
         return number
+
+
+def written_json(value: Any) -> str:
+    """A value as JSON in which each number is spelt as it was in its file."""
+    if isinstance(value, WrittenNumber):
+        return value.text
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(written_json, value))}]"
+    if isinstance(value, dict):
+        keys = (key if isinstance(key, str) else written_json(key) for key in value)
+        pairs = zip(map(written_json, keys), map(written_json, value.values()), strict=True)
+        return f"{{{', '.join(map(': '.join, pairs))}}}"
+    try:
+        return _ENCODER.encode(value)
+    except TypeError as error:
+        raise BrokenRowError(f"the row holds a value that is not JSON: {error}") from None
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -55,6 +73,7 @@ def check_unique_keys(value: object) -> None:
         raise BrokenRowError(f"the key {value.key!r} appears twice with different values; keep one")
 
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
 # NaN is how pandas writes a missing value.
 _DECODER = json.JSONDecoder(
     parse_float=WrittenNumber, parse_constant=lambda _: None, object_pairs_hook=_object, strict=False
@@ -87,13 +106,13 @@ def _explain(error: ValueError) -> str:
     return f"{error.msg.removesuffix(' at')} at {after!r}"
 
 
-def read_json(file: TextIO, name: str) -> Iterator[Record]:
+def read_json(file: TextIO, name: str, recognises: Recognises | None = None) -> Iterator[Record]:
     one_per_line = _has_one_row_per_line(file)
     file.seek(0)
     records = _lines(file) if one_per_line else _Document(file, name).records()
     first = list(islice(records, 2))
-    if len(first) == 1 and (rows := _wrapped_rows(first[0].value) or _rows_of_columns(first[0].value)):
-        return (Record(-number, row) for number, row in enumerate(rows, 1))
+    if len(first) == 1 and (rows := rows_inside(first[0].value, recognises)):
+        return numbered(rows)
     return chain(first, records)
 
 
@@ -104,6 +123,8 @@ def _has_one_row_per_line(file: TextIO) -> bool:
             file.seek(0)
             return not file.read(100).lstrip(_PADDING).startswith("[")
         text = line.strip(_PADDING)
+        if index == 0 and _LIST_OF_MESSAGES.match(text) and text.endswith("]"):
+            return bool(file.read(100).strip(_PADDING))  # Alone, it is a file of one chat's messages.
         if index == 0 and (text.startswith("[") or text.endswith(("{", "["))):
             return False
         if line.lstrip("\ufeff").startswith("{") and text.rstrip(",").endswith("}"):
@@ -120,31 +141,6 @@ def _lines(file: TextIO) -> Iterator[Record]:
                 yield Record(number, parse_json(text, "the line"))
             except BrokenRowError as error:
                 yield Record(number, error)
-
-
-def _wrapped_rows(value: Any) -> list[Any] | None:
-    """The rows of a file that is one object, like `{"version": 1, "data": [...]}`."""
-    if not isinstance(value, dict):
-        return None
-    lists = {plain_name(key): item for key, item in value.items() if isinstance(item, list) and item}
-    if len(lists) != 1:
-        return None
-    [(key, rows)] = lists.items()
-    return rows if key in _WRAPPER_KEYS and isinstance(rows[0], dict) else None
-
-
-def _rows_of_columns(value: Any) -> list[Any] | None:
-    """The rows of a file that is one object of columns: lists, or objects keyed by row number as pandas writes them."""
-    if not isinstance(value, dict):
-        return None
-    columns = list(value.values())
-    if all(isinstance(column, dict) and all(map(str.isdecimal, column)) for column in columns):
-        numbers = dict.fromkeys(chain.from_iterable(columns))
-        return [{name: column.get(number) for name, column in value.items()} for number in numbers]
-    # A list of objects is more likely the messages of a single row.
-    if all(isinstance(column, list) and column and not isinstance(column[0], dict) for column in columns):
-        return [dict(zip(value, cells, strict=True)) for cells in zip_longest(*columns)]
-    return None
 
 
 class _Document:

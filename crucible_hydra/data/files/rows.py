@@ -1,7 +1,7 @@
 """What every reader yields, and the limits on one row."""
 
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from crucible_hydra.errors import DataError
@@ -15,6 +15,8 @@ IN_MARKDOWN = "``` is a Markdown fence; remove the fence lines"
 _NAME_NOISE = str.maketrans("-", " ", "\ufeff\u200b")
 
 Warn = Callable[[str], None]
+Recognises = Callable[[Sequence[str]], bool]
+"""Says whether these are the columns that the caller wants, which tells a header from a title or from data."""
 
 
 class BrokenRowError(DataError):
@@ -26,6 +28,10 @@ class Record(NamedTuple):
     """The line on which the row starts or, where lines say nothing, minus the number of the row."""
     value: Any
     """A BrokenRowError if the row could not be parsed."""
+
+
+def numbered(rows: Iterable[Any]) -> Iterator[Record]:
+    return (Record(-number, row) for number, row in enumerate(rows, 1))
 
 
 def plain_name(name: object) -> str:

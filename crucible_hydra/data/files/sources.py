@@ -6,16 +6,18 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from crucible_hydra.config.schema import DataConfig, Sources
-from crucible_hydra.data.files.json_rows import read_json
-from crucible_hydra.data.files.rows import BrokenRowError, Record, Warn, check_limits
-from crucible_hydra.data.files.table_rows import Recognises, read_table
-from crucible_hydra.data.files.text_files import open_bytes, open_text
+from crucible_hydra.data.files.json_rows import check_unique_keys, read_json
+from crucible_hydra.data.files.objects import arrow_row, frame_rows, is_instance, python_row
+from crucible_hydra.data.files.rows import BrokenRowError, Recognises, Record, Warn, check_limits, numbered
+from crucible_hydra.data.files.table_rows import delimiter_problems, delimiters_to_try, read_table
+from crucible_hydra.data.files.text_files import encoding_problems, open_bytes, open_text
 from crucible_hydra.errors import ConfigError, DataError
 
 _DATASET = re.compile(r"hf:(?P<id>[^:@]+)(?::(?P<subset>[^:@]+))?@(?P<split>.+)")
@@ -25,6 +27,8 @@ _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 @dataclass(frozen=True)
 class FileSource:
     path: Path
+    encoding: str | None = None
+    delimiter: str | None = None
 
     @property
     def name(self) -> str:
@@ -37,25 +41,41 @@ class FileSource:
     def digest(self) -> str:
         try:
             with self.path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest() + self._suffix
+                content = hashlib.file_digest(file, "sha256").hexdigest()
         except OSError as error:
             raise DataError(f"Cannot read {self.path}: {error.strerror}.") from None
+        return json.dumps([content, self._suffix, self.encoding, self.delimiter])
 
-    def records(self, recognises: Recognises, warn: Warn) -> Iterator[Record]:
-        try:
-            with open_bytes(self.path) as raw:
-                parquet = raw.read(4) == b"PAR1"
-            if parquet or self._suffix == ".parquet":
+    def format(self) -> Literal["parquet", "json", "table"]:
+        with self._reading(), open_bytes(self.path) as raw:
+            if self._suffix == ".parquet" or raw.read(4) == b"PAR1":
+                return "parquet"
+        if self._suffix in _JSON_SUFFIXES:
+            return "json"
+        with self._reading(), open_text(self.path, lambda _: None, self.encoding) as file:
+            return "json" if re.match(r'\ufeff?\s*(\[\s*)?\{\s*"', file.read(1000)) else "table"
+
+    def records(self, recognises: Recognises | None, warn: Warn) -> Iterator[Record]:
+        with self._reading():
+            if (kind := self.format()) == "parquet":
                 yield from self._parquet_records()
                 return
-            with open_text(self.path, warn) as file:
-                looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', file.read(1000))
-                file.seek(0)
-                if looks_like_json or self._suffix in _JSON_SUFFIXES:
-                    yield from read_json(file, self.name)
+            with open_text(self.path, warn, self.encoding) as file:
+                if kind == "json":
+                    yield from read_json(file, self.name, recognises)
                 else:
-                    yield from read_table(file, self.name, "\t" if self._suffix == ".tsv" else ",", recognises, warn)
-        except (OSError, EOFError, zlib.error, UnicodeError) as error:
+                    delimiters = delimiters_to_try(file, self.delimiter, "\t" if self._suffix == ".tsv" else ",")
+                    yield from read_table(file, self.name, delimiters, recognises, warn)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except UnicodeError as error:
+            raise DataError(
+                f"Cannot read {self.path}: {error}. Name its encoding with data.encoding, or save it as UTF-8."
+            ) from None
+        except (OSError, EOFError, zlib.error) as error:
             raise DataError(f"Cannot read {self.path}, which may be damaged or cut off: {error}") from None
 
     def _parquet_records(self) -> Iterator[Record]:
@@ -64,9 +84,13 @@ class FileSource:
 
         try:
             with open_bytes(self.path) as file:
-                batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256)
-                yield from _numbered(_unpadded(row) for batch in batches for row in batch.to_pylist())
-        except pyarrow.ArrowException as error:
+                table = pyarrow.parquet.ParquetFile(file)
+                # The datasets library keeps the names of classes here.
+                described = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
+                features = described.get("info", {}).get("features") or {}
+                batches = table.iter_batches(batch_size=256)
+                yield from numbered(arrow_row(row, features) for batch in batches for row in batch.to_pylist())
+        except (pyarrow.ArrowException, json.JSONDecodeError) as error:
             raise DataError(f"Cannot read {self.path} as Parquet; it may be damaged or cut off: {error}") from None
 
 
@@ -74,11 +98,13 @@ class FileSource:
 class RowsSource:
     name: str
     rows: Iterable[Any]
-    from_arrow: bool = False
+    """Read more than once."""
+    features: Mapping[str, Any] | None = None
+    """Given for rows that Arrow holds."""
 
     def digest(self) -> str:
         digest = hashlib.sha256()
-        for row in self.rows:
+        for _, row in self.records(None, lambda _: None):
             try:
                 check_limits(row)
                 digest.update(json.dumps(row, default=_describe, skipkeys=True).encode())
@@ -86,11 +112,50 @@ class RowsSource:
                 digest.update(str(error).encode())
         return digest.hexdigest()
 
-    def records(self, recognises: Recognises, warn: Warn) -> Iterator[Record]:
-        return _numbered(map(_unpadded, self.rows) if self.from_arrow else self.rows)
+    def records(self, recognises: Recognises | None, warn: Warn) -> Iterator[Record]:
+        features = self.features
+        return numbered(self.rows if features is None else (arrow_row(row, features) for row in self.rows))
 
 
 Source = FileSource | RowsSource
+
+
+def rows_source(name: str, rows: Any) -> RowsSource:
+    """Rows given in Python: any iterable of mappings, a pandas DataFrame, an Arrow table or a `datasets` dataset."""
+    if is_instance(rows, "datasets", "Dataset") or is_instance(rows, "datasets", "IterableDataset"):
+        plain = rows.with_format(None)
+        features = rows.features.to_dict() if rows.features else {}
+        return RowsSource(name, plain if hasattr(plain, "__len__") else list(plain), features)
+    if is_instance(rows, "pyarrow", "Table"):
+        return RowsSource(name, rows.to_pylist(), {})
+    if is_instance(rows, "pandas", "DataFrame"):
+        if repeated := list(rows.columns[rows.columns.duplicated()]):
+            raise DataError(f"{name}: two columns are called {repeated[0]!r}. Rename one.")
+        rows = frame_rows(rows)
+    if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
+        raise DataError(
+            f"{name} must be a list of dicts, a DataFrame or one split of a dataset, but is a {type(rows).__name__}. "
+            "Files are named in data.train and data.eval."
+        )
+    return RowsSource(name, [python_row(row) for row in rows])
+
+
+def raw_rows(source: Source, warn: Warn, recognises: Recognises | None = None) -> Iterator[Record]:
+    """A source's rows one at a time, each a mapping with its columns as written. A broken row raises.
+
+    A table's header is its first line, unless `recognises` can tell the header from a title above it.
+    """
+    for record in source.records(recognises, warn):
+        try:
+            if isinstance(record.value, BrokenRowError):
+                raise record.value
+            if not isinstance(record.value, Mapping):
+                raise BrokenRowError(f"the row must be an object with named fields, but is {repr(record.value)[:40]}")
+            check_limits(record.value)
+            check_unique_keys(record.value)
+        except BrokenRowError as error:
+            raise DataError(f"{locate(source, record.position)}: {error}.") from None
+        yield record
 
 
 def locate(source: Source, position: int) -> str:
@@ -102,7 +167,7 @@ def missing_sources(data: DataConfig) -> list[str]:
     return [line for key, sources in given.items() if sources is not None for line in source_problems(key, sources)]
 
 
-def source_problems(key: str, sources: Sources) -> list[str]:
+def source_problems(key: str, sources: Sources, data: DataConfig | None = None) -> list[str]:
     """Cheap: reads no file and calls no server."""
     entries = [sources] if isinstance(sources, str) else sources
     problems = [] if entries else [f"{key} is an empty list. Name a file, or set it to null."]
@@ -114,16 +179,34 @@ def source_problems(key: str, sources: Sources) -> list[str]:
             problems.append(f"{key}: {entry} is a folder. Name its files, such as {Path(entry, '*.jsonl')}.")
         elif not _files(entry):
             problems.append(f"{key}: no file matches {entry}. Check the path.")
+    if data is not None:
+        problems += [*encoding_problems(data.encoding), *delimiter_problems(data.delimiter)]
     return problems
 
 
-def open_sources(key: str, sources: Sources) -> list[Source]:
-    if problems := source_problems(key, sources):
+def open_sources(key: str, sources: Sources, data: DataConfig | None = None) -> list[Source]:
+    """`data` gives the files their encoding and delimiter."""
+    if problems := source_problems(key, sources, data):
         raise DataError("\n".join(problems))
+    settings = (data.encoding, data.delimiter) if data else (None, None)
     found: list[Source] = []
     for entry in [sources] if isinstance(sources, str) else sources:
-        found += [_load_dataset(entry)] if entry.startswith("hf:") else map(FileSource, _files(entry))
+        if entry.startswith("hf:"):
+            found.append(_load_dataset(entry))
+        else:
+            found += [FileSource(path, *settings) for path in _files(entry)]
     return found
+
+
+def idle_settings(data: DataConfig, sources: Sequence[Source]) -> list[str]:
+    """A problem for `data.encoding` and for `data.delimiter`, if it is set and none of the sources can use it."""
+    needs = {"encoding": ({"json", "table"}, "a text file"), "delimiter": ({"table"}, "a CSV or TSV file")}
+    return [
+        f"data.{key} can have no effect, because none of the data is {what}. Set data.{key}=null."
+        for key, (formats, what) in needs.items()
+        if getattr(data, key) is not None
+        and not any(isinstance(source, FileSource) and source.format() in formats for source in sources)
+    ]
 
 
 def _is_folder(entry: str) -> bool:
@@ -143,28 +226,11 @@ def _load_dataset(entry: str) -> RowsSource:
     parts = _DATASET.fullmatch(entry)
     assert parts, "source_problems has checked the form"
     try:
-        return RowsSource(
-            entry, datasets.load_dataset(parts["id"], parts["subset"], split=parts["split"]), from_arrow=True
-        )
+        return rows_source(entry, datasets.load_dataset(parts["id"], parts["subset"], split=parts["split"]))
     except Exception as error:  # The library's failures share no base class.
         raise DataError(
             f"Cannot load {entry}: {error}\nCheck the id, subset and split; a private or gated dataset needs HF_TOKEN."
         ) from None
-
-
-def _numbered(rows: Iterable[Any]) -> Iterator[Record]:
-    return (Record(-number, row) for number, row in enumerate(rows, 1))
-
-
-def _unpadded(row: dict[str, Any]) -> dict[str, Any]:
-    """Arrow gives each nested object, such as a tool's parameters, the keys of all the others, as nulls."""
-
-    def without_nulls(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: without_nulls(item) for key, item in value.items() if item is not None}
-        return [without_nulls(item) for item in value] if isinstance(value, list) else value
-
-    return {column: without_nulls(value) for column, value in row.items()}
 
 
 def _describe(value: object) -> object:

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import TextIO
@@ -13,6 +13,7 @@ from crucible_hydra.data.files.rows import (
     MAX_ROW_CHARS,
     TOO_LARGE,
     BrokenRowError,
+    Recognises,
     Record,
     Warn,
     plain_name,
@@ -21,11 +22,11 @@ from crucible_hydra.data.files.text_files import bounded_lines
 from crucible_hydra.errors import DataError
 
 _DELIMITERS = ",;\t|"
+# These characters are hard to type in a shell or an override.
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
 _SEARCHED_LINES = 30
 _SEPARATOR_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _QUOTING = "put the cell in double quotes, and write each quote inside it twice"
-
-Recognises = Callable[[Sequence[str]], bool]
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,30 @@ class _Header:
         return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
 
 
-def read_table(file: TextIO, name: str, delimiter: str, recognises: Recognises, warn: Warn) -> Iterator[Record]:
-    """`delimiter` is the one to try first; `recognises` tells a header from a title."""
+def delimiter_problems(setting: str | None) -> list[str]:
+    if setting is None or re.fullmatch(r'[^\w"\r\n]', _DELIMITER_NAMES.get(setting.lower(), setting)):
+        return []
+    return [
+        f"data.delimiter: {setting!r} cannot separate cells. Give tab, comma, semicolon, pipe, space, or one "
+        "character that is no letter, digit or quote."
+    ]
+
+
+def delimiters_to_try(file: TextIO, setting: str | None, likeliest: str) -> str:
+    """The one that data.delimiter or Excel's `sep=` line names, or else all the usual ones."""
+    if setting is not None:
+        return _DELIMITER_NAMES.get(setting.lower(), setting)
+    hint = _SEPARATOR_HINT.fullmatch(file.readline(100).lstrip("\ufeff"))
+    file.seek(0)
+    return hint[1] if hint else likeliest + _DELIMITERS.replace(likeliest, "")
+
+
+def read_table(file: TextIO, name: str, delimiters: str, recognises: Recognises | None, warn: Warn) -> Iterator[Record]:
+    """`delimiters` are tried in order. Without `recognises`, the first line with text is the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     lines = _lines(file, name)
     top = list(islice(lines, _SEARCHED_LINES))
-    header = _find_header(top, delimiter + _DELIMITERS.replace(delimiter, ""), recognises)
+    header = _find_header(top, delimiters, recognises)
     if header is None:
         return
     named = [plain_name(cell) for cell in header.names if cell]
@@ -73,15 +92,15 @@ def _lines(file: TextIO, name: str) -> Iterator[str]:
         yield line.lstrip("\ufeff").removesuffix("\x1a")
 
 
-def _find_header(top: list[str], delimiters: str, recognises: Recognises) -> _Header | None:
-    if top and (hint := _SEPARATOR_HINT.fullmatch(top[0])):
-        delimiters = hint[1]
+def _find_header(top: list[str], delimiters: str, recognises: Recognises | None) -> _Header | None:
     candidates = [
         _Header(number, delimiter, _header_cells(line, delimiter))
         for number, line in enumerate(top, 1)
         if line.strip(_DELIMITERS + ' "\n') and not _SEPARATOR_HINT.fullmatch(line)
         for delimiter in delimiters
     ]
+    if recognises is None:
+        return max(candidates[: len(delimiters)], key=lambda header: header.width, default=None)
     # A line of one cell is a header only at the top of the file: further down it is likely a word of data.
     known = [
         header

@@ -37,10 +37,19 @@ def open_bytes(path: Path) -> BinaryIO:
     return cast(BinaryIO, gzip.open(path)) if gzipped else path.open("rb")
 
 
-def open_text(path: Path, warn: Warn) -> TextIO:
-    """Line endings become LF. Bytes that are invalid in UTF-8 become surrogates, which break only their own row."""
-    encoding = _encoding(path, warn)
-    return io.TextIOWrapper(open_bytes(path), encoding, "surrogateescape" if "utf-8" in encoding else "surrogatepass")
+def encoding_problems(encoding: str | None) -> list[str]:
+    try:
+        io.TextIOWrapper(io.BytesIO(), "utf-8" if encoding is None else encoding)
+    except (LookupError, ValueError):
+        return [f"data.encoding: {encoding!r} is no text encoding. Give one such as utf-8, cp1252 or shift_jis."]
+    return []
+
+
+def open_text(path: Path, warn: Warn, encoding: str | None = None) -> TextIO:
+    """Line endings become LF. Bytes that are invalid in the encoding become surrogates, which break only their row."""
+    encoding = codecs.lookup(encoding or _encoding(path, warn)).name
+    errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+    return io.TextIOWrapper(open_bytes(path), encoding, errors)
 
 
 def bounded_lines(file: TextIO) -> Iterator[str | None]:
