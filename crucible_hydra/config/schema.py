@@ -171,6 +171,8 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     tracking: Incidental[TrackingConfig] = TrackingConfig()
     sweep: Shared[Adjustable[SweepConfig]] = SweepConfig()
+    vars: Annotated[dict[str, Any], Trait.OPEN] = {}
+    """The user's own values, for `${vars.x}` and for their own config groups."""
     overridden: frozenset[str] = Field(default=frozenset(), exclude=True, repr=False)
     """The keys that the user named in overrides; inherited settings give way to them."""
 
