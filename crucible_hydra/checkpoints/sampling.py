@@ -13,7 +13,14 @@ from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.chat.chat_format import load_chat_format
 from crucible_hydra.data.prompts import messages_for_prompt
-from crucible_hydra.errors import CheckpointNotFoundError, ConfigError, NotDownloadedError, ServiceError
+from crucible_hydra.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    ConfigError,
+    NotDownloadedError,
+    ServiceError,
+)
+from crucible_hydra.local.launcher import require_local_extra
 from crucible_hydra.tinker.client import Client
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import SamplingParams
@@ -23,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Reply:
+class ModelReply:
     text: str
     stop_reason: str
     tokens: int
@@ -42,14 +49,14 @@ class LoadedModel:
         temperature: float = 0.7,
         top_p: float = 0.95,
         max_tokens: int = 512,
-    ) -> Reply:
+    ) -> ModelReply:
         """`prompt` is the user's text, which gets the run's system prompt and template, or a list of messages."""
         check_sampling(temperature, top_p, max_tokens)
         messages = messages_for_prompt(prompt, self.config.data) if isinstance(prompt, str) else prompt
         stop = list(self._chat.stop_tokens)
         params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, stop=stop)
         sequence = self._session.sample(self._chat.prompt_tokens(messages, tools), params).result()[0]
-        return Reply(self._chat.decode_answer(sequence.tokens), sequence.stop_reason, len(sequence.tokens))
+        return ModelReply(self._chat.decode_answer(sequence.tokens), sequence.stop_reason, len(sequence.tokens))
 
 
 def check_sampling(temperature: float, top_p: float, max_tokens: int) -> None:
@@ -61,7 +68,7 @@ def check_sampling(temperature: float, top_p: float, max_tokens: int) -> None:
 
 @contextmanager
 def on_service(client: Client, config: Config, sampler_path: str | None, model: str = "") -> Iterator[LoadedModel]:
-    """With no path, the untuned model."""
+    """A sampler on the service. With no path, it is the untuned model."""
     with Session(client, model or config.model.name, lora=None) as session:
         session.create_sampler(sampler_path).result()
         yield LoadedModel(session, config)
@@ -69,6 +76,7 @@ def on_service(client: Client, config: Config, sampler_path: str | None, model: 
 
 @contextmanager
 def load_checkpoint(services: Services, checkpoint: Checkpoint, config: Config) -> Iterator[LoadedModel]:
+    """On its service or, if that fails, from its downloaded copy on this machine."""
     with ExitStack() as stack:
         copy = downloaded_copy(checkpoint)
         try:
@@ -83,19 +91,28 @@ def load_checkpoint(services: Services, checkpoint: Checkpoint, config: Config) 
                 raise NotDownloadedError(
                     f"{checkpoint.name} cannot be loaded on its service, and has no downloaded copy. {error}"
                 ) from error
-            log.warning("%s Using the copy in %s.", error, copy)
-            model = stack.enter_context(_from_copy(copy, config))
+            model = stack.enter_context(_from_copy(copy, config, str(error)))
         yield model
 
 
 @contextmanager
-def _from_copy(folder: Path, config: Config) -> Iterator[LoadedModel]:
+def _from_copy(folder: Path, config: Config, why: str) -> Iterator[LoadedModel]:
+    require_local_extra()
+    from crucible_hydra.local.memory import available_bytes, bytes_to_load
     from crucible_hydra.local.weights import import_adapter
 
+    manifest = read_manifest(folder)
+    model = str(folder) if manifest["merged"] else config.model.name
+    needed, available = bytes_to_load(model), available_bytes()
+    memory = f"about {needed / 1e9:.1f} GB of memory on this machine, which has {available / 1e9:.1f} GB available"
+    if needed > available:
+        raise CheckpointError(
+            f"{why} The copy in {folder} would need {memory}. Serve it on a machine with room:\n  {manifest['vllm']}"
+        )
+    base = "" if manifest["merged"] else f", with the weights of {model}"
+    log.warning("%s Using the copy in %s%s. That takes %s.", why, folder, base, memory)
     with TemporaryDirectory() as scratch, Services(Path(scratch)) as services:
-        merged = read_manifest(folder)["merged"]
-        model = str(folder) if merged else config.model.name
         client = services.local_client(Path(scratch), model)
-        path = None if merged else import_adapter(folder, model, Path(scratch))
+        path = None if manifest["merged"] else import_adapter(folder, model, Path(scratch))
         with on_service(client, config, path, model) as loaded:
             yield loaded

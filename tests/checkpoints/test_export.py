@@ -3,6 +3,7 @@
 import copy
 import json
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -12,7 +13,9 @@ from safetensors.torch import load_file, save_file
 
 from crucible_hydra.checkpoints.export.adapter import finish_adapter
 from crucible_hydra.errors import CheckpointError
+from crucible_hydra.local import stored_model
 from crucible_hydra.local.merge import merge_adapter
+from tests.local.models import save_model
 
 RANK, ALPHA, EXPERTS = 2, 3, 4
 TOKENS = torch.arange(1, 25).reshape(2, 12)
@@ -141,11 +144,11 @@ def contents(folder):
     ("model_type", "expected_notes"),
     [
         ("qwen3", []),
-        ("qwen3_moe", ["--max-lora-rank of at least 4", "may not read"]),
+        ("qwen3_moe", ["--max-lora-rank of at least 4", "stacked form"]),
         ("qwen3_5", ["--max-lora-rank of at least 6", "AutoModelForImageTextToText"]),
-        ("qwen3_5_moe", ["--max-lora-rank of at least 6", "AutoModelForImageTextToText", "experimental"]),
-        ("gpt_oss", ["--max-lora-rank of at least 4", "MXFP4"]),
-        ("deepseek_v3", ["DeepSeek"]),
+        ("qwen3_5_moe", ["--max-lora-rank of at least 6", "AutoModelForImageTextToText"]),
+        ("gpt_oss", ["--max-lora-rank of at least 4"]),
+        ("deepseek_v3", ["--max-lora-rank of at least 4", "stacked form"]),
     ],
 )
 def test_a_hosted_adapter_gives_the_logprobs_of_merged_weights(model_type, expected_notes, tmp_path):
@@ -203,14 +206,128 @@ def test_an_adapter_on_attention_or_mlp_alone(model_type, part, tmp_path):
     assert not any("unembedding" in note for note in notes)
 
 
-def test_a_qwen3_5_adapter_merges_into_the_causal_model(tmp_path, tiny_model):
-    model, folder = save_base("qwen3_5", tmp_path / "base"), tmp_path / "adapter"
-    transformers.AutoTokenizer.from_pretrained(tiny_model).save_pretrained(tmp_path / "base")
-    expected = save_hosted_adapter(model, folder)
-    finish_adapter(folder, base_model=str(tmp_path / "base"))
-    merge_adapter(str(tmp_path / "base"), folder, tmp_path / "merged")
-    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
-    assert (logprobs(merged) - logprobs(expected)).abs().max() < 1e-4
+@pytest.fixture
+def merge(tmp_path, small_tokenizer):
+    """Merges `adapter` into `base`, and loads the result."""
+
+    def merged(**options):
+        base = str(tmp_path / "base")
+        finish_adapter(tmp_path / "adapter", base_model=base)
+        merge_adapter(base, tmp_path / "adapter", tmp_path / "merged", tokenizer=small_tokenizer, **options)
+        return transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+
+    return merged
+
+
+@pytest.fixture(scope="module")
+def small_tokenizer(tmp_path_factory):
+    folder = save_model("llama", tmp_path_factory.mktemp("tokenizer"))
+    transformers.AutoTokenizer.from_pretrained(folder, eos_token="<2>").save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("model_type", CONFIGS)
+def test_a_hosted_adapter_merges_into_every_architecture(model_type, merge, tmp_path):
+    expected = save_hosted_adapter(save_base(model_type, tmp_path / "base"), tmp_path / "adapter")
+    torch.testing.assert_close(logprobs(merge()), logprobs(expected), atol=1e-4, rtol=0)
+
+
+def test_bfloat16_shards_are_merged_in_bfloat16_and_held_one_at_a_time(merge, tmp_path, monkeypatch):
+    model = save_base("qwen3", tmp_path / "float32").bfloat16()
+    model.save_pretrained(tmp_path / "base", max_shard_size=3000)
+    expected = save_hosted_adapter(model.float(), tmp_path / "adapter").bfloat16().state_dict()
+    alive, most_bytes, read = weakref.WeakValueDictionary(), [], stored_model._read
+
+    def watched(file, name):
+        alive[len(most_bytes)] = tensor = read(file, name)
+        most_bytes.append(sum(each.nbytes for each in alive.values()))
+        return tensor
+
+    monkeypatch.setattr(stored_model, "_read", watched)
+    monkeypatch.setattr("crucible_hydra.local.merge.SHARD_BYTES", 2000)
+    monkeypatch.setattr("crucible_hydra.local.weight_updates._BLOCK_ELEMENTS", 80)
+
+    torch.testing.assert_close(merge().state_dict(), expected)
+
+    shards = list((tmp_path / "merged").glob("*.safetensors"))
+    assert len(shards) > 3
+    assert {tensor.dtype for shard in shards for tensor in load_file(shard).values()} == {torch.bfloat16}
+    assert max(most_bytes) <= 2000 + max(tensor.nbytes for tensor in expected.values())
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_gpt2_as_published_merges_though_its_files_lack_the_outer_name(file, merge, tmp_path):
+    base = save_model("gpt2", tmp_path / "base")
+    lora = LoraConfig(r=RANK, target_modules=["c_attn", "c_proj"], fan_in_fan_out=True, init_lora_weights=False)
+    adapted = get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), lora).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    tensors = {
+        name.removeprefix("transformer."): t.clone() for name, t in load_file(base / "model.safetensors").items()
+    }
+    (base / "model.safetensors").unlink()
+    (torch.save if file.endswith(".bin") else save_file)(tensors, base / file)
+    torch.testing.assert_close(logprobs(merge()), logprobs(adapted), atol=1e-4, rtol=0)
+
+
+def quantize(folder, settings, change):
+    """Replaces each stored tensor by those that `change` gives for it."""
+    stored = load_file(folder / "model.safetensors")
+    tensors = {new: part.clone() for name, tensor in stored.items() for new, part in change(name, tensor).items()}
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+
+
+def test_mxfp4_experts_are_merged_as_bfloat16(merge, tmp_path, monkeypatch):
+    monkeypatch.setitem(CONFIGS, "gpt_oss", CONFIGS["gpt_oss"] | {"hidden_size": 32, "intermediate_size": 32})
+    model = save_base("gpt_oss", tmp_path / "base")
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+    def packed(name, tensor):
+        if not name.endswith("_proj"):
+            return {name: tensor}
+        codes = torch.randint(16, tensor.mT.shape)
+        model.get_parameter(name).data = values[codes].mT / 16
+        blocks = (codes[..., ::2] + 16 * codes[..., 1::2]).byte()[:, :, None]
+        return {f"{name}_blocks": blocks, f"{name}_scales": torch.full(blocks.shape[:-1], 127 - 4).byte()}
+
+    quantize(tmp_path / "base", {"quant_method": "mxfp4"}, packed)
+    expected = save_hosted_adapter(model, tmp_path / "adapter")
+    torch.testing.assert_close(merge().state_dict(), expected.state_dict(), atol=1e-6, rtol=2**-8)
+
+
+def test_fp8_blocks_are_merged_as_bfloat16(merge, tmp_path):
+    model = save_base("qwen3", tmp_path / "base")
+
+    def packed(name, tensor):
+        if "_proj" not in name:
+            return {name: tensor}
+        values, scales = tensor.to(torch.float8_e4m3fn), 2.0 ** torch.randint(3, [-(-n // 16) for n in tensor.shape])
+        spread = torch.kron(scales, torch.ones(16, 16))[: len(tensor), : tensor.shape[1]]
+        model.get_parameter(name).data = values.float() * spread
+        return {name: values, f"{name}_scale_inv": scales}
+
+    quantize(tmp_path / "base", {"quant_method": "fp8", "weight_block_size": [16, 16]}, packed)
+    expected = save_hosted_adapter(model, tmp_path / "adapter")
+    torch.testing.assert_close(merge().state_dict(), expected.state_dict(), atol=1e-6, rtol=2**-8)
+
+    quantize(tmp_path / "base", {"quant_method": "awq"}, lambda name, tensor: {name: tensor})
+    with pytest.raises(CheckpointError, match=r"awq.*without --merge"):
+        merge()
+
+
+@pytest.mark.parametrize(("template", "is_the_tokenizers_eos"), [("{{ 1 }}", True), ("{{ eos_token }}", False)])
+def test_a_merged_model_stops_at_the_end_of_a_turn(template, is_the_tokenizers_eos, merge, tmp_path):
+    save_hosted_adapter(save_base("qwen3", tmp_path / "base"), tmp_path / "adapter")
+    unstopped = merge().generate(TOKENS[:1], max_new_tokens=4, do_sample=False)[0, 12:].tolist()
+    assert len(unstopped) == 4
+    end_of_turn = unstopped[0]
+
+    merged = merge(template=template, stop_tokens=[end_of_turn, 2])
+
+    assert merged.generate(TOKENS[:1], max_new_tokens=4, do_sample=False)[0, 12:].tolist() == [end_of_turn]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "merged")
+    assert (tokenizer.eos_token_id, tokenizer.chat_template) == (end_of_turn if is_the_tokenizers_eos else 2, template)
 
 
 def test_bfloat16_is_kept_and_the_scale_needs_no_patterns(tmp_path):

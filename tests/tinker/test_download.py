@@ -7,13 +7,14 @@ import pytest
 from safetensors.numpy import load_file
 
 from crucible_hydra.errors import CheckpointError, CheckpointNotFoundError
+from crucible_hydra.tinker import download
 from crucible_hydra.tinker.adapter_files import ADAPTER_FILES
 from crucible_hydra.tinker.client import open_client
 from crucible_hydra.tinker.download import fetch_adapter
 from crucible_hydra.tinker.http.skyrl import unpack_archive
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import CheckpointPaths
-from tests.tinker.fault_proxy import Reply, answer
+from tests.tinker.fault_proxy import Call, Reply, answer
 from tests.tinker.helpers import LORA, queue_steps
 
 CONFIG, WEIGHTS = ADAPTER_FILES
@@ -27,7 +28,7 @@ def saved(service, tiny_model):
 
 
 def assert_export_removed(client, proxy):
-    model_id = proxy.seen("save_weights_external")[0].json["model_id"]
+    model_id = proxy.seen("save_weights_external")[-1].json["model_id"]
     assert client.list_checkpoints(model_id) == []
 
 
@@ -45,13 +46,96 @@ def test_the_adapter_arrives_with_progress_and_without_the_key(either_client, pr
     assert_export_removed(either_client, proxy)
 
 
-def test_a_cut_off_or_expired_download_starts_again_at_a_fresh_address(client, proxy, saved, tiny_model, tmp_path):
-    proxy.on(WEIGHTS, lambda call: replace(call.deliver(), cut_after=1000), times=1)
+@pytest.fixture(scope="module")
+def weights(service, saved, tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    with open_client(service.base_url, service.api_key) as client:
+        fetch_adapter(client, tiny_model, saved, folder)
+    return (folder / WEIGHTS).read_bytes()
+
+
+def cut_off(call):
+    return replace(call.deliver(), cut_after=1000)
+
+
+def ranges(proxy):
+    return [call.headers.get("range") for call in proxy.seen(WEIGHTS)]
+
+
+def test_a_cut_off_or_expired_download_continues_at_a_fresh_address(
+    either_client, proxy, saved, tiny_model, weights, tmp_path
+):
+    proxy.on(WEIGHTS, cut_off, times=1)
     proxy.on(WEIGHTS, Reply(403, b"expired"), times=1)
     proxy.on(WEIGHTS, Reply(503), times=1)
+    fetch_adapter(either_client, tiny_model, saved, tmp_path)
+    assert (tmp_path / WEIGHTS).read_bytes() == weights
+    assert ranges(proxy) == [None, *["bytes=1000-"] * 3]
+    assert proxy.seen(WEIGHTS)[-1].reply.body == weights[1000:]
+    assert len(proxy.seen("external_weights_urls")) == 5
+    assert [call.json["ttl_seconds"] for call in proxy.seen("/ttl")] == [3600] * 4
+
+
+def test_patience_lasts_while_bytes_arrive(client, proxy, saved, tiny_model, weights, tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "PATIENCE_S", 0)
+    proxy.on(WEIGHTS, cut_off, times=3)
     fetch_adapter(client, tiny_model, saved, tmp_path)
-    assert (tmp_path / WEIGHTS).read_bytes() == proxy.seen(WEIGHTS)[-1].reply.body
-    assert len(proxy.seen("external_weights_urls")) == 1 + len(proxy.seen(WEIGHTS)) == 5
+    assert (tmp_path / WEIGHTS).read_bytes() == weights
+
+
+def without(header):
+    return lambda call: replace(call, headers={k: v for k, v in call.headers.items() if k != header}).deliver()
+
+
+def with_etag(etag, **changes):
+    def change(call):
+        reply = call.deliver()
+        return replace(reply, headers=reply.headers | {"etag": etag}, **changes)
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (cut_off, without("range")),
+        (with_etag('"older"', body=b"x" * 2000, cut_after=1000), Call.deliver),
+        (with_etag('"older"', body=b"x" * 2000, cut_after=1000), without("if-range")),
+        (with_etag("", body=b"x" * 2000, cut_after=1000), Call.deliver),
+        (cut_off, Reply(416)),
+    ],
+    ids=["no ranges", "file changed", "file changed and If-Range ignored", "no ETag", "range refused"],
+)
+def test_a_part_that_cannot_be_continued_is_replaced(
+    client, proxy, saved, tiny_model, weights, tmp_path, first, second
+):
+    proxy.on(WEIGHTS, first, times=1)
+    proxy.on(WEIGHTS, second, times=1)
+    fetch_adapter(client, tiny_model, saved, tmp_path)
+    assert (tmp_path / WEIGHTS).read_bytes() == weights
+
+
+@pytest.mark.parametrize("export_expires", [False, True])
+def test_an_interrupted_download_is_continued_by_the_next(
+    client, proxy, saved, tiny_model, weights, tmp_path, export_expires
+):
+    def interrupt(done, total):
+        raise KeyboardInterrupt
+
+    proxy.on(WEIGHTS, cut_off, times=1)
+    with pytest.raises(KeyboardInterrupt):
+        fetch_adapter(client, tiny_model, saved, tmp_path, interrupt)
+    assert not any(b"signature" in file.read_bytes() for file in tmp_path.rglob("*.json"))
+    if export_expires:
+        [export] = client.list_checkpoints(proxy.seen("save_weights_external")[0].json["model_id"])
+        client.delete_checkpoint(export.path)
+
+    fetch_adapter(client, tiny_model, saved, tmp_path)
+    assert sorted(file.name for file in tmp_path.iterdir()) == [CONFIG, WEIGHTS]
+    assert (tmp_path / WEIGHTS).read_bytes() == weights
+    assert len(proxy.seen("save_weights_external")) == 1 + export_expires
+    assert export_expires or proxy.seen(WEIGHTS)[-1].reply.body == weights[1000:]
+    assert_export_removed(client, proxy)
 
 
 def offering(**changes):

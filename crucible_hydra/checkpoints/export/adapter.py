@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from crucible_hydra.checkpoints.export.tensor_file import Tensor, read_tensors, write_tensors
+from crucible_hydra.checkpoints.export.tensor_file import DamagedAdapterError, Tensor, read_tensors, write_tensors
 from crucible_hydra.checkpoints.export.tensor_names import (
     INPUT_EMBEDDING,
     QWEN3_5,
     UNCONVERTED,
-    Target,
+    AdaptedMatrix,
     is_hosted_only,
     locate,
     split_name,
@@ -24,7 +24,7 @@ from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 
 @dataclass(frozen=True)
-class Factors:
+class FactorPair:
     """A is (rank, inputs) and B is (outputs, rank). Experts add a first axis, of length 1 if they share the factor."""
 
     a: Tensor
@@ -35,7 +35,7 @@ class Factors:
         return int(self.a.bits.shape[-2])
 
 
-Layout = Mapping[Target, Sequence[Factors]]
+AdapterLayout = Mapping[AdaptedMatrix, Sequence[FactorPair]]
 
 
 def finish_adapter(folder: Path, *, base_model: str) -> list[str]:
@@ -67,13 +67,17 @@ def finish_adapter(folder: Path, *, base_model: str) -> list[str]:
     return _unembedding_notes({target.path for target in layout}) + _loading_notes(layout, model_type, peft_config["r"])
 
 
+def adapts_embeddings(folder: Path) -> bool:
+    return any(".lm_head." in name or f"{INPUT_EMBEDDING}." in name for name in read_tensors(folder / ADAPTER_WEIGHTS))
+
+
 def _read_config(path: Path) -> dict[str, Any]:
     try:
         config = dict(json.loads(path.read_bytes()))
         if not (config["r"] > 0 and config["lora_alpha"] > 0):
             raise ValueError("r and lora_alpha must be positive")
     except (OSError, ValueError, TypeError, KeyError) as error:
-        raise CheckpointError(
+        raise DamagedAdapterError(
             f"{path.name} is not a LoRA config ({error!r}). Download the checkpoint again."
         ) from error
     return config
@@ -93,13 +97,13 @@ def _model_type(base_model: str) -> str:
         ) from error
 
 
-def _layout(tensors: Mapping[str, Tensor], model_type: str) -> Layout:
+def _layout(tensors: Mapping[str, Tensor], model_type: str) -> AdapterLayout:
     modules: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
         if (parts := split_name(name)) is None:
             raise _unconvertible(f"{name} is not a LoRA factor")
         modules.setdefault(parts[0], {})[parts[1]] = tensor
-    found: dict[Target, dict[int, Factors]] = {}
+    found: dict[AdaptedMatrix, dict[int, FactorPair]] = {}
     for module, pair in sorted(modules.items()):
         target, position = locate(module, model_type)
         if position in found.setdefault(target, {}):
@@ -111,7 +115,7 @@ def _layout(tensors: Mapping[str, Tensor], model_type: str) -> Layout:
     return {target: [found[target][position] for position in range(target.parts)] for target in found}
 
 
-def _checked_factors(module: str, pair: Mapping[str, Tensor], axes: int) -> Factors:
+def _checked_factors(module: str, pair: Mapping[str, Tensor], axes: int) -> FactorPair:
     if len(pair) != 2:
         raise _unconvertible(f"{module} lacks its A or its B")
     a, b = pair["A"].bits, pair["B"].bits
@@ -119,7 +123,7 @@ def _checked_factors(module: str, pair: Mapping[str, Tensor], axes: int) -> Fact
         a, b = a.T, b.T
     if not a.ndim == b.ndim == axes or a.shape[-2] != b.shape[-1]:
         raise _unconvertible(f"the A and B of {module} have shapes {a.shape} and {b.shape}")
-    return Factors(Tensor(pair["A"].dtype, a), Tensor(pair["B"].dtype, b))
+    return FactorPair(Tensor(pair["A"].dtype, a), Tensor(pair["B"].dtype, b))
 
 
 def _unconvertible(cause: str) -> CheckpointError:
@@ -128,7 +132,7 @@ def _unconvertible(cause: str) -> CheckpointError:
     )
 
 
-def _peft_tensors(layout: Layout, interleave: bool) -> Iterator[tuple[str, Tensor]]:
+def _peft_tensors(layout: AdapterLayout, interleave: bool) -> Iterator[tuple[str, Tensor]]:
     for target, parts in layout.items():
         fused = _fuse(parts, interleave)
         a, b = fused.a.bits, fused.b.bits
@@ -138,7 +142,7 @@ def _peft_tensors(layout: Layout, interleave: bool) -> Iterator[tuple[str, Tenso
         yield target.tensor_name("B"), Tensor(fused.b.dtype, b)
 
 
-def _fuse(parts: Sequence[Factors], interleave: bool) -> Factors:
+def _fuse(parts: Sequence[FactorPair], interleave: bool) -> FactorPair:
     """One exact pair of the summed rank: the As are stacked, and each B acts on its own A and its own rows only.
 
     gpt-oss alternates the rows of gate and up, where other models keep each part's rows together.
@@ -153,11 +157,11 @@ def _fuse(parts: Sequence[Factors], interleave: bool) -> Factors:
         rows = slice(position, None, len(parts)) if interleave else slice(row, row + height)
         b[..., rows, column : column + part.rank] = part.b.bits
         row, column = row + height, column + part.rank
-    return Factors(Tensor(first.a.dtype, a), Tensor(first.b.dtype, b))
+    return FactorPair(Tensor(first.a.dtype, a), Tensor(first.b.dtype, b))
 
 
-def _peft_config(config: Mapping[str, Any], layout: Layout, base_model: str) -> dict[str, Any]:
-    """`r` is the largest rank, and alpha / rank is the same everywhere, because vLLM reads no patterns."""
+def _peft_config(config: Mapping[str, Any], layout: AdapterLayout, base_model: str) -> dict[str, Any]:
+    """`r` is the largest rank, and alpha / rank is the same everywhere, for engines that read no patterns."""
     ranks = {target.pattern: sum(part.rank for part in parts) for target, parts in layout.items()}
     largest = max(ranks.values())
     smaller = {pattern: rank for pattern, rank in sorted(ranks.items()) if rank < largest}
@@ -184,14 +188,12 @@ def _unembedding_notes(modules: set[str]) -> list[str]:
     if "lm_head" not in modules:
         return []
     return [
-        "vLLM will not load this adapter, because it adapts the unembedding (lm_head). "
-        "Download it with --merge, or train with lora.train_unembed=false."
+        "This adapter changes the unembedding (lm_head). vLLM 0.35 ignores that part without "
+        "--enable-lora-embedding-modules, and refuses it for gpt-oss and DeepSeek, which need --merge."
     ]
 
 
-def _loading_notes(layout: Layout, model_type: str, rank: int) -> list[str]:
-    if model_type == "deepseek_v3":
-        return ["vLLM 0.18 serves no LoRA adapter on DeepSeek V3. Download it with --merge."]
+def _loading_notes(layout: AdapterLayout, model_type: str, rank: int) -> list[str]:
     notes = []
     if any(target.parts > 1 for target in layout):
         notes.append(
@@ -204,9 +206,9 @@ def _loading_notes(layout: Layout, model_type: str, rank: int) -> list[str]:
             "AutoModelForImageTextToText. On AutoModelForCausalLM's text-only model the adapter has no effect unless "
             'PeftModel.from_pretrained gets key_mapping={"^model.language_model": "model"}.'
         )
-    if model_type == "gpt_oss":
-        notes.append("vLLM 0.18 cannot apply LoRA to gpt-oss's MXFP4 weights. Serve a bfloat16 copy, or use --merge.")
-    elif any(target.stacks_experts for target in layout):
-        support = "which is experimental in vLLM" if model_type in QWEN3_5 else "which vLLM may not read for this model"
-        notes.append(f"The experts' adapters are in PEFT's stacked form, {support}. If it is refused, use --merge.")
+    if any(target.stacks_experts for target in layout) and model_type not in (*QWEN3_5, "gpt_oss"):
+        notes.append(
+            "The experts' adapters are in PEFT's stacked form, and vLLM 0.35 expects one for each expert of this "
+            "model. Download it with --merge."
+        )
     return notes

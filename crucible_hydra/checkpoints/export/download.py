@@ -1,19 +1,27 @@
 """A checkpoint as a folder that loads without us: the weights, how to prompt them, and where they came from."""
 
+import hashlib
 import json
+import logging
 import shlex
-import tempfile
-from collections.abc import Callable
-from pathlib import Path
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path, PurePath
 from typing import Any
 
-from crucible_hydra.checkpoints.export.adapter import finish_adapter
+from filelock import FileLock, Timeout
+
+from crucible_hydra.checkpoints.export.adapter import adapts_embeddings, finish_adapter
+from crucible_hydra.checkpoints.export.model_card import model_card
+from crucible_hydra.checkpoints.export.tensor_file import DamagedAdapterError
 from crucible_hydra.config.schema import Config
-from crucible_hydra.data.chat.chat_format import load_chat_format
+from crucible_hydra.data.chat.chat_format import ChatFormat, load_chat_format
 from crucible_hydra.errors import CheckpointError
 from crucible_hydra.files import check_format
-from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG
+from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG, ADAPTER_FILES
 from crucible_hydra.tinker.client import Client
+from crucible_hydra.tinker.download import Progress as Progress
 from crucible_hydra.tinker.download import fetch_adapter
 from crucible_hydra.tinker.values import CheckpointPaths
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
@@ -21,9 +29,10 @@ from crucible_hydra.tracking.checkpoint_records import Checkpoint
 FORMAT = 1
 MANIFEST = "crucible.json"
 TEMPLATE = "chat_template.jinja"
+CARD, CARD_BESIDE_A_README = "README.md", "MODEL_CARD.md"
 VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
-Progress = Callable[[int, int | None], None]
+log = logging.getLogger(__name__)
 
 
 def check_target(target: Path, *, overwrite: bool) -> None:
@@ -36,26 +45,60 @@ def check_target(target: Path, *, overwrite: bool) -> None:
 def download(
     client: Client, checkpoint: Checkpoint, config: Config, target: Path, *, merge: bool, on_progress: Progress | None
 ) -> None:
-    """Built beside the target and moved in at the end, so that a failure leaves nothing behind."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-        folder = Path(scratch, "adapter")
-        folder.mkdir()
-        paths = CheckpointPaths(checkpoint.state_path, checkpoint.sampler_path)
-        fetch_adapter(client, checkpoint.base_model, paths, folder, on_progress)
-        notes = finish_adapter(folder, base_model=checkpoint.base_model)
+    """Built beside the target and moved in at the end, so that a failure never leaves the target half written."""
+    chat = load_chat_format(config.model)
+    with _staging(target, checkpoint) as (fetched, scratch):
+        if not all((fetched / name).exists() for name in ADAPTER_FILES):
+            paths = CheckpointPaths(checkpoint.state_path, checkpoint.sampler_path)
+            fetch_adapter(client, checkpoint.base_model, paths, fetched, on_progress)
+        folder = shutil.copytree(fetched, scratch / "adapter", ignore=shutil.ignore_patterns(".*"))
+        try:
+            notes = finish_adapter(folder, base_model=checkpoint.base_model)
+        except DamagedAdapterError:
+            shutil.rmtree(fetched)
+            raise
         if merge:
-            from crucible_hydra.local.merge import merge_adapter
-
-            merge_adapter(checkpoint.base_model, folder, Path(scratch, "merged"))
-            folder, notes = Path(scratch, "merged"), []
-        _describe(folder, checkpoint, config, target, notes)
+            folder, notes = _merge(checkpoint.base_model, config, chat, folder, scratch / "merged"), []
+        _describe(folder, checkpoint, config, chat, target, notes)
         if target.exists() and any(target.iterdir()):
             _remove_listed_files(target)
             for file in folder.iterdir():
                 file.replace(target / file.name)
         else:
             folder.replace(target)
+
+
+@contextmanager
+def _staging(target: Path, checkpoint: Checkpoint) -> Iterator[tuple[Path, Path]]:
+    """A folder for the service's files, which outlives a failure unless it is empty, and one that never does."""
+    root = target.with_name(f".{target.name}.unfinished")
+    fetched, scratch = root / hashlib.sha256(checkpoint.state_path.encode()).hexdigest()[:16], root / "scratch"
+    root.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(root / "lock", timeout=0).acquire()
+    except Timeout:
+        raise CheckpointError(f"Another download into {target} is running. Wait, or name another folder.") from None
+    with lock:
+        shutil.rmtree(scratch, ignore_errors=True)  # Left by a process that was killed.
+        fetched.mkdir(exist_ok=True)
+        try:
+            yield fetched, scratch
+        except BaseException:
+            shutil.rmtree(scratch, ignore_errors=True)
+            if any(root.glob("*/*")):
+                log.warning("What has arrived is kept in %s. Repeat the download to continue from it.", root)
+            else:
+                shutil.rmtree(root)
+            raise
+        shutil.rmtree(root)
+
+
+def _merge(base_model: str, config: Config, chat: ChatFormat, adapter: Path, merged: Path) -> Path:
+    from crucible_hydra.local.merge import merge_adapter
+
+    tokenizer, stop_tokens = config.model.tokenizer, chat.stop_tokens
+    merge_adapter(base_model, adapter, merged, tokenizer=tokenizer, template=chat.template, stop_tokens=stop_tokens)
+    return merged
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -87,33 +130,45 @@ def _remove_listed_files(folder: Path) -> None:
             file.unlink()
 
 
-def _describe(folder: Path, checkpoint: Checkpoint, config: Config, target: Path, notes: list[str]) -> None:
-    (folder / TEMPLATE).write_text(load_chat_format(config.model).template, encoding="utf-8")
-    merged = not (folder / ADAPTER_CONFIG).exists()
-    manifest = {
+def _describe(
+    folder: Path, checkpoint: Checkpoint, config: Config, chat: ChatFormat, target: Path, notes: list[str]
+) -> None:
+    (folder / TEMPLATE).write_text(chat.template, encoding="utf-8")
+    manifest: dict[str, Any] = {
         "format": FORMAT,
         "checkpoint": checkpoint.name,
         "run_id": checkpoint.run_id,
         "step": checkpoint.step,
         "base_model": checkpoint.base_model,
         "metrics": checkpoint.metrics,
-        "merged": merged,
+        "merged": not (folder / ADAPTER_CONFIG).exists(),
         "system": config.data.system,
         "prompt_template": config.data.prompt_template,
         "template_args": config.model.model_dump(mode="json")["template_args"],
-        "vllm": shlex.join(_vllm_command(folder, checkpoint, target, merged)),
+        "stop_tokens": list(chat.stop_tokens),
         "notes": notes,
-        "files": sorted(file.name for file in folder.iterdir()),
     }
+    base = PurePath(checkpoint.base_model)
+    portable = _vllm_line(folder, manifest, base.name if base.is_absolute() else checkpoint.base_model, PurePath())
+    has_own_readme = (target / CARD).exists() and CARD not in read_manifest(target).get("files", [])
+    card = folder / (CARD_BESIDE_A_README if has_own_readme else CARD)
+    card.write_text(model_card(manifest, config, portable), encoding="utf-8")
+    manifest["vllm"] = _vllm_line(folder, manifest, checkpoint.base_model, target)
+    manifest["files"] = sorted(file.name for file in folder.iterdir())
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def _vllm_command(folder: Path, checkpoint: Checkpoint, target: Path, merged: bool) -> list[str]:
+def _vllm_line(folder: Path, manifest: Mapping[str, Any], base_model: str, target: PurePath) -> str:
+    """Serves what is now in `folder`, once it is at `target`."""
     template = ["--chat-template", str(target / TEMPLATE)]
-    if merged:
-        return ["vllm", "serve", str(target), *template]
+    if arguments := {name: value for name, value in manifest["template_args"].items() if value is not None}:
+        template += ["--default-chat-template-kwargs", json.dumps(arguments)]
+    if manifest["merged"]:
+        return shlex.join(["vllm", "serve", str(target), *template])
     adapter = json.loads((folder / ADAPTER_CONFIG).read_text(encoding="utf-8"))
     rank = max([adapter["r"], *(adapter.get("rank_pattern") or {}).values()])
     limit = next((allowed for allowed in VLLM_RANKS if allowed >= rank), rank)
-    lora = ["--enable-lora", "--max-lora-rank", str(limit), "--lora-modules", f"{checkpoint.name}={target}"]
-    return ["vllm", "serve", checkpoint.base_model, *lora, *template]
+    lora = ["--enable-lora", "--max-lora-rank", str(limit), "--lora-modules", f"{manifest['checkpoint']}={target}"]
+    if adapts_embeddings(folder):
+        lora.append("--enable-lora-embedding-modules")
+    return shlex.join(["vllm", "serve", base_model, *lora, *template])

@@ -16,6 +16,10 @@ _LENGTH_BYTES = 8
 _HEADER_BYTES_PER_TENSOR = 512
 
 
+class DamagedAdapterError(CheckpointError):
+    """The files are at fault, so fetching them again may help."""
+
+
 @dataclass(frozen=True)
 class Tensor:
     dtype: str
@@ -30,7 +34,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         with safe_open(path, "numpy"):  # Checks the header against the file.
             content = np.memmap(path, np.uint8, "r")
     except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"{path.name} cannot be read ({error}). Download the checkpoint again.") from error
+        raise DamagedAdapterError(f"{path.name} cannot be read ({error}). Download the checkpoint again.") from error
     data_start = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES].tobytes(), "little")
     header = json.loads(content[_LENGTH_BYTES:data_start].tobytes())
     header.pop("__metadata__", None)

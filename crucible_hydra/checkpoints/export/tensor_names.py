@@ -23,7 +23,7 @@ _PARTS = {
 
 
 @dataclass(frozen=True)
-class Target:
+class AdaptedMatrix:
     """A matrix of the model, whose rows are those of `parts` trained modules."""
 
     path: str
@@ -59,16 +59,16 @@ def is_hosted_only(module: str) -> bool:
     return _HOSTED_ONLY.search(module) is not None
 
 
-def locate(module: str, model_type: str) -> tuple[Target, int]:
+def locate(module: str, model_type: str) -> tuple[AdaptedMatrix, int]:
     """The matrix that a trained module adapts, and which of its parts the module is."""
     # Even with tied embeddings: the service adapts the output side alone, so the input embedding must stay as it is.
     if module.endswith(("unembed_tokens", "lm_head")):
-        return Target("lm_head"), 0
+        return AdaptedMatrix("lm_head"), 0
     if model_type == "gpt_oss":
         module = module.replace(".attn.", ".self_attn.")
     if model_type in QWEN3_5 and module.startswith("model.layers."):
         module = "model.language_model." + module.removeprefix("model.")
     for part, (matrix, position, parts) in _PARTS.items():
         if module.endswith(f".{part}"):
-            return Target(module.removesuffix(part) + matrix, parts), position
-    return Target(module), 0
+            return AdaptedMatrix(module.removesuffix(part) + matrix, parts), position
+    return AdaptedMatrix(module), 0

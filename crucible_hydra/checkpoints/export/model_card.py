@@ -1,0 +1,90 @@
+"""The README of a download. It is meant to be published, so it names local files without their folders."""
+
+import re
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+import yaml
+
+from crucible_hydra.config.schema import Config
+
+_DATASET_ID = re.compile(r"hf:([\w.-]+(?:/[\w.-]+)?)")
+
+
+def model_card(manifest: Mapping[str, Any], config: Config, vllm_line: str) -> str:
+    """Every value stands in a code block or a quoted YAML string, where no character of it is markup."""
+    settings = config.model_dump(mode="json")
+    data = {split: _without_folders(settings["data"][split]) for split in ("train", "eval", "test")}
+    origin = {key: manifest[key] for key in ("checkpoint", "run_id", "step")}
+    training = {"method": settings["method"], "lora": settings["lora"], "optimizer": settings["optimizer"]}
+    template = {key: manifest[key] for key in ("template_args", "stop_tokens")}
+    sections = {
+        "Origin": _yaml({"base_model": _without_folders(manifest["base_model"]), **origin}),
+        "Data": _yaml(_data_summary(data, config)),
+        "Scores": _yaml(dict(sorted(manifest["metrics"].items()))) if manifest["metrics"] else "None were measured.",
+        "System prompt": _block(manifest["system"], "text") if manifest["system"] else "The run set none.",
+        "Prompt template": manifest["prompt_template"] and _block(manifest["prompt_template"], "text"),
+        "Chat template": f"Render `chat_template.jinja` with these arguments; stop at these ids.\n\n{_yaml(template)}",
+        "Serving": f"In this folder. Each request must carry the system prompt.\n\n{_block(vllm_line, 'sh')}",
+        "Notes": manifest["notes"] and _block("\n".join(manifest["notes"]), "text"),
+        "Training": _yaml(_public(training)),
+    }
+    title = "A fine-tuned model" if manifest["merged"] else "A LoRA adapter"
+    body = "".join(f"\n## {heading}\n\n{text}\n" for heading, text in sections.items() if text)
+    return f"---\n{_front_matter(manifest, data['train'])}---\n\n# {title}\n\nTrained with crucible_hydra.\n{body}"
+
+
+def _front_matter(manifest: Mapping[str, Any], train: Any) -> str:
+    """The Hub accepts only its own ids as a base model or a data set."""
+    fields: dict[str, Any] = {
+        "library_name": "transformers" if manifest["merged"] else "peft",
+        "pipeline_tag": "text-generation",
+        "tags": ["lora", "crucible-hydra"],
+    }
+    if not PurePath(manifest["base_model"]).is_absolute():
+        fields["base_model"] = manifest["base_model"]
+    paths = [source["path"] if isinstance(source, dict) else source for source in _as_list(train)]
+    if datasets := sorted({found[1] for path in paths if (found := _DATASET_ID.match(path))}):
+        fields["datasets"] = datasets
+    return yaml.safe_dump(fields, default_style='"', width=float("inf"))
+
+
+def _data_summary(data: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    summary = {split: sources for split, sources in data.items() if sources}
+    if not data["eval"] and config.data.eval_fraction:
+        summary["eval_fraction"] = config.data.eval_fraction
+    return {"train": "rows given from Python"} | summary
+
+
+def _without_folders(sources: Any) -> Any:
+    """`sources` is a path, a source's settings, or a list or a mapping of those."""
+    if isinstance(sources, list):
+        return [_without_folders(source) for source in sources]
+    if isinstance(sources, dict) and isinstance(sources.get("path"), str):
+        kept = {key: sources[key] for key in ("name", "weight", "max_rows") if sources.get(key) is not None}
+        return {"path": _without_folders(sources["path"]), **kept}
+    if isinstance(sources, dict):
+        return {name: _without_folders(source) for name, source in sources.items()}
+    return _public(sources)
+
+
+def _public(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _public(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_public(item) for item in value]
+    return PurePath(value).name if isinstance(value, str) and value.startswith(("/", "~")) else value
+
+
+def _as_list(sources: Any) -> list[Any]:
+    return sources if isinstance(sources, list) else [sources] if sources else []
+
+
+def _yaml(value: Mapping[str, Any]) -> str:
+    return _block(yaml.safe_dump(dict(value), sort_keys=False, allow_unicode=True).removesuffix("\n"), "yaml")
+
+
+def _block(text: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"
