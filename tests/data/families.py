@@ -1,11 +1,12 @@
 """Real chat templates, from the trl package, on SmolLM2's vocabulary with each family's control tokens."""
 
+import copy
 import importlib.util
 import json
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenizers import Regex, Tokenizer, pre_tokenizers
+from tokenizers import Regex, pre_tokenizers
 
 from crucible_hydra.config.schema import ModelConfig
 from crucible_hydra.data.chat.model_files import load_model_files
@@ -61,7 +62,7 @@ FAMILIES = {
 
 def save_family(name, folder):
     family = FAMILIES[name]
-    tokenizer: Tokenizer = load_model_files(ModelConfig().name).tokenizer
+    tokenizer = copy.copy(load_model_files(ModelConfig().name).tokenizer)  # The loaded one is shared.
     tokenizer.pre_tokenizer = SPLITTER
     tokenizer.add_special_tokens([token for token in (family.bos, family.eos, *family.special) if token])
     tokenizer.add_tokens(family.ordinary)

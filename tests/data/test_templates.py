@@ -227,6 +227,21 @@ def test_a_template_argument_without_effect_is_refused(family):
     assert family("llama3_2", enable_thinking=False, unset=None).stop_tokens
 
 
+# Like Nemotron Nano v2's, this template opens a thought before the last answer and leaves closing it to the message.
+OPENS_A_THOUGHT = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ '<think>\\n' if loop.last and m.role == 'assistant' }}"
+    "{{ m.content }}<|im_end|>{% endfor %}{{ '<|im_start|>assistant\\n<think>\\n' if add_generation_prompt }}"
+)
+
+
+def test_a_thought_that_the_prompt_opens_is_closed(prepare, write):
+    chat = load_chat_format(ModelConfig(chat_template=write(OPENS_A_THOUGHT, "chat.jinja")))
+    data = prepare([{"messages": [user("2+2?"), answer]} for answer in (assistant("Four."), *REASONED)], chat)
+    trained = [trained_text(data.train, chat, row) for row in range(5)]
+    assert trained == [[[f"{thought}\n</think>\n\nFour.<|im_end|>"]] for thought in ["", *["Add them."] * 4]]
+    assert chat.decode(data.train.cases()[0].prompt_tokens).endswith("assistant\n<think>\n")
+
+
 def test_a_token_across_the_seam_does_not_change_the_prompt(prepare, chat):
     split = prepare([pair("Hi", "\n\n\nHello")]).train
     [example] = split.examples(0)

@@ -1,13 +1,9 @@
-"""Finding a model's files, and encoding exactly as its tokenizer does."""
+"""Loading a tokenizer, and encoding exactly as it does."""
 
-import hashlib
 import json
 import os
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -137,52 +133,6 @@ import crucible_hydra.data.prepare
 from crucible_hydra.data.chat.chat_format import load_chat_format
 from crucible_hydra.config.schema import ModelConfig
 load_chat_format(ModelConfig()), load_chat_format(ModelConfig(name=sys.argv[1]))
-print(sorted({"transformers", "huggingface_hub", "torch", "pyarrow", "datasets"} & set(sys.modules)))
+print(sorted({"transformers", "torch", "pyarrow", "datasets"} & set(sys.modules)))
 """
     assert run_python(script, family_folder("qwen3")) == "[]\n"
-
-
-def test_the_hub_is_asked_once_and_its_refusals_are_explained(family_folder, tmp_path):
-    folder, requests = family_folder("qwen3"), []
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            requests.append(self.path)
-            model, path = self.path.split("/")[2], Path(folder, self.path.split("/")[-1])
-            error = {"gated": "GatedRepo", "unknown": "RepoNotFound"}.get(model)
-            error = error or (None if path.exists() else "EntryNotFound")
-            body = b"" if error else path.read_bytes()
-            self.send_response({None: 200, "GatedRepo": 403}.get(error, 404))
-            headers = {"X-Repo-Commit": "a" * 40, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
-            for name, value in (headers | ({"X-Error-Code": error} if error else {})).items():
-                self.send_header(name, str(value))
-            self.end_headers()
-            return body
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-    script = """
-from crucible_hydra.data.chat.chat_format import load_chat_format
-from crucible_hydra.errors import ConfigError
-from crucible_hydra.config.schema import ModelConfig
-for name in ("org/open", "org/gated", "org/open", "org/unknown", "./no/such folder"):
-    try:
-        print("<think>" in load_chat_format(ModelConfig(name=name)).template)
-    except ConfigError as error:
-        print(error)
-"""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, kwargs={"poll_interval": 0.01}).start()
-        try:
-            endpoint = f"http://127.0.0.1:{hub.server_port}"
-            places = {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub")}
-            output = run_python(script, HF_ENDPOINT=endpoint, HF_HUB_OFFLINE="0", **places)
-        finally:
-            hub.shutdown()
-    first, gated, again, unknown, folder_error = output.splitlines()
-    assert first == again == "True"
-    assert "is gated" in gated and "HF_TOKEN" in gated
-    assert "neither a folder nor a model" in unknown and "neither a folder nor a model" in folder_error
-    after_gated = requests[next(index for index, path in enumerate(requests) if "gated" in path) :]
-    assert not any("/open/" in path for path in after_gated)

@@ -116,12 +116,20 @@ class ChatFormat:
             return self._template.render([*history, last], chat.tools, prompt=False)
 
         prompt = self._template.render(history, chat.tools, prompt=True)
-        if (whole := render(chat.adapted[index])).startswith(prompt):
+        opened = _OPEN_THOUGHT.search(prompt)
+
+        def follows_prompt(whole: str) -> bool:
+            # Nemotron Nano v2 opens a thought, then pastes the message, which has no thought or opens its own.
+            rest = whole[len(prompt) :]
+            unclosed = opened and ("</think>" not in rest or rest.lstrip().startswith("<think>"))
+            return whole.startswith(prompt) and not unclosed
+
+        if follows_prompt(whole := render(chat.adapted[index])):
             return prompt, whole[len(prompt) :]
         # With thinking off, the prompt has already closed the reasoning.
         reasoning, content = split_reasoning(chat.messages[index])
         bare = {key: value for key, value in chat.messages[index].items() if key != "reasoning_content"}
-        if reasoning and (whole := render(self._dialect.adapt(bare | {"content": content}))).startswith(prompt):
+        if reasoning and follows_prompt(whole := render(self._dialect.adapt(bare | {"content": content}))):
             return prompt, whole[len(prompt) :]
         # The template writes the context differently once it is answered: take only the answer from that version.
         context = render(ANSWER).rpartition(ANSWER["content"])[0]
@@ -131,7 +139,7 @@ class ChatFormat:
                 "give another template with model.chat_template=FILE"
             )
         answer = whole[len(context) :]
-        if opened := _OPEN_THOUGHT.search(prompt):
+        if opened:
             answer = f"{reasoning}{opened[1]}</think>{opened[1] * 2}{answer}"
         return prompt, answer
 
@@ -186,7 +194,7 @@ class ChatFormat:
 
 
 def load_chat_format(model: ModelConfig) -> ChatFormat:
-    files = load_model_files(model.name)
+    files = load_model_files(model.tokenizer, "model.tokenizer") if model.tokenizer else load_model_files(model.name)
     template = files.template if model.chat_template is None else _read_template(Path(model.chat_template))
     arguments = {name: value for name, value in model.template_args.items() if value is not None}
     return ChatFormat(files, template, arguments, model.template_date or date.today())

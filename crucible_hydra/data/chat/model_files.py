@@ -5,7 +5,7 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +13,9 @@ from tokenizers import AddedToken, Tokenizer
 
 from crucible_hydra.errors import ConfigError
 
-# tokenizer.json comes last, so that its presence in the cache means that the others were fetched too.
-_FILES = (
-    "config.json",
-    "generation_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "tokenizer_config.json",
-    "tokenizer.json",
-)
+_USUAL_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json")
+_OPTIONAL_FILES = ("special_tokens_map.json", "chat_template.jinja")
+_FILES = (*_USUAL_FILES, *_OPTIONAL_FILES, "chat_template.json")
 _SLOW_TOKENIZER_FILES = ("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
 _NAMED_TOKENS = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
@@ -37,10 +30,18 @@ class ModelFiles:
     end_tokens: list[int]
 
 
-def load_model_files(name: str) -> ModelFiles:
-    folder = Path(name) if os.path.isdir(name) else _cached_snapshot(name) or _download(name)  # noqa: PTH112
-    stamps = [(file.name, file.stat().st_mtime_ns) for file in map(folder.joinpath, _FILES) if file.exists()]
-    return _load(name, folder, (folder.absolute(), *stamps))
+def load_model_files(name: str, key: str = "model.name") -> ModelFiles:
+    """`name` is a folder or a model on the hub, and `key` the setting that gave it."""
+    try:
+        if os.path.isdir(name):  # noqa: PTH112  Unlike Path.is_dir, it never raises.
+            folder = Path(name)
+        else:
+            name = name.partition(":")[0]  # Tinker names a variant with a suffix, such as `:peft:262144`.
+            folder = _fetch(name)
+        stamps = [(file.name, file.stat().st_mtime_ns) for file in map(folder.joinpath, _FILES) if file.exists()]
+        return _load(name, folder, (folder.absolute(), *stamps))
+    except ConfigError as error:
+        raise ConfigError(f"{key}: {error} model.tokenizer can name another folder or model to take it from.") from None
 
 
 @lru_cache(maxsize=4)
@@ -63,46 +64,48 @@ def _load(name: str, folder: Path, version: object) -> ModelFiles:
     )
 
 
-def _cached_snapshot(name: str) -> Path | None:
-    """Follows the hub cache's documented layout, which spares a slow import and a request."""
-    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    cache = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
-    repository = cache / f"models--{name.replace('/', '--')}"
-    with suppress(OSError, ValueError):
-        snapshot = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
-        vocabularies = ("tokenizer.json", *_SLOW_TOKENIZER_FILES)
-        if (snapshot / "tokenizer_config.json").is_file() and any((snapshot / f).is_file() for f in vocabularies):
-            return snapshot
-    return None
+def _fetch(name: str) -> Path:
+    """The model's folder in the hub's cache. The hub is asked only if the cache is not known to be complete."""
+    from huggingface_hub import errors, snapshot_download
 
-
-def _download(name: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download
-
-    folder = None
-    unknown = f"model.name: {name!r} is neither a folder nor a model on the Hugging Face hub. Check the spelling"
+    snapshot = partial(snapshot_download, name, allow_patterns=list(_FILES))
     try:
-        for file in _FILES:
-            try:
-                folder = Path(hf_hub_download(name, file)).parent
-            except errors.LocalEntryNotFoundError:
-                raise
-            except errors.EntryNotFoundError:
-                continue
+        with suppress(errors.LocalEntryNotFoundError):
+            if not _unaccounted(name, _USUAL_FILES + _OPTIONAL_FILES):
+                return Path(snapshot(local_files_only=True))
+        folder = Path(snapshot())
+        # Without the hub and without its list of files, the library hands back whatever is cached.
+        if missing := _unaccounted(name, _USUAL_FILES):
+            raise FileNotFoundError(f"{folder} lacks {', '.join(missing)}")
+        return folder
     except errors.GatedRepoError:
         raise ConfigError(
-            f"model.name: {name} is gated. Accept its licence on its Hugging Face page, then set HF_TOKEN."
+            f"the tokenizer of {name} is gated. Accept its licence on its Hugging Face page, then set HF_TOKEN."
         ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise ConfigError(f"{unknown}; a private model needs HF_TOKEN.") from None
-    except Exception as error:  # Network failures come from whichever HTTP library the hub client uses.
         raise ConfigError(
-            f"model.name: the tokenizer of {name} is not cached and could not be downloaded. Check the name, the "
-            f"connection, HF_TOKEN and HF_HUB_OFFLINE. ({str(error).strip().splitlines()[0]})"
+            f"{name!r} is neither a folder nor a model on the Hugging Face hub, so it has no tokenizer. Check the "
+            "spelling; a private model needs HF_TOKEN."
         ) from None
-    if folder is None:
-        raise ConfigError(f"{unknown}.")
-    return folder
+    except Exception as error:  # Network failures come from whichever HTTP library the hub client uses.
+        cause = str(error).strip().partition("\n")[0]
+        raise ConfigError(
+            f"the tokenizer of {name} is not wholly cached and could not be downloaded ({cause}). Check the name, the "
+            "connection, HF_TOKEN and HF_HUB_OFFLINE."
+        ) from None
+
+
+def _unaccounted(name: str, files: tuple[str, ...]) -> list[str]:
+    """The files that are neither cached nor known not to exist.
+
+    A cache that snapshot_download filled has the model's list of files, which that function checks for itself.
+    """
+    from huggingface_hub import errors, get_cached_repo_tree, try_to_load_from_cache
+
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        get_cached_repo_tree(name)
+        return []
+    return [file for file in files if try_to_load_from_cache(name, file) is None]
 
 
 def _load_tokenizer(name: str, folder: Path) -> tuple[Tokenizer, bytes]:
@@ -114,18 +117,17 @@ def _load_tokenizer(name: str, folder: Path) -> tuple[Tokenizer, bytes]:
         return Tokenizer.from_buffer(definition), definition
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise ConfigError(
-            f"model.name: cannot load a tokenizer from {name}: {str(error).strip()[:300]}\n"
+            f"cannot load a tokenizer from {name}: {str(error).strip()[:300]}\n"
             "It needs a tokenizer.json, or files that transformers can convert without running the model's own code."
         ) from None
 
 
 def _convert_with_transformers(name: str, folder: Path) -> bytes:
-    downloaded = any((folder / file).is_file() for file in _SLOW_TOKENIZER_FILES)
-    if not downloaded and folder == Path(name):
+    if folder == Path(name) and not any((folder / file).is_file() for file in _SLOW_TOKENIZER_FILES):
         raise FileNotFoundError("the folder has no tokenizer files")
     from transformers import AutoTokenizer
 
-    converted: Any = AutoTokenizer.from_pretrained(folder if downloaded else name, trust_remote_code=False)
+    converted: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     return str(converted.backend_tokenizer.to_str()).encode()
 
 
@@ -169,4 +171,4 @@ def _read_json(path: Path) -> dict[str, Any]:
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, TypeError) as error:
-        raise ConfigError(f"model.name: cannot read {path}: {error}. Download or save the model again.") from None
+        raise ConfigError(f"cannot read {path}: {error}. Download or save the tokenizer again.") from None
