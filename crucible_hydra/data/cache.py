@@ -18,10 +18,10 @@ import tokenizers
 
 from crucible_hydra.errors import DataError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FOOTER = struct.Struct("<QQI")  # Rows, summary bytes, format version. A CRC-32 of all that came before ends the file.
 _CHECKSUM_BYTES = 4
-_INDEX_ROW = struct.Struct("<QIqqQ16s")
+_INDEX_ROW = struct.Struct("<QIqqQQ16s")
 _INDEX = np.dtype(
     [
         ("offset", "<u8"),
@@ -29,6 +29,7 @@ _INDEX = np.dtype(
         ("sent", "<i8"),
         ("trained", "<i8"),
         ("prompt_hash", "<u8"),
+        ("label_hash", "<u8"),
         ("digest", "V16"),
     ]
 )
@@ -40,6 +41,8 @@ class StoredRow(NamedTuple):
     sent: int
     trained: int
     prompt_hash: int
+    label_hash: int
+    """0 if the answer is too long to be a class label."""
     digest: bytes
 
 
@@ -52,7 +55,7 @@ class EntryWriter:
 
     def add(self, row: StoredRow) -> None:
         self._index += _INDEX_ROW.pack(
-            self._offset, len(row.layout), row.sent, row.trained, row.prompt_hash, row.digest
+            self._offset, len(row.layout), row.sent, row.trained, row.prompt_hash, row.label_hash, row.digest
         )
         self._write(row.layout + row.tokens)
 

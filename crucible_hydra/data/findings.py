@@ -49,10 +49,13 @@ class Findings:
 
         return [
             *(f"{sources[source].name} {remark}" for source, remark in self.about_sources),
-            *(f"Dropped {rows(count)}, {reason}: {where(reason, count)}." for reason, count in self.drops.items()),
-            *(f"{remark}, in {rows(count)}: {where(remark, count)}." for remark, count in self.notes.items()),
+            *(
+                f"Dropped {count_rows(count)}, {reason}: {where(reason, count)}."
+                for reason, count in self.drops.items()
+            ),
+            *(f"{remark}, in {count_rows(count)}: {where(remark, count)}." for remark, count in self.notes.items()),
         ]
 
 
-def rows(count: int) -> str:
+def count_rows(count: int) -> str:
     return f"{count:,} row{'' if count == 1 else 's'}"

@@ -1,28 +1,25 @@
 """From the data settings to training, held-out and test rows, with an account of every row read."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from crucible_hydra.config.schema import DataConfig, Sources
-from crucible_hydra.data.batches import Batches
-from crucible_hydra.data.cache import Entry, EntryWriter, cached_entry
+from crucible_hydra.data.batches import Batches, MixedBatches
 from crucible_hydra.data.chat.chat_format import ChatFormat
-from crucible_hydra.data.files.sources import RowsSource, Source, open_sources
-from crucible_hydra.data.findings import Findings
-from crucible_hydra.data.findings import rows as count_rows
-from crucible_hydra.data.row_tokens import OVERLONG, RowTokenizer
-from crucible_hydra.data.shapes import COLUMN_SETTINGS, UnknownShapeError, column_settings
+from crucible_hydra.data.classes import ClassCount, class_warnings, count_classes
+from crucible_hydra.data.files.sources import idle_settings
+from crucible_hydra.data.findings import count_rows
+from crucible_hydra.data.loading import Loaded, Loader, OpenSource, open_group, open_rows
 from crucible_hydra.data.split import RowKind, Split
-from crucible_hydra.data.tokenizing import write_rows
-from crucible_hydra.errors import ConfigError, DataError
+from crucible_hydra.errors import ConfigError, DataError, raise_problems
 
-_SETTINGS_THAT_LEAVE_TOKENS_ALONE = {"train", "eval", "test", "eval_fraction", "shuffle"}
+OVER_THE_HELD_OUT_CAP = "over eval.max_rows"
 
 
 @dataclass(frozen=True)
@@ -35,6 +32,23 @@ class DataReport:
     dropped: int
     drops: Mapping[str, int]
     warnings: Sequence[str]
+    classes: Mapping[str, ClassCount] = field(default_factory=dict)
+    """For classification data, the largest first."""
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingSource:
+    name: str
+    """Its path, if it was given no name."""
+    rows: NDArray[np.intp]
+    """Its rows in `PreparedData.train`."""
+    tokens: int
+    """Sent in one pass over those rows."""
+    weight: float | None
+    share: float
+    """Of the rows trained."""
+    repeats: float
+    """Passes over its rows in one epoch."""
 
 
 @dataclass(frozen=True)
@@ -43,25 +57,37 @@ class PreparedData:
     eval: Split | None
     test: Split | None
     report: DataReport
+    sources: Sequence[TrainingSource]
+    _loader: Loader
+    _groups: Mapping[str, Loaded]
 
     def batches(self, batch_size: int, seed: int, shuffle: bool) -> Batches:
+        if len(weights := [source.weight for source in self.sources if source.weight]) > 1:
+            return MixedBatches([source.rows for source in self.sources], weights, batch_size, seed, shuffle)
         return Batches(len(self.train), batch_size, seed, shuffle)
 
+    def with_held_out_at_most(self, limit: int | None) -> "PreparedData":
+        """Surplus rows that were split off data.train go back to it, unless a kept row has their prompt."""
+        return self if limit is None else _divide(self._loader, self._groups, limit)
 
-@dataclass(frozen=True)
-class _Tokenized:
-    entry: Entry
-    findings: Findings
-    warnings: list[str]
-
-    def whole(self) -> Split:
-        return Split(self.entry, np.arange(len(self.entry.index)), self.warnings)
+    def preview_rows(self, count: int = 3) -> list[int]:
+        """Training rows of middling, short and long length, with different labels, and one of each source at least."""
+        chosen: list[int] = []
+        sources = [source.rows for source in self.sources if len(source.rows)]
+        for turn in range(max(count, len(sources))):
+            rows = np.setdiff1d(sources[turn % len(sources)], chosen)
+            fresh = rows[~np.isin(self.train.label_hashes[rows], self.train.label_hashes[chosen])]
+            if len(rows := fresh if len(fresh) else rows):
+                by_length = rows[np.argsort(self.train.sent_tokens[rows], kind="stable")]
+                chosen.append(int(by_length[int(len(rows) * (0.5, 0.1, 0.9)[turn // len(sources) % 3])]))
+        return sorted(chosen)
 
 
 def prepare_split(
     sources: Sources, data: DataConfig, chat: ChatFormat, max_length: int, cache_dir: Path, *, kind: RowKind = "answers"
 ) -> Split:
-    return _tokenize_held_out(open_sources("--data", sources), data, chat, max_length, cache_dir, kind).whole()
+    loaded = Loader(data, chat, max_length, cache_dir, kind).load(open_group("--data", sources, data), held_out=True)
+    return Split(loaded.pool, loaded.rows, loaded.warnings)
 
 
 def prepare_data(
@@ -70,125 +96,115 @@ def prepare_data(
     max_length: int,
     cache_dir: Path,
     *,
-    rows: Sequence[Mapping[str, Any]] | None = None,
-    eval_rows: Sequence[Mapping[str, Any]] | None = None,
+    rows: Iterable[Mapping[str, Any]] | None = None,
+    eval_rows: Iterable[Mapping[str, Any]] | None = None,
     kind: RowKind = "answers",
 ) -> PreparedData:
     """`rows` and `eval_rows` stand in for data.train and data.eval."""
-    parts = _tokenize_all(_sources(data, rows, eval_rows), data, chat, max_length, cache_dir, kind)
-    if data.system and not any(part.findings.given_system for part in parts.values()):
-        raise ConfigError(
-            "data.system can have no effect: every row has its own system message or is plain text. "
-            "Set data.system=null, or remove the rows' system messages."
-        )
-    warnings = [line for part in parts.values() for line in part.warnings]
-    if chat.is_plain:
-        warnings.append("The model has no chat template, so chats are written as plain 'User:' and 'Assistant:' text.")
-    held_out: Split | None
-    if "eval" in parts:
-        train, held_out = parts["train"].whole(), parts["eval"].whole()
-    else:
-        train, held_out = _hold_out(parts["train"], data.eval_fraction, warnings)
-    test = parts["test"].whole() if "test" in parts else None
-    warnings += _overlap("held-out", held_out, "training", train)
-    warnings += _overlap("test", test, "training", train) + _overlap("test", test, "held-out", held_out)
-    counted = [part.findings for key, part in parts.items() if key != "test"]
-    drops = sum((Counter(findings.drops) for findings in counted), Counter[str]())
-    read = sum(findings.read for findings in counted)
-    report = DataReport(read, len(train), len(held_out or ()), drops.total(), dict(drops), [*dict.fromkeys(warnings)])
-    return PreparedData(train, held_out, test, report)
-
-
-def _sources(data: DataConfig, rows: Sequence[Any] | None, eval_rows: Sequence[Any] | None) -> dict[str, list[Source]]:
-    found: dict[str, list[Source]] = {}
-    for key, in_memory, sources in (
-        ("train", rows, data.train),
-        ("eval", eval_rows, data.eval),
-        ("test", None, data.test),
-    ):
-        if in_memory is not None:
-            # Rows are read twice, to find the cache entry and to fill it, so a generator must be kept.
-            found[key] = [RowsSource(f"The list of {key} rows", list(in_memory))]
-        elif sources is not None:
-            found[key] = open_sources(f"data.{key}", sources)
-    if "train" not in found:
-        raise ConfigError("There is no training data. Set data.train=FILE.")
-    return found
-
-
-def _tokenize_all(
-    groups: dict[str, list[Source]], data: DataConfig, chat: ChatFormat, max_length: int, cache_dir: Path, kind: RowKind
-) -> dict[str, _Tokenized]:
-    parts, problems = {}, []
-    for key, sources in groups.items():
+    loader = Loader(data, chat, max_length, cache_dir, kind)
+    groups, problems = {}, []
+    for key, sources in _open_groups(data, {"train": rows, "eval": eval_rows}).items():
         try:
-            tokenize = _tokenize if key == "train" else _tokenize_held_out
-            parts[key] = tokenize(sources, data, chat, max_length, cache_dir, kind)
+            groups[key] = loader.load(sources, held_out=key != "train")
         except DataError as error:
             problems.append(str(error))
     if problems:
         raise DataError("\n".join(dict.fromkeys(problems)))
-    return parts
+    if data.system and not any(
+        findings.given_system and not source.config.system
+        for group in groups.values()
+        for source, findings in zip(group.sources, group.findings, strict=True)
+    ):
+        raise ConfigError(
+            "data.system can have no effect: every row has its own system message or is plain text. "
+            "Set data.system=null, or remove the rows' system messages."
+        )
+    return _divide(loader, groups, None)
 
 
-def _tokenize_held_out(
-    sources: list[Source], data: DataConfig, chat: ChatFormat, max_length: int, cache_dir: Path, kind: RowKind
-) -> _Tokenized:
-    """The field names describe the training files; other files may do without them by having a known shape."""
-    try:
-        return _tokenize(sources, data, chat, max_length, cache_dir, kind)
-    except UnknownShapeError:
-        if column_settings(data) and data.prompt_template is None:
-            with suppress(UnknownShapeError):
-                detected = data.model_copy(update=dict.fromkeys(COLUMN_SETTINGS))
-                part = _tokenize(sources, detected, chat, max_length, cache_dir, kind)
-                named = " and ".join(column_settings(data))
-                part.warnings.append(f"{sources[0].name} does not fit {named}, and is read by its own column names.")
-                return part
-        raise
+def _open_groups(data: DataConfig, in_memory: Mapping[str, Any]) -> dict[str, list[OpenSource]]:
+    groups = {}
+    for key, sources in (("train", data.train), ("eval", data.eval), ("test", data.test)):
+        if in_memory.get(key) is not None:
+            groups[key] = open_rows(f"The list of {key} rows", in_memory[key])
+        elif sources is not None:
+            groups[key] = open_group(f"data.{key}", sources, data)
+    if "train" not in groups:
+        raise ConfigError("There is no training data. Set data.train=FILE.")
+    opened = [source for group in groups.values() for source in group]
+    problems = idle_settings(data, [file for source in opened for file in source.files])
+    for key, value in data:
+        if value and all(key in source.config.own_settings() for source in opened):
+            problems.append(f"data.{key} can have no effect, because every source has its own. Remove it.")
+    raise_problems(problems)
+    return groups
 
 
-def _tokenize(
-    sources: list[Source], data: DataConfig, chat: ChatFormat, max_length: int, cache_dir: Path, kind: RowKind
-) -> _Tokenized:
-    digests = [source.digest() for source in sources]
+def _divide(loader: Loader, groups: Mapping[str, Loaded], held_out_limit: int | None) -> PreparedData:
+    training = groups["train"]
+    counted = [group for key, group in groups.items() if key != "test"]
+    drops = sum((group.drops for group in counted), Counter[str]())
+    warnings = [line for group in groups.values() for line in group.warnings]
+    if loader.chat.is_plain:
+        warnings.append("The model has no chat template, so chats are written as plain 'User:' and 'Assistant:' text.")
+    whole = {key: Split(group.pool, group.rows, group.warnings) for key, group in groups.items() if key != "train"}
+    held_out, test = whole.get("eval") or _hold_out(training, loader.data.eval_fraction, warnings), whole.get("test")
+    train_rows = training.rows
+    if held_out:
+        candidates = len(held_out) if "eval" in groups else len(train_rows)
+        held_out = held_out.at_most(held_out_limit or len(held_out))
+        if "eval" not in groups:
+            train_rows = train_rows[~np.isin(training.pool.index["prompt_hash"][train_rows], held_out.prompt_hashes)]
+            candidates -= len(train_rows)
+        if surplus := candidates - len(held_out):
+            drops[OVER_THE_HELD_OUT_CAP] = surplus
+            warnings.append(f"Dropped {count_rows(surplus)} of the held-out data, {OVER_THE_HELD_OUT_CAP}.")
+    sources = _training_sources(training, train_rows)
+    mixing = [(len(source.rows), round(source.share, 12)) for source in sources if source.weight]
+    train = Split(training.pool, train_rows, training.warnings, str(mixing) if len(mixing) > 1 else "")
+    classes = {} if loader.kind == "pairs" else count_classes(train, held_out)
+    warnings += _overlap("held-out", held_out, "training", train) + _overlap("test", test, "training", train)
+    warnings += _overlap("test", test, "held-out", held_out) + class_warnings(classes)
+    read = sum(findings.read for group in counted for findings in group.findings)
+    report = DataReport(
+        read, len(train), len(held_out or ()), drops.total(), dict(drops), [*dict.fromkeys(warnings)], classes
+    )
+    return PreparedData(train, held_out, test, report, sources, loader, groups)
 
-    def build(writer: EntryWriter) -> dict[str, Any]:
-        findings = write_rows(sources, RowTokenizer(data, chat, max_length, kind), writer)
-        for source, digest in zip(sources, digests, strict=True):
-            if source.digest() != digest:
-                raise DataError(f"{source.name} changed while it was being read. Run again once it is complete.")
-        return asdict(findings)
 
-    settings = data.model_dump(exclude=_SETTINGS_THAT_LEAVE_TOKENS_ALONE)
-    entry = cached_entry(cache_dir, [digests, settings, chat.fingerprint, max_length, kind], build)
-    findings = Findings(**entry.summary)
-    warnings = findings.lines(sources)
-    if not len(entry.index):
-        if OVERLONG in findings.drops:
-            advice = f"Raise model.max_length, which is {max_length:,}."
-        else:
-            advice = "The data needs at least one prompt with an answer."
-        raise DataError("\n".join([*warnings, f"No usable row is left. {advice}"]))
-    return _Tokenized(entry, findings, warnings)
-
-
-def _hold_out(part: _Tokenized, fraction: float, warnings: list[str]) -> tuple[Split, Split | None]:
+def _hold_out(group: Loaded, fraction: float, warnings: list[str]) -> Split | None:
     """A row's side depends on its prompt alone: not on the seed, its position, or the other rows."""
-    held = part.entry.index["prompt_hash"] < np.uint64(fraction * 2**64)
+    held = group.pool.index["prompt_hash"][group.rows] < np.uint64(fraction * 2**64)
     if held.all():
         raise DataError(
             f"data.eval_fraction={fraction} holds out every row, because equal prompts stay together and there are "
             "few different ones. Set data.eval_fraction=0, give data.eval, or add rows."
         )
-    if not held.any():
-        if fraction:
-            warnings.append(
-                f"data.eval_fraction={fraction} holds out none of the {count_rows(len(held))}, so nothing is "
-                "evaluated. Raise it, give data.eval, or add rows with other prompts."
+    if held.any():
+        return Split(group.pool, group.rows[held])
+    if fraction:
+        warnings.append(
+            f"data.eval_fraction={fraction} holds out none of the {count_rows(len(held))}, so nothing is "
+            "evaluated. Raise it, give data.eval, or add rows with other prompts."
+        )
+    return None
+
+
+def _training_sources(group: Loaded, train_rows: NDArray[np.intp]) -> list[TrainingSource]:
+    numbers, sent = group.pool.sources_of(train_rows), group.pool.index["sent"][train_rows]
+    total_weight = sum(source.config.weight or 0 for source in group.sources)
+    found = []
+    for number, source in enumerate(group.sources):
+        rows, weight = np.flatnonzero(numbers == number), source.config.weight
+        if weight and not len(rows):
+            raise DataError(
+                f"Every row of {source.name} is held out, so it cannot have its weight. "
+                "Set data.eval_fraction=0, give data.eval, or add rows."
             )
-        return part.whole(), None
-    return Split(part.entry, np.flatnonzero(~held), part.warnings), Split(part.entry, np.flatnonzero(held))
+        share = weight / total_weight if weight else len(rows) / len(train_rows)
+        repeats = share * len(train_rows) / len(rows) if weight else 1.0
+        found.append(TrainingSource(source.name, rows, int(sent[rows].sum()), weight, share, repeats))
+    return found
 
 
 def _overlap(name: str, split: Split | None, other_name: str, other: Split | None) -> list[str]:

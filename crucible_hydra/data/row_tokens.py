@@ -10,6 +10,7 @@ from crucible_hydra.data.cache import StoredRow
 from crucible_hydra.data.chat.chat_format import ChatFormat
 from crucible_hydra.data.chat.masking import MaskedRow, mask_chat, mask_document, mask_prompt, trained_turns
 from crucible_hydra.data.chat.messages import Message, split_reasoning, to_json
+from crucible_hydra.data.classes import as_label
 from crucible_hydra.data.conversations import Conversation, with_system
 from crucible_hydra.data.files.rows import BrokenRowError, Record
 from crucible_hydra.data.split import RowKind
@@ -92,7 +93,8 @@ class RowTokenizer:
             # In training, the last token is only a target.
             sent=sum(length - (self.kind != "prompts") for length, _ in sequences),
             trained=sum(end - start for _, spans in sequences for start, end in spans),
-            prompt_hash=int.from_bytes(_digest(" ".join(_subject(conversation).casefold().split()))[:8]),
+            prompt_hash=_hash(" ".join(_subject(conversation).casefold().split())),
+            label_hash=_hash(label) if case and (label := as_label(case["reference"])) else 0,
             digest=digest,
         )
 
@@ -163,6 +165,10 @@ def _digest(content: str) -> bytes:
         return hashlib.sha256(content.encode()).digest()[:16]
     except UnicodeEncodeError:
         raise BrokenRowError("the text holds invalid UTF-8 or half of a surrogate pair; save it as UTF-8") from None
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(_digest(text)[:8])
 
 
 def _subject(conversation: Conversation) -> str:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from crucible_hydra.data.cache import Entry
 from crucible_hydra.data.chat.encoder import TOKEN_BYTES, unpack
 from crucible_hydra.data.chat.messages import Message
+from crucible_hydra.errors import ConfigError
 
 RowKind = Literal["answers", "pairs", "prompts"]
 """What a method trains on: answers to imitate, a chosen and a rejected answer, or prompts to sample from."""
@@ -46,28 +47,71 @@ class Case:
     """The file gave the prompt as messages, not as a string."""
 
 
+class Pool:
+    """The cache entries of several sources, with their rows numbered through."""
+
+    def __init__(self, entries: Sequence[Entry], names: Sequence[str | None]) -> None:
+        self._entries = entries
+        self.names = names
+        self.index = np.concatenate([entry.index for entry in entries])
+        self._starts = np.cumsum([0, *(len(entry.index) for entry in entries)])
+
+    def sources_of(self, rows: Any) -> Any:
+        return np.searchsorted(self._starts, rows, side="right") - 1
+
+    def rows_of(self, source: int) -> NDArray[np.intp]:
+        return np.arange(self._starts[source], self._starts[source + 1])
+
+    def find(self, row: int) -> tuple[Entry, Any, int]:
+        """A row's entry, its layout, and where its tokens start."""
+        source = self.sources_of(row)
+        entry = self._entries[source]
+        return entry, *entry.layout(row - self._starts[source])
+
+
 class Split:
-    def __init__(self, entry: Entry, rows: NDArray[np.intp], warnings: Sequence[str] = ()) -> None:
-        self._entry = entry
-        self._rows = rows
+    def __init__(self, pool: Pool, rows: NDArray[np.intp], warnings: Sequence[str] = (), mixing: str = "") -> None:
+        """`mixing` is whatever else decides the order of training, and so belongs in the fingerprint."""
+        self.pool = pool
+        self.pool_rows = rows
         self.warnings = warnings
-        self.sets: Mapping[str, NDArray[np.intp]] = {}
-        """The rows of each named source."""
-        index = entry.index[rows]
+        index = pool.index[rows]
         self.sent_tokens: NDArray[np.int64] = index["sent"].copy()
         self.trained_tokens: NDArray[np.int64] = index["trained"].copy()
         self.prompt_hashes: NDArray[np.uint64] = index["prompt_hash"].copy()
-        self.fingerprint = hashlib.sha256(index["digest"].tobytes()).hexdigest()
+        self.label_hashes: NDArray[np.uint64] = index["label_hash"].copy()
+        self.fingerprint = hashlib.sha256(index["digest"].tobytes() + mixing.encode()).hexdigest()
+        self.source_numbers: NDArray[np.intp] = pool.sources_of(rows)
+        self.sets: Mapping[str, NDArray[np.intp]] = {
+            name: found
+            for number, name in enumerate(pool.names)
+            if name and len(found := np.flatnonzero(self.source_numbers == number))
+        }
+        """The rows of each named source that has any here."""
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.pool_rows)
+
+    def at_most(self, limit: int) -> "Split":
+        """The rows with the lowest prompt hashes. Named sets get equal shares, as far as they have the rows."""
+        if limit >= len(self):
+            return self
+        unnamed = np.setdiff1d(np.arange(len(self)), np.concatenate([[], *self.sets.values()]))
+        groups = sorted((rows for rows in (*self.sets.values(), unnamed) if len(rows)), key=len)
+        if limit < len(groups):
+            raise ConfigError(f"eval.max_rows={limit} leaves a held-out set no row. Raise it to {len(groups)} or more.")
+        kept = []
+        for number, rows in enumerate(groups):
+            kept.append(rows[np.argsort(self.prompt_hashes[rows], kind="stable")[: limit // (len(groups) - number)]])
+            limit -= len(kept[-1])
+        return Split(self.pool, self.pool_rows[np.sort(np.concatenate(kept))], self.warnings)
 
     def examples(self, row: int) -> list[Example]:
         """For a pair, the chosen and the rejected. For a prompt, its tokens with no weight."""
-        layout, offset = self._entry.layout(self._rows[row])
+        entry, layout, offset = self.pool.find(self.pool_rows[row])
         examples = []
         for length, spans in layout["sequences"]:
-            tokens = np.frombuffer(self._entry.read(offset, length * TOKEN_BYTES), np.int32)
+            tokens = np.frombuffer(entry.read(offset, length * TOKEN_BYTES), np.int32)
             weights = np.zeros(length, np.float32)
             for start, end in spans:
                 weights[start:end] = 1
@@ -77,11 +121,11 @@ class Split:
 
     def case(self, row: int) -> Case | None:
         """None for a document."""
-        layout, offset = self._entry.layout(self._rows[row])
+        entry, layout, offset = self.pool.find(self.pool_rows[row])
         if not (case := layout["case"]):
             return None
         start, length = case.pop("prompt_tokens")
-        return Case(int(row), unpack(self._entry.read(offset + start * TOKEN_BYTES, length * TOKEN_BYTES)), **case)
+        return Case(int(row), unpack(entry.read(offset + start * TOKEN_BYTES, length * TOKEN_BYTES)), **case)
 
     def cases(self) -> list[Case]:
         return [case for row in range(len(self)) if (case := self.case(row))]

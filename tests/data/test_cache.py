@@ -10,8 +10,7 @@ import psutil
 import pytest
 
 from crucible_hydra.config.schema import DataConfig
-from crucible_hydra.data import cache, workers
-from crucible_hydra.data import prepare as prepare_module
+from crucible_hydra.data import cache, loading, workers
 from crucible_hydra.data.prepare import prepare_data
 from crucible_hydra.errors import CrucibleError, DataError
 from tests.data.chats import all_tokens, pair, pairs
@@ -22,8 +21,8 @@ ROWS = [pair(f"question {number}", f"answer {number}") for number in range(300)]
 @pytest.fixture
 def builds(monkeypatch):
     """Records each time that rows are really tokenized."""
-    calls, write_rows = [], prepare_module.write_rows
-    monkeypatch.setattr(prepare_module, "write_rows", lambda *arguments: calls.append(1) or write_rows(*arguments))
+    calls, write_rows = [], loading.write_rows
+    monkeypatch.setattr(loading, "write_rows", lambda *arguments: calls.append(1) or write_rows(*arguments))
     return calls
 
 
@@ -54,10 +53,8 @@ def test_an_edit_that_keeps_size_and_time_is_noticed(prepare, write):
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(prepare, write, monkeypatch, tmp_path):
-    path, write_rows = write([pair("a")], "rows.jsonl"), prepare_module.write_rows
-    monkeypatch.setattr(
-        prepare_module, "write_rows", lambda *given: write([pair("b")], "rows.jsonl") and write_rows(*given)
-    )
+    path, write_rows = write([pair("a")], "rows.jsonl"), loading.write_rows
+    monkeypatch.setattr(loading, "write_rows", lambda *given: write([pair("b")], "rows.jsonl") and write_rows(*given))
     with pytest.raises(DataError, match="changed while it was being read"):
         prepare(path)
     assert [file.suffix for file in (tmp_path / "cache").iterdir()] in ([], [".lock"])

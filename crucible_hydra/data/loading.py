@@ -1,0 +1,151 @@
+"""From the sources that a setting names to their cached tokens."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crucible_hydra.config.schema import DataConfig, SourceConfig, Sources, source_list
+from crucible_hydra.data.cache import Entry, EntryWriter, cached_entry
+from crucible_hydra.data.chat.chat_format import ChatFormat
+from crucible_hydra.data.files.sources import Source, idle_settings, open_sources, rows_source
+from crucible_hydra.data.findings import Findings, count_rows
+from crucible_hydra.data.row_tokens import OVERLONG, RowTokenizer
+from crucible_hydra.data.shapes import COLUMN_SETTINGS, UnknownShapeError, column_settings
+from crucible_hydra.data.split import Pool, RowKind
+from crucible_hydra.data.tokenizing import write_rows
+from crucible_hydra.errors import ConfigError, DataError, raise_problems
+
+OVER_THE_CAP = "over the source's max_rows"
+_SETTINGS_THAT_LEAVE_TOKENS_ALONE = {"train", "eval", "test", "eval_fraction", "shuffle"}
+_MOST_SEPARATE_PATHS = 50
+
+
+class OpenSource(NamedTuple):
+    config: SourceConfig
+    files: list[Source]
+
+    @property
+    def name(self) -> str:
+        path = self.config.path
+        return self.config.name or (path if isinstance(path, str) else ", ".join(path))
+
+
+class _Tokenized(NamedTuple):
+    entry: Entry
+    findings: Findings
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """The sources of one setting, such as data.train."""
+
+    sources: Sequence[OpenSource]
+    findings: Sequence[Findings]
+    pool: Pool
+    rows: NDArray[np.intp]
+    """The pool's rows that are within their source's cap."""
+    drops: Counter[str]
+    warnings: list[str]
+
+
+def open_group(key: str, sources: Sources, data: DataConfig) -> list[OpenSource]:
+    try:
+        configs = source_list(sources) or [SourceConfig(path=[])]
+    except ValueError as error:
+        raise ConfigError(f"{key}: {error}.") from None
+    # Each source keeps a file open, and a long list of bare paths is the shards of one.
+    if len(configs) > _MOST_SEPARATE_PATHS and isinstance(sources, list) and all(isinstance(s, str) for s in sources):
+        configs = [SourceConfig(path=list(map(str, sources)))]
+    opened = [OpenSource(config, open_sources(key, config.path, data.for_source(config))) for config in configs]
+    raise_problems([line for config, files in opened for line in idle_settings(_own(config), files)])
+    return opened
+
+
+def open_rows(name: str, rows: Iterable[Mapping[str, Any]]) -> list[OpenSource]:
+    return [OpenSource(SourceConfig(path=name), [rows_source(name, rows)])]
+
+
+def _own(source: SourceConfig) -> DataConfig:
+    return DataConfig(**source.own_settings())
+
+
+@dataclass(frozen=True)
+class Loader:
+    data: DataConfig
+    chat: ChatFormat
+    max_length: int
+    cache_dir: Path
+    kind: RowKind
+
+    def load(self, sources: list[OpenSource], *, held_out: bool) -> Loaded:
+        parts = [self._tokenize_source(source, held_out) for source in sources]
+        pool = Pool([part.entry for part in parts], [source.config.name for source in sources])
+        warnings = [line for part in parts for line in part.warnings]
+        drops = sum((Counter(part.findings.drops) for part in parts), Counter[str]())
+        kept = []
+        for number, source in enumerate(sources):
+            rows, cap = pool.rows_of(number), source.config.max_rows
+            if not len(rows) and (source.config.name or source.config.weight or not len(pool.index)):
+                advice = "The data needs at least one prompt with an answer."
+                if OVERLONG in drops:
+                    advice = f"Raise model.max_length, which is {self.max_length:,}."
+                where = f" in {source.name}" if len(pool.index) else ""
+                raise DataError("\n".join([*warnings, f"No usable row is left{where}. {advice}"]))
+            if cap and len(rows) > cap:
+                drops[OVER_THE_CAP] += len(rows) - cap
+                warnings.append(f"Dropped {count_rows(len(rows) - cap)} of {source.name}, {OVER_THE_CAP}.")
+                # By content, because the first rows of a sorted file are no sample of it.
+                rows = np.sort(rows[np.argsort(pool.index["digest"][rows].view("S16"), kind="stable")[:cap]])
+            kept.append(rows)
+        if len(sources) > 1 and (shared := _rows_in_several([pool.index["digest"][rows] for rows in kept])):
+            warnings.append(f"Sources repeat each other in {count_rows(shared)}, and each copy is kept.")
+        return Loaded(sources, [part.findings for part in parts], pool, np.concatenate(kept), drops, warnings)
+
+    def _tokenize_source(self, source: OpenSource, held_out: bool) -> _Tokenized:
+        """The field names of `data` describe the training files; others may do without them by having a known shape."""
+        data = self.data.for_source(source.config)
+        try:
+            part = self._tokenize(source.files, data)
+        except UnknownShapeError:
+            inherited = column_settings(data) and not column_settings(_own(source.config))
+            if held_out and inherited and data.prompt_template is None:
+                with suppress(UnknownShapeError):
+                    part = self._tokenize(source.files, data.model_copy(update=dict.fromkeys(COLUMN_SETTINGS)))
+                    misfit = f"{source.files[0].name} does not fit {' and '.join(column_settings(data))}"
+                    part.warnings.append(f"{misfit}, and is read by its own column names.")
+                    return part
+            raise
+        if source.config.system and not part.findings.given_system:
+            raise ConfigError(
+                f"The system setting of {source.name} can have no effect: every row has its own system message or is "
+                "plain text. Remove one or the other."
+            )
+        return part
+
+    def _tokenize(self, files: list[Source], data: DataConfig) -> _Tokenized:
+        digests = [file.digest() for file in files]
+
+        def build(writer: EntryWriter) -> dict[str, Any]:
+            findings = write_rows(files, RowTokenizer(data, self.chat, self.max_length, self.kind), writer)
+            for file, digest in zip(files, digests, strict=True):
+                if file.digest() != digest:
+                    raise DataError(f"{file.name} changed while it was being read. Run again once it is complete.")
+            return asdict(findings)
+
+        settings = data.model_dump(exclude=_SETTINGS_THAT_LEAVE_TOKENS_ALONE)
+        identity = [digests, settings, self.chat.fingerprint, self.max_length, self.kind]
+        entry = cached_entry(self.cache_dir, identity, build)
+        findings = Findings(**entry.summary)
+        return _Tokenized(entry, findings, findings.lines(files))
+
+
+def _rows_in_several(digests: list[NDArray[np.void]]) -> int:
+    distinct = [np.unique(part.view("S16")) for part in digests]
+    return sum(map(len, distinct)) - len(np.unique(np.concatenate(distinct)))
