@@ -1,13 +1,14 @@
 """Checkpoints for their whole life, with MLflow as the only record."""
 
 import builtins
+import logging
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
 from crucible_hydra.checkpoints.export import download as downloads
-from crucible_hydra.checkpoints.pruning import plan_pruning
+from crucible_hydra.checkpoints.pruning import heirs, plan_pruning, stranded
 from crucible_hydra.checkpoints.ranking import Ranking
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.sampling import LoadedModel, load_checkpoint
@@ -19,11 +20,23 @@ from crucible_hydra.events import EventStream
 from crucible_hydra.local.launcher import require_local_extra
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
+from crucible_hydra.tracking.registry import RECORD_ID, REGISTRY_SCHEME
 from crucible_hydra.tracking.store import Scope, Selection, Store
+
+_RELEASES = {
+    "pinned": "Unpin it first.",
+    "registered": "Delete that version from MLflow's registry first.",
+    "needed": "Let that run finish, or delete the run in the MLflow UI.",
+}
+
+log = logging.getLogger(__name__)
 
 
 class CheckpointManager:
-    """Get one from `open_checkpoints`. Where a method takes `checkpoint`, that is a name, a run id or `best`."""
+    """Get one from `open_checkpoints`.
+
+    Where a method takes `checkpoint`, that is a name, a run id, `best`, `models:/NAME/VERSION` or `models:/NAME@ALIAS`.
+    """
 
     def __init__(
         self, store: Store, services: Services, selection: Selection, events: EventStream | None = None
@@ -47,23 +60,21 @@ class CheckpointManager:
         """The live checkpoints of the scope, highest step first."""
         scope = self._scope()
         live = filter(Ranking(self._store, scope).is_live, self._store.records_in(scope))
-        return sorted(live, key=lambda checkpoint: (-checkpoint.step, -checkpoint.created_at))
+        return self._with_registrations(sorted(live, key=lambda checkpoint: (-checkpoint.step, -checkpoint.created_at)))
 
     def get(self, checkpoint: str) -> Checkpoint:
-        if checkpoint == "best":
-            return self.best()
-        if named := self._named(checkpoint):
-            return named
-        if run := self._store.runs.find(checkpoint):
-            return Ranking(self._store, self._store.run_scope(run)).verdict().best
-        raise _not_found(checkpoint)
+        return self._with_registrations([self._find(checkpoint)])[0]
 
     def best(self, metric: str | None = None, mode: Mode | None = None) -> Checkpoint:
-        return Ranking(self._store, self._scope()).verdict(metric, mode).best
+        return self._best(self._scope(), metric, mode)
 
-    def prune(self, keep: int, metric: str | None = None, mode: Mode | None = None) -> int:
-        """Delete all but the best `keep` of the scope, and return how many went."""
-        return len(self._retention.prune(plan_pruning(self._store, self._selection, keep, metric, mode)))
+    def prune(self, keep: int, metric: str | None = None, mode: Mode | None = None, *, mixed_data: bool = False) -> int:
+        """Delete all but the best `keep` of the scope, and return how many went.
+
+        Checkpoints that were scored on different held-out data are ranked together only with `mixed_data`.
+        """
+        plan = plan_pruning(self._store, self._selection, keep, metric, mode, mixed_data=mixed_data)
+        return len(self._retention.prune(plan))
 
     def delete(self, name: str, *, local: bool = False) -> Checkpoint:
         """`local` deletes the downloaded copy too."""
@@ -73,8 +84,12 @@ class CheckpointManager:
         copy = downloads.downloaded_copy(checkpoint)
         if local and copy is None:
             raise NotDownloadedError(f"{name} has no downloaded copy on this machine. Delete it without --local.")
-        if checkpoint.pinned or not self._retention.remove(checkpoint, "deleted"):
-            raise CheckpointError(f"{name} is pinned. Unpin it first.")
+        if not (reason := self._store.records.protection(checkpoint)):
+            self._retention.keep_for_good(heirs(self._store, [checkpoint]))
+        if not self._retention.remove(checkpoint, "deleted"):
+            reason = reason or "pinned"
+            raise CheckpointError(f"{name} is {reason}. {_RELEASES[reason.split()[0]]}")
+        self._retention.mark_best(checkpoint)
         if local and copy:
             downloads.remove_download(copy)
         return checkpoint
@@ -84,12 +99,26 @@ class CheckpointManager:
         found = self._with_weights(checkpoint)
         self._retention.set_lifetime(found, None)
         self._store.records.update(found.record_id, pinned=True)
-        return self.get(found.name)  # Fails if a prune got there first.
+        return self._retention.secure(found)
 
     def unpin(self, checkpoint: str) -> Checkpoint:
-        found = self.get(checkpoint)
+        found = self._deleted_in_ui(checkpoint) or self._find(checkpoint)
+        if address := self._store.records.registry.addresses([found]).get(found.record_id):
+            raise CheckpointError(f"{found.name} is registered as {address}. {_RELEASES['registered']}")
         self._store.records.update(found.record_id, pinned=False)
         return replace(found, pinned=False)
+
+    def hold(self, checkpoint: str, run_id: str, *, lasting: bool = False) -> Checkpoint:
+        """Keeps it from deletion and expiry while that run is unfinished, or with `lasting` until `release`."""
+        return self._retention.hold(self._with_weights(checkpoint), self._store.runs.get(run_id).id, lasting=lasting)
+
+    def release(self, checkpoint: str, run_id: str) -> None:
+        self._retention.release(self._find(checkpoint), self._store.runs.get(run_id).id)
+
+    def tidy(self) -> None:
+        """Catches up with the UI and the clock, across the store: see `Retention.tidy`."""
+        self._store.connection.follow_move()
+        self._retention.tidy(self._store.records.search(self._store.runs.experiments(), expiring=True))
 
     def download(
         self,
@@ -125,12 +154,46 @@ class CheckpointManager:
     def _scope(self) -> Scope:
         return self._store.scope(self._selection)
 
+    def _best(self, scope: Scope, metric: str | None = None, mode: Mode | None = None) -> Checkpoint:
+        return Ranking(self._store, scope.decisive or scope).verdict(metric, mode).best
+
+    def _find(self, checkpoint: str) -> Checkpoint:
+        if checkpoint == "best":
+            return self.best()
+        if checkpoint.startswith(REGISTRY_SCHEME):
+            return self._registered(checkpoint)
+        if named := self._named(checkpoint):
+            return named
+        if run := self._store.runs.find(checkpoint):
+            return self._best(self._store.run_scope(run))
+        raise _not_found(checkpoint)
+
+    def _registered(self, address: str) -> Checkpoint:
+        reference = self._store.records.registry.resolve(address)
+        record = self._store.records.get(reference) if RECORD_ID.fullmatch(reference) else None
+        found = self._named(record.name if record else reference)
+        if found is None:
+            raise CheckpointNotFoundError(f"{address} is no checkpoint of crucible_hydra, or one that was deleted.")
+        return found
+
+    def _with_registrations(self, checkpoints: builtins.list[Checkpoint]) -> builtins.list[Checkpoint]:
+        registered = self._store.records.registry.addresses([found for found in checkpoints if not found.pinned])
+        for found in checkpoints:
+            if found.record_id in registered and found.expires_at and not found.expired:
+                log.warning("%s is registered but set to expire. Run: checkpoints pin %s", found.name, found.name)
+        return [replace(found, pinned=True) if found.record_id in registered else found for found in checkpoints]
+
+    def _deleted_in_ui(self, name: str) -> Checkpoint | None:
+        run = "-" in name and not self._named(name) and self._store.runs.find(name.partition("-")[0])
+        found = stranded(self._store, run, self._store.records_in(self._store.run_scope(run))) if run else []
+        return next((checkpoint for checkpoint in found if checkpoint.name == name), None)
+
     def _named(self, name: str) -> Checkpoint | None:
         found = self._store.records.search(self._store.runs.experiments(), name=name)
         return next((checkpoint for checkpoint in found if checkpoint.state == "offered"), None)
 
     def _with_weights(self, checkpoint: str) -> Checkpoint:
-        found = self.get(checkpoint)
+        found = self._find(checkpoint)
         if found.expired:
             raise CheckpointNotFoundError(f"{found.name} has expired. Pin checkpoints that must last.")
         return found

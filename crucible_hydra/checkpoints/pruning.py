@@ -1,23 +1,40 @@
-"""What a prune removes."""
+"""What a prune removes, what it spares and why, and which checkpoints take the place of those that go."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from crucible_hydra.checkpoints.ranking import Ranking, rank
 from crucible_hydra.config.schema import Mode
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.run_folder import is_alive
-from crucible_hydra.tracking.store import Selection, Store
+from crucible_hydra.tracking.runs import Run, Tag
+from crucible_hydra.tracking.store import Scope, Selection, Store
 
 
 @dataclass(frozen=True)
 class PruningPlan:
-    losers: list[Checkpoint]
-    leftovers: list[Checkpoint]
+    scope: str
+    """In words."""
+    losers: list[Checkpoint] = field(default_factory=list)
+    leftovers: list[Checkpoint] = field(default_factory=list)
     """Records that expiry or a crash left behind."""
+    stranded: list[Checkpoint] = field(default_factory=list)
+    """Weights whose records were deleted in the MLflow UI."""
+    spared: dict[str, str] = field(default_factory=dict)
+    """By name, why each checkpoint stays that is not among the best."""
+    lasting: list[Checkpoint] = field(default_factory=list)
+    """Those that lose their expiry: the new best, and any registered in the UI."""
+
+    def freed_bytes(self, removed: Sequence[Checkpoint] | None = None) -> int:
+        """Of the recorded sizes. `removed` is what `Retention.prune` returned, if it has run."""
+        return sum(found.size_bytes or 0 for found in (*(self.losers if removed is None else removed), *self.stranded))
 
 
-def plan_pruning(store: Store, selection: Selection, keep: int, metric: str | None, mode: Mode | None) -> PruningPlan:
+def plan_pruning(
+    store: Store, selection: Selection, keep: int, metric: str | None, mode: Mode | None, *, mixed_data: bool = False
+) -> PruningPlan:
+    """In a pipeline, each stage keeps its own best `keep`."""
     if selection == Selection():
         raise ConfigError("Pruning needs a scope. Give --run, --sweep or --experiment.")
     if keep < 0:
@@ -27,23 +44,101 @@ def plan_pruning(store: Store, selection: Selection, keep: int, metric: str | No
     ended = {run.id: run for run in store.runs_in(scope) if not is_alive(run)}
     for run in ended.values():
         store.deliver_waiting(run)
-    ranking = Ranking(store, scope)
+    ranking, plan = Ranking(store, scope), PruningPlan(scope.label)
     records = list(store.records_in(scope))
     live = sorted(filter(ranking.is_live, records), key=lambda checkpoint: checkpoint.step)
+    hidden = [found for run in ended.values() for found in stranded(store, run, records)]
+    registered = store.records.registry.addresses([*live, *hidden])
     latest_steps = {checkpoint.run_id: checkpoint.step for checkpoint in live}
 
-    def is_protected(checkpoint: Checkpoint) -> bool:
-        needed_to_resume = checkpoint.awaits_scores or checkpoint.step == latest_steps[checkpoint.run_id]
-        return checkpoint.pinned or (needed_to_resume and not ranking.run(checkpoint.run_id).finished)
+    def reason_to_spare(checkpoint: Checkpoint) -> str | None:
+        needed = checkpoint.awaits_scores or checkpoint.step == latest_steps[checkpoint.run_id]
+        resumes = needed and not ranking.run(checkpoint.run_id).finished
+        return store.records.protection(checkpoint, registered) or ("needed to resume its run" if resumes else None)
 
-    def is_left_behind(checkpoint: Checkpoint) -> bool:
-        if checkpoint.state == "offered":
-            return checkpoint.expired
-        run = ranking.run(checkpoint.run_id)
-        return (run.id in ended or run.deleted) and not is_alive(run)
-
-    losers = []
     if live:
         ranking.require_metric(metric, live)
-        losers = [loser for loser in rank(live, ranking.objective(metric, mode))[keep:] if not is_protected(loser)]
-    return PruningPlan(losers, list(filter(is_left_behind, records)))
+    for part, members in _contests(store, scope, live):
+        criterion = Ranking(store, part).objective(metric, mode)
+        ranked = rank(members, criterion)
+        if criterion and not mixed_data and 0 < keep < len(ranked):
+            _require_same_data(ranking.run(checkpoint.run_id) for checkpoint in ranked)
+        plan.lasting.extend(ranked[: min(keep, 1)])
+        if criterion:
+            plan.spared.update(
+                {one.name: f"has no {criterion[0]}" for one in members if one.metric(criterion[0]) is None}
+            )
+        _divide(ranked[keep:], map(reason_to_spare, ranked[keep:]), plan.losers, plan.spared)
+    _divide(hidden, (store.records.protection(found, registered) for found in hidden), plan.stranded, plan.spared)
+    _add_leftovers(plan, ranking, records, ended)
+    plan.lasting.extend(found for found in live if found.record_id in registered)
+    plan.lasting.extend(heirs(store, [*plan.losers, *plan.stranded]))
+    return replace(plan, lasting=list({found.name: found for found in plan.lasting if found.expires_at}.values()))
+
+
+def stranded(store: Store, run: Run, records: Iterable[Checkpoint]) -> list[Checkpoint]:
+    """The run's checkpoints that were deleted while on offer, which only the UI does: we withdraw one first."""
+    listed = {record.record_id for record in records}
+    missing = [record_id for record_id in run.record_ids if record_id not in listed]
+    experiment = store.runs.experiment_name(run) if missing else ""
+    found = (store.records.get(record_id, experiment) for record_id in missing)
+    return [one for one in found if one and one.run_id == run.id and one.state == "offered" and not one.expired]
+
+
+def heirs(store: Store, leaving: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """The best and latest of a run, and the best of its sweep, once one that was meant to last has left."""
+    gone = {checkpoint.record_id for checkpoint in leaving}
+    found: list[Checkpoint] = []
+
+    def staying(records: Iterable[Checkpoint]) -> list[Checkpoint]:
+        return [one for one in records if one.state == "offered" and not one.expired and one.record_id not in gone]
+
+    runs = [store.runs.get(run_id) for run_id in {one.run_id for one in leaving if one.expires_at is None}]
+    for run in runs:
+        left = staying(store.offered(run))
+        found += [*rank(left, run.objective)[:1], *sorted(left, key=lambda checkpoint: -checkpoint.step)[:1]]
+    for parent_id in {run.tags[Tag.PARENT_RUN] for run in runs if Tag.TRIAL in run.tags}:
+        if (sweep := store.runs.find(parent_id)) and not sweep.deleted:
+            found += rank(staying(store.records_in(store.run_scope(sweep))), sweep.objective)[:1]
+    return found
+
+
+def _contests(store: Store, scope: Scope, live: list[Checkpoint]) -> list[tuple[Scope, list[Checkpoint]]]:
+    """The groups that are ranked among themselves."""
+    if not scope.staged:
+        return [(scope, live)] if live else []
+    stages = dict.fromkeys(checkpoint.run_id for checkpoint in live)
+    return [
+        (store.run_scope(store.runs.get(run_id)), [one for one in live if one.run_id == run_id]) for run_id in stages
+    ]
+
+
+def _divide(
+    checkpoints: Sequence[Checkpoint], reasons: Iterable[str | None], going: list[Checkpoint], spared: dict[str, str]
+) -> None:
+    for checkpoint, reason in zip(checkpoints, reasons, strict=True):
+        if reason:
+            spared[checkpoint.name] = reason
+        else:
+            going.append(checkpoint)
+
+
+def _add_leftovers(plan: PruningPlan, ranking: Ranking, records: list[Checkpoint], ended: Mapping[str, Run]) -> None:
+    for checkpoint in records:
+        run = ranking.run(checkpoint.run_id)
+        if checkpoint.state != "offered":
+            if (run.id in ended or run.deleted) and not is_alive(run):
+                plan.leftovers.append(checkpoint)
+        elif checkpoint.expired:
+            plan.leftovers.append(checkpoint)
+        elif run.deleted:
+            plan.spared[checkpoint.name] = "its run is deleted but can be restored; delete it by name"
+
+
+def _require_same_data(runs: Iterable[Run]) -> None:
+    by_data = {run.tags.get(Tag.HELD_OUT): run.id for run in runs}
+    if len(by_data) > 1:
+        raise ConfigError(
+            f"Runs {' and '.join(list(by_data.values())[:2])} were scored on different held-out data or tokenizers, so "
+            "ranking them together could delete the better one. Narrow the scope with --run, or add --mixed-data."
+        )

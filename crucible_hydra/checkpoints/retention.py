@@ -1,7 +1,9 @@
 """Deleting and expiring weights, in an order that a crash cannot turn into an offered checkpoint without weights."""
 
+import logging
+import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -9,14 +11,23 @@ from crucible_hydra.checkpoints.pruning import PruningPlan
 from crucible_hydra.checkpoints.ranking import Criterion, rank
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.config.schema import CheckpointConfig
+from crucible_hydra.errors import CheckpointError, CheckpointNotFoundError, CrucibleError
 from crucible_hydra.events import CheckpointChanged, EventStream
 from crucible_hydra.tinker.paths import parse_path
-from crucible_hydra.tracking.checkpoint_records import Checkpoint, CheckpointRecords
+from crucible_hydra.tracking.checkpoint_records import LOCAL, Checkpoint, CheckpointRecords
+from crucible_hydra.tracking.runs import Tag
+
+log = logging.getLogger(__name__)
+
+
+class HeldElsewhereError(CheckpointError):
+    """The service at hand is not the one that holds the weights."""
 
 
 class Retention:
     def __init__(self, records: CheckpointRecords, services: Services, events: EventStream) -> None:
         self._records, self._services, self._events = records, services, events
+        self._known_models: set[tuple[str, str]] = set()
 
     def apply(
         self, offered: Sequence[Checkpoint], policy: CheckpointConfig, objective: Criterion | None, *, finished: bool
@@ -28,24 +39,42 @@ class Retention:
         lasting = [*judged[:1], *newest_first[:1]]
         left = []
         for checkpoint in newest_first:
-            if checkpoint.pinned or checkpoint.awaits_scores:
+            if checkpoint.awaits_scores:
                 left.append(checkpoint)
-            elif checkpoint in kept and not checkpoint.expired:
+            elif checkpoint.pinned or (checkpoint in kept and not checkpoint.expired):
                 left.append(self.set_lifetime(checkpoint, None if checkpoint in lasting else policy.ttl_seconds))
             elif not self.remove(checkpoint, "pruned"):
-                left.append(replace(checkpoint, pinned=True))
+                left.append(self.set_lifetime(checkpoint, None))
+        if best := next((checkpoint for checkpoint in judged if not checkpoint.expired), None):
+            self._records.mark_best(self._records.runs.get(best.run_id), best, offered)
         return left
 
     def prune(self, plan: PruningPlan) -> list[Checkpoint]:
-        """Returns the live checkpoints that went."""
-        for checkpoint in plan.leftovers:
-            self.remove(checkpoint, "pruned")
-        return [checkpoint for checkpoint in plan.losers if self.remove(checkpoint, "pruned")]
+        """Returns the live checkpoints that went. One that this machine or key cannot delete stays, with a warning."""
+        self.keep_for_good(plan.lasting)
+        removed = []
+        for checkpoint in (*plan.leftovers, *plan.losers, *plan.stranded):
+            try:
+                if checkpoint in plan.stranded:
+                    self._require_holder(checkpoint)
+                    self.delete_weights(checkpoint)
+                    self._records.withdraw(checkpoint)  # Only now: being ready is how it was found.
+                elif self.remove(checkpoint, "pruned") and checkpoint not in plan.leftovers:
+                    removed.append(checkpoint)
+            except HeldElsewhereError as error:
+                log.warning("%s", error)
+        for checkpoint in {found.run_id: found for found in (*removed, *plan.stranded)}.values():
+            self.mark_best(checkpoint)
+        return removed
 
     def remove(self, checkpoint: Checkpoint, action: Literal["pruned", "deleted"]) -> bool:
-        """Returns False, and keeps it, when it was pinned in the meantime."""
-        self._services.client_for(checkpoint)  # A missing key must be found while nothing has changed yet.
-        if self._records.withdraw(checkpoint).pinned and checkpoint.state == "offered":
+        """Returns False, and keeps it, when it is pinned, registered or held by a run."""
+        live = checkpoint.state == "offered" and not checkpoint.expired
+        if live and self._records.protection(checkpoint):
+            return False
+        self._require_holder(checkpoint)
+        withdrawn = self._records.withdraw(checkpoint)
+        if live and self._records.protection(withdrawn):  # Since it was read.
             self._records.offer(checkpoint.record_id)
             return False
         self.delete_weights(checkpoint)
@@ -54,13 +83,81 @@ class Retention:
             self.announce(checkpoint, action)
         return True
 
+    def hold(self, checkpoint: Checkpoint, run_id: str, *, lasting: bool = False) -> Checkpoint:
+        """Keeps it from deletion and expiry while that run is unfinished, or with `lasting` until `release`.
+
+        Deleting the run ends either. Safe to repeat.
+        """
+        if not checkpoint.record_id:
+            raise CheckpointError(f"The record of {checkpoint.name} has not reached MLflow. Run `sync`, and try again.")
+        self._records.hold(checkpoint, run_id, lasting=lasting)
+        return self.secure(checkpoint)
+
+    def release(self, checkpoint: Checkpoint, run_id: str) -> None:
+        """It can be pruned again, but gets no new expiry."""
+        self._records.release(checkpoint, run_id)
+
+    def secure(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Clears the expiry of one that has just been protected, and fails if a prune got there first."""
+        now = self._records.get(checkpoint.record_id, checkpoint.experiment)
+        if now is None or now.state != "offered" or now.expired:
+            raise CheckpointNotFoundError(f"{checkpoint.name} has expired or been deleted. Choose another checkpoint.")
+        return self.set_lifetime(now, None)
+
+    def keep_for_good(self, checkpoints: Iterable[Checkpoint]) -> None:
+        """Clears each one's expiry where its service allows, and otherwise warns."""
+        for checkpoint in checkpoints:
+            try:
+                self.set_lifetime(checkpoint, None)
+            except CrucibleError as error:
+                log.warning("%s should last, but is still set to expire. %s", checkpoint.name, error)
+
+    def tidy(self, checkpoints: Iterable[Checkpoint]) -> None:
+        """Clears the expiry of those registered in the UI, and stops the UI from showing expired ones as ready."""
+        expiring = [found for found in checkpoints if found.expires_at and found.state == "offered"]
+        registered = self._records.registry.addresses(expiring)
+        self.keep_for_good(found for found in expiring if not found.expired and found.record_id in registered)
+        for found in expiring:
+            if found.expired:
+                self._records.mark_expired(found)
+
+    def mark_best(self, removed: Checkpoint) -> None:
+        """Moves the UI's mark, if the run's best was among those removed."""
+        run = self._records.runs.get(removed.run_id)
+        found = self._records.search({run.experiment_id: removed.experiment}, [run.id])
+        live = [checkpoint for checkpoint in found if checkpoint.state == "offered" and not checkpoint.expired]
+        self._records.mark_best(run, next(iter(rank(live, run.objective)), None), live)
+
+    def without_lost(self, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+        """For a resume: one run's checkpoints, less the latest ones whose state the service no longer has.
+
+        Those lose their records too. If none is left, the service or the key is more likely wrong, and nothing changes.
+        """
+        left, lost = sorted(checkpoints, key=lambda checkpoint: checkpoint.step), []
+        while left and left[-1].state_path not in self._listed(left[-1]):
+            lost.append(left.pop())
+        if lost and not left:
+            raise CheckpointNotFoundError(
+                f"The service has none of the checkpoints of run {lost[0].run_id}. Use the service, key and "
+                "output_dir that it trained with, or start again with `rerun`."
+            )
+        for checkpoint in lost:
+            log.warning("%s is gone from its service. Going back to step %d.", checkpoint.name, left[-1].step)
+            protected = self._records.protection(self._records.withdraw(checkpoint))
+            if not protected:  # Its weights for sampling may still serve somebody.
+                self.delete_weights(checkpoint)
+            self._records.remove(checkpoint.record_id)
+        return left
+
     def delete_weights(self, checkpoint: Checkpoint) -> None:
         client = self._services.client_for(checkpoint)
         for path in (checkpoint.state_path, checkpoint.sampler_path):
             client.delete_checkpoint(path)
 
     def set_lifetime(self, checkpoint: Checkpoint, ttl_seconds: int | None) -> Checkpoint:
-        """Start or clear the expiry. The record always expires no later than the weights."""
+        """Start or clear the expiry. A protected checkpoint gets none, and a record never outlives its weights."""
+        if ttl_seconds is not None and self._records.protection(checkpoint):
+            ttl_seconds = None
         if (ttl_seconds is None) == (checkpoint.expires_at is None):
             return checkpoint
         client = self._services.client_for(checkpoint)
@@ -71,22 +168,48 @@ class Retention:
             self._records.update(checkpoint.record_id, expires_at=expires_at)
         for path in (checkpoint.state_path, checkpoint.sampler_path):
             client.set_ttl(path, ttl_seconds)
+        checkpoint = replace(checkpoint, expires_at=expires_at)
         if not expires_at:
             self._records.update(checkpoint.record_id, expires_at=None)
-        return replace(checkpoint, expires_at=expires_at)
+        elif (now := self._records.get(checkpoint.record_id)) and self._records.protection(now):  # Since it was read.
+            return self.set_lifetime(checkpoint, None)
+        return checkpoint
 
     def with_sizes(self, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
         """Ask the service for the sizes that are not recorded yet, and record them."""
         return [checkpoint if checkpoint.size_bytes else self._with_size(checkpoint) for checkpoint in checkpoints]
 
     def _with_size(self, checkpoint: Checkpoint) -> Checkpoint:
-        listed = self._services.client_for(checkpoint).list_checkpoints(parse_path(checkpoint.state_path).model_id)
-        sizes = {remote.path: remote.size_bytes for remote in listed}
+        sizes = self._listed(checkpoint)
         state, sampler = sizes.get(checkpoint.state_path), sizes.get(checkpoint.sampler_path)
         if state is None or sampler is None:
             return checkpoint
         self._records.update(checkpoint.record_id, size_bytes=state + sampler)
         return replace(checkpoint, size_bytes=state + sampler)
+
+    def _listed(self, checkpoint: Checkpoint) -> dict[str, int | None]:
+        """The size of everything that the service holds of the same training run, by path."""
+        listed = self._services.client_for(checkpoint).list_checkpoints(parse_path(checkpoint.state_path).model_id)
+        return {remote.path: remote.size_bytes for remote in listed}
+
+    def _require_holder(self, checkpoint: Checkpoint) -> None:
+        """Another machine's local service, or another account, also answers "not found" to a deletion."""
+        model = (checkpoint.service, parse_path(checkpoint.state_path).model_id)
+        if model in self._known_models or self._listed(checkpoint):
+            self._known_models.add(model)
+            return
+        sure = checkpoint.state != "offered" or checkpoint.expired
+        where = f"{checkpoint.service} does not show it to this API key"
+        if checkpoint.service == LOCAL:
+            host = self._records.runs.get(checkpoint.run_id).tags.get(Tag.HOST, socket.gethostname())
+            same_folder = str(self._services.weights_dir_of(checkpoint)) == checkpoint.weights_dir
+            sure = host == socket.gethostname() and (sure or same_folder)
+            where = f"its weights are in {checkpoint.weights_dir} on {host}"
+        if not sure:
+            raise HeldElsewhereError(
+                f"{checkpoint.name} was not deleted: {where}. Delete it from where it was trained, or, if its weights "
+                "are gone, in the MLflow UI."
+            )
 
     def announce(self, checkpoint: Checkpoint, action: Literal["created", "downloaded", "pruned", "deleted"]) -> None:
         self._events.emit(

@@ -9,13 +9,18 @@ from typing import Any, Literal
 
 from crucible_hydra.config.schema import Mode
 from crucible_hydra.files import check_format
-from crucible_hydra.tracking.connection import Connection, mlflow_key
+from crucible_hydra.tracking.connection import Connection, absent_is_none, mlflow_key
+from crucible_hydra.tracking.registry import Registry
+from crucible_hydra.tracking.runs import Run, Runs, Tag
 
 FORMAT = 1
 MODEL_TYPE = "crucible_hydra checkpoint"
 NAME = re.compile(r"[A-Za-z0-9_-]{1,200}")
 LOCAL = "local"
 """The `service` of a checkpoint on the local service; any other holds its server's address."""
+HOLD = "held_by."
+LASTING = "lasting"
+BEST_NOTE = "**The best checkpoint of its run.** "
 
 State = Literal["pending", "offered", "withdrawn"]
 STATES: dict[str, State] = {"PENDING": "pending", "READY": "offered", "FAILED": "withdrawn"}
@@ -41,6 +46,9 @@ class Checkpoint:
     state: State = field(default="pending", repr=False)
     awaits_scores: bool = field(default=False, repr=False)
     record_id: str = field(default="", repr=False)
+    holds: Mapping[str, bool] = field(default_factory=dict, repr=False)
+    """By the id of each run that needs it: whether that need outlasts the run."""
+    once_registered: bool = field(default=False, repr=False, compare=False)
 
     @property
     def expired(self) -> bool:
@@ -57,6 +65,7 @@ class Checkpoint:
 class CheckpointRecords:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self.runs, self.registry = Runs(connection), Registry(connection)
 
     def search(
         self,
@@ -65,26 +74,69 @@ class CheckpointRecords:
         *,
         name: str | None = None,
         order: tuple[str, Mode] | None = None,
+        expiring: bool = False,
     ) -> Iterator[Checkpoint]:
         """Records in any state, newest first or best first, in experiments given as names by id.
 
-        Only the run and the name are filtered in the store: on SQLite, ordering with a tag filter is quadratic.
+        Do not combine `expiring` with `order`: on SQLite, ordering with a tag filter is quadratic.
         """
         if run_ids == [] or not experiments or (name is not None and not NAME.fullmatch(name)):
             return
         conditions = [f"name = '{name}'"] if name else []
+        if expiring:
+            conditions.append("tags.expires_at != ''")
         if run_ids:
             conditions.append(f"source_run_id IN ({', '.join(map(repr, run_ids))})")
         query = " AND ".join(conditions) or None
         order_by = order and [{"field_name": f"metrics.{mlflow_key(order[0])}", "ascending": order[1] == "min"}]
 
         def page(client: Any, token: str | None) -> Any:
-            size = 10 if order and not token else 1000  # The first few nearly always hold the winner.
+            most = 1000 if self._connection.is_database else 50  # Databricks refuses more.
+            size = 3 if order and not token else most  # The first few nearly always settle the winner.
             return client.search_logged_models(list(experiments), query, None, size, order_by, token)
 
         for model in self._connection.pages(page):
             if model.model_type == MODEL_TYPE:
                 yield _checkpoint(model, experiments[model.experiment_id])
+
+    def get(self, record_id: str, experiment: str = "") -> Checkpoint | None:
+        """As it stands now, even if it was deleted. None if it is not ours, or was purged."""
+        with self._connection.backend() as backend, absent_is_none():
+            model = backend.get_logged_model(record_id, allow_deleted=True)
+            return _checkpoint(model, experiment) if model.model_type == MODEL_TYPE else None
+        return None
+
+    def protection(self, checkpoint: Checkpoint, registered: Mapping[str, str] | None = None) -> str | None:
+        """Why it may neither go nor expire, if so. `registered` saves a query, from `Registry.addresses`."""
+        if checkpoint.pinned:
+            return "pinned"
+        for run_id, lasting in checkpoint.holds.items():
+            run = self.runs.find(run_id)
+            if run and not run.deleted and (lasting or not run.finished):
+                return f"needed by run {run_id}"
+        registered = self.registry.addresses([checkpoint]) if registered is None else registered
+        return f"registered as {registered[checkpoint.record_id]}" if checkpoint.record_id in registered else None
+
+    def hold(self, checkpoint: Checkpoint, run_id: str, *, lasting: bool = False) -> None:
+        """Only the record. `Retention.hold` also clears the expiry."""
+        self.update(checkpoint.record_id, **{HOLD + run_id: LASTING if lasting else "while unfinished"})
+
+    def release(self, checkpoint: Checkpoint, run_id: str) -> None:
+        self.update(checkpoint.record_id, **{HOLD + run_id: None})
+
+    def mark_best(self, run: Run, best: Checkpoint | None, others: Sequence[Checkpoint]) -> None:
+        """Says so in the descriptions of the run and the checkpoint, since the UI shows no tags of a checkpoint."""
+        old, new = run.tags.get(Tag.BEST, ""), best.name if best else ""
+        if old == new or run.deleted:
+            return
+        for checkpoint in others:
+            if checkpoint.name in (old, new):
+                with self._connection.client() as client:
+                    note = client.get_logged_model(checkpoint.record_id).tags.get(Tag.NOTE, "")
+                note = (BEST_NOTE if checkpoint.name == new else "") + note.removeprefix(BEST_NOTE)
+                self.update(checkpoint.record_id, **{Tag.NOTE: note})
+        self.runs.set_note_line(run, "Best checkpoint:", f"`{new}`" if new else "none")
+        self.runs.tag(run.id, Tag.BEST, new)
 
     def create(self, experiment_id: str, checkpoint: Checkpoint) -> str:
         # The UI shows params but not tags, so what never changes is a param.
@@ -98,8 +150,10 @@ class CheckpointRecords:
         return str(model.model_id)
 
     def update(self, record_id: str, **values: float | str | None) -> None:
-        with self._connection.client() as client:
-            client.set_logged_model_tags(record_id, {name: _text(value) for name, value in values.items()})
+        from mlflow.entities import LoggedModelTag
+
+        with self._connection.backend() as backend:
+            backend.set_logged_model_tags(record_id, [LoggedModelTag(name, _text(values[name])) for name in values])
 
     def offer(self, record_id: str) -> None:
         with self._connection.client() as client:
@@ -109,6 +163,11 @@ class CheckpointRecords:
         """Returns the record as it stood at that moment."""
         with self._connection.client() as client:
             return _checkpoint(client.finalize_logged_model(checkpoint.record_id, "FAILED"), checkpoint.experiment)
+
+    def mark_expired(self, checkpoint: Checkpoint) -> None:
+        """The UI stops showing it as ready. To us it stays offered, since a downloaded copy may still serve."""
+        self.update(checkpoint.record_id, expired=True)
+        self.withdraw(checkpoint)
 
     def remove(self, record_id: str) -> None:
         with self._connection.client() as client:
@@ -135,9 +194,11 @@ def _checkpoint(model: Any, experiment: str) -> Checkpoint:
         local_path=tags.get("local_path") or None,
         pinned=bool(tags.get("pinned")),
         weights_dir=params.get("weights_dir"),
-        state=STATES[str(model.status)],
+        state="offered" if tags.get("expired") else STATES[str(model.status)],
         awaits_scores=bool(tags.get("awaits_scores")),
         record_id=model.model_id,
+        holds={key.removeprefix(HOLD): kind == LASTING for key, kind in tags.items() if key.startswith(HOLD) and kind},
+        once_registered="mlflow.modelVersions" in tags,
     )
 
 

@@ -28,6 +28,7 @@ _REQUIRED = {
     "inference": ("model", "latency_s", "tokens"),
 }
 _KEPT_BY_FLUSH = ("checkpoint", "inference")
+_INFINITE = 1.797e308  # MLflow stores infinity as the largest float.
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +65,7 @@ class MetricsCollector:
         self._subscribers: tuple[Callable[[Record], object], ...] = ()
         self._records: list[_Stored] = []
         self._names: dict[tuple[str, ...], tuple[str, ...]] = {}
-        self._losses: dict[int, float] = {}
+        self._losses: dict[int, float | None] = {}
         self._epochs: set[int] = set()
         self._checkpoints: set[str] = set()
         if flush_interval_s is not None:
@@ -75,7 +76,8 @@ class MetricsCollector:
         values: Mapping[str, Any]
         match event:
             case StepEnded():
-                values = {"step": event.step, "loss": event.loss, "epoch": event.epoch, "seconds": event.seconds}
+                values = {"step": event.step, "epoch": event.epoch, "seconds": event.seconds}
+                values |= {} if event.loss is None else {"loss": event.loss}
                 self._add("step", {**event.metrics, **values}, event.timestamp)
             case CheckpointChanged(action="created"):
                 self.record_checkpoint(event.name, event.step, timestamp=event.timestamp)
@@ -85,17 +87,23 @@ class MetricsCollector:
             case Evaluated():
                 self._add(event.type, {**event.metrics, "step": event.step}, event.timestamp)
             case EpochEnded():  # Not "loss", which would count among the steps' losses.
-                self._add(
-                    event.type, {"step": event.step, "epoch": event.epoch, "epoch/loss": event.loss}, event.timestamp
-                )
+                values = {} if event.loss is None else {"epoch/loss": event.loss}
+                self._add(event.type, {"step": event.step, "epoch": event.epoch, **values}, event.timestamp)
 
     def record(self, type: str, **values: Any) -> None:
         """Records any typed event. Here and below, `timestamp=` stands in for the present."""
         timestamp = values.pop("timestamp", None)
+        if missing := [name for name in _REQUIRED.get(type, ()) if values.get(name) is None]:
+            raise ConfigError(f"A {type} record needs {', '.join(missing)}. Use record_{type}, or another type.")
         self._add(type, values, time.time() if timestamp is None else timestamp)
 
-    def record_step(self, step: int, loss: float, epoch: int = 1, **metrics: float) -> None:
-        self.record("step", step=step, loss=loss, epoch=epoch, **metrics)
+    def record_step(self, step: int, loss: float | None, epoch: int = 1, **metrics: float) -> None:
+        """A step with nothing to learn has no loss."""
+        if loss is None:
+            timestamp = metrics.pop("timestamp", time.time())
+            self._add("step", {"step": step, "epoch": epoch, **metrics}, timestamp)
+        else:
+            self.record("step", step=step, loss=loss, epoch=epoch, **metrics)
 
     def record_checkpoint(self, name: str, step: int, **values: Any) -> None:
         self.record("checkpoint", name=name, step=step, **values)
@@ -127,22 +135,24 @@ class MetricsCollector:
     def aggregate(self, metric: str, type: str | None = None, **filters: Any) -> dict[str, float]:
         """Figures over the finite values of `metric` in the records that `query` would list."""
         found = (record.get(metric) for record in self.query(type, **filters))
-        values = [float(value) for value in found if isinstance(value, numbers.Real) and math.isfinite(value)]
+        values = [float(value) for value in found if isinstance(value, numbers.Real) and abs(float(value)) < _INFINITE]
         if not values:
             return {"count": 0}
         percentiles = dict(zip(("p50", "p95", "p99"), np.percentile(values, [50, 95, 99]).tolist(), strict=True))
-        return {"count": len(values), "mean": fmean(values), "min": min(values), "max": max(values), **percentiles}
+        mean = math.fsum(value / len(values) for value in values) if max(map(abs, values)) > 1e290 else fmean(values)
+        return {"count": len(values), "mean": mean, "min": min(values), "max": max(values), **percentiles}
 
     def training_summary(self) -> dict[str, Any]:
         """Covers flushed steps too. A step recorded twice counts once, with its later loss."""
         with self._lock:
             losses, epochs, checkpoints = dict(self._losses), len(self._epochs), len(self._checkpoints)
-        finite = {step: loss for step, loss in losses.items() if math.isfinite(loss)}
+        learnt = {step: loss for step, loss in losses.items() if loss is not None}
+        finite = {step: loss for step, loss in learnt.items() if abs(loss) < _INFINITE}
         return {
             "steps": len(losses),
             "epochs": epochs,
             "checkpoints": checkpoints,
-            "final_loss": finite.get(max(losses, default=0)),
+            "final_loss": finite.get(max(learnt, default=0)),
             "best_loss": min(finite.values(), default=None),
         }
 
@@ -182,13 +192,11 @@ class MetricsCollector:
             self.flush()
 
     def _add(self, type: str, values: Mapping[str, Any], timestamp: float) -> None:
-        if missing := [name for name in _REQUIRED.get(type, ()) if values.get(name) is None]:
-            raise ConfigError(f"A {type} record needs {', '.join(missing)}. Use record_{type}, or another type.")
         names, packed = tuple(values), _pack(values) if type == "step" else tuple(values.values())
         with self._lock:
             stored = _Stored(type, timestamp, self._names.setdefault(names, names), packed)
             if type == "step":
-                self._losses[values["step"]] = float(values["loss"])
+                self._losses[values["step"]] = float(values["loss"]) if "loss" in values else None
                 self._epochs.add(values["epoch"])
             elif type == "checkpoint":
                 self._checkpoints.add(values["name"])

@@ -1,13 +1,17 @@
-"""Opening an MLflow store, safely beside other processes."""
+"""Opening an MLflow store, safely beside other processes, and riding out its short outages."""
 
+import copy
 import logging
 import os
 import re
 import sqlite3
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 from uuid import uuid4
 
 from filelock import FileLock
@@ -18,6 +22,8 @@ from crucible_hydra.tracking.relocation import artifact_root, follow_artifacts
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
+PATIENCE_S = 60.0
+RETRY_S = 1.0
 SQLITE = "sqlite:///"
 MLFLOW_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -27,6 +33,20 @@ MLFLOW_DEFAULTS = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
+DATABASES = re.compile(r"(sqlite|postgresql|mysql|mssql)[+:]")
+# MLflow reports a network failure only in the words of its message.
+UNREACHABLE = re.compile(
+    "Max retries exceeded|failed with (timeout )?exception|Connection (refused|aborted|reset)|timed out"
+    "|closed the connection|terminating connection|database system is|Can't connect|Lost connection"
+)
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+
+class UnreachableError(TrackingError):
+    """MLflow gave no answer, as opposed to a refusal."""
 
 
 def tracking_uri(uri: str | None, output_dir: Path) -> str:
@@ -44,31 +64,73 @@ def mlflow_key(name: str) -> str:
     return "/".join(part if part.strip(".") else "_" for part in key.split("/"))[:250]
 
 
+@contextmanager
+def absent_is_none() -> Iterator[None]:
+    """Leaves the block quietly when MLflow has no such thing."""
+    from mlflow.exceptions import MlflowException
+
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+
+
+@dataclass
+class _Outage:
+    since: float | None = None
+
+
 class Connection:
-    def __init__(self, uri: str, *, create: bool) -> None:
-        self.uri = uri
+    """A patient connection repeats its calls until an outage is `PATIENCE_S` old. Only `create` may migrate a store."""
+
+    def __init__(
+        self, uri: str, output_dir: Path, *, create: bool, patient: bool = False, artifact_location: str | None = None
+    ) -> None:
+        self.uri, self.output_dir, self.artifact_location = uri, output_dir, artifact_location
         self.file = Path(uri.removeprefix(SQLITE)) if uri.startswith(SQLITE) else None
         self.backend_uri = _sqlite_uri(self.file) if self.file else uri
+        self.is_database = bool(DATABASES.match(uri))
+        self.patient = patient
+        self._outage = _Outage()
+        self._followed = False
         if self.file and not create and not self.file.exists():
             raise TrackingError(
                 f"There is no MLflow store at {self.file}. Train first, or give --output-dir or --tracking-uri."
             )
         for name, value in MLFLOW_DEFAULTS.items():
             os.environ.setdefault(name, value)
-        from mlflow import MlflowClient
-
-        logging.getLogger("mlflow.store.db.utils").setLevel(logging.WARNING)
         with self._translated_errors():
-            if self.file and not self.file.exists():
-                self._create_sqlite(self.file)
-            self._client = MlflowClient(self.backend_uri)
-            if self.file and os.access(self.file, os.W_OK):
-                follow_artifacts(self.file)
+            self._client = self._persist(self._open, create)
+
+    def impatient(self) -> Self:
+        """The same store, for a thread that has its own way of trying again."""
+        other = copy.copy(self)
+        other.patient = False
+        return other
 
     @contextmanager
     def client(self) -> Iterator["MlflowClient"]:
         with self._translated_errors():
-            yield self._client
+            yield cast("MlflowClient", _Forwarder(self._client, self._persist))
+
+    def may_come_back(self) -> bool:
+        """Whether MLflow has been away for so short a time that waiting is worthwhile."""
+        since = self._outage.since
+        return self.patient and since is not None and time.monotonic() - since < PATIENCE_S
+
+    def follow_move(self) -> None:
+        """Call before writing artifacts or showing the store to MLflow's own tools. Reading needs none of it."""
+        if self.file and not self._followed and os.access(self.file, os.W_OK):
+            with self.client() as client:
+                follow_artifacts(client, self.file)
+            self._followed = True
+
+    @contextmanager
+    def backend(self) -> Iterator[Any]:
+        """The store behind the client. Only it will read or tag a logged model that was deleted."""
+        with self._translated_errors():
+            yield _Forwarder(self._client._tracking_client.store, self._persist)
 
     def exclusive(self) -> AbstractContextManager[Any]:
         """Held while creating something that another process may be creating too."""
@@ -83,6 +145,40 @@ class Connection:
             if not (token := page.token):
                 return
 
+    def _open(self, create: bool) -> "MlflowClient":
+        from mlflow import MlflowClient
+
+        logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)  # It logs each error that it raises.
+        if self.file and not self.file.exists():
+            self._create_sqlite(self.file)
+        if self.is_database and not _has_all_tables(self.backend_uri) and not create:
+            raise TrackingError(
+                without_password(
+                    f"The database at {self.uri} is empty or was made by an older MLflow. Train first, or make a "
+                    f"backup and run: mlflow db upgrade {self.backend_uri}"
+                )
+            )
+        return MlflowClient(self.backend_uri)
+
+    def _persist(self, call: Callable[..., T], *arguments: Any, **options: Any) -> T:
+        warned = False
+        while True:
+            try:
+                result = call(*arguments, **options)
+            except Exception as error:
+                away = not self.file and UNREACHABLE.search(str(error))
+                self._outage.since = (self._outage.since or time.monotonic()) if away else None
+                if not self.may_come_back():
+                    raise
+                if not warned:
+                    where = without_password(self.uri)
+                    log.warning("MLflow at %s cannot be reached. Trying for up to %d seconds.", where, PATIENCE_S)
+                warned = True
+                time.sleep(RETRY_S)
+            else:
+                self._outage.since = None
+                return result
+
     def _create_sqlite(self, file: Path) -> None:
         """Built under another name, because a kill during MLflow's migrations leaves a file that never opens."""
         from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
@@ -93,9 +189,9 @@ class Connection:
                 return
             for leftover in file.parent.glob(".mlflow-new-*"):
                 leftover.unlink()
-            partial = file.with_name(f".mlflow-new-{uuid4().hex}")
-            SqlAlchemyStore(_sqlite_uri(partial), artifact_root(file).as_uri()).engine.dispose()
-            partial.replace(file)
+            new = file.with_name(f".mlflow-new-{uuid4().hex}")
+            SqlAlchemyStore(_sqlite_uri(new), artifact_root(file).as_uri()).engine.dispose()
+            new.replace(file)
 
     @contextmanager
     def _translated_errors(self) -> Iterator[None]:
@@ -107,10 +203,30 @@ class Connection:
         except ImportError as error:
             raise TrackingError(f"MLflow needs {error.name} for this tracking URI. Install it.") from error
         except (MlflowException, SQLAlchemyError, sqlite3.Error, OSError) as error:
-            cause = str(error).splitlines()[0][:300]
-            if "Max retries exceeded" in str(error):
-                cause = "it cannot be reached. Start the server, or correct the tracking URI."
-            raise TrackingError(without_password(f"MLflow at {self.uri}: {cause}")) from error
+            where = without_password(f"MLflow at {self.uri}")
+            if not self.file and UNREACHABLE.search(str(error)):
+                fix = "Start the server, or correct the tracking URI."
+                raise UnreachableError(f"{where}: it cannot be reached. {fix}") from error
+            raise TrackingError(without_password(f"{where}: {str(error).partition(chr(10))[0][:400]}")) from error
+
+
+class _Forwarder:
+    """Makes each of a client's calls through `call`."""
+
+    def __init__(self, client: object, call: Callable[..., Any]) -> None:
+        self._client, self._call = client, call
+
+    def __getattr__(self, name: str) -> Any:
+        return partial(self._call, getattr(self._client, name))
+
+
+def _has_all_tables(uri: str) -> bool:
+    """MLflow's own test for whether to migrate a database on opening it. This also fails fast on a dead server."""
+    import mlflow.store.tracking.sqlalchemy_store  # noqa: F401 (it declares the tables)
+    from mlflow.store.db.utils import _all_tables_exist
+    from sqlalchemy import NullPool, create_engine
+
+    return bool(_all_tables_exist(create_engine(uri, poolclass=NullPool)))
 
 
 def _sqlite_uri(file: Path) -> str:

@@ -6,6 +6,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from crucible_hydra.tracking.artifacts import Artifacts
 from crucible_hydra.tracking.checkpoint_records import Checkpoint, CheckpointRecords
 from crucible_hydra.tracking.connection import Connection, mlflow_key
 from crucible_hydra.tracking.outbox import Record
@@ -50,8 +51,8 @@ class Delivery:
 
     def _artifact(self, record: Record) -> None:
         path = record["path"]
+        Artifacts(self._connection).add_to_run(self._run.id, self._folder / path, path.rpartition("/")[0])
         with self._connection.client() as client:
-            client.log_artifact(self._run.id, str(self._folder / path), path.rpartition("/")[0] or None)
             if record["table"]:
                 listed = json.loads(client.get_run(self._run.id).data.tags.get(TABLES_TAG, "[]"))
                 entry = {"path": path, "type": "table"}

@@ -54,7 +54,7 @@ class Recorder:
     def __call__(self, event: Event) -> None:
         if isinstance(event, StepEnded):
             self.last_step = self.metrics(event.step, event.metrics)
-        elif isinstance(event, EpochEnded):
+        elif isinstance(event, EpochEnded) and event.loss is not None:
             self.metrics(event.step, {"epoch/loss": event.loss})
 
     def describe(self, tags: Mapping[str, str], params: Mapping[str, Any] | None = None) -> None:

@@ -3,9 +3,10 @@
 import getpass
 import json
 import os
-import tempfile
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,10 +15,11 @@ import yaml
 from crucible_hydra.config.schema import Config, Mode
 from crucible_hydra.errors import TrackingError
 from crucible_hydra.files import check_format
-from crucible_hydra.tracking.connection import Connection, mlflow_key
-from crucible_hydra.tracking.relocation import artifact_root
+from crucible_hydra.tracking.artifacts import Artifacts
+from crucible_hydra.tracking.connection import Connection, absent_is_none, mlflow_key
 
 FORMAT = 1
+LATEST = "latest"
 CONFIG_FILE = "config.yaml"
 TEMPLATE_FILE = "chat_template.jinja"
 # Release 1 recorded no directions, and could measure only these.
@@ -54,6 +56,15 @@ class Tag:
     """On a sweep's parent run only."""
     WINNER = "crucible.winner"
     TRIAL = "crucible.trial"
+    PIPELINE = "crucible.pipeline"
+    """On a pipeline's parent run only."""
+    LAST_STAGE_RUN = "crucible.last_stage_run"
+    """On a pipeline's parent: the child whose best checkpoint is the pipeline's."""
+    STAGE = "crucible.stage"
+    BEST = "crucible.best"
+    """The name of the run's best checkpoint, as of its last retention."""
+    NOTE = "mlflow.note.content"
+    """The description that the UI shows."""
     PARENT_RUN = "mlflow.parentRunId"
     USER = "mlflow.user"
     GIT_COMMIT = "mlflow.source.git.commit"
@@ -70,8 +81,12 @@ class Run:
     params: Mapping[str, str]
     tags: Mapping[str, str]
     metrics: Mapping[str, float]
-    checkpoints_created: int
-    """Pruned ones included."""
+    record_ids: Sequence[str]
+    """Of every checkpoint that it ever offered."""
+
+    @property
+    def checkpoints_created(self) -> int:
+        return len(self.record_ids)
 
     @property
     def finished(self) -> bool:
@@ -103,6 +118,7 @@ def dump_config(config: Config) -> str:
 class Runs:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self._artifacts = Artifacts(connection)
 
     def experiments(self) -> dict[str, str]:
         """The name of each experiment that is not deleted, by id."""
@@ -116,17 +132,18 @@ class Runs:
     def ensure_experiment(self, name: str) -> str:
         from mlflow.exceptions import MlflowException
 
-        file = self._connection.file
+        self._connection.follow_move()
         with self._connection.exclusive(), self._connection.client() as client:
             experiment = client.get_experiment_by_name(name)
             if experiment is None:
                 try:
-                    return client.create_experiment(name, artifact_root(file).as_uri() if file else None)
+                    experiment = client.get_experiment(client.create_experiment(name, self._artifacts.new_location()))
                 except MlflowException:  # On a server, another process may have just created it.
                     if (experiment := client.get_experiment_by_name(name)) is None:
                         raise
         if experiment.lifecycle_stage != "active":
             raise TrackingError(f"The MLflow experiment {name!r} is deleted. Restore it, or choose another name=...")
+        self._artifacts.require_usable(name, experiment.artifact_location)
         return str(experiment.experiment_id)
 
     def create(self, experiment: str, name: str | None, tags: Mapping[str, str]) -> Run:
@@ -142,28 +159,48 @@ class Runs:
         return run
 
     def find(self, run_id: str) -> Run | None:
-        from mlflow.exceptions import MlflowException
-
-        if not (run_id.isascii() and run_id.isalnum()):
+        """By its id, a unique start of its id, or `latest`: this user's newest run that is no trial or stage."""
+        if run_id == LATEST:
+            return next((run for run in self.own() if Tag.PARENT_RUN not in run.tags), None)
+        if not re.fullmatch("[0-9a-f]{1,32}", run_id):
             return None
-        with self._connection.client() as client:
-            try:
-                found = client.get_run(run_id)
-            except MlflowException as error:
-                if error.error_code == "RESOURCE_DOES_NOT_EXIST":
-                    return None
-                raise
-        return _run(found) if Tag.FORMAT in found.data.tags else None
+        if len(run_id) < 32:
+            return self._starting_with(run_id)
+        with self._connection.client() as client, absent_is_none():
+            found = client.get_run(run_id)
+            return _run(found) if Tag.FORMAT in found.data.tags else None
+        return None
 
-    def search(self, experiment_ids: Sequence[str], *conditions: str, page_size: int = 1000) -> Iterator[Run]:
+    def search(
+        self, experiment_ids: Sequence[str], *conditions: str, page_size: int = 1000, deleted: bool = False
+    ) -> Iterator[Run]:
         """Our runs, newest first. Conditions are MLflow filters; build them only from ids and fingerprints."""
+        from mlflow.entities import ViewType
+
         query = " AND ".join([f"tags.`{Tag.FORMAT}` != ''", *conditions])
-        found = self._connection.pages(
-            lambda client, token: client.search_runs(
-                list(experiment_ids), query, max_results=page_size, page_token=token
-            )
-        )
-        return map(_run, found) if experiment_ids else iter(())
+        view = ViewType.ALL if deleted else ViewType.ACTIVE_ONLY
+
+        def page(client: Any, token: str | None) -> Any:
+            size = max(page_size, 100) if token else page_size  # A small first page is a guess that it will do.
+            return client.search_runs(list(experiment_ids), query, view, size, page_token=token)
+
+        return map(_run, self._connection.pages(page)) if experiment_ids else iter(())
+
+    def own(self, experiment_ids: Sequence[str] | None = None) -> Iterator[Run]:
+        """This user's runs, newest first."""
+        user = current_user()
+        found = self.search(experiment_ids or list(self.experiments()), page_size=1)
+        return (run for run in found if run.tags.get(Tag.USER) == user)
+
+    def tag(self, run_id: str, name: str, value: str) -> None:
+        """Sets a tag at once, past the outbox."""
+        with self._connection.client() as client:
+            client.set_tag(run_id, name, value, synchronous=True)
+
+    def set_note_line(self, run: Run, start: str, text: str) -> None:
+        """Replaces the paragraph of the run's description that begins with `start`, and keeps what people wrote."""
+        others = [part for part in run.tags.get(Tag.NOTE, "").split("\n\n") if part and not part.startswith(start)]
+        self.tag(run.id, Tag.NOTE, "\n\n".join([f"{start} {text}", *others]))
 
     def children(self, parent: Run) -> list[Run]:
         return list(self.search([parent.experiment_id], f"tags.`{Tag.PARENT_RUN}` = '{parent.id}'"))
@@ -186,19 +223,22 @@ class Runs:
         return Config.model_validate(yaml.safe_load(text))
 
     def read_artifact(self, run_id: str, path: str) -> str | None:
-        if path not in self.artifacts(run_id, path.rpartition("/")[0]):
-            return None
-        with self._connection.client() as client, tempfile.TemporaryDirectory() as folder:
-            return Path(client.download_artifacts(run_id, path, folder)).read_text(encoding="utf-8")
+        return self._artifacts.read(run_id, path)
 
     def artifacts(self, run_id: str, folder: str) -> list[str]:
-        with self._connection.client() as client:
-            return [file.path for file in client.list_artifacts(run_id, folder or None)]
+        return self._artifacts.paths(run_id, folder)
 
     def store_files(self, run_id: str, files: Sequence[Path], folder: str) -> None:
-        with self._connection.client() as client:
-            for file in files:
-                client.log_artifact(run_id, str(file), folder)
+        for file in files:
+            self._artifacts.add_to_run(run_id, file, folder)
+
+    def _starting_with(self, prefix: str) -> Run | None:
+        condition = f"attributes.run_id LIKE '{prefix}%'"
+        found = list(islice(self.search(list(self.experiments()), condition, page_size=5, deleted=True), 5))
+        if len(found) > 1:
+            candidates = ", ".join(f"{run.id} ({run.name})" for run in found)
+            raise TrackingError(f"Several runs' ids start with {prefix!r}, among them {candidates}. Give more of it.")
+        return found[0] if found else None
 
 
 def _run(run: Any) -> Run:
@@ -214,5 +254,5 @@ def _run(run: Any) -> Run:
         params=data.params,
         tags=data.tags,
         metrics=data.metrics,
-        checkpoints_created=len(run.outputs.model_outputs) if run.outputs else 0,
+        record_ids=[output.model_id for output in run.outputs.model_outputs] if run.outputs else [],
     )

@@ -1,18 +1,22 @@
 """One MLflow store, and the scopes that queries on it take."""
 
+import atexit
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from crucible_hydra.config.schema import Config, Mode
-from crucible_hydra.errors import TrackingError
+from crucible_hydra.errors import ConfigError, TrackingError
 from crucible_hydra.files import write_atomically
 from crucible_hydra.tracking.checkpoint_records import Checkpoint, CheckpointRecords
 from crucible_hydra.tracking.connection import Connection, tracking_uri
 from crucible_hydra.tracking.delivery import Delivery
 from crucible_hydra.tracking.outbox import Outbox
 from crucible_hydra.tracking.run_folder import StillRunningError, folder_on_this_host, owning, run_folder
-from crucible_hydra.tracking.runs import TEMPLATE_FILE, Run, Runs, Tag, current_user
+from crucible_hydra.tracking.runs import TEMPLATE_FILE, Run, Runs, Tag
 
 
 @dataclass(frozen=True)
@@ -34,12 +38,34 @@ class Scope:
     run_ids: list[str] | None = None
     condition: str | None = None
     """The same runs as an MLflow filter."""
+    decisive: "Scope | None" = None
+    """The part whose best checkpoint is the best of the whole: a pipeline's last stage."""
+    newest: Run | None = None
+    """Its newest run, or this user's, where finding the scope has read that already."""
+    staged: bool = False
+    """Whether its runs are a pipeline's stages, whose figures cannot be compared."""
 
 
 class Store:
-    def __init__(self, output_dir: str | Path = "outputs", uri: str | None = None, *, create: bool = False) -> None:
+    """`patient` rides out short outages, as a store that a run is created in always does."""
+
+    def __init__(
+        self,
+        output_dir: str | Path = "outputs",
+        uri: str | None = None,
+        *,
+        create: bool = False,
+        patient: bool = False,
+        artifact_location: str | None = None,
+    ) -> None:
         self.output_dir = Path(output_dir).expanduser().absolute()
-        self.connection = Connection(tracking_uri(uri, self.output_dir), create=create)
+        self.connection = Connection(
+            tracking_uri(uri, self.output_dir),
+            self.output_dir,
+            create=create,
+            patient=patient or create,
+            artifact_location=artifact_location,
+        )
         self.runs = Runs(self.connection)
         self.records = CheckpointRecords(self.connection)
 
@@ -48,12 +74,17 @@ class Store:
 
     def config_as_trained(self, run_id: str) -> Config:
         """The run's config in this output folder, with its own copy of a chat template that may since have changed."""
-        config = self.runs.config(self.runs.get(run_id)).with_values({"output_dir": str(self.output_dir)})
-        template = config.model.chat_template and self.runs.read_artifact(run_id, TEMPLATE_FILE)
+        run = self.runs.get(run_id)
+        config = self.runs.config(run).with_values({"output_dir": str(self.output_dir)})
+        template = config.model.chat_template and self.runs.read_artifact(run.id, TEMPLATE_FILE)
         if not template:
             return config
-        copy = self.run_folder(run_id) / TEMPLATE_FILE
-        write_atomically(copy, template)
+        copy = self.run_folder(run.id) / TEMPLATE_FILE
+        try:
+            write_atomically(copy, template)
+        except OSError:  # The output folder may be read-only, or a colleague's.
+            copy = Path(_scratch().name, run.id, TEMPLATE_FILE)
+            write_atomically(copy, template)
         return config.with_values({"model.chat_template": str(copy)})
 
     def scope(self, selection: Selection) -> Scope:
@@ -69,26 +100,33 @@ class Store:
                 raise TrackingError(f"There is no experiment {experiment!r}. This store has: {_listed(experiments)}.")
         if sweep is not None:
             return self.sweep_scope(self._sweep(sweep, candidates), experiments)
-        chosen = candidates[0] if experiment is not None else self._last_experiment(experiments)
-        return Scope(f"experiment {experiments[chosen]!r}", chosen, experiments[chosen])
+        if experiment is not None:
+            return Scope(f"experiment {experiment!r}", candidates[0], experiment)
+        last = next(self.runs.own(candidates), None)
+        if last is None:
+            raise TrackingError(f"You have no runs in this store. Give --experiment; it has: {_listed(experiments)}.")
+        name = experiments[last.experiment_id]
+        # Straight after a pipeline, `best` must not mean an earlier stage whose loss happens to be lower.
+        parent = self.runs.find(last.tags[Tag.PARENT_RUN]) if Tag.STAGE in last.tags else last
+        finished = parent and not parent.deleted and Tag.LAST_STAGE_RUN in parent.tags
+        decisive = self.run_scope(parent, experiments).decisive if parent and finished else None
+        return Scope(f"experiment {name!r}", last.experiment_id, name, decisive=decisive, newest=last)
 
     def run_scope(self, run: Run, experiments: Mapping[str, str] | None = None) -> Scope:
         experiments = experiments or self.runs.experiments()
         if run.deleted or run.experiment_id not in experiments:
             raise TrackingError(f"Run {run.id} is deleted. Restore it in the MLflow UI to use it.")
+        experiment = experiments[run.experiment_id]
         if Tag.SWEEP_NAME in run.tags:
             return self.sweep_scope(run, experiments)
-        experiment = experiments[run.experiment_id]
-        return Scope(f"run {run.id}", run.experiment_id, experiment, [run.id], f"attributes.run_id = '{run.id}'")
+        if Tag.PIPELINE in run.tags:
+            last = run.tags.get(Tag.LAST_STAGE_RUN)
+            decisive = _single(f"the last stage of pipeline {run.id}", run.experiment_id, experiment, last)
+            return replace(self._children(f"pipeline {run.id}", run, experiment), decisive=decisive, staged=True)
+        return replace(_single(f"run {run.id}", run.experiment_id, experiment, run.id), newest=run)
 
     def sweep_scope(self, parent: Run, experiments: Mapping[str, str]) -> Scope:
-        return Scope(
-            f"sweep {parent.tags[Tag.SWEEP_NAME]!r}",
-            parent.experiment_id,
-            experiments[parent.experiment_id],
-            [child.id for child in self.runs.children(parent)],
-            f"tags.`{Tag.PARENT_RUN}` = '{parent.id}'",
-        )
+        return self._children(f"sweep {parent.tags[Tag.SWEEP_NAME]!r}", parent, experiments[parent.experiment_id])
 
     def runs_in(self, scope: Scope, *conditions: str, page_size: int = 1000) -> Iterator[Run]:
         within = [scope.condition] if scope.condition else []
@@ -115,20 +153,37 @@ class Store:
         except StillRunningError:
             return 0
 
+    def _children(self, label: str, parent: Run, experiment: str) -> Scope:
+        run_ids = [child.id for child in self.runs.children(parent)]
+        return Scope(label, parent.experiment_id, experiment, run_ids, f"tags.`{Tag.PARENT_RUN}` = '{parent.id}'")
+
     def _sweep(self, name: str, experiment_ids: list[str]) -> Run:
         parents = list(self.runs.search(experiment_ids, f"tags.`{Tag.SWEEP_NAME}` != ''"))
-        for parent in parents:
-            if parent.tags[Tag.SWEEP_NAME] == name:
-                return parent
-        names = {parent.id: parent.tags[Tag.SWEEP_NAME] for parent in parents}
-        raise TrackingError(f"There is no sweep {name!r}. This store has: {_listed(names)}.")
+        named = [parent for parent in parents if parent.tags[Tag.SWEEP_NAME] == name]
+        if not named:
+            names = {parent.id: parent.tags[Tag.SWEEP_NAME] for parent in parents}
+            raise TrackingError(f"There is no sweep {name!r}. This store has: {_listed(names)}.")
+        if len(named) > 1:
+            candidates = "".join(
+                f"\n  --run {run.id}  by {run.tags.get(Tag.USER)}, in experiment {self.runs.experiment_name(run)!r}, "
+                f"{datetime.fromtimestamp(run.started_at):%Y-%m-%d %H:%M}"
+                for run in named
+            )
+            raise ConfigError(f"{len(named)} sweeps are named {name!r}. In place of --sweep, give one of:{candidates}")
+        return named[0]
 
-    def _last_experiment(self, experiments: Mapping[str, str]) -> str:
-        user = current_user()
-        for run in self.runs.search(list(experiments), page_size=20):
-            if run.tags.get(Tag.USER) == user:
-                return run.experiment_id
-        raise TrackingError(f"You have no runs in this store. Give --experiment; it has: {_listed(experiments)}.")
+
+@cache
+def _scratch() -> TemporaryDirectory[str]:
+    """A folder that lasts as long as the process."""
+    folder = TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    return folder
+
+
+def _single(label: str, experiment_id: str, experiment: str, run_id: str | None) -> Scope:
+    run_ids = [run_id] if run_id and run_id.isalnum() else []
+    return Scope(label, experiment_id, experiment, run_ids, f"attributes.run_id = '{''.join(run_ids)}'")
 
 
 def _listed(names: Mapping[str, str]) -> str:

@@ -14,8 +14,8 @@ def new_run(lab):
     config = lab.config(f"service.base_url={lab.service.base_url}")
 
     @contextmanager
-    def make(status="FINISHED", held_out="rows/tokenizer", objective="min eval/loss"):
-        run = lab.store.runs.create("default", None, {Tag.OBJECTIVE: objective, Tag.HELD_OUT: held_out})
+    def make(status="FINISHED", held_out="rows/tokenizer", objective="min eval/loss", tags=None):
+        run = lab.store.runs.create("default", None, {Tag.OBJECTIVE: objective, Tag.HELD_OUT: held_out, **(tags or {})})
         lab.store.run_folder(run.id).mkdir(parents=True)
         recorder = Recorder(lab.store.connection, run, lab.store.run_folder(run.id))
         recorder.artifact(CONFIG_FILE, dump_config(config))

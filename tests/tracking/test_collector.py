@@ -1,6 +1,7 @@
 import json
 import math
 import queue
+import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -169,3 +170,11 @@ def test_bad_input_is_refused():
         MetricsCollector(flush_interval_s=0)
     with pytest.raises(ConfigError, match="needs loss, epoch"):
         MetricsCollector().record("step", step=1)
+
+
+def test_infinite_values_and_steps_with_nothing_to_learn_count_for_no_figure():
+    collector = MetricsCollector()
+    for step, loss in enumerate([2.0, math.inf, sys.float_info.max, sys.float_info.max, 1.0, None], 1):
+        collector.record_step(step, loss, huge=1.5e308)
+    assert (collector.aggregate("loss")["mean"], collector.aggregate("huge")["mean"]) == (1.5, pytest.approx(1.5e308))
+    assert collector.training_summary() == {"steps": 6, "epochs": 1, "checkpoints": 0, "final_loss": 1, "best_loss": 1}

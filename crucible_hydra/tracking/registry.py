@@ -1,0 +1,108 @@
+"""MLflow's model registry: which checkpoints are in it, however they got there, and adding one."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from crucible_hydra.errors import CheckpointNotFoundError, ConfigError, TrackingError
+from crucible_hydra.tracking.connection import Connection, UnreachableError
+
+if TYPE_CHECKING:
+    from crucible_hydra.tracking.checkpoint_records import Checkpoint
+
+REGISTRY_SCHEME = "models:/"
+RECORD_ID = re.compile(r"\bm-[0-9a-f]{32}\b")
+ADDRESS = re.compile(r"models:/(?P<name>[^/]+?)(?:/(?P<version>[0-9]{1,9}|latest)|@(?P<alias>[\w-]+))/?")
+MODEL_NAME = re.compile(r"[^\s/:@][^/:@]{0,254}")
+ALIAS = re.compile(r"(?!latest\Z|v[0-9]+\Z)[a-z0-9_-]{1,255}", re.IGNORECASE | re.ASCII)
+
+
+def check_names(name: str, alias: str | None) -> None:
+    if not MODEL_NAME.fullmatch(name):
+        raise ConfigError(f"{name!r} cannot name a registered model. Use up to 255 characters, without / : or @.")
+    if alias is not None and not ALIAS.fullmatch(alias):
+        raise ConfigError(f"{alias!r} cannot be an alias. Use letters, digits, _ and -, and not `latest` or v1, v2...")
+
+
+class Registry:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def addresses(self, checkpoints: Sequence["Checkpoint"]) -> dict[str, str]:
+        """A `models:/` address of each of these that is registered, by record id."""
+        try:
+            found = {self._reference(version): _address(version) for version in self._candidates(checkpoints)}
+        except UnreachableError:
+            raise
+        except TrackingError:  # Some registries cannot be searched. MLflow also notes a registration on the record.
+            return {each.record_id: "a model" for each in checkpoints if each.once_registered}
+        pairs = ((each.record_id, found.get(each.record_id) or found.get(each.name)) for each in checkpoints)
+        return {record_id: address for record_id, address in pairs if address}
+
+    def resolve(self, address: str) -> str:
+        """The record id or the name of what the address points at."""
+        if RECORD_ID.fullmatch(record_id := address.removeprefix(REGISTRY_SCHEME)):
+            return record_id
+        parts = ADDRESS.fullmatch(address)
+        if parts is None:
+            raise ConfigError(f"{address!r} is no registry address. Use models:/NAME/VERSION or models:/NAME@ALIAS.")
+        try:
+            with self._connection.client() as client:
+                if parts["alias"]:
+                    return self._reference(client.get_model_version_by_alias(parts["name"], parts["alias"]))
+                number = parts["version"]
+                if number == "latest":
+                    latest = client.get_registered_model(parts["name"]).latest_versions or []
+                    number = str(max((int(version.version) for version in latest), default=1))
+                return self._reference(client.get_model_version(parts["name"], number))
+        except UnreachableError:
+            raise
+        except TrackingError as error:
+            fix = "`checkpoints register CKPT NAME` adds a version, and the MLflow UI lists them."
+            raise CheckpointNotFoundError(f"The registry has no {address}. {fix} ({error.__cause__})") from error
+
+    def add(self, checkpoint: "Checkpoint", name: str, alias: str | None) -> str:
+        """Returns the version's address. A checkpoint that is a version of that model already gets no second one."""
+        from mlflow.exceptions import MlflowException
+
+        own = (found for found in self._candidates([checkpoint]) if self._reference(found) == checkpoint.record_id)
+        with self._connection.client() as client:
+            try:
+                client.create_registered_model(name)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+            version = next((found for found in own if found.name == name), None) or client.create_model_version(
+                name,
+                # Not models:/ID, which MLflow would look up in the process's default store and not in this one.
+                client.get_logged_model(checkpoint.record_id).artifact_location,
+                checkpoint.run_id,
+                description=f"Checkpoint {checkpoint.name} of {checkpoint.base_model}, at step {checkpoint.step}.",
+                model_id=checkpoint.record_id,
+            )
+            if alias:
+                client.set_registered_model_alias(name, alias, version.version)
+        return _address(version)
+
+    def _candidates(self, checkpoints: Sequence["Checkpoint"]) -> Iterator[Any]:
+        """A version need not name its run, and a copy of a version does not name its checkpoint."""
+        queries = [""] if checkpoints else []
+        if len(checkpoints) == 1:
+            queries = [f"run_id = '{checkpoints[0].run_id}'", f"source_path LIKE '%{checkpoints[0].record_id}%'"]
+        for query in queries:
+            yield from self._search(query)
+
+    def _search(self, query: str) -> Iterator[Any]:
+        return self._connection.pages(lambda client, token: client.search_model_versions(query, 1000, None, token))
+
+    def _reference(self, version: Any) -> str:
+        source = str(version.source)
+        if source.startswith(REGISTRY_SCHEME) and not RECORD_ID.search(source):
+            with self._connection.client() as client:
+                source = client.get_model_version_download_uri(version.name, version.version)
+        found = RECORD_ID.search(source)
+        return found[0] if found else source.rstrip("/").rpartition("/")[2]  # runs:/RUN/NAME
+
+
+def _address(version: Any) -> str:
+    return f"{REGISTRY_SCHEME}{version.name}/{version.version}"
