@@ -2,45 +2,117 @@
 
 import json
 import re
-from decimal import Decimal
+import unicodedata
+from decimal import Decimal, localcontext
 from typing import Any, NoReturn
 
 _FINAL_CHANNEL = "<|channel|>final<|message|>"
-_ANALYSIS_CHANNEL = "<|channel|>analysis<|message|>"
+_REASONING_MARKS = {
+    "<think>": "</think>",
+    "[THINK]": "[/THINK]",  # Mistral
+    "<|channel|>analysis<|message|>": "<|end|>",  # gpt-oss
+    "<|channel>thought": "<channel|>",  # Gemma 4
+    "<|content_thinking|>": "<|end_message|><|message_model|>",  # Inkling
+    "to=self<|message|>": "<|eom|><|start|>assistant",  # Muse
+}
+_FRAMED_ANSWER = re.compile(r"(?:<\|content_text\|>|to=user<\|message\|>)(.*?)(?:<\|end_message\|>)?", re.DOTALL)
+# Templates put the tag on a line of its own, or join it to the text. A sentence quotes it, or spaces it like a word.
+_MENTIONED_END = re.compile(r"""([`'"])</think>\1|(?<=[^\s.!?]) \(?</think>(?=[ .,;:!?)]|\Z)""")
 _CODE_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d,]+)\}\{(\d+)\}")
-_LATEX_SEPARATOR = re.compile(r"\{,\}|,\\!|\\,")
-_NUMBER = re.compile(
-    r"""
-    (?P<minus>(?<![\w)])[-\u2212][$€£]?)?       # The dash in 3-4 is not a sign.
-    (?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)
-    (?:(?P<exponent>[eE][-+]?\d{1,3})(?!\d)|/(?P<denominator>[1-9][0-9]*))?
+
+_BRACED = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}"
+_MARKED = re.compile(
+    rf"""
+    \\(?:boxed|fbox)\s*(?!\{{\s*\}})(?P<boxed>{_BRACED})
+    | \#{{4}}(?![ ]\d+[.)][ ].*\n)                  # A numbered Markdown heading marks nothing.
+      (?=\s*(?P<line>[$€£*(\\ ]*(?:[-\u2212.\d]|[dt]?frac|sqrt).*))
     """,
     re.VERBOSE,
 )
+_LATEX_SEPARATOR = re.compile(r"\{,\}|,\\!|\\,")
+_LATEX_FRACTION = re.compile(r"(?<!\d)(\d{1,9} ?)?\\[dt]?frac *(\{-?[\d,.]+\}|\d) *(\{0*\.?0*[1-9][\d,.]*\}|[1-9])")
+_SUPERSCRIPT = re.compile("[\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
+_ARGUMENT = rf"(?:{_BRACED}|\([^()]*\)|-?\d+(?:\.\d+)?|[a-zA-Z])"
+_NUMBER = re.compile(
+    rf"""
+    (?P<script>(?<=[^\W\d]|\}})[_^]{_ARGUMENT})     # The 2 of cm^2 or x_2 is no number of its own.
+    | (?P<formula>                                  # Nor are the digits inside what we do not evaluate.
+        (?:\\(?:[dt]?frac|binom)\s*{_BRACED}|\\(?:sqrt|log|ln|sin|cos|tan)(?:\[\d+\]|_{_ARGUMENT})?|\u221a|sqrt|\)\^)
+        \s*{_ARGUMENT}(?:/\d+)?
+        | (?<=\d)[ ]?(?:\\pi\b|\u03c0)(?:/\d+)? | (?:\\pi|\u03c0)/\d+
+    )
+    | (?P<minus>(?<![\w)])[-\u2212](?:\\?[$€£])?)?  # The dash in 3-4 is not a sign.
+      (?P<digits>{_DIGITS}|(?<![\w.])\.\d+)
+      (?:(?P<exponent>[eE][-+]?\d{{1,3}})(?!\d)|/(?=0*\.?0*[1-9])(?P<denominator>{_DIGITS}))?
+      (?P<times_ten>\s*(?:\\times|\\cdot|[x*\u00d7])\s*10(?=\^|\*\*\d))?
+      (?:(?:\^(?!\{{?\\circ)|\*\*(?=\d))(?P<power>{_ARGUMENT}))?
+    """,
+    re.VERBOSE,
+)
+_WHOLE_POWER = re.compile(r"[{(]?\s*([-+]?\d{1,3})\s*[})]?")
+_PRECISION = 400
 
 
 def without_reasoning(text: str) -> str:
-    """The stripped text after a leading think block or gpt-oss analysis. Reasoning that never ends leaves nothing."""
+    """The stripped text after a leading block of reasoning. Reasoning that never ends leaves nothing."""
     text = text.strip()
     if _FINAL_CHANNEL in text:
         return text.partition(_FINAL_CHANNEL)[2].removesuffix("<|return|>").removesuffix("<|end|>").strip()
-    if text.startswith(_ANALYSIS_CHANNEL):
-        return text.partition("<|end|>")[2].strip()
-    reasoning, closed, rest = text.partition("</think>")
+    opening = next(filter(text.startswith, _REASONING_MARKS), None)
     # Some templates open the block in the prompt, so that a generation holds only its end.
-    if text.startswith("<think>") or (closed and "<think>" not in reasoning):
-        return rest.strip()
-    return text
+    end = _MENTIONED_END.sub(lambda mention: " " * len(mention[0]), text).find("</think>")
+    if end >= 0 and (opening == "<think>" or (opening is None and "<think>" not in text[:end])):
+        text = text[end:].removeprefix("</think>").strip()
+    elif opening:
+        text = text.partition(_REASONING_MARKS[opening])[2].strip()
+    return framed[1].strip() if (framed := _FRAMED_ANSWER.fullmatch(text)) else text
 
 
 def final_number(text: str) -> Decimal | None:
-    matches = list(_NUMBER.finditer(_LATEX_FRACTION.sub(r"\1/\2", _LATEX_SEPARATOR.sub(",", text))))
-    if not matches:
+    """The number in the last `\\boxed{}` or after the last `####`, or else the last one.
+
+    Fractions and whole powers are evaluated. A formula in that place, such as a root, gives None.
+    """
+    marks = list(_MARKED.finditer(text))
+    if not marks:
+        numbers = _numbers(text)[-1:]
+    elif boxed := marks[-1]["boxed"]:
+        numbers = _numbers(boxed.rpartition("=")[2])
+    else:
+        numbers = _numbers(marks[-1]["line"].rpartition("=")[2])
+        numbers = [None] if None in numbers[1:2] else numbers[:1]  # The 2 of 2\pi is not the answer.
+    return numbers[0] if len(numbers) == 1 else None
+
+
+def _numbers(text: str) -> list[Decimal | None]:
+    text = _LATEX_FRACTION.sub(_plain_fraction, _LATEX_SEPARATOR.sub(",", text))
+    text = _SUPERSCRIPT.sub(lambda raised: f"^{{{unicodedata.normalize('NFKC', raised[0])}}}", text)
+    return [_value(match) for match in _NUMBER.finditer(text) if not match["script"]]
+
+
+def _plain_fraction(match: re.Match[str]) -> str:
+    whole, above, below = ((part or "").strip("{} ").replace(",", "") for part in match.groups())
+    if whole and above.isdecimal() and below.isdecimal():
+        above = f"{Decimal(whole) * Decimal(below) + Decimal(above):f}"
+    elif whole:
+        return match[0]
+    return f"{above}/{below}"
+
+
+def _value(match: re.Match[str]) -> Decimal | None:
+    power = _WHOLE_POWER.fullmatch((match["power"] or "1").replace("\u2212", "-"))
+    if match["formula"] or power is None or (match["power"] and match["denominator"]):
         return None
-    last = matches[-1]
-    number = Decimal(("-" if last["minus"] else "") + last["digits"].replace(",", "") + (last["exponent"] or ""))
-    return number / Decimal(last["denominator"]) if last["denominator"] else number
+    with localcontext(prec=_PRECISION, traps=[]):
+        number = Decimal(match["digits"].replace(",", "") + (match["exponent"] or ""))
+        if match["denominator"]:
+            number /= Decimal(match["denominator"].replace(",", ""))
+        elif match["power"]:
+            number = number.scaleb(int(power[1])) if match["times_ten"] else number ** int(power[1])
+    if not number.is_finite():
+        return None
+    return number.copy_negate() if match["minus"] else number
 
 
 def parse_json(text: str) -> Any:
