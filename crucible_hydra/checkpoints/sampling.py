@@ -21,6 +21,7 @@ from crucible_hydra.errors import (
     ServiceError,
 )
 from crucible_hydra.local.launcher import require_local_extra
+from crucible_hydra.tinker.adapter_files import published_name
 from crucible_hydra.tinker.client import Client
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import SamplingParams
@@ -91,26 +92,26 @@ def load_checkpoint(services: Services, checkpoint: Checkpoint, config: Config) 
                 raise NotDownloadedError(
                     f"{checkpoint.name} cannot be loaded on its service, and has no downloaded copy. {error}"
                 ) from error
-            model = stack.enter_context(_from_copy(copy, config, str(error)))
+            log.warning("%s Turning to the copy in %s.", error, copy)
+            model = stack.enter_context(_from_copy(copy, config))
         yield model
 
 
 @contextmanager
-def _from_copy(folder: Path, config: Config, why: str) -> Iterator[LoadedModel]:
+def _from_copy(folder: Path, config: Config) -> Iterator[LoadedModel]:
     require_local_extra()
     from crucible_hydra.local.memory import available_bytes, bytes_to_load
     from crucible_hydra.local.weights import import_adapter
 
     manifest = read_manifest(folder)
-    model = str(folder) if manifest["merged"] else config.model.name
+    model = str(folder) if manifest["merged"] else published_name(config.model.name)
     needed, available = bytes_to_load(model), available_bytes()
     memory = f"about {needed / 1e9:.1f} GB of memory on this machine, which has {available / 1e9:.1f} GB available"
     if needed > available:
         raise CheckpointError(
-            f"{why} The copy in {folder} would need {memory}. Serve it on a machine with room:\n  {manifest['vllm']}"
+            f"The copy in {folder} would need {memory}. Serve it on a machine with room:\n  {manifest['vllm']}"
         )
-    base = "" if manifest["merged"] else f", with the weights of {model}"
-    log.warning("%s Using the copy in %s%s. That takes %s.", why, folder, base, memory)
+    log.warning("Loading %s, which takes %s.", model, memory)
     with TemporaryDirectory() as scratch, Services(Path(scratch)) as services:
         client = services.local_client(Path(scratch), model)
         path = None if manifest["merged"] else import_adapter(folder, model, Path(scratch))

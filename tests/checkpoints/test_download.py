@@ -93,7 +93,7 @@ def test_the_folder_describes_itself_and_overwrites_nothing_unasked(lab):
 def test_the_card_names_hub_models_and_data_sets_for_the_hub():
     config = Config().with_values({"data.train": ["hf:openai/gsm8k:main@train", "/home/me/more.csv"]})
     empty = dict.fromkeys(["checkpoint", "run_id", "step", "template_args", "stop_tokens", "system", "prompt_template"])
-    manifest = empty | {"base_model": "Qwen/Qwen3-8B", "merged": True, "metrics": {}, "notes": []}
+    manifest = empty | {"base_model": "Qwen/Qwen3-8B:peft:262144", "merged": True, "metrics": {}, "notes": []}
     card = ModelCard(model_card(manifest, config, "vllm serve ."))
     assert (card.data.base_model, card.data.datasets) == ("Qwen/Qwen3-8B", ["openai/gsm8k"])
     assert "- more.csv" in card.text

@@ -13,13 +13,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from crucible_hydra.checkpoints.export.adapter import adapts_embeddings, finish_adapter
-from crucible_hydra.checkpoints.export.model_card import model_card
+from crucible_hydra.checkpoints.export.model_card import model_card, public_name
 from crucible_hydra.checkpoints.export.tensor_file import DamagedAdapterError
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.chat.chat_format import ChatFormat, load_chat_format
 from crucible_hydra.errors import CheckpointError
 from crucible_hydra.files import check_format
-from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG, ADAPTER_FILES
+from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG, ADAPTER_FILES, published_name
 from crucible_hydra.tinker.client import Client
 from crucible_hydra.tinker.download import Progress as Progress
 from crucible_hydra.tinker.download import fetch_adapter
@@ -46,19 +46,19 @@ def download(
     client: Client, checkpoint: Checkpoint, config: Config, target: Path, *, merge: bool, on_progress: Progress | None
 ) -> None:
     """Built beside the target and moved in at the end, so that a failure never leaves the target half written."""
-    chat = load_chat_format(config.model)
+    chat, base_model = load_chat_format(config.model), published_name(checkpoint.base_model)
     with _staging(target, checkpoint) as (fetched, scratch):
         if not all((fetched / name).exists() for name in ADAPTER_FILES):
             paths = CheckpointPaths(checkpoint.state_path, checkpoint.sampler_path)
             fetch_adapter(client, checkpoint.base_model, paths, fetched, on_progress)
         folder = shutil.copytree(fetched, scratch / "adapter", ignore=shutil.ignore_patterns(".*"))
         try:
-            notes = finish_adapter(folder, base_model=checkpoint.base_model)
+            notes = finish_adapter(folder, base_model=base_model)
         except DamagedAdapterError:
             shutil.rmtree(fetched)
             raise
         if merge:
-            folder, notes = _merge(checkpoint.base_model, config, chat, folder, scratch / "merged"), []
+            folder, notes = _merge(base_model, config, chat, folder, scratch / "merged"), []
         _describe(folder, checkpoint, config, chat, target, notes)
         if target.exists() and any(target.iterdir()):
             _remove_listed_files(target)
@@ -96,7 +96,7 @@ def _staging(target: Path, checkpoint: Checkpoint) -> Iterator[tuple[Path, Path]
 def _merge(base_model: str, config: Config, chat: ChatFormat, adapter: Path, merged: Path) -> Path:
     from crucible_hydra.local.merge import merge_adapter
 
-    tokenizer, stop_tokens = config.model.tokenizer, chat.stop_tokens
+    tokenizer, stop_tokens = published_name(config.model.tokenizer or base_model), chat.stop_tokens
     merge_adapter(base_model, adapter, merged, tokenizer=tokenizer, template=chat.template, stop_tokens=stop_tokens)
     return merged
 
@@ -148,12 +148,12 @@ def _describe(
         "stop_tokens": list(chat.stop_tokens),
         "notes": notes,
     }
-    base = PurePath(checkpoint.base_model)
-    portable = _vllm_line(folder, manifest, base.name if base.is_absolute() else checkpoint.base_model, PurePath())
+    base_model = published_name(checkpoint.base_model)
+    portable = _vllm_line(folder, manifest, public_name(base_model), PurePath())
     has_own_readme = (target / CARD).exists() and CARD not in read_manifest(target).get("files", [])
     card = folder / (CARD_BESIDE_A_README if has_own_readme else CARD)
     card.write_text(model_card(manifest, config, portable), encoding="utf-8")
-    manifest["vllm"] = _vllm_line(folder, manifest, checkpoint.base_model, target)
+    manifest["vllm"] = _vllm_line(folder, manifest, base_model, target)
     manifest["files"] = sorted(file.name for file in folder.iterdir())
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from crucible_hydra.config.schema import Config
+from crucible_hydra.tinker.adapter_files import published_name
 
 _DATASET_ID = re.compile(r"hf:([\w.-]+(?:/[\w.-]+)?)")
 
@@ -20,7 +21,7 @@ def model_card(manifest: Mapping[str, Any], config: Config, vllm_line: str) -> s
     training = {"method": settings["method"], "lora": settings["lora"], "optimizer": settings["optimizer"]}
     template = {key: manifest[key] for key in ("template_args", "stop_tokens")}
     sections = {
-        "Origin": _yaml({"base_model": _without_folders(manifest["base_model"]), **origin}),
+        "Origin": _yaml({"base_model": public_name(manifest["base_model"]), **origin}),
         "Data": _yaml(_data_summary(data, config)),
         "Scores": _yaml(dict(sorted(manifest["metrics"].items()))) if manifest["metrics"] else "None were measured.",
         "System prompt": _block(manifest["system"], "text") if manifest["system"] else "The run set none.",
@@ -35,6 +36,14 @@ def model_card(manifest: Mapping[str, Any], config: Config, vllm_line: str) -> s
     return f"---\n{_front_matter(manifest, data['train'])}---\n\n# {title}\n\nTrained with crucible_hydra.\n{body}"
 
 
+def public_name(model: str) -> str:
+    return Path(model).name if _is_local(model) else model
+
+
+def _is_local(model: str) -> bool:
+    return Path(model).is_absolute() or Path(model).is_dir()
+
+
 def _front_matter(manifest: Mapping[str, Any], train: Any) -> str:
     """The Hub accepts only its own ids as a base model or a data set."""
     fields: dict[str, Any] = {
@@ -42,8 +51,8 @@ def _front_matter(manifest: Mapping[str, Any], train: Any) -> str:
         "pipeline_tag": "text-generation",
         "tags": ["lora", "crucible-hydra"],
     }
-    if not PurePath(manifest["base_model"]).is_absolute():
-        fields["base_model"] = manifest["base_model"]
+    if not _is_local(manifest["base_model"]):
+        fields["base_model"] = published_name(manifest["base_model"])
     paths = [source["path"] if isinstance(source, dict) else source for source in _as_list(train)]
     if datasets := sorted({found[1] for path in paths if (found := _DATASET_ID.match(path))}):
         fields["datasets"] = datasets
@@ -74,7 +83,7 @@ def _public(value: Any) -> Any:
         return {key: _public(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
         return [_public(item) for item in value]
-    return PurePath(value).name if isinstance(value, str) and value.startswith(("/", "~")) else value
+    return Path(value).name if isinstance(value, str) and value.startswith(("/", "~")) else value
 
 
 def _as_list(sources: Any) -> list[Any]:
