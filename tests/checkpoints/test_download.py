@@ -90,8 +90,15 @@ def test_the_folder_describes_itself_and_overwrites_nothing_unasked(lab):
         assert {file.name: file.read_text() for file in project.iterdir()} == {"README.md": "mine"}
 
 
-def test_the_card_names_hub_models_and_data_sets_for_the_hub():
-    config = Config().with_values({"data.train": ["hf:openai/gsm8k:main@train", "/home/me/more.csv"]})
+@pytest.mark.parametrize(
+    "sources",
+    [
+        ["hf:openai/gsm8k:main@train", "/home/me/more.csv"],
+        {"math": {"path": "hf:openai/gsm8k:main@train", "weight": 2}, "mine": ["/home/me/more.csv"]},
+    ],
+)
+def test_the_card_names_hub_models_and_data_sets_for_the_hub(sources):
+    config = Config().with_values({"data.train": sources})
     empty = dict.fromkeys(["checkpoint", "run_id", "step", "template_args", "stop_tokens", "system", "prompt_template"])
     manifest = empty | {"base_model": "Qwen/Qwen3-8B:peft:262144", "merged": True, "metrics": {}, "notes": []}
     card = ModelCard(model_card(manifest, config, "vllm serve ."))

@@ -53,8 +53,7 @@ def _front_matter(manifest: Mapping[str, Any], train: Any) -> str:
     }
     if not _is_local(manifest["base_model"]):
         fields["base_model"] = published_name(manifest["base_model"])
-    paths = [source["path"] if isinstance(source, dict) else source for source in _as_list(train)]
-    if datasets := sorted({found[1] for path in paths if (found := _DATASET_ID.match(path))}):
+    if datasets := sorted({found[1] for path in _paths(train) if (found := _DATASET_ID.match(path))}):
         fields["datasets"] = datasets
     return yaml.safe_dump(fields, default_style='"', width=float("inf"))
 
@@ -86,8 +85,12 @@ def _public(value: Any) -> Any:
     return Path(value).name if isinstance(value, str) and value.startswith(("/", "~")) else value
 
 
-def _as_list(sources: Any) -> list[Any]:
-    return sources if isinstance(sources, list) else [sources] if sources else []
+def _paths(sources: Any) -> list[str]:
+    if isinstance(sources, dict):
+        sources = sources["path"] if "path" in sources else list(sources.values())
+    if isinstance(sources, list):
+        return [path for source in sources for path in _paths(source)]
+    return [sources] if sources else []
 
 
 def _yaml(value: Mapping[str, Any]) -> str:
