@@ -6,6 +6,7 @@ import io
 import json
 import re
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -16,6 +17,7 @@ from crucible_hydra.data.files import json_rows
 from crucible_hydra.data.files.rows import MAX_ROW_CHARS
 from crucible_hydra.data.files.sources import missing_sources
 from crucible_hydra.data.files.table_rows import read_table
+from crucible_hydra.data.files.text_files import open_text
 from crucible_hydra.errors import ConfigError, DataError
 from tests.data.chats import TOOLS, all_tokens, assistant, call, pair, pairs, user
 
@@ -95,11 +97,53 @@ def test_any_cells_survive_a_table(rows, delimiter):
     assert [(row["q"], row["a"]) for _, row in records] == rows
 
 
-def test_a_json_array_is_read_through_a_window_with_true_line_numbers(monkeypatch):
-    monkeypatch.setattr(json_rows, "MAX_ROW_CHARS", 60)
+def test_the_rows_of_a_json_array_have_true_line_numbers():
     rows = [pair("x" * (number % 7)) for number in range(100)]
     records = list(json_rows.read_json(io.StringIO(json.dumps(rows, indent=1)), "file"))
     assert records == [(2 + 4 * number, row) for number, row in enumerate(rows)]
+
+
+@pytest.mark.parametrize("odd", ['"\\ud83d"', "1.10", "[1.10]", "9" * 30, "NaN", '"a\tb"', '"\udce9"', '1}]\n[{"a": 2'])
+def test_a_long_array_is_streamed_to_the_same_rows(monkeypatch, odd):
+    text = "[" + '{"a": "b"},\n' * 1000 + f'{{"a": {odd}}}, {{"a": 1}}]'
+    whole = [json_rows.written_json(row) for _, row in json_rows.read_json(io.StringIO(text), "file")]
+    monkeypatch.setattr(json_rows, "_STREAMED_FROM_CHARS", 100)
+    monkeypatch.setattr(json_rows, "MAX_ROW_CHARS", 100)
+    records = json_rows.read_json(file := io.StringIO(text), "file")
+    assert file.tell() < 1000
+    assert [json_rows.written_json(row) for _, row in records] == whole
+
+
+@pytest.mark.parametrize(
+    ("end", "expected"),
+    [(GOOD, "line 102: .*ends too early"), ('{"prompt": "a", "prompt": "b"}]', "row 101: the key 'prompt' appears")],
+)
+def test_a_fault_in_a_long_array_is_named(prepare, write, monkeypatch, end, expected):
+    monkeypatch.setattr(json_rows, "_STREAMED_FROM_CHARS", 100)
+    with pytest.raises(DataError, match=expected):
+        prepare(write("[" + (GOOD + ",") * 100 + end))
+
+
+def test_an_object_of_columns_may_be_larger_than_a_row():
+    text = json.dumps({"a": ["b" * 1_000_000] * 5})
+    assert len(list(json_rows.read_json(io.StringIO(text), "file"))) == 5
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "ascii_lines"),
+    [
+        ("Café", "cp1252", 300_000),
+        ("Café", "utf-8", 262_143),
+        ("½ ± 5° £µ§", "cp1252", 0),
+        ("Café", "utf-16-le", 300),
+        ("Очень длинный вопрос, который клиент задал службе поддержки вчера вечером", "cp1251", 0),
+    ],
+)
+def test_the_encoding_is_found_however_late_it_shows(write, text, encoding, ascii_lines):
+    warnings, text = [], "a,b\n" * ascii_lines + text + "\n"
+    with open_text(Path(write(text.encode(encoding))), warnings.append) as file:
+        assert file.read() == text
+    assert ["data.encoding" in warning for warning in warnings] == [True] * encoding.startswith("cp")
 
 
 LARGE, DEEP = "a" * (MAX_ROW_CHARS + 1), "[" * 100_000 + "]" * 100_000
@@ -117,7 +161,6 @@ REFUSED = {
         '{"input": "a", "output": "b"}\n' * 30 + '{"instruction": "c", "input": "a", "output": "b"}',
         "line 31: the row has instruction, input, output, but the first rows have input, output",
     ),
-    "cyrillic.csv": ("prompt,completion\nжизнь,пыль\n".encode("cp1251"), "Save it as UTF-8"),
     "comma.json": (
         '[\n{"prompt": "a",\n"completion": "b",}\n]',
         "line 3: this is not valid JSON (JSON allows no comma",

@@ -3,7 +3,6 @@
 Tokens travel as int32 bytes: joining and comparing prefixes is then done in C, and they are stored as they are.
 """
 
-import json
 import re
 from array import array
 from collections.abc import Callable, Iterable, Sequence
@@ -119,9 +118,9 @@ class Encoder:
         added = self._tokenizer.get_added_tokens_decoder().values()
         if splitter is None or any(token.lstrip or token.rstrip or token.single_word for token in added):
             return False
-        if normalizer is not None and _steps(normalizer, "normalizers") - {"NFC"}:
+        if normalizer is not None and _steps(normalizer) - {"NFC"}:
             return False
-        steps = _steps(splitter, "pretokenizers")
+        steps = _steps(splitter)
         if "ByteLevel" not in steps or steps - {"ByteLevel", "Split", "Digits"}:
             return False
 
@@ -141,9 +140,9 @@ def _unescape(text: str) -> str:
     return _ESCAPED.sub(r"\1", text) if _ESCAPE in text else text
 
 
-def _steps(component: Any, key: str) -> set[str]:
-    state = json.loads(component.__getstate__())
-    return {step["type"] for step in state.get(key, [state])}
+def _steps(component: Any) -> set[str]:
+    steps = component if type(component).__name__ == "Sequence" else [component]
+    return {type(step).__name__ for step in steps}
 
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:

@@ -3,26 +3,17 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import date, datetime, time
-from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
 
 from crucible_hydra.data.chat.messages import Message
 from crucible_hydra.data.files.rows import BrokenRowError
 from crucible_hydra.errors import ConfigError
-
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_VALUES = frozenset({"first", "last", "index", "index0"})
-_TEXT_METHODS = frozenset({"startswith", "endswith", "strip", "lstrip", "rstrip", "split"})
-_SCALARS = frozenset({str, int, bool})
-_JINJA_ARGUMENTS = ("_loop_vars", "_block_vars")
 
 
 class _GenerationTag(Extension):
@@ -33,25 +24,6 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """Answers the commonest accesses at once, as Jinja would after checks that take most of a template's time."""
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        kind = type(obj)
-        if kind is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if (kind is LoopContext and attribute in _LOOP_VALUES) or (kind is str and attribute in _TEXT_METHODS):
-            return getattr(obj, attribute)
-        if kind is Namespace and attribute[0] != "_" and type(value := getattr(obj, attribute, None)) in _SCALARS:
-            return value
-        return super().getattr(obj, attribute)
-
-    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if type(obj) is BuiltinMethodType and type(obj.__self__) is str and obj.__name__ in _TEXT_METHODS:
-            return obj(*args, **{name: value for name, value in kwargs.items() if name not in _JINJA_ARGUMENTS})
-        return super().call(context, obj, *args, **kwargs)
 
 
 def _tojson(
@@ -71,7 +43,9 @@ def _raise_exception(message: str) -> NoReturn:
 
 class Template:
     def __init__(self, source: str, variables: Mapping[str, Any], today: date) -> None:
-        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
         sandbox.filters["tojson"] = _tojson
         try:
             tree = sandbox.parse(source)

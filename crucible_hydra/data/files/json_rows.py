@@ -1,10 +1,14 @@
-"""JSON and JSONL. The content decides which it is, and neither is ever held in memory whole."""
+"""Reads JSON and JSONL. The content decides which it is, and lines and long arrays are never held whole."""
 
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from decimal import Decimal
 from itertools import chain, islice
 from typing import Any, Self, TextIO
+
+import ijson
 
 from crucible_hydra.data.files.json_layouts import rows_inside
 from crucible_hydra.data.files.rows import (
@@ -21,7 +25,9 @@ from crucible_hydra.data.files.text_files import bounded_lines
 from crucible_hydra.errors import DataError
 
 _PADDING = " \t\n\ufeff\x1a\x1e"
-_SPACE = re.compile(f"[{_PADDING}]*")
+_GAP = re.compile(f"[{_PADDING},]*")
+_STREAMED_FROM_CHARS = 16_000_000
+_STREAM = ijson.get_backend("python")  # The C one turns half a surrogate pair into "?".
 _LIST_OF_MESSAGES = re.compile(r'\[\s*\{\s*"(role|from|content|value)"\s*:')
 
 
@@ -52,25 +58,28 @@ def written_json(value: Any) -> str:
         raise BrokenRowError(f"the row holds a value that is not JSON: {error}") from None
 
 
+class _CheckedObject(dict[str, Any]):
+    """Notes a key that is given two values. Raising would lose our place in an array; the row is refused when used."""
+
+    contradicted: str | None = None
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if self.get(key, value) != value:
+            self.contradicted = key
+        super().__setitem__(key, value)
+
+
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = dict(pairs)
-    if len(result) < len(pairs):
+    if len(result := dict(pairs)) < len(pairs):
+        result = _CheckedObject()
         for key, value in pairs:
-            if result[key] != value:
-                # Raising here would lose our place in a JSON array; the row is refused when it is used.
-                return _Contradiction(result, key)
+            result[key] = value
     return result
 
 
-class _Contradiction(dict[str, Any]):
-    def __init__(self, values: dict[str, Any], key: str) -> None:
-        super().__init__(values)
-        self.key = key
-
-
 def check_unique_keys(value: object) -> None:
-    if isinstance(value, _Contradiction):
-        raise BrokenRowError(f"the key {value.key!r} appears twice with different values; keep one")
+    if isinstance(value, _CheckedObject) and value.contradicted is not None:
+        raise BrokenRowError(f"the key {value.contradicted!r} appears twice with different values; keep one")
 
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
@@ -109,7 +118,7 @@ def _explain(error: ValueError) -> str:
 def read_json(file: TextIO, name: str, recognises: Recognises | None = None) -> Iterator[Record]:
     one_per_line = _has_one_row_per_line(file)
     file.seek(0)
-    records = _lines(file) if one_per_line else _Document(file, name).records()
+    records = _lines(file) if one_per_line else _document(file, name)
     first = list(islice(records, 2))
     if len(first) == 1 and (rows := rows_inside(first[0].value, recognises)):
         return numbered(rows)
@@ -119,15 +128,12 @@ def read_json(file: TextIO, name: str, recognises: Recognises | None = None) -> 
 def _has_one_row_per_line(file: TextIO) -> bool:
     """Looks past the first line, which may be the broken one."""
     for index, line in enumerate(islice((line for line in bounded_lines(file) if line != "\n"), 5)):
-        if line is None:
-            file.seek(0)
-            return not file.read(100).lstrip(_PADDING).startswith("[")
-        text = line.strip(_PADDING)
+        text = (line or "").strip(_PADDING)
         if index == 0 and _LIST_OF_MESSAGES.match(text) and text.endswith("]"):
             return bool(file.read(100).strip(_PADDING))  # Alone, it is a file of one chat's messages.
         if index == 0 and (text.startswith("[") or text.endswith(("{", "["))):
             return False
-        if line.lstrip("\ufeff").startswith("{") and text.rstrip(",").endswith("}"):
+        if line and line.lstrip("\ufeff").startswith("{") and text.rstrip(",").endswith("}"):
             return True
     return False
 
@@ -143,65 +149,45 @@ def _lines(file: TextIO) -> Iterator[Record]:
                 yield Record(number, error)
 
 
-class _Document:
-    """Reads arrays of rows, or rows that follow each other, through a sliding window."""
+def _document(file: TextIO, name: str) -> Iterator[Record]:
+    """Streams a long array. Only the standard parser gives lines, takes NaN and explains faults, so it has the rest."""
+    text, streamed = file.read(_STREAMED_FROM_CHARS), 0
+    if len(text) == _STREAMED_FROM_CHARS and text.lstrip().startswith("["):
+        file.seek(0)
+        with suppress(ijson.JSONError, ValueError):
+            for streamed, row in enumerate(_STREAM.items(_events(file), "item", map_type=_CheckedObject), 1):
+                yield Record(-streamed, row)
+            return
+    file.seek(0)
+    yield from islice(_values(file.read(), name), streamed, None)
 
-    def __init__(self, file: TextIO, name: str) -> None:
-        self._file = file
-        self._name = name
-        self._text = ""
-        self._at = 0
-        self._line = 1
 
-    def records(self) -> Iterator[Record]:
-        while next_character := self._peek():
-            if next_character == "[":
-                yield from self._array()
+def _events(file: TextIO) -> Iterator[tuple[str, str, Any]]:
+    events = ijson.sendable_list()
+    parser = _STREAM.parse_coro(events)
+    try:
+        while block := file.read(MAX_ROW_CHARS):
+            parser.send(block.encode())
+            yield from ((at, kind, WrittenNumber(str(x)) if isinstance(x, Decimal) else x) for at, kind, x in events)
+            events.clear()
+        parser.close()
+    finally:
+        with suppress(ijson.JSONError):  # Stopping early is no fault of the file.
+            parser.close()
+
+
+def _values(text: str, name: str) -> Iterator[Record]:
+    """The items of a text's top-level arrays, and its other top-level values."""
+    line, start, end, in_array = 1, 0, 0, False
+    try:
+        while (gap := _GAP.match(text, end)) and (gap.end() < len(text) or in_array):
+            line, start = line + text.count("\n", start, gap.end()), gap.end()
+            if text.startswith("]" if in_array else "[", start):
+                in_array, end = not in_array, start + 1
             else:
-                yield self._record()
-
-    def _array(self) -> Iterator[Record]:
-        self._advance(self._at + 1)
-        while self._peek() != "]":
-            yield self._record()
-            if self._peek() == ",":
-                self._advance(self._at + 1)
-            elif self._peek() != "]":
-                raise self._syntax_error(json.JSONDecodeError("Expecting ',' or ']'", self._text, self._at))
-        self._advance(self._at + 1)
-
-    def _record(self) -> Record:
-        line = self._line
-        try:
-            value, end = _DECODER.raw_decode(self._text, self._at)
-        except RecursionError:
-            raise self._error(line, TOO_DEEP) from None
-        except ValueError as error:
-            raise self._syntax_error(error) from None
-        self._advance(end)
-        return Record(line, value)
-
-    def _peek(self) -> str:
-        """Skips spaces, and keeps at least one row of the largest size in the window."""
-        while True:
-            if len(self._text) - self._at <= MAX_ROW_CHARS and (more := self._file.read(2 * MAX_ROW_CHARS)):
-                self._text, self._at = self._text[self._at :] + more, 0
-            space = _SPACE.match(self._text, self._at)
-            if not space or space.end() == self._at:
-                return self._text[self._at : self._at + 1]
-            self._advance(space.end())
-
-    def _advance(self, position: int) -> None:
-        self._line += self._text.count("\n", self._at, position)
-        self._at = position
-
-    def _syntax_error(self, error: ValueError) -> DataError:
-        position = getattr(error, "pos", self._at)
-        ran_out = position - self._at > MAX_ROW_CHARS - 10 or str(error).startswith("Unterminated")
-        if ran_out and len(self._text) - self._at > MAX_ROW_CHARS:
-            return self._error(self._line, f"{TOO_LARGE} (the rows must be a top-level array, or one to a line)")
-        line = self._line + self._text.count("\n", self._at, position)
-        return self._error(line, f"this is not valid JSON ({_explain(error)})")
-
-    def _error(self, line: int, problem: str) -> DataError:
-        return DataError(f"{self._name}, line {line}: {problem}. Nothing after it can be read until that is fixed.")
+                value, end = _DECODER.raw_decode(text, start)
+                yield Record(line, value)
+    except (RecursionError, ValueError) as error:
+        problem = f"this is not valid JSON ({_explain(error)})" if isinstance(error, ValueError) else TOO_DEEP
+        line = getattr(error, "lineno", line)
+        raise DataError(f"{name}, line {line}: {problem}. Nothing after it can be read until that is fixed.") from None

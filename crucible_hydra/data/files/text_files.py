@@ -1,4 +1,4 @@
-"""Opens a text file however it was saved: gzipped or not, in any common encoding, with any line ending."""
+"""Opens a text file, gzipped or not, in the encoding that data.encoding names or that chardet finds."""
 
 import codecs
 import gzip
@@ -11,13 +11,9 @@ from typing import BinaryIO, TextIO, cast
 from crucible_hydra.data.files.rows import MAX_ROW_CHARS, Warn
 from crucible_hydra.errors import DataError
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+# chardet confuses the other code pages with these, so they need data.encoding.
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_CODE_PAGES = ("cp1252", "cp1251", "cp1253", "cp932", "cp949", "gb18030", "big5")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -26,9 +22,8 @@ _OTHER_FORMATS = {
     b"BZh9": "compressed with bzip2",
     b"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches the data)",
 }
-# Western text has an accented letter here and there; long runs mean Cyrillic, Greek or an East Asian code page.
-_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[\x80-\xff]{6}|[\x81\x8d\x8f\x90\x9d]")
 _BLOCK = 1 << 20
+_SAMPLE = 128
 
 
 def open_bytes(path: Path) -> BinaryIO:
@@ -47,7 +42,7 @@ def encoding_problems(encoding: str | None) -> list[str]:
 
 def open_text(path: Path, warn: Warn, encoding: str | None = None) -> TextIO:
     """Line endings become LF. Bytes that are invalid in the encoding become surrogates, which break only their row."""
-    encoding = codecs.lookup(encoding or _encoding(path, warn)).name
+    encoding = codecs.lookup(encoding or _detect_encoding(path, warn)).name
     errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
     return io.TextIOWrapper(open_bytes(path), encoding, errors)
 
@@ -63,37 +58,26 @@ def bounded_lines(file: TextIO) -> Iterator[str | None]:
             line = file.readline(_BLOCK)
 
 
-def _encoding(path: Path, warn: Warn) -> str:
-    with open_bytes(path) as file:
-        head = file.read(4096)
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return encoding
-    for signature, description in _OTHER_FORMATS.items():
-        if head.startswith(signature):
-            raise DataError(f"{path} is {description}. Save the data as plain or gzipped CSV, JSON or JSONL.")
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 10:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    if _is_utf8(path):
-        return "utf-8"
-    with open_bytes(path) as file:
-        if any(_NOT_WESTERN.search(block) for block in iter(lambda: file.read(_BLOCK), b"")):
-            raise DataError(f"{path} is not in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    warn("is not UTF-8 and was read as Windows-1252. If its accents look wrong, save it as UTF-8.")
-    return "cp1252"
+def _detect_encoding(path: Path, warn: Warn) -> str:
+    import chardet
+
+    found = chardet.detect(_sample(path), include_encodings=_UNICODE + _CODE_PAGES)
+    encoding = (found["encoding"] or "utf-8") if found["confidence"] >= chardet.MINIMUM_THRESHOLD else "cp1252"
+    if codecs.lookup(encoding).name not in _UNICODE:
+        warn(f"is not UTF-8 and was read as {encoding}. If its letters look wrong, set data.encoding.")
+    return encoding
 
 
-def _is_utf8(path: Path) -> bool:
-    """A file with some valid multi-byte characters and a few bad bytes is damaged UTF-8, not another encoding."""
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    valid = invalid = 0
+def _sample(path: Path) -> bytes:
+    """The bytes around the first that is not ASCII, however late in the file that is."""
     with open_bytes(path) as file:
-        for block in iter(lambda: file.read(_BLOCK), b""):
-            text = decoder.decode(block)
-            if not text.isascii():
-                replaced = text.count("\ufffd") - block.count("\ufffd".encode())
-                invalid += replaced
-                valid += len(text) - len(text.encode("ascii", "ignore")) - replaced
-    invalid += len(decoder.decode(b"", final=True))
-    return invalid <= 2 * valid
+        head = block = file.read(_BLOCK)
+        for signature, description in _OTHER_FORMATS.items():
+            if head.startswith(signature):
+                raise DataError(f"{path} is {description}. Save the data as plain or gzipped CSV, JSON or JSONL.")
+        while block and block.isascii():
+            block = file.read(_BLOCK)
+        if not (first := re.search(rb"[\x80-\xff]", block)):
+            return head[:_SAMPLE]
+        start = max(first.start() // _SAMPLE - 1, 0) * _SAMPLE  # Aligned, for UTF-16.
+        return (block + file.read(_SAMPLE))[start : first.start() // 4 * 4 + _SAMPLE]
