@@ -1,13 +1,23 @@
+import importlib
 import shlex
+import shutil
+import textwrap
+from pathlib import Path
 
 import pytest
+from hydra.core.config_store import ConfigStore
 
-from crucible_hydra import ConfigError, load_config
-from crucible_hydra.config.compose import PACKAGED_CONF
+import crucible_hydra
+from crucible_hydra import Config, ConfigError, load_config
+from crucible_hydra.config.app import run_task, show_config
+from crucible_hydra.config.completion import candidates
+from crucible_hydra.config.compose import PACKAGED_CONF, Composer
+from crucible_hydra.config.hosted import hosted_problems, with_started_rate
 from crucible_hydra.prices import HOSTED_PRICES
 from tests.lab import command
 
 SHIPPED = sorted(file.relative_to(PACKAGED_CONF) for file in PACKAGED_CONF.glob("*/*.yaml"))
+GLOBAL = "# @package _global_\n"
 EXTENDS = "# @package _global_\n# My own.\ndefaults:\n  - quickstart\n  - _self_\n"
 
 
@@ -21,8 +31,6 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("file", SHIPPED, ids=str)
 def test_every_shipped_config_composes(file):
-    from crucible_hydra.config.compose import Composer
-
     config = Composer().load([f"{file.parent}={file.stem}"], trial=True)
     if file.parent.name == "model":
         assert config.model.name.lower().partition("/")[2].startswith(file.stem)
@@ -118,3 +126,248 @@ def test_a_file_without_its_package_line_is_explained(folder):
     (folder / "conf/experiment/bare.yaml").write_text("lora:\n  rank: 3\n")
     with pytest.raises(ConfigError, match="# @package _global_"):
         load_config("+experiment=bare")
+
+
+def write(folder, name, text):
+    file = folder / "conf" / f"{name}.yaml"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(text if isinstance(text, bytes) else text.encode())
+
+
+def amended(stored, *overrides):
+    """As a later command reads it: without the list of what was overridden."""
+    return Composer().amend(Config.model_validate(stored.model_dump()), overrides)
+
+
+def test_a_callers_config_store_is_left_alone(monkeypatch):
+    store = ConfigStore.instance()
+    monkeypatch.setattr(store, "repo", dict(store.repo))
+    for name in ("schema", "config"):
+        store.store(name, {"theirs": 1})
+    assert load_config("lora.rank=3").lora.rank == 3
+    assert store.load("schema.yaml").node == {"theirs": 1}
+
+
+def test_a_users_file_may_name_the_schema(folder):
+    write(folder, "experiment/mine", GLOBAL + "defaults:\n  - /schema@_here_\n  - _self_\nseed: 4\n")
+    assert load_config("+experiment=mine").seed == 4
+
+
+def test_only_one_module_uses_private_names_of_hydra():
+    package = Path(crucible_hydra.__file__).parent
+    users = [file.name for file in (package / "config").glob("*.py") if "hydra._" in file.read_text()]
+    assert users == ["hydra_internals.py"]
+
+
+def test_the_files_that_hydra_merged_are_known(folder):
+    """This fails if Hydra stops calling the private method that `FileLoader` overrides."""
+    write(folder, "lora/mine", "rank: 3\n")
+    layers = {layer.path: layer for layer in Composer().composition(["lora=mine"]).layers}
+    assert (layers["lora/mine"].packaged, layers["lora/mine"].values) == (False, {"lora.rank": 3})
+    assert layers["service/local"].packaged
+
+
+@pytest.mark.parametrize("override", [{"lora.rank": 4}, ["lora.rank=4"], 4])
+def test_an_override_that_is_no_string_is_refused(override):
+    with pytest.raises(ConfigError, match=f"a string, not a {type(override).__name__}"):
+        load_config(override)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"---\n{GLOBAL}seed: 7\n...\n".encode(),
+        f"%YAML 1.1\n--- {GLOBAL}seed: 7\n".encode(),
+        f"# Mine.\n\n{GLOBAL}seed: 7\n".encode(),
+        f"{GLOBAL}seed: 7\n".replace("\n", "\r\n").encode("utf-8-sig"),
+        f"{GLOBAL}seed: 7\n".encode("utf-16"),
+    ],
+)
+def test_an_experiment_reads_the_same_however_it_was_saved(folder, content):
+    write(folder, "experiment/mine", content)
+    assert load_config("+experiment=mine").seed == 7
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (f"{GLOBAL}name: café\n".encode("cp1252"), "mine.yaml is not YAML text.*Save it as UTF-8"),
+        (f"{GLOBAL}trainer:\nseed: 1\n", "trainer is empty"),
+        (f"{GLOBAL}5\n", "mine.yaml holds one value"),
+        (f"{GLOBAL}rate: 5\n", "goes in vars.rate"),
+    ],
+)
+def test_a_file_that_cannot_be_used_names_the_cause(folder, content, message):
+    write(folder, "experiment/mine", content)
+    with pytest.raises(ConfigError, match=message):
+        load_config("+experiment=mine")
+
+
+def test_an_override_leaves_the_users_own_settings(folder):
+    own = "train: old.jsonl\neval: mine.jsonl\nsystem: Route it.\nprompt_field: prompt\n"
+    write(folder, "data/own", own)
+    write(folder, "experiment/own", EXTENDS + "data:\n" + textwrap.indent(own, "  "))
+    write(folder, "model/own", "name: a/b\nprice:\n  train: 1\n")
+    (folder / "old.jsonl").touch()
+    for choice in ("data=own", "+experiment=own"):
+        stored, fresh = load_config(choice), load_config(choice, "data.train=mine.jsonl")
+        expected = stored.data.model_copy(update={"train": str(folder / "mine.jsonl")})
+        assert fresh.data == amended(stored, "data.train=mine.jsonl").data == expected
+        assert (expected.system, expected.test) == ("Route it.", None)
+    assert load_config("model=own", "model.name=c/d").model.price.train == 1
+    assert amended(load_config("model=own"), "model.name=c/d").model.price.train == 1
+
+
+def test_a_stored_run_gives_up_only_what_its_packaged_preset_set():
+    data = amended(load_config("+experiment=quickstart", "data.system=Mine"), "data.train=mine.jsonl").data
+    assert (data.eval, data.test, data.system) == (None, None, "Mine")
+
+
+def test_stored_text_is_not_interpolated():
+    stored = Config().with_values({"data.system": "a ${b} \\${c} ${ ??? \\", "tracking.tags": {"a.b": "${x}"}})
+    config = amended(stored, "lora.rank=3", "trainer.epochs=${lora.rank}")
+    assert (config.data.system, config.tracking.tags) == (stored.data.system, stored.tracking.tags)
+    assert config.trainer.epochs == 3
+
+
+def test_a_hosted_preset_gives_its_rate_unless_the_user_set_one(folder):
+    def rate(config):
+        return config.optimizer.learning_rate
+
+    write(folder, "optimizer/mine", "learning_rate: 1e-5\n")
+    qwen, own = load_config("model=qwen3-8b"), load_config("optimizer=mine", "model=qwen3-8b")
+    assert (rate(qwen), rate(own), rate(load_config("+experiment=gsm8k"))) == (7.5e-4, 1e-5, 7.5e-4)
+    assert rate(load_config("model=qwen3-8b", "model.name=a/b")) == rate(amended(qwen, "model.name=a/b")) == 5e-4
+    assert rate(amended(qwen, "optimizer=cosine")) == rate(amended(load_config(), "model=qwen3-8b")) == 7.5e-4
+    assert (rate(amended(qwen, "model=qwen3.5-4b")), rate(amended(qwen, "model=smollm2-360m"))) == (3.375e-4, 5e-4)
+    assert rate(amended(own, "model=qwen3.5-4b")) == 1e-5
+
+    release_one = qwen.with_values({"optimizer.learning_rate": 5e-4})
+    assert rate(amended(release_one, "model=qwen3-8b")) == rate(with_started_rate(qwen, release_one.flatten())) == 5e-4
+    assert rate(with_started_rate(own, release_one.flatten())) == 1e-5
+    assert rate(with_started_rate(qwen, load_config().flatten())) == 7.5e-4
+
+
+def test_hosted_limits_and_retirement(caplog):
+    assert hosted_problems(load_config("model=gpt-oss-20b", "lora.rank=32")) == []
+    assert "lora.rank=32" in hosted_problems(Composer().load(["model=gpt-oss-120b", "lora=large"]))[0]
+    load_config("service=tinker", "model=deepseek-v3.1")
+    assert "probably retired" in caplog.text
+
+
+def test_choosing_a_method_moves_the_settings_that_its_file_makes_elsewhere(folder, monkeypatch):
+    shutil.copytree(PACKAGED_CONF, folder / "packaged")
+    for module in ("presets", "hydra_internals"):
+        monkeypatch.setattr(f"crucible_hydra.config.{module}.PACKAGED_CONF", folder / "packaged")
+    (folder / "packaged/method/toy.yaml").write_text(
+        GLOBAL + "method:\n  name: toy\ncheckpoint:\n  metric: eval/reward\neval:\n  max_tokens: ${lora.rank}\n"
+    )
+
+    def facts(config):
+        return config.checkpoint.metric, config.eval.max_tokens
+
+    plain = Composer().load([])
+    toy = Composer().amend(plain, ["method=toy", "lora.rank=5"])
+    assert facts(toy) == facts(Composer().load(["method=toy", "lora.rank=5"])) == ("eval/reward", 5)
+    assert facts(amended(toy, "lora.rank=6", "checkpoint=best_only")) == ("eval/reward", 6)
+    assert facts(amended(toy, "method=sft")) == facts(plain)
+    assert facts(amended(plain.with_values({"eval.max_tokens": 9}), "method=toy")) == ("eval/reward", 9)
+
+
+def test_sources_compose_as_mappings_and_lists_with_absolute_paths(folder):
+    def load(*overrides):
+        return Composer().load(overrides)
+
+    mine, other = str(folder / "mine.jsonl"), str(folder / "other.jsonl")
+    shutil.copy(mine, other)
+    named = load("+experiment=quickstart", "data.eval={math: mine.jsonl, support: other.jsonl}")
+    assert named.data.eval == {"math": mine, "support": other}
+    assert load("+experiment=quickstart", "data.eval.math=mine.jsonl").data.eval == {"math": mine}
+    assert amended(named, "data.eval.math=other.jsonl").data.eval == {"math": other, "support": other}
+    assert amended(named, "data.eval={a: mine.jsonl}").data.eval == {"a": mine}
+    assert amended(named, "data.eval=[mine.jsonl]").data.eval == [mine]
+    mixed = load("data.train=[{path: mine.jsonl, name: a, weight: 1}, {path: other.jsonl, weight: 3}]")
+    sources = amended(mixed, "data.train.0.weight=2").data.train
+    assert [(source.path, source.name, source.weight) for source in sources] == [(mine, "a", 2), (other, None, 3)]
+    with pytest.raises(ConfigError, match="no setting wieght"):
+        load("data.train={path: mine.jsonl, wieght: 1}")
+
+
+def test_vars_and_the_users_own_groups(folder):
+    write(folder, "prompt/terse", "text: Be brief.\n")
+    write(folder, "prompt/2024", "text: Be kind.\n")
+    write(folder, "trainer/long", "epochs: 9\n")
+    body = "vars:\n  rank: 2\nlora:\n  rank: ${vars.rank}\ndata:\n  system: ${prompt.text}\n"
+    write(folder, "experiment/mine", f"{GLOBAL}defaults:\n  - /prompt: terse\n{body}")
+    config = load_config("+experiment=mine", "vars.rank=5", "prompt=2024", "trainer=long")
+    assert (config.lora.rank, config.data.system, config.trainer.epochs) == (5, "Be kind.", 9)
+    assert config.vars == {"rank": 5, "prompt": {"text": "Be kind."}}
+    assert load_config("prompt=terse", "prompt.text=Hi", "data.system=${vars.prompt.text}").data.system == "Hi"
+    assert load_config("+experiment=mine", "+prompt=terse").data.system == "Be brief."
+    for idle in ("vars.rank=3", "prompt=terse"):
+        with pytest.raises(ConfigError, match="has no effect here"):
+            amended(config, idle)
+    assert amended(config, "prompt=terse", "data.system=${prompt.text}").data.system == "Be brief."
+
+
+def test_a_sweep_varies_vars_own_groups_and_files_and_keeps_the_rest(folder):
+    from crucible_hydra.sweep.design import Design
+
+    shutil.copy("mine.jsonl", "other.jsonl")
+    write(folder, "data/own", "system: ${prompt.text} ${vars.n}\n")
+    for name in "ab":
+        write(folder, f"prompt/{name}", f"text: {name}\n")
+    design = Design.of(Composer(), ["data=own", "prompt=a,b", "vars.n=1,2", "data.train=mine.jsonl,other.jsonl"])
+    found = [design.config(point).data for point in design.space.grid()]
+    assert sorted(data.system for data in found) == sorted(2 * ["a 1", "a 2", "b 1", "b 2"])
+    assert len({data.train for data in found}) == 2
+
+
+def test_hydra_callbacks_in_a_file_are_called_or_refused(folder, monkeypatch):
+    (folder / "listener.py").write_text(
+        "from hydra.experimental.callback import Callback\nheard = []\nclass Listener(Callback):\n"
+        "    def on_job_start(self, config, **_):\n        heard.append(config.name)\n"
+    )
+    monkeypatch.syspath_prepend(folder)
+    write(folder, "experiment/mine", GLOBAL + "hydra:\n  callbacks:\n    one:\n      _target_: listener.Listener\n")
+    heard = importlib.import_module("listener").heard
+    run_task(Composer(), ["+experiment=mine"], lambda: heard.append("task"))
+    assert heard == ["mine", "task"]
+    with pytest.raises(ConfigError, match="cannot be made"):
+        run_task(Composer(), ["+experiment=mine", "hydra.callbacks.one._target_=listener.Nobody"], heard.clear)
+    with pytest.raises(ConfigError, match="only on the command line"):
+        Composer().load(["+experiment=mine"], outside_hydra=True)
+
+
+@pytest.mark.parametrize("override", ["lora.rank=0", "+nothing=1", "sweep=asha"])
+def test_showing_a_config_refuses_what_loading_it_would(override, capsys):
+    with pytest.raises(ConfigError) as loading:
+        Composer().load([override])
+    with pytest.raises(ConfigError) as showing:
+        show_config(Composer(), [override], "job", None, False)
+    assert str(showing.value) == str(loading.value) and "rank:" in capsys.readouterr().out
+
+
+FLAGS = {"": ["--json", "--config-dir"], "plan": ["--config-dir"], "checkpoints pin": ["--run"], "best": ["--metric"]}
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("pl", "plan"),
+        ("check", "checkpoint. checkpoint= checkpoints"),
+        ("checkpoints ", "pin"),
+        ("best --m", "--metric"),
+        ("best lo", ""),
+        ("plan lora.r", "lora.rank="),
+        ("seed=1 +exp", "+experiment="),
+        ("+experiment=m", "+experiment=mine"),
+        ("optimizer.schedule=c", "optimizer.schedule=constant optimizer.schedule=cosine"),
+        ("checkpoint.mode=ma", "checkpoint.mode=max"),
+        ("data.train=", ""),
+    ],
+)
+def test_completion(folder, typed, expected):
+    write(folder, "experiment/mine", GLOBAL)
+    for program in ("crucible-hydra", "python -m crucible_hydra"):
+        assert candidates(f"{program} {typed}", FLAGS) == expected.split()

@@ -6,8 +6,6 @@ defaults:
   - override /optimizer: linear
   - override /data: gsm8k
 
-optimizer:
-  learning_rate: 4.7e-4
 trainer:
   batch_size: 64
   budget_usd: 5

@@ -1,50 +1,45 @@
-"""Overrides to a validated config."""
+"""Overrides and config files to a validated config."""
 
 import filecmp
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
 import yaml
-from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import setup_globals
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
-from pydantic import ValidationError
 
-from crucible_hydra.config.keys import Trait, flatten, is_under
-from crucible_hydra.config.overrides import (
-    GROUPS,
-    key_of,
-    normalize,
-    quoted,
-    screen,
-    suggestion,
-    unknown_key,
-)
-from crucible_hydra.config.schema import Config, SweepConfig, has_trait, keys_with
+from crucible_hydra.config.conf_files import PACKAGED_CONF, Layer, first_comment
+from crucible_hydra.config.hosted import retirement_warning
+from crucible_hydra.config.hydra_internals import BASE, FileLoader
+from crucible_hydra.config.keys import Trait, is_under, nested
+from crucible_hydra.config.overrides import key_of, normalize, parse, quoted, screen, spelled, suggestion, unknown_key
+from crucible_hydra.config.presets import giving_way, restart, value_without_presets
+from crucible_hydra.config.schema import Config, SweepConfig, keys_with, map_paths
+from crucible_hydra.config.validation import validated
 from crucible_hydra.errors import ConfigError, raise_problems
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-PACKAGED_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-
-# A preset's companion settings give way when the key that leads their section is overridden.
-FOLLOWERS = {
-    leader: [key for key in Config().flatten() if has_trait(key, Trait.COMPANION) and is_under(key, section)]
-    for section, leader in (("data", "data.train"), ("model", "model.name"))
-}
+__all__ = ["PACKAGED_CONF", "Composer", "Composition", "explained_hydra_errors", "with_absolute_paths"]
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Composition:
+    tree: DictConfig
+    overrides: list[str]
+    """As Hydra must be given them to load the same files."""
+    adjustments: list[str]
+    """Further overrides, which make Hydra's result the same as `tree`."""
+    layers: list[Layer]
 
 
 class Composer:
@@ -59,122 +54,185 @@ class Composer:
             raise ConfigError(f"The config folder {folder} does not exist. Correct --config-dir.")
         self.user_conf = folder if folder.is_dir() and folder != PACKAGED_CONF else None
         self._noted: set[str] = set()
-        _register_with_hydra()
-        search_path = create_config_search_path(f"file://{PACKAGED_CONF}")
-        if self.user_conf:
-            search_path.prepend("user", f"file://{self.user_conf}", anchor=SearchPathQuery(provider="schema"))
-        self.loader = ConfigLoaderImpl(search_path)
+        self.loader = FileLoader(self.user_conf)
+        self.groups = [group for group in self.loader.list_groups("") if group != "hydra"]
+        self._own_groups = [group for group in self.groups if group not in (*Config.model_fields, "experiment")]
 
     def experiments(self) -> dict[str, str]:
         """Each experiment's name and the first comment of its file."""
         folders = [folder / "experiment" for folder in (self.user_conf, PACKAGED_CONF) if folder]
         files = sorted(file for folder in folders for file in folder.glob("*.yaml"))
-        return {file.stem: _first_comment(file) for file in files}
+        return {file.stem: first_comment(file) for file in files}
 
-    def load(self, overrides: Sequence[str], *, trial: bool = False) -> Config:
+    def load(self, overrides: Sequence[str], *, trial: bool = False, outside_hydra: bool = False) -> Config:
+        """`outside_hydra` says that Hydra will not run the job, so that its callbacks cannot be called."""
         readable, problems = screen(overrides, sweeping=False)
-        tree, _ = self.compose(readable)
-        sweep_keys = [override for override in overrides if is_under(key_of(override), "sweep")]
-        in_files = tree.hydra.sweeper.get("params") or tree.sweep != SweepConfig().model_dump()
+        unknown = self._unknown_keys(readable)
+        problems += unknown.values()
+        tree = self.composition([override for override in readable if override not in unknown]).tree
+        sweep_keys = [override for override in readable if is_under(key_of(override), "sweep")]
+        in_files = tree.hydra.sweeper.get("params") or tree.get("sweep") != SweepConfig().model_dump()
         if not trial and (sweep_keys or in_files or tree.hydra.mode == RunMode.MULTIRUN):
             problems.append(f"{sweep_keys[0] if sweep_keys else 'This experiment'} describes a sweep. Add -m.")
-        return self._validated(self._resolved(tree), overrides, problems)
+        if outside_hydra and tree.hydra.callbacks:
+            problems.append("hydra.callbacks are called only on the command line. Here, use trainer.callbacks.")
+        return self._validated(tree, readable, problems)
 
     def amend(self, stored: Config, overrides: Sequence[str]) -> Config:
-        """A stored config with overrides on top. A group override replaces that group's whole section."""
+        """A stored config with overrides on top. Choosing from a group replaces that group's whole section."""
         overrides = normalize(overrides, sweeping=False)
-        keys = {key_of(override) for override in overrides}
+        keys = [key_of(override) for override in overrides]
         if "experiment" in keys:
             raise ConfigError("A stored run already has its experiment's settings. Remove +experiment.")
-        fresh, _ = self.compose(overrides)
-        values = flatten(self._resolved(fresh))
-        dropped = self._drop_followers(stored.flatten(), keys)
-        tree = stored.with_values(dict.fromkeys(dropped)).model_dump(mode="json")
-        tree |= {group: {} for group in keys.intersection(GROUPS)}
-        for key, value in values.items():
-            if is_under(key, *keys):
-                _assign(tree, key, value)
+        raise_problems(list(self._unknown_keys(overrides).values()))
+        choices = [override for override in overrides if self._is_choice(override)]
+        single = [override for override in overrides if override not in choices]
+        chosen = self._chosen_layers(choices)
+        self._refuse_idle_vars(single, chosen)
+        values, dropped = restart(stored, chosen, keys)
+        self._note_dropped(dropped)
+        tree, _ = self._load(_replacing_sources(single), RunMode.RUN, nested(values))
         return self._validated(tree, overrides)
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> tuple[DictConfig, list[str]]:
-        """The Hydra config for normalized overrides, and the overrides that give it with nothing else applied."""
-        tree = self._load(overrides, mode)
-        self._check_clashes(tree.hydra.runtime.choices)
-        keys = {key_of(override) for override in overrides}
-        values = flatten(cast(dict[str, Any], OmegaConf.to_container(tree)))
-        dropped = self._drop_followers(values, keys)
-        if "data.train" not in keys and self.user_conf and tree.hydra.runtime.choices.data != "custom":
-            dropped += self._left_by_data_preset(values, overrides, mode)
-        extra = [f"{key}=null" for key in dropped]
+        """The Hydra config for normalized overrides, and the overrides as Hydra must be given them."""
+        found = self.composition(overrides, mode)
+        return found.tree, [*found.overrides, *found.adjustments]
+
+    def composition(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> Composition:
+        raise_problems(list(self._unknown_keys(overrides).values()))
+        given = _replacing_sources(self._with_groups_added(overrides))
+        tree, layers = self._load(given, mode)
+        self._check_clashes(layers)
+        keys = [key_of(override) for override in overrides]
+        dropped = giving_way(layers, keys)
+        self._note_dropped(dropped)
+        changes = {key: value_without_presets(key, layers) for key in dropped}
         experiment = tree.hydra.runtime.choices.get("experiment")
-        if values["name"] == Config().name and "name" not in keys and isinstance(experiment, str):
-            extra.append(quoted("name", experiment))
-            tree.name = experiment
-        for key in dropped:
-            OmegaConf.update(tree, key, None, merge=False)
-        return tree, [*overrides, *extra]
+        named = "name" in keys or any(layer.values.get("name", Config().name) != Config().name for layer in layers)
+        if isinstance(experiment, str) and not named:
+            changes["name"] = experiment
+        for key, value in changes.items():
+            OmegaConf.update(tree, key, value, merge=False)
+        return Composition(tree, given, [spelled(key, value) for key, value in changes.items()], layers)
 
-    def _load(self, overrides: Sequence[str], mode: RunMode) -> DictConfig:
+    def _load(
+        self, overrides: Sequence[str], mode: RunMode, base: dict[str, Any] | None = None
+    ) -> tuple[DictConfig, list[Layer]]:
+        """With a `base`, that stands in for all files."""
+        loader = FileLoader(self.user_conf, base)
         with explained_hydra_errors():
-            return self.loader.load_configuration("config", list(overrides), mode, from_shell=False)
+            tree = loader.load_configuration(BASE if base else "config", list(overrides), mode, from_shell=False)
+        with open_dict(tree):
+            for group in set(self._own_groups).intersection(tree):
+                OmegaConf.update(tree, f"vars.{group}", f"${{{group}}}", force_add=True)
+        return tree, loader.layers
 
-    def _drop_followers(self, values: Mapping[str, Any], keys: set[str]) -> list[str]:
-        dropped = []
-        for leader, followers in FOLLOWERS.items():
-            stale = [key for key in followers if values.get(key) is not None and key not in keys]
-            if leader in keys and stale:
-                self._note(f"{leader} is overridden, so this is dropped from the preset: {', '.join(stale)}.")
-                dropped += stale
-        return dropped
+    def _unknown_keys(self, overrides: Sequence[str]) -> dict[str, str]:
+        known = list(Config().flatten())
+        return {
+            override: unknown_key(key, self.groups)
+            for override in overrides
+            if not override.startswith(("+", "~")) and not self._is_choice(override)
+            if re.split("[./@]", key := key_of(override))[0] not in ("hydra", *self._own_groups)
+            if not any(is_under(name, key) or (is_under(key, name) and key[len(name) + 1].isdigit()) for name in known)
+        }
 
-    def _left_by_data_preset(self, values: Mapping[str, Any], overrides: Sequence[str], mode: RunMode) -> list[str]:
-        """The preset's settings that would outlive it when an experiment file names its own `data.train`."""
-        without_preset = self._load([*overrides, "data=custom"], mode).data
-        own = flatten({"data": OmegaConf.to_container(without_preset)})
-        if own["data.train"] is None:
+    def _is_choice(self, override: str) -> bool:
+        """Whether it names a file of a group. Hydra's own groups are left to Hydra."""
+        key, is_mapping = key_of(override), override.partition("=")[2].startswith("{")
+        return re.split("[/@]", key)[0] in self.groups and not is_mapping
+
+    def _with_groups_added(self, overrides: Sequence[str]) -> list[str]:
+        """Hydra wants `+` on exactly those groups that no defaults list names. The user need not know which."""
+        settled = [override for override in overrides if key_of(override) == "experiment"]
+        added = {}
+        for override in filter(self._is_choice, overrides):
+            key, text = key_of(override), override.partition("=")[2]
+            if override.startswith("~") or any((PACKAGED_CONF / key).glob("*.yaml")):
+                continue
+            if isinstance(parse(override).value(), int | float):  # A file such as 2024.yaml.
+                text = quoted(key, text).partition("=")[2]
+            with explained_hydra_errors():
+                try:
+                    self.loader.compute_defaults_list("config", [*settled, f"{key}={text}"], RunMode.MULTIRUN)
+                    added[override] = f"{key}={text}"
+                except ConfigCompositionException:
+                    added[override] = f"+{key}={text}"
+            settled.append(added[override])
+        return [added.get(override, override) for override in overrides]
+
+    def _chosen_layers(self, choices: Sequence[str]) -> list[Layer]:
+        if not choices:
             return []
-        return self._drop_followers(values, {key for key, value in own.items() if value is not None})
+        usual = {layer.path for layer in self.composition([]).layers}
+        groups = {key_of(choice) for choice in choices}
+        return [layer for layer in self.composition(choices).layers if layer.path not in usual or layer.group in groups]
 
-    def _check_clashes(self, choices: Mapping[str, Any]) -> None:
+    def _refuse_idle_vars(self, overrides: Sequence[str], chosen: Sequence[Layer]) -> None:
+        own = ("vars", *self._own_groups)
+        idle = [key for key in map(key_of, overrides) if is_under(key, *own)]
+        idle += [layer.group for layer in chosen if layer.values and all(is_under(key, *own) for key in layer.values)]
+        if idle and "${" not in str([overrides, [layer.values for layer in chosen if not layer.packaged]]):
+            raise ConfigError(
+                f"{idle[0]} has no effect here: a run is stored with its interpolations filled in. "
+                "Override the keys that use it, or start a new run from the experiment."
+            )
+
+    def _check_clashes(self, layers: Sequence[Layer]) -> None:
         """Hydra would quietly prefer the packaged one of two files with the same name."""
         for file in self.user_conf.rglob("*.yaml") if self.user_conf else ():
             name = file.relative_to(cast(Path, self.user_conf))
             if (PACKAGED_CONF / name).is_file() and not filecmp.cmp(file, PACKAGED_CONF / name, shallow=False):
                 clash = f"{file} has the name of a packaged config, which hides it. Rename yours."
-                if choices.get(name.parent.as_posix()) == name.stem:
+                if any(layer.group and f"{layer.path}.yaml" == name.as_posix() for layer in layers):
                     raise ConfigError(clash)
                 self._note(clash)
 
-    def _note(self, message: str) -> None:
-        if message not in self._noted:
+    def _note_dropped(self, dropped: Mapping[str, str]) -> None:
+        for leader in dict.fromkeys(dropped.values()):
+            keys = ", ".join(key for key in dropped if dropped[key] == leader)
+            self._note(f"{leader} is overridden, so this is dropped from the preset: {keys}.")
+
+    def _note(self, message: str | None) -> None:
+        if message and message not in self._noted:
             self._noted.add(message)
             log.warning("%s", message)
 
-    def _resolved(self, tree: DictConfig) -> dict[str, Any]:
-        hydra_config = HydraConfig.instance()
-        callers_config = hydra_config.cfg
-        try:
-            with explained_hydra_errors():
-                hydra_config.set_config(tree)  # For `${hydra:...}` in users' files.
-                job = OmegaConf.masked_copy(tree, [str(key) for key in tree if key != "hydra"])
-                return cast(dict[str, Any], OmegaConf.to_container(job, resolve=True, throw_on_missing=True))
-        finally:
-            hydra_config.cfg = callers_config
-
-    def _validated(self, tree: dict[str, Any], overrides: Sequence[str], earlier: Sequence[str] = ()) -> Config:
-        tree["overridden"] = {key_of(override) for override in overrides}
-        problems: dict[str, str] = {}
-        try:
-            config = Config.model_validate(tree)
-        except ValidationError as error:
-            for detail in error.errors():
-                key = _remove(tree, detail["loc"])
-                if key and not is_under(key, *problems):
-                    problems[key] = _invalid_value(key, detail)
-            config = Config.model_validate(tree)  # Defaults stand in, so that the other checks can still run.
+    def _validated(self, tree: DictConfig, overrides: Sequence[str], earlier: Sequence[str] = ()) -> Config:
+        values = _resolved(tree, leaving=("hydra", *self._own_groups))
+        config, problems = validated(values | {"overridden": {key_of(override) for override in overrides}})
         config = with_absolute_paths(config, self.cwd)
-        raise_problems([*earlier, *problems.values(), *self._check(config)])
+        raise_problems([*earlier, *problems, *self._check(config)])
+        self._note(retirement_warning(config))
         return config
+
+
+def _replacing_sources(overrides: Sequence[str]) -> list[str]:
+    """Hydra would merge a new mapping of files into the old one, and refuse a list in its place."""
+    words = []
+    for override in overrides:
+        replaces = key_of(override) in keys_with(Trait.PATH) and _is_collection(override)
+        words += [f"{key_of(override)}=null", override] if replaces else [override]
+    return words
+
+
+def _is_collection(override: str) -> bool:
+    parsed = parse(override)
+    return not parsed.is_delete() and not parsed.is_sweep_override() and isinstance(parsed.value(), dict | list)
+
+
+def _resolved(tree: DictConfig, leaving: Sequence[str]) -> dict[str, Any]:
+    hydra_config = HydraConfig.instance()
+    callers_config = hydra_config.cfg
+    try:
+        with explained_hydra_errors():
+            hydra_config.set_config(tree)  # For `${hydra:...}` in users' files.
+            job = OmegaConf.masked_copy(tree, [str(key) for key in tree if key != "hydra"])
+            values = cast(dict[str, Any], OmegaConf.to_container(job, resolve=True, throw_on_missing=True))
+    finally:
+        hydra_config.cfg = callers_config
+    return {key: value for key, value in values.items() if key not in leaving}
 
 
 def with_absolute_paths(config: Config, cwd: Path) -> Config:
@@ -187,7 +245,7 @@ def with_absolute_paths(config: Config, cwd: Path) -> Config:
     paths: dict[str, Any] = {}
     for key in keys_with(Trait.PATH):
         if value := values[key]:
-            paths[key] = absolute(value) if isinstance(value, str) else [absolute(path) for path in value]
+            paths[key] = map_paths(value, absolute)
     for key in ("model.name", "model.tokenizer"):
         if values[key] and Path(absolute(values[key])).is_dir():
             paths[key] = absolute(values[key])
@@ -209,51 +267,6 @@ def explained_hydra_errors() -> Iterator[None]:
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]
         raise ConfigError(f"{error.full_key}: {cause}. To keep ${{...}} as text, write \\${{...}}.") from None
-    except (HydraException, yaml.YAMLError, UnicodeDecodeError) as error:
+    except (HydraException, yaml.YAMLError, ValueError) as error:
         cause = f"\n{str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
         raise ConfigError(f"The config cannot be composed. {error}{cause}") from None
-
-
-def _register_with_hydra() -> None:
-    version.setbase("1.3")
-    setup_globals()
-    OmegaConf.register_new_resolver("packaged", lambda name: str(PACKAGED_CONF / name), replace=True)
-    store = ConfigStore.instance()
-    store.store("schema", Config().model_dump(mode="json"))
-    sweeper = {"_target_": "hydra_plugins.crucible_hydra_sweeper.CrucibleSweeper", "params": None}
-    store.store("crucible", sweeper, group="hydra/sweeper")
-
-
-def _first_comment(file: Path) -> str:
-    comments = (line[1:].strip() for line in file.read_text(errors="replace").splitlines() if line.startswith("#"))
-    return next((comment for comment in comments if not comment.startswith("@package")), "").partition(": python")[0]
-
-
-def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
-    section, _, rest = key.partition(".")
-    if rest:
-        _assign(tree.setdefault(section, {}), rest, value)
-    else:
-        tree[key] = value
-
-
-def _remove(tree: dict[str, Any], location: Sequence[str | int]) -> str | None:
-    """Remove the value that a validation error points at, and return its dotted key."""
-    name, *rest = location
-    if name not in tree:
-        return None
-    child = tree[str(name)]
-    if rest and isinstance(child, dict):
-        key = _remove(child, rest)
-        return key and f"{name}.{key}"
-    del tree[str(name)]
-    return str(name)
-
-
-def _invalid_value(key: str, detail: Mapping[str, Any]) -> str:
-    if detail["type"] == "extra_forbidden":
-        return unknown_key(key)
-    default = Config().flatten().get(key)
-    example = "" if default is None else f" For example: {key}={default}"
-    rule = detail["msg"].replace("Input should", "it must").removeprefix("Value error, ")
-    return f"{key}={detail['input']}: {rule}.{example}"

@@ -18,7 +18,7 @@ class Trait(Enum):
     OPEN = auto()
     """A mapping whose keys the user chooses."""
     COMPANION = auto()
-    """Describes one data set or one model, so a preset's value gives way to `data.train` or `model.name`."""
+    """Describes one data set or one model, so a packaged value gives way to `data.train` or `model.name`."""
     RUN_MAY_CHANGE = auto()
     """May change when a run is resumed: it does not alter what a finished step computed."""
     SWEEP_MAY_CHANGE = auto()
@@ -47,6 +47,31 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat
+
+
+def by_key(schema: type[BaseModel], tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """As `flatten`, but only through the schema's sections: a value that is a mapping stays whole."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        section = section_at(schema, name) if isinstance(value, Mapping) else None
+        flat |= by_key(section, value, f"{prefix}{name}.") if section else {f"{prefix}{name}": value}
+    return flat
+
+
+def section_at(schema: type[BaseModel], name: object) -> type[BaseModel] | None:
+    field = schema.model_fields.get(str(name))
+    return type(field.default) if field and isinstance(field.default, BaseModel) else None
+
+
+def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, leaf = key.split(".")
+        node = tree
+        for section in sections:
+            node = node.setdefault(section, {})
+        node[leaf] = value
+    return tree
 
 
 def is_under(key: str, *sections: str) -> bool:

@@ -1,9 +1,11 @@
 """Single `key=value` overrides: parsing them, keeping text as text, and explaining the ones that Hydra cannot read."""
 
 import difflib
+import json
 import re
 import shlex
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -14,17 +16,32 @@ from crucible_hydra.config.keys import Trait, is_under
 from crucible_hydra.config.schema import Config, has_trait, keys_with
 from crucible_hydra.errors import ConfigError, raise_problems
 
-GROUPS = ("service", "model", "method", "lora", "optimizer", "checkpoint", "data", "sweep")
-
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+def literal(text: str) -> str:
+    """Text in which OmegaConf finds no interpolation."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
 def quoted(key: str, text: str) -> str:
     """An override that sets `key` to exactly `text`."""
-    literal = text.replace("${", "\\${")
-    return f"{key}={QuotedString(literal, Quote.double).with_quotes()}"
+    return f"{key}={QuotedString(literal(text), Quote.double).with_quotes()}"
+
+
+def spelled(key: str, value: Any) -> str:
+    """An override that gives `key` a config file's value, interpolations and all."""
+
+    def text(item: Any) -> str:
+        if isinstance(item, dict):
+            return f"{{{','.join(f'{name}:{text(inner)}' for name, inner in item.items())}}}"
+        if isinstance(item, list):
+            return f"[{','.join(map(text, item))}]"
+        return QuotedString(item, Quote.double).with_quotes() if isinstance(item, str) else json.dumps(item)
+
+    return f"++{key}={text(value)}"
 
 
 def as_override(key: str, text: str) -> str:
@@ -38,6 +55,9 @@ def quoting_hint(override: str) -> str:
 
 
 def parse(override: str, loader: ConfigLoader | None = None) -> Override:
+    if not isinstance(override, str):
+        kind = type(override).__name__
+        raise ConfigError(f'An override is a string, not a {kind}: load_config("lora.rank=4", "trainer.epochs=2").')
     if "=" not in override and not override.startswith("~"):
         raise ConfigError(f"{override!r} is neither a command nor a key=value override. See --help.")
     try:
@@ -54,7 +74,7 @@ def normalize(overrides: Sequence[str], *, sweeping: bool) -> list[str]:
 
 
 def screen(overrides: Sequence[str], *, sweeping: bool) -> tuple[list[str], list[str]]:
-    """The good overrides as Hydra must see them, and a problem for each that cannot be read or names no key."""
+    """The readable overrides as Hydra must see them, and a problem for each of the others."""
     normalized, problems = [], []
     for override in overrides:
         try:
@@ -69,13 +89,14 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def unknown_key(key: str) -> str:
+def unknown_key(key: str, groups: Iterable[str] = ()) -> str:
     if is_under(key, "lora") and any(word in key for word in ("alpha", "dropout", "modules")):
         return f"{key} is not a config key: Tinker offers no LoRA alpha, dropout or module list. Remove it."
     if key == "experiment":
         return "The experiment's file must start with the line `# @package _global_`. Add it."
-    hint = suggestion(key, [*Config().flatten(), *GROUPS, "experiment"])
-    return f"{key} is not a config key.{hint or ' --cfg job lists the keys.'}"
+    hint = suggestion(key, [*Config().flatten(), *groups])
+    advice = f" --cfg job lists the keys; a value of your own goes in vars.{key.rpartition('.')[2]}."
+    return f"{key} is not a config key.{hint or advice}"
 
 
 def _normalize(override: str, sweeping: bool) -> str:
@@ -90,13 +111,10 @@ def _normalize(override: str, sweeping: bool) -> str:
         text = quoted(key, text).partition("=")[2]
     if key == "experiment":
         return f"+experiment={text}"
-    if has_trait(key, Trait.OPEN):
-        return f"++{key}={text}"
-    if override.startswith("+") or key.startswith("hydra"):
-        return f"{override.partition('=')[0]}={text}"
-    if not any(is_under(known, key) for known in Config().flatten()):
-        raise ConfigError(unknown_key(key))
-    return f"{key}={text}"
+    is_mapping = not parsed.is_sweep_override() and isinstance(parsed.value(), dict)
+    if has_trait(key, Trait.OPEN) or (has_trait(key, Trait.PATH) and (is_mapping or key not in keys_with(Trait.PATH))):
+        return f"++{key}={text}"  # The user chooses the keys in these.
+    return f"{override.partition('=')[0]}={text}"
 
 
 def _retyped(parsed: Override) -> bool:

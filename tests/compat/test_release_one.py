@@ -54,7 +54,9 @@ def test_config_keys_keep_their_defaults_and_presets_their_values(old):
     assert lost(old.seen["defaults"], surface.settings()) == []
     for preset, settings in old.seen["presets"].items():
         changes = lost(settings, surface.settings(preset), preset)
-        assert [line for line in changes if "/conf/data/" not in line] == []  # Packaged files lie beside the code.
+        changes = [line for line in changes if "/conf/data/" not in line]  # Packaged files lie beside the code.
+        is_hosted = not settings["model"]["name"].startswith("HuggingFaceTB/")  # Each has its own rate.
+        assert [line for line in changes if not (is_hosted and "/optimizer/learning_rate " in line)] == []
 
 
 def test_a_finished_run_gives_the_same_answers(old):

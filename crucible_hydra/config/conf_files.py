@@ -1,0 +1,64 @@
+"""Config files: where the packaged ones lie, and reading one however its editor saved it."""
+
+import io
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import Container, OmegaConf
+
+from crucible_hydra.errors import ConfigError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+PACKAGED_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+# Hydra itself stops looking for this line at `---` or at an ordinary comment.
+_PACKAGE_LINE = re.compile(r"(?:[ \t]*(?:(?:#|---|%).*)?\n)*?(?:---)?[ \t]*#\s*@package\s+(\S+)")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What one file put into a composed config."""
+
+    path: str
+    """As Hydra names it, such as `model/qwen3-8b`."""
+    packaged: bool
+    values: dict[str, Any]
+    """By config key, with interpolations unresolved."""
+
+    @property
+    def group(self) -> str:
+        return self.path.rpartition("/")[0]
+
+
+def read_text(file: Path) -> str:
+    content = file.read_bytes()
+    try:
+        text = content.decode(yaml.reader.Reader(content).encoding or "utf-8")
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{file} is not YAML text ({str(error).splitlines()[0]}). Save it as UTF-8.") from None
+    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+
+
+def read_config_file(file: Path) -> tuple[Container, str | None]:
+    """Its content, and the package that its `# @package` line names."""
+    text = read_text(file)
+    stream = io.StringIO(text)
+    stream.name = str(file)  # For the parser's messages.
+    try:
+        content = OmegaConf.load(stream)
+    except (OSError, AssertionError):
+        raise ConfigError(f"{file} holds one value. Write lines of `key: value`.") from None
+    line = _PACKAGE_LINE.match(text)
+    return content, line[1] if line else None
+
+
+def first_comment(file: Path) -> str:
+    """An experiment's description, without the command that follows it."""
+    try:
+        comments = [line[1:].strip() for line in read_text(file).splitlines() if line.startswith("#")]
+    except ConfigError as error:
+        return str(error)
+    return next((comment for comment in comments if not comment.startswith("@package")), "").partition(": python")[0]

@@ -1,0 +1,89 @@
+"""Every private name of Hydra that we use. Its public API keeps global state, which a caller's own app needs."""
+
+from pathlib import Path
+from typing import Any, cast
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import ConfigRepository, IConfigRepository
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.core.config_store import ConfigStore
+from hydra.core.default_element import ResultDefault
+from hydra.core.utils import setup_globals
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+
+from crucible_hydra.config.conf_files import PACKAGED_CONF, Layer, read_config_file
+from crucible_hydra.config.keys import by_key
+from crucible_hydra.config.schema import Config
+
+BASE = "schema"
+"""The name of the config that all files are merged into. Users' files may list it among their defaults."""
+
+
+class FileLoader(ConfigLoaderImpl):
+    """Hydra's loader on the packaged files and the user's. `layers` lists the files that it has merged."""
+
+    def __init__(self, user_conf: Path | None, base: dict[str, Any] | None = None) -> None:
+        _register()
+        search_path = create_config_search_path(f"file://{PACKAGED_CONF}")
+        if user_conf:
+            search_path.prepend("user", f"file://{user_conf}", anchor=SearchPathQuery(provider="schema"))
+        super().__init__(search_path)
+        self.repository = _Repository(search_path, base or Config().model_dump(mode="json"))
+        self.layers: list[Layer] = []
+
+    def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
+        result = super()._load_single_config(default, repo)
+        if result.provider != "hydra" and default.config_path != BASE and OmegaConf.is_dict(result.config):
+            values = by_key(Config, cast(dict[str, Any], OmegaConf.to_container(result.config)))
+            self.layers.append(Layer(str(default.config_path), result.provider == "main", values))
+        return result
+
+
+def hydra_app(loader: FileLoader) -> Hydra:
+    return Hydra("crucible_hydra", loader)
+
+
+class _Repository(ConfigRepository):
+    def __init__(self, search_path: ConfigSearchPath, base: dict[str, Any]) -> None:
+        super().__init__(search_path)
+        self._base = base
+
+    def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
+        super().initialize_sources(config_search_path)
+        self.sources = [
+            _Folder(source.provider, source.path) if source.scheme() == "file" else source for source in self.sources
+        ]
+
+    def config_exists(self, config_path: str) -> bool:
+        return _is_base(config_path) or super().config_exists(config_path)
+
+    def load_config(self, config_path: str) -> ConfigResult | None:
+        if _is_base(config_path):
+            return ConfigResult("schema", "structured://", OmegaConf.create(self._base), {"package": None}, [], True)
+        result = super().load_config(config_path)
+        if result and result.provider == "main":
+            result.is_schema_source = True  # Or Hydra checks it against a caller's ConfigStore entry of that name.
+        return result
+
+
+class _Folder(FileConfigSource):
+    def load_config(self, config_path: str) -> ConfigResult:
+        content, package = read_config_file(Path(self.path, self._normalize_file_name(config_path)))
+        return ConfigResult(self.provider, self.full_path(), content, {"package": package})
+
+
+def _is_base(config_path: str) -> bool:
+    return config_path.removesuffix(".yaml") == BASE
+
+
+def _register() -> None:
+    version.setbase("1.3")
+    setup_globals()
+    OmegaConf.register_new_resolver("packaged", lambda name: str(PACKAGED_CONF / name), replace=True)
+    sweeper = {"_target_": "hydra_plugins.crucible_hydra_sweeper.CrucibleSweeper", "params": None}
+    ConfigStore.instance().store("crucible", sweeper, group="hydra/sweeper")

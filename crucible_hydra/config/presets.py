@@ -1,0 +1,114 @@
+"""Which settings of a packaged preset give way to an override. Those of the user's own files never do."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, cast
+
+from omegaconf import OmegaConf
+
+from crucible_hydra.config.conf_files import PACKAGED_CONF, Layer, read_config_file
+from crucible_hydra.config.keys import Trait, by_key, is_under
+from crucible_hydra.config.overrides import literal
+from crucible_hydra.config.schema import Config, has_trait
+
+LEADERS = {"data": "data.train", "model": "model.name", "method": "method.name"}
+"""For a group, the key that says what its preset is about."""
+
+_REFERENCE = re.compile(r"\$\{([\w.]+)\}")
+_PACKAGED_FILE = re.compile(r"\$\{packaged:(.*)\}")
+
+
+def giving_way(layers: Sequence[Layer], overridden: Collection[str]) -> dict[str, str]:
+    """Each packaged setting that describes a data set or model which is no longer in use, with its leader."""
+    writers = {key: layer for layer in layers for key in layer.values}
+    found: dict[str, str] = {}
+    for group, leader in LEADERS.items():
+        if _replaces(leader, overridden) or (leader in writers and not writers[leader].packaged):
+            found |= {
+                key: leader
+                for key, layer in writers.items()
+                if layer.packaged and layer.values[key] is not None and _is_companion(key, group, layer)
+                if not any(is_under(named, key) for named in overridden)
+            }
+    return found
+
+
+def value_without_presets(key: str, layers: Sequence[Layer]) -> Any:
+    own = [layer.values[key] for layer in layers if not layer.packaged and key in layer.values]
+    return own[-1] if own else _settings(Config())[key]
+
+
+def preset_rate(config: Config) -> float | None:
+    preset = _preset_of(_settings(config), "model")
+    return preset.values.get("optimizer.learning_rate") if preset else None
+
+
+def restart(
+    stored: Config, chosen: Sequence[Layer], overridden: Collection[str]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """A stored config's keys under newly chosen files, as unresolved values; and what gave way, as in `giving_way`.
+
+    A stored value counts as a preset's when the run used that preset, and has its value without an override.
+    """
+    before, defaults = _settings(stored), _settings(Config())
+    values = {key: _escaped(value) for key, value in before.items()}
+    emptied = {key for key in defaults if is_under(key, *(layer.group for layer in chosen))}
+    values |= {key: defaults[key] for key in emptied}
+    presets = [preset for group in LEADERS if (preset := _preset_of(before, group))]
+    in_force = []
+    for preset in presets:
+        replaced = preset not in chosen and LEADERS[preset.group] in emptied
+        followed = {key for key, raw in preset.values.items() if _gives(raw, key, before)} - stored.overridden
+        own = {key: raw for key, raw in preset.values.items() if key in followed | emptied}
+        values |= {key: defaults[key] if replaced else own[key] for key in own if not is_under(key, preset.group)}
+        in_force += [] if replaced else [Layer(preset.path, True, own)]
+    for layer in chosen:
+        # What a preset sets outside its section, such as a model's learning rate, yields to the user's value.
+        taken = {key for key in defaults if values[key] != defaults[key] or key in stored.overridden}
+        kept = {key for key in defaults if not is_under(key, layer.group) and (key in taken or layer in presets)}
+        own = {key: raw for key, raw in layer.values.items() if not (layer.packaged and key in kept)}
+        values |= {key: _merged(key, values.get(key), raw) for key, raw in own.items()}
+        in_force.append(Layer(layer.path, layer.packaged, own))
+    dropped = giving_way(in_force, overridden)
+    return values | {key: defaults[key] for key in dropped}, dropped
+
+
+def _merged(key: str, old: Any, new: Any) -> Any:
+    return old | new if has_trait(key, Trait.OPEN) and isinstance(new, dict) else new
+
+
+def _replaces(leader: str, overridden: Collection[str]) -> bool:
+    return leader in overridden or f"{leader}.path" in overridden
+
+
+def _is_companion(key: str, group: str, layer: Layer) -> bool:
+    return has_trait(key, Trait.COMPANION) if is_under(key, group) else layer.group == group
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    return by_key(Config, config.model_dump(mode="json"))
+
+
+def _preset_of(settings: Mapping[str, Any], group: str) -> Layer | None:
+    for file in sorted((PACKAGED_CONF / group).glob("*.yaml")):
+        content, package = read_config_file(file)
+        tree = cast(dict[str, Any], OmegaConf.to_container(content))
+        tree.pop("defaults", None)
+        values = by_key(Config, tree if package == "_global_" else {group: tree})
+        if LEADERS[group] in values and _gives(values[LEADERS[group]], LEADERS[group], settings):
+            return Layer(f"{group}/{file.stem}", True, values)
+    return None
+
+
+def _gives(raw: Any, key: str, settings: Mapping[str, Any]) -> bool:
+    """Whether a preset's unresolved value is the stored one. The package may have lain elsewhere then."""
+    if file := _PACKAGED_FILE.fullmatch(str(raw)):
+        return str(settings[key]).endswith(f"/conf/{file[1]}")
+    reference = _REFERENCE.fullmatch(str(raw))
+    return bool(settings[key] == (settings[reference[1]] if reference else raw))
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    return [*map(_escaped, value)] if isinstance(value, list) else literal(value) if isinstance(value, str) else value
