@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks.simulated_service import KEY, MODEL, simulated_service
 from crucible_hydra.data.split import Example
-from crucible_hydra.evaluation.loss import to_datum, weighted_losses
+from crucible_hydra.methods.datums import to_datum, weighted_losses
 from crucible_hydra.tinker.client import open_client
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import AdamParams

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from crucible_hydra.checkpoints.manager import CheckpointManager
     from crucible_hydra.commands.configure import load_config
-    from crucible_hydra.commands.execution import TrainResult
     from crucible_hydra.commands.train import Trainer, train
     from crucible_hydra.commands.workspace import connect, open_checkpoints
     from crucible_hydra.config.schema import Config
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
         ServiceError,
         TrackingError,
     )
+    from crucible_hydra.run.record import TrainResult
     from crucible_hydra.tinker.session import Session
     from crucible_hydra.tinker.values import AdamParams, Datum, SamplingParams
     from crucible_hydra.tracking.checkpoint_records import Checkpoint

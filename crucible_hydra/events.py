@@ -61,7 +61,8 @@ class StepEnded(Event):
     step: int
     total_steps: int
     epoch: int
-    loss: float
+    loss: float | None
+    """None when the batch had nothing to learn."""
     grad_norm: float | None
     seconds: float
     metrics: Mapping[str, float]
@@ -73,7 +74,7 @@ class EpochEnded(Event):
     type = "epoch"
     step: int
     epoch: int
-    loss: float
+    loss: float | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,14 +18,24 @@ HOSTED_PRICES = {
 FREE = PriceConfig(prefill=0, sample=0, train=0)
 
 
+class Price(PriceConfig):
+    """With the rates of the other models that a run pays for."""
+
+    teacher: float | None = None
+
+
 @dataclass(frozen=True)
 class Usage:
     """Tokens by what they are billed as."""
 
     train: int = 0
     forward: int = 0
+    """Forward passes that training needs."""
     prefill: int = 0
     sample: int = 0
+    eval: int = 0
+    """Forward passes on held-out and test rows."""
+    teacher: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -33,17 +43,41 @@ class Usage:
     def __mul__(self, times: int) -> "Usage":
         return Usage(*(tokens * times for tokens in vars(self).values()))
 
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
     def cost(self, price: PriceConfig) -> float | None:
         """None when a price that is needed is unknown. A forward pass counts at the training price, to be cautious."""
-        items = [(self.train + self.forward, price.train), (self.prefill, price.prefill), (self.sample, price.sample)]
-        if any(tokens and rate is None for tokens, rate in items):
+        rates = {**vars(price), "forward": price.train, "eval": price.train}
+        items = [(tokens, rates.get(kind)) for kind, tokens in vars(self).items() if tokens]
+        if any(rate is None for _, rate in items):
             return None
         return sum(tokens * (rate or 0.0) for tokens, rate in items) / 1e6
 
 
-def price_of(config: Config) -> PriceConfig:
-    listed = FREE if config.service.kind == "local" else HOSTED_PRICES.get(config.model.name, PriceConfig())
-    return listed.model_copy(update=config.model.price.model_dump(exclude_none=True))
+class Meter:
+    """Counts tokens. Whoever makes a paid call notes it here first."""
+
+    def __init__(self) -> None:
+        self.used = Usage()
+
+    def charge(self, usage: Usage) -> None:
+        self.used += usage
+
+    def hold(self, most: Usage) -> None:
+        """For work whose size is known only afterwards, when `settle` corrects it."""
+        self.used += most
+
+    def settle(self, most: Usage, used: Usage) -> None:
+        self.used += used + most * -1
+
+
+def price_of(config: Config, model: str | None = None) -> Price:
+    """Of the config's model, or of another on the same service."""
+    model = model or config.model.name
+    listed = FREE if config.service.kind == "local" else HOSTED_PRICES.get(model, PriceConfig())
+    own = config.model.price.model_dump(exclude_none=True) if model == config.model.name else {}
+    return Price(**listed.model_dump() | own)
 
 
 def price_source(config: Config) -> str:

@@ -2,19 +2,16 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 
-from crucible_hydra.config.schema import CheckpointConfig, Mode
+from crucible_hydra.config.schema import Mode
 from crucible_hydra.errors import ConfigError, MetricNotFoundError, NoCheckpointsError
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Scope, Store
-
-LOWER_IS_BETTER = ("loss", "perplexity", "cut_off")
-HIGHER_IS_BETTER = ("exact_match", "contains", "numeric", "json_match", "macro_f1", "tool_call_match")
 
 Criterion = tuple[str, Mode]
 
@@ -29,13 +26,9 @@ class Verdict:
     """None when there is no held-out data, so that the latest counts as best."""
 
 
-def natural_mode(metric: str) -> Mode | None:
-    name = metric.rpartition("/")[2]
-    return "min" if name in LOWER_IS_BETTER else "max" if name in HIGHER_IS_BETTER else None
-
-
-def objective_of(config: CheckpointConfig) -> Criterion:
-    return config.metric, config.mode or natural_mode(config.metric) or "min"
+def natural_mode(metric: str, directions: Mapping[str, Mode]) -> Mode | None:
+    """By the last part of the name that has a direction: `eval/math/reward/format` goes as `reward` does."""
+    return next((directions[part] for part in reversed(metric.split("/")) if part in directions), None)
 
 
 def rank(checkpoints: Iterable[Checkpoint], objective: Criterion | None) -> list[Checkpoint]:
@@ -62,7 +55,10 @@ class Ranking:
 
     def objective(self, metric: str | None, mode: Mode | None) -> Criterion | None:
         """What was asked for, completed from the newest run whose own metric a live checkpoint has."""
-        if metric and (mode := mode or natural_mode(metric)):
+        if metric and not mode:
+            modes = (natural_mode(metric, run.directions) for run in self._store.runs_in(self._scope, page_size=20))
+            mode = next(filter(None, islice(modes, 20)), None)
+        if metric and mode:
             return metric, mode
         for own_metric, own_mode in self._own_objectives():
             if metric in (None, own_metric) and self._leaders(objective := (own_metric, mode or own_mode)):

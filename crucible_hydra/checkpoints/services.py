@@ -1,7 +1,7 @@
 """Clients for the services that runs and checkpoints name, and the local servers behind them."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
@@ -35,7 +35,9 @@ class Services:
         """`service` is what the user configured; `running` holds another process's local servers, by model."""
         self._weights_dir = weights_dir
         self._service = service or ServiceConfig()
-        self._local = {(weights_dir, model): endpoint for model, endpoint in (running or {}).items()}
+        self._local: dict[Endpoint, tuple[Path, set[str]]] = {}
+        for model, endpoint in (running or {}).items():
+            self._local.setdefault(endpoint, (weights_dir, set()))[1].add(model)
         self._servers: list[LocalService] = []
         self._clients: dict[Endpoint, Client] = {}
         self._stack = ExitStack()
@@ -47,28 +49,30 @@ class Services:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def endpoint(self, config: Config) -> Endpoint:
+    def endpoint(self, config: Config, *models: str) -> Endpoint:
+        """`models` are those that the service must hold beside the config's own."""
         if config.service.kind == "local":
-            return self._local_endpoint(config.weights_dir, config.model.name)
+            return self._local_endpoint(config.weights_dir, config.model.name, *models)
         return address_of(config.service), find_api_key()
 
-    def connect(self, config: Config, events: EventStream | None = None) -> Client:
+    def connect(self, config: Config, events: EventStream | None = None, *models: str) -> Client:
         """A new client for a config that the user gave. The caller closes it."""
-        return open_client(*self.endpoint(config), config.service, events)
+        return open_client(*self.endpoint(config, *models), config.service, events)
 
-    def client_for(self, checkpoint: Checkpoint, *, with_model: bool = False) -> Client:
+    def client_for(self, checkpoint: Checkpoint, *, with_model: bool = False, others: Sequence[str] = ()) -> Client:
         if checkpoint.service == LOCAL:
-            return self.local_client(self.weights_dir_of(checkpoint), checkpoint.base_model if with_model else None)
+            models = [checkpoint.base_model, *others] if with_model else []
+            return self.local_client(self.weights_dir_of(checkpoint), *models)
         self.require_trusted(checkpoint.service, f"Checkpoint {checkpoint.name}")
         return self._client((checkpoint.service, find_api_key()))
 
-    def client_for_stored(self, config: Config, what: str) -> Client:
+    def client_for_stored(self, config: Config, what: str, *models: str) -> Client:
         """For a config that came from the store, and so may name any address."""
         self.require_trusted(address_of(config.service), what)
-        return self._client(self.endpoint(config))
+        return self._client(self.endpoint(config, *models))
 
-    def local_client(self, weights_dir: Path, model: str | None) -> Client:
-        return self._client(self._local_endpoint(weights_dir, model))
+    def local_client(self, weights_dir: Path, *models: str) -> Client:
+        return self._client(self._local_endpoint(weights_dir, *models))
 
     def weights_dir_of(self, checkpoint: Checkpoint) -> Path:
         """This output folder's, if it was moved or copied with the checkpoint; otherwise where that was written."""
@@ -93,14 +97,16 @@ class Services:
                 self._clients[endpoint] = self._stack.enter_context(open_client(*endpoint, self._service))
             return self._clients[endpoint]
 
-    def _local_endpoint(self, weights_dir: Path, model: str | None) -> Endpoint:
+    def _local_endpoint(self, weights_dir: Path, *models: str) -> Endpoint:
         """With no model, any server on that folder will do: it only has to list and delete."""
         with self._lock:
-            for (folder, served), endpoint in self._local.items():
-                if folder == weights_dir and model in (None, served):
+            for endpoint, (folder, served) in self._local.items():
+                if folder == weights_dir and served.issuperset(models):
                     return endpoint
             require_local_extra()
-            server = self._stack.enter_context(LocalService([model] if model else [], weights_dir))
+            server = self._stack.enter_context(
+                LocalService(list(dict.fromkeys(models)), weights_dir, self._service.device)
+            )
             self._servers.append(server)
-            self._local[weights_dir, model or ""] = (server.base_url, server.api_key)
+            self._local[server.base_url, server.api_key] = (weights_dir, set(models))
             return server.base_url, server.api_key

@@ -10,8 +10,8 @@ from importlib import import_module
 from typing import NoReturn
 
 from crucible_hydra.cli.parser import parse
-from crucible_hydra.commands.signals import handling_signals
 from crucible_hydra.errors import BudgetError, CrucibleError, Interrupted
+from crucible_hydra.run.signals import handling_signals
 
 COMPOSING_COMMANDS = ("", "plan", "resume", "rerun", "init")
 

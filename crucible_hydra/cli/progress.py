@@ -45,7 +45,7 @@ class _Display:
         self._seconds += event.seconds
         self._tokens += event.metrics.get("train/tokens_per_second", 0.0) * event.seconds
         left = timedelta(seconds=round(self._seconds / self._steps * (event.total_steps - event.step)))
-        text = f"loss {event.loss:.4f}  {self._tokens / (self._seconds or 1):,.0f} tokens/s  {left} left"
+        text = f"loss {figure(event.loss)}  {self._tokens / (self._seconds or 1):,.0f} tokens/s  {left} left"
         self._bar.update(self._task, completed=event.step, total=event.total_steps, description=text)
         due = time.monotonic() - self._last_line > PLAIN_LINE_EVERY_S or event.step == event.total_steps
         if self._bar.disable and due:

@@ -7,15 +7,15 @@ from crucible_hydra.cli.output import figure, highlighted, money, printable, say
 from crucible_hydra.config.schema import Config
 
 if TYPE_CHECKING:
-    from crucible_hydra.commands.execution import TrainResult
+    from crucible_hydra.run.record import TrainResult
 
 OUTCOMES = {"stopped": ", stopped on request", "early_stopped": ", stopped early by trainer.patience"}
 PREVIEW_CHARACTERS = 600
 
 
 def show_result(result: "TrainResult", config: Config) -> None:
-    from crucible_hydra.commands.workspace import command_for
     from crucible_hydra.prices import price_source
+    from crucible_hydra.run.advice import command_for
 
     cost = "" if result.cost_usd == 0 else f"; cost {money(result.cost_usd)} ({price_source(config)})"
     say("", f"Trained {result.steps} steps on {result.train_tokens:,} tokens{OUTCOMES.get(result.outcome, '')}{cost}.")
@@ -60,7 +60,7 @@ def show_plan(plan: Mapping[str, Any]) -> None:
 
 
 def show_sweep(report: Mapping[str, Any], config: Config) -> None:
-    from crucible_hydra.commands.workspace import command_for
+    from crucible_hydra.run.advice import command_for
     from crucible_hydra.sweep.standings import short_value
 
     say("")

@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
 from importlib.metadata import version
-from typing import TYPE_CHECKING
+from typing import Any
 
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
@@ -15,10 +15,8 @@ from crucible_hydra.cli.output import print_json, say, table
 from crucible_hydra.commands.configure import checking_composer
 from crucible_hydra.config.compose import Composer, explained_hydra_errors
 from crucible_hydra.config.overrides import normalize
+from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import ConfigError
-
-if TYPE_CHECKING:
-    from crucible_hydra.commands.job import Job
 
 
 def train(arguments: Namespace) -> None:
@@ -34,30 +32,29 @@ def train(arguments: Namespace) -> None:
     config = composer.load(arguments.overrides)
     if config.data.train is None:
         return _list_experiments(composer, arguments)
-
-    from crucible_hydra.commands.job import Job
-
     if not any(override.lstrip("+").startswith("hydra") for override in arguments.overrides):
-        return _run(arguments, Job(config=config))  # Hydra's job machinery would only compose it again.
+        return _run(arguments, config)  # Hydra's job machinery would only compose it again.
     overrides = normalize(arguments.overrides, sweeping=False)
-    Hydra("crucible_hydra", composer.loader).run("config", lambda _: _run(arguments, Job(config=config)), overrides)
+    Hydra("crucible_hydra", composer.loader).run("config", lambda _: _run(arguments, config), overrides)
     return None
 
 
 def resume(arguments: Namespace) -> None:
-    from crucible_hydra.commands.resume import resume_job
+    from crucible_hydra.commands.resume import to_resume
 
-    _run(arguments, resume_job(checking_composer(arguments.config_dir), arguments.run_id, arguments.overrides))
+    config, run = to_resume(checking_composer(arguments.config_dir), arguments.run_id, arguments.overrides)
+    _run(arguments, config, resumes=run.id)
 
 
 def rerun(arguments: Namespace) -> None:
-    from crucible_hydra.commands.resume import rerun_job
+    from crucible_hydra.commands.resume import to_rerun
 
-    _run(arguments, rerun_job(checking_composer(arguments.config_dir), arguments.run_id, arguments.overrides))
+    config, run = to_rerun(checking_composer(arguments.config_dir), arguments.run_id, arguments.overrides)
+    _run(arguments, config, repeats=run)
 
 
 def plan(arguments: Namespace) -> None:
-    from crucible_hydra.commands.plan import describe, make_plan
+    from crucible_hydra.run.plan import describe, make_plan
 
     composer = checking_composer(arguments.config_dir)
     if arguments.multirun:
@@ -71,7 +68,7 @@ def plan(arguments: Namespace) -> None:
 
 def init(arguments: Namespace) -> None:
     from crucible_hydra.commands.init import write_starter
-    from crucible_hydra.commands.workspace import PROGRAM
+    from crucible_hydra.run.advice import PROGRAM
 
     path = write_starter(arguments.file, arguments.name)
     say(
@@ -80,15 +77,15 @@ def init(arguments: Namespace) -> None:
     )
 
 
-def _run(arguments: Namespace, job: "Job") -> None:
+def _run(arguments: Namespace, config: Config, **options: Any) -> None:
     from crucible_hydra.cli.progress import training_progress
-    from crucible_hydra.commands.train import run_job
+    from crucible_hydra.commands.train import run_to_end
+    from crucible_hydra.training.steering import Requests
 
     # Whatever users' callbacks print must not end up inside the JSON.
     with training_progress() as progress, redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-        job.subscribers = [progress]
-        result = run_job(job)
-    print_json(result.to_json()) if arguments.json else reports.show_result(result, job.config)
+        result = run_to_end(config, Requests(), subscribers=[progress], **options)
+    print_json(result.to_json()) if arguments.json else reports.show_result(result, config)
 
 
 def _sweep(composer: Composer, arguments: Namespace) -> None:

@@ -1,1 +1,1 @@
-"""One module per use case. Each builds the parts it needs and owns their lifetime."""
+"""The verbs: one module per command."""

@@ -2,7 +2,7 @@
 
 from crucible_hydra.config.compose import Composer
 from crucible_hydra.config.schema import Config
-from crucible_hydra.training.checks import config_problems
+from crucible_hydra.run.settings import config_problems
 
 
 def checking_composer(config_dir: str | None = None) -> Composer:

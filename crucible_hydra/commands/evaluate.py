@@ -6,18 +6,22 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from crucible_hydra.commands.preparation import held_out_identity
-from crucible_hydra.commands.scoring import score_weights
 from crucible_hydra.commands.workspace import BASE, Target, Workspace
 from crucible_hydra.data.chat.chat_format import ChatFormat, load_chat_format
 from crucible_hydra.data.prepare import prepare_data, prepare_split
-from crucible_hydra.data.split import Split
+from crucible_hydra.data.split import RowKind, Split
 from crucible_hydra.errors import CheckpointNotFoundError, DataError, raise_problems
 from crucible_hydra.evaluation.comparison import compare_results, metrics_of
-from crucible_hydra.evaluation.evaluator import Evaluation, Evaluator
-from crucible_hydra.evaluation.results import ExampleResult
+from crucible_hydra.evaluation.evaluator import Evaluator
+from crucible_hydra.evaluation.results import Evaluation, ExampleResult
 from crucible_hydra.evaluation.scorers import load_scorers
 from crucible_hydra.evaluation.stored import stored_examples
+from crucible_hydra.methods.catalog import method_of
+from crucible_hydra.methods.method import Materials
+from crucible_hydra.prices import Meter
+from crucible_hydra.run.checks import held_out_identity
+from crucible_hydra.run.scoring import score_weights
+from crucible_hydra.run.start import models_of, other_weights
 from crucible_hydra.tracking.runs import Tag
 
 log = logging.getLogger(__name__)
@@ -79,44 +83,46 @@ def _paired_results(
         log.warning("The two sides may use different tokenizers, and then their losses are not comparable.")
     scorers = {"eval.scorers": list(dict.fromkeys([*a.config.eval.scorers, *b.config.eval.scorers]))}
     a, b = (replace(side, config=side.config.with_values(scorers)) for side in (a, b))
-    evaluators = [_evaluator(side, data) for side in (a, b)]
-    if len({tuple(case.reference for case in evaluator.cases) for evaluator in evaluators}) > 1:
+    evaluators = [_evaluator(workspace, side, data) for side in (a, b)]
+    if len({tuple(case.reference for case in evaluator.cases) for evaluator, _ in evaluators}) > 1:
         raise DataError(f"{a.name} and {b.name} have different held-out rows. Score both on one file with --data FILE.")
-    return _score(workspace, a, evaluators[0]).examples, _score(workspace, b, evaluators[1]).examples
+    return _score(workspace, a, *evaluators[0]).examples, _score(workspace, b, *evaluators[1]).examples
 
 
 def _evaluate(workspace: Workspace, target: Target, data: str | None) -> Evaluation:
-    return _score(workspace, target, _evaluator(target, data))
+    return _score(workspace, target, *_evaluator(workspace, target, data))
 
 
-def _score(workspace: Workspace, target: Target, evaluator: Evaluator) -> Evaluation:
+def _score(workspace: Workspace, target: Target, evaluator: Evaluator, models: Sequence[str]) -> Evaluation:
     if target.checkpoint and target.checkpoint.expired:
         raise CheckpointNotFoundError(f"{target.name} has expired. Pin checkpoints that must last.")
-    return score_weights(workspace.client(target), target.config, evaluator, target.checkpoint)[0]
+    return score_weights(workspace.client(target, *models), target.config, evaluator, target.checkpoint, Meter())
 
 
-def _evaluator(target: Target, data: str | None) -> Evaluator:
-    config = target.config
-    chat = load_chat_format(config.model)
+def _evaluator(workspace: Workspace, target: Target, data: str | None) -> tuple[Evaluator, list[str]]:
+    """Also gives the base models that it needs."""
+    config = target.config.with_values({"tracking.uri": workspace.store.connection.uri})
+    method, chat = method_of(config), load_chat_format(config.model)
     if data is None:
-        split = _held_out(target, chat)
+        split = _held_out(target, chat, method.rows)
     else:
         source = data if data.startswith("hf:") else str(Path(data).expanduser().absolute())
-        split = prepare_split(source, config.data, chat, config.model.max_length, config.cache_dir)
+        split = prepare_split(source, config.data, chat, config.model.max_length, config.cache_dir, kind=method.rows)
         for warning in split.warnings:
             log.warning("%s", warning)
-    evaluator = Evaluator(split, chat, load_scorers(config.eval.scorers), config.eval.max_tokens)
+    weights = other_weights(config, None)
+    evaluator = method.evaluator(Materials(config, chat, load_scorers(config.eval.scorers), weights), split)
     raise_problems(evaluator.problems())
-    return evaluator
+    return evaluator, models_of(config, weights)
 
 
-def _held_out(target: Target, chat: ChatFormat) -> Split:
+def _held_out(target: Target, chat: ChatFormat, kind: RowKind) -> Split:
     config, split = target.config, None
     if config.data.eval:
-        split = prepare_split(config.data.eval, config.data, chat, config.model.max_length, config.cache_dir)
+        split = prepare_split(config.data.eval, config.data, chat, config.model.max_length, config.cache_dir, kind=kind)
     elif config.data.train:
         without_test = config.data.model_copy(update={"test": None})
-        split = prepare_data(without_test, chat, config.model.max_length, config.cache_dir).eval
+        split = prepare_data(without_test, chat, config.model.max_length, config.cache_dir, kind=kind).eval
     if split is None:
         raise DataError(f"Run {target.run.id} has no held-out file to score on. Give --data FILE.")
     if held_out_identity(split, chat) != target.run.tags.get(Tag.HELD_OUT):

@@ -4,11 +4,11 @@ import json
 import re
 from pathlib import Path
 
-from crucible_hydra.commands.workspace import PROGRAM
 from crucible_hydra.config.compose import PACKAGED_CONF
 from crucible_hydra.config.schema import DataConfig
 from crucible_hydra.data.files.sources import missing_sources
 from crucible_hydra.errors import ConfigError, raise_problems
+from crucible_hydra.run.advice import PROGRAM
 
 STARTER = """\
 # @package _global_

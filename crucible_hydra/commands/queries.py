@@ -45,8 +45,10 @@ def summary(workspace: Workspace, run_id: str) -> dict[str, Any]:
     histories = {name: store.runs.history(run, name) for name in sorted(run.metrics)}
     collector = MetricsCollector()
     steps_per_epoch = int(run.tags.get(Tag.STEPS_PER_EPOCH, 1))
-    for step, loss in histories.get("train/loss", {}).items():
-        collector.record_step(step, loss, math.ceil(step / steps_per_epoch))
+    for step in histories.get("tokens/train", {}):
+        collector.record_step(
+            step, histories.get("train/loss", {}).get(step, math.nan), math.ceil(step / steps_per_epoch)
+        )
     return {
         **_describe(run, store.run_scope(run).experiment),
         **collector.training_summary(),

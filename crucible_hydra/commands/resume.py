@@ -1,28 +1,27 @@
-"""`resume` and `rerun`: jobs made from a run's stored config."""
+"""`resume` and `rerun`: a run's stored config, with overrides on top."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from crucible_hydra.checkpoints.services import Services, address_of
-from crucible_hydra.commands.job import Job
-from crucible_hydra.commands.resumption import ended_run
 from crucible_hydra.config.compose import Composer
-from crucible_hydra.config.keys import is_under
+from crucible_hydra.config.keys import Trait, is_under
 from crucible_hydra.config.overrides import key_of
-from crucible_hydra.config.schema import Config, SweepConfig
+from crucible_hydra.config.schema import Config, SweepConfig, has_trait
 from crucible_hydra.errors import ConfigError, raise_problems
+from crucible_hydra.run.resumption import ended_run
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Store
 
 
-def resume_job(composer: Composer, run_id: str, overrides: Sequence[str]) -> Job:
+def to_resume(composer: Composer, run_id: str, overrides: Sequence[str]) -> tuple[Config, Run]:
     store, place = _store(composer, overrides)
     run = ended_run(store, run_id)
     _refuse_sweep_keys(overrides, but="sweep.budget_usd" if Tag.TRIAL in run.tags else None)
-    return Job(config=_amended(composer, store, run, place, overrides), resumes=run.id)
+    return _amended(composer, store, run, place, overrides), run
 
 
-def rerun_job(composer: Composer, run_id: str, overrides: Sequence[str]) -> Job:
+def to_rerun(composer: Composer, run_id: str, overrides: Sequence[str]) -> tuple[Config, Run]:
     store, place = _store(composer, overrides)
     run = store.runs.get(run_id)
     if Tag.SWEEP_NAME in run.tags:
@@ -30,7 +29,7 @@ def rerun_job(composer: Composer, run_id: str, overrides: Sequence[str]) -> Job:
     _refuse_sweep_keys(overrides)
     store.deliver_waiting(run)
     config = _amended(composer, store, run, place, overrides)
-    return Job(config=config.with_values({"sweep": SweepConfig()}), repeats=run)
+    return config.with_values({"sweep": SweepConfig()}), run
 
 
 def _refuse_sweep_keys(overrides: Sequence[str], but: str | None = None) -> None:
@@ -56,4 +55,6 @@ def _amended(composer: Composer, store: Store, run: Run, place: Config, override
     )
     if "service.base_url" not in config.overridden:
         Services(config.weights_dir).require_trusted(address_of(config.service), f"Run {run.id}")
-    return config
+    # What the user once set against a parent's settings stays set.
+    named = {key for key in stored.overridden if has_trait(key, Trait.INHERITED)}
+    return config.model_copy(update={"overridden": config.overridden | named})

@@ -6,19 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from crucible_hydra.checkpoints.services import Services
-from crucible_hydra.commands.execution import TrainResult
-from crucible_hydra.commands.job import Job
-from crucible_hydra.commands.preparation import Additions, Rows
-from crucible_hydra.commands.signals import handling_signals
-from crucible_hydra.commands.workspace import command_for
 from crucible_hydra.config.compose import with_absolute_paths
 from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import BudgetError, ConfigError, Interrupted
 from crucible_hydra.events import Evaluated, Event, StepEnded, Subscriber
+from crucible_hydra.run.advice import command_for
+from crucible_hydra.run.checks import Additions, Rows
+from crucible_hydra.run.procedure import run_experiment
+from crucible_hydra.run.record import TrainResult
+from crucible_hydra.run.signals import handling_signals
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.collector import MetricsCollector
 from crucible_hydra.training.callbacks import Callback
 from crucible_hydra.training.gradient_hooks import GradientHook
+from crucible_hydra.training.steering import Requests
 
 
 class Trainer:
@@ -39,27 +40,26 @@ class Trainer:
         self.collector = MetricsCollector()
         self._metrics: dict[str, float] = {}
         self._used = False
-        self._job = Job(
-            config=with_absolute_paths(config, Path.cwd()),
-            additions=Additions(rows, eval_rows, callbacks, scorers, gradient_hooks),
-            subscribers=[self.collector, self._note_metrics, *subscribers],
-            resumes=resume,
-        )
+        self._config, self._requests, self._resume = with_absolute_paths(config, Path.cwd()), Requests(), resume
+        self._additions = Additions(rows, eval_rows, callbacks, scorers, gradient_hooks)
+        self._subscribers = [self.collector, self._note_metrics, *subscribers]
 
     def train(self) -> TrainResult:
         """Raises `BudgetError` or `KeyboardInterrupt` after saving, if the budget or a signal stopped the run."""
         if self._used:
             raise ConfigError("A Trainer runs once. Make a new one; give it resume=RUN_ID to continue this run.")
         self._used = True
-        return run_job(self._job)
+        return run_to_end(
+            self._config, self._requests, resumes=self._resume, additions=self._additions, subscribers=self._subscribers
+        )
 
     def stop(self) -> None:
         """Finish the queued steps, evaluate, save and end the run. Safe on any thread."""
-        self._job.requests.stop()
+        self._requests.stop()
 
     def save_checkpoint(self, name: str | None = None) -> Future[Checkpoint]:
         """Save the last step that is queued; a name also pins the checkpoint. Safe on any thread."""
-        return self._job.requests.save_checkpoint(name)
+        return self._requests.save_checkpoint(name)
 
     def metrics(self) -> dict[str, float]:
         """The latest value of each metric, with `step` and `epoch`."""
@@ -77,16 +77,13 @@ def train(config: Config, **options: Any) -> TrainResult:
     return Trainer(config, **options).train()
 
 
-def run_job(job: Job) -> TrainResult:
-    config = job.config
+def run_to_end(config: Config, requests: Requests, **options: Any) -> TrainResult:
+    """`run_experiment` with its own services and signal handlers. A run that is left unfinished raises."""
     try:
-        with (
-            handling_signals(job.requests.interrupt) as signals,
-            Services(config.weights_dir, config.service) as services,
-        ):
-            result = job.run(services)
+        with handling_signals(requests.interrupt) as signals, Services(config.weights_dir, config.service) as services:
+            result = run_experiment(config, services, requests, **options)
     finally:
-        job.requests.close()
+        requests.close()
     if result.outcome == "interrupted":
         resume = command_for(config, "resume", result.run_id)
         raise Interrupted(signals[0], f"Interrupted at step {result.steps}. Continue with: {resume}")

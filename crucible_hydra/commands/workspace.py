@@ -1,6 +1,5 @@
 """The store and the services that commands work on after training."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,19 +7,15 @@ from pathlib import Path
 
 from crucible_hydra.checkpoints.manager import CheckpointManager
 from crucible_hydra.checkpoints.services import Services
-from crucible_hydra.config.overrides import as_override
 from crucible_hydra.config.schema import Config, ServiceConfig
 from crucible_hydra.errors import NoCheckpointsError
 from crucible_hydra.events import Event, EventStream, Subscriber
 from crucible_hydra.tinker.client import Client
-from crucible_hydra.tinker.credentials import HOSTED_URL, default_base_url
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
-from crucible_hydra.tracking.connection import without_password
 from crucible_hydra.tracking.run_folder import EventLog
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Selection, Store
 
-PROGRAM = "python -m crucible_hydra"
 BASE = "base"
 
 
@@ -56,10 +51,10 @@ class Workspace:
         run = self.store.runs.get(checkpoint.run_id) if checkpoint else self._newest_run()
         return Target(run, self.store.config_as_trained(run.id), checkpoint)
 
-    def client(self, target: Target) -> Client:
+    def client(self, target: Target, *models: str) -> Client:
         if target.checkpoint:
-            return self.services.client_for(target.checkpoint, with_model=True)
-        return self.services.client_for_stored(target.config, f"Run {target.run.id}")
+            return self.services.client_for(target.checkpoint, with_model=True, others=models)
+        return self.services.client_for_stored(target.config, f"Run {target.run.id}", *models)
 
     def _newest_run(self) -> Run:
         scope = self.store.scope(self.selection)
@@ -115,19 +110,3 @@ def connect(config: Config) -> Iterator[Client]:
     """A client of the configured service, for a `Session`. The local service runs for as long as this is open."""
     with Services(config.weights_dir, config.service) as services, services.connect(config) as client:
         yield client
-
-
-def command_for(config: Config, *words: str) -> str:
-    """A command line that reaches this config's store and service, for the user to copy."""
-    where = {}
-    if Path(config.output_dir).absolute() != Path("outputs").absolute():
-        where["output_dir", "--output-dir"] = config.output_dir
-    if config.tracking.uri:
-        where["tracking.uri", "--tracking-uri"] = without_password(config.tracking.uri)
-    if config.service.base_url not in (None, HOSTED_URL, default_base_url()) and words[0] != "ui":
-        where["service.base_url", "--base-url"] = str(config.service.base_url)
-    if words[0] in ("resume", "rerun"):
-        extra = [as_override(key, value) for (key, _), value in where.items()]
-    else:
-        extra = [word for (_, flag), value in where.items() for word in (flag, value)]
-    return f"{PROGRAM} {shlex.join([*words, *extra])}"

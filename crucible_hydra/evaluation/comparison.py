@@ -14,6 +14,7 @@ from crucible_hydra.evaluation.labels import Labels
 from crucible_hydra.evaluation.results import ExampleResult, scorer_names
 
 RESAMPLES = 2000
+PER_TOKEN = ("loss", "perplexity", "kl")
 # Five rows that all move the same way do so by chance one time in 16, which is more than the 5% that we allow.
 FEWEST_TELLING_CHANGES = 6
 _DRAWS_AT_ONCE = 15_000
@@ -42,7 +43,7 @@ class Difference:
 
 
 def metrics_of(results: Sequence[ExampleResult]) -> list[str]:
-    return ["loss", "perplexity", *scorer_names(results)] if results else []
+    return [*(("loss", "perplexity") if results and results[0].loss is not None else ()), *scorer_names(results)]
 
 
 def compare_results(a: Sequence[ExampleResult], b: Sequence[ExampleResult], metric: str, seed: int = 0) -> Difference:
@@ -86,8 +87,8 @@ def _same_example(a: ExampleResult, b: ExampleResult) -> bool:
 
 def _measure(results: Sequence[ExampleResult], metric: str) -> tuple[Floats, Statistic]:
     """Each row's own value, and the statistic over rows."""
-    by_token = metric in ("loss", "perplexity")
-    values = np.array([result.loss if by_token else result.scores[metric] for result in results], dtype=float)
+    is_loss = metric in ("loss", "perplexity")
+    values = np.array([result.loss if is_loss else result.scores[metric] for result in results], dtype=float)
     if not np.isfinite(values).all():
         row = results[int(np.argmin(np.isfinite(values)))].row
         raise DataError(
@@ -96,7 +97,7 @@ def _measure(results: Sequence[ExampleResult], metric: str) -> tuple[Floats, Sta
     if metric == "macro_f1":
         labels = Labels([_label(r.answer) for r in results], [_label(r.reference) for r in results])
         return values, lambda counts: np.array([labels.macro_f1(resample) for resample in counts])
-    weights = np.array([result.tokens if by_token else 1.0 for result in results], dtype=float)
+    weights = np.array([(metric in PER_TOKEN and result.tokens) or 1.0 for result in results], dtype=float)
     totals = values * weights
 
     def mean(counts: Floats) -> Floats:

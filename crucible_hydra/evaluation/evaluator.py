@@ -1,143 +1,113 @@
-"""Measures a model on one split: the loss from a forward pass, and scores from greedy generations."""
+"""Measures a model on one split: a forward pass in the trainer's queue, and generations beside it."""
 
-import math
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import ClassVar
 
 from crucible_hydra.data.chat.chat_format import ChatFormat
 from crucible_hydra.data.split import Case, Split
-from crucible_hydra.evaluation.loss import to_datum, weighted_losses
-from crucible_hydra.evaluation.results import ExampleResult
-from crucible_hydra.evaluation.scorers import Answer, Scorer, Scores
-from crucible_hydra.prices import Usage
+from crucible_hydra.evaluation.results import Evaluation, ExampleResult
+from crucible_hydra.evaluation.scorers import Answer, Scorer
+from crucible_hydra.prices import Meter, Usage
 from crucible_hydra.tinker.session import Sampler, Session
-from crucible_hydra.tinker.values import Datum, SampledSequence, SamplingParams
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    metrics: Mapping[str, float]
-    """By bare name, such as `loss` or `exact_match`."""
-    examples: Sequence[ExampleResult]
-    tables: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)
-    """By scorer, for those that give one."""
-
-    def named(self, prefix: str) -> dict[str, float]:
-        return {f"{prefix}/{name}": value for name, value in self.metrics.items()}
-
-
-@dataclass(frozen=True)
-class Generations:
-    sequences: Sequence[SampledSequence]
-    answers: Sequence[Answer]
-    scores: Mapping[str, Scores]
-
-    @property
-    def tokens(self) -> int:
-        return sum(len(sequence.tokens) for sequence in self.sequences)
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        metrics = {"cut_off": float(sum(sequence.stop_reason == "length" for sequence in self.sequences))}
-        for name, scores in self.scores.items():
-            metrics |= {name: scores.value, **scores.details}
-        return metrics
+from crucible_hydra.tinker.values import SampledSequence, SamplingParams
 
 
 class Evaluator:
+    """Runs the scorers on greedy answers. A method's subclass adds its own figures to either half."""
+
+    pass_metrics: ClassVar[tuple[str, ...]] = ()
+    """Those that `queue_pass` gives. The others need generations, and arrive later."""
+
     def __init__(self, split: Split, chat: ChatFormat, scorers: Sequence[Scorer], max_tokens: int) -> None:
-        self.split, self.scorers = split, scorers
-        self._chat = chat
-        self._params = SamplingParams(max_tokens=max_tokens, temperature=0.0, top_p=1.0, stop=list(chat.stop_tokens))
+        self.split, self.chat, self.scorers = split, chat, scorers
+        self.greedy = SamplingParams(max_tokens=max_tokens, temperature=0.0, top_p=1.0, stop=list(chat.stop_tokens))
 
     @cached_property
     def cases(self) -> Sequence[Case]:
         return self.split.cases()
 
     @cached_property
-    def loss_usage(self) -> Usage:
-        return Usage(forward=int(self.split.sent_tokens.sum()))
+    def blanks(self) -> Sequence[ExampleResult]:
+        """Each row's texts, with no figure yet."""
+        texts = {case.row: case for case in self.cases}
+        return [
+            ExampleResult(row, prompt=case.prompt, reference=case.reference if case.has_reference else None)
+            if (case := texts.get(row))
+            else ExampleResult(row)
+            for row in range(len(self.split))
+        ]
+
+    @cached_property
+    def pass_usage(self) -> Usage:
+        return Usage()
 
     @cached_property
     def generation_usage(self) -> Usage:
-        """At the longest that the generations can be."""
+        """With every answer at its longest; nothing if this evaluator does not generate."""
         cases = self.cases if self.scorers else []
-        prompts = sum(len(case.prompt_tokens) for case in cases)
-        return Usage(prefill=prompts, sample=len(cases) * self._params.max_tokens)
+        return Usage(prefill=sum(len(case.prompt_tokens) for case in cases), sample=len(cases) * self.greedy.max_tokens)
 
     @property
     def usage(self) -> Usage:
-        return self.loss_usage + self.generation_usage
+        return self.pass_usage + self.generation_usage
+
+    @property
+    def next_usage(self) -> Usage:
+        return sum(self.once().values(), self.usage)
+
+    def once(self) -> Mapping[Hashable, Usage]:
+        """Work that only the first evaluation pays for, by its identity."""
+        return {}
 
     def problems(self) -> list[str]:
         if not self.scorers:
             return []
         if not self.cases:
             return ["eval.scorers need prompts and answers, but these rows are plain text. Set 'eval.scorers=[]'."]
+        if bare := [case.row for case in self.cases if not case.has_reference]:
+            return [f"eval.scorers need an answer in every row, and row {bare[0]} has none. Set 'eval.scorers=[]'."]
         references = [Answer("", case.reference, case.tool_calls) for case in self.cases]
         return [problem for scorer in self.scorers if (problem := scorer.problem(references))]
 
-    def queue_loss(self, session: Session) -> Callable[[], Evaluation]:
+    def queue_pass(self, session: Session, meter: Meter) -> Callable[[], Evaluation]:
         """Returns a function that waits for the result."""
-        rows = [[to_datum(example) for example in self.split.examples(row)] for row in range(len(self.split))]
-        data = [datum for row in rows for datum in row]
-        output = session.forward(data)
-        return lambda: self._loss_evaluation(rows, weighted_losses(data, output.result()))
+        return lambda: Evaluation({}, self.blanks)
 
-    def queue_generations(self, session: Session, sampler: Future[Sampler]) -> Future[Generations]:
-        """Generates and scores on a thread of its own, so that neither holds up training."""
-        result: Future[Generations] = Future()
+    def generate(self, session: Session, sampler: Sampler) -> Evaluation:
+        """Waits for the service, and may run on any thread."""
+        futures = [session.sample(case.prompt_tokens, self.greedy, sampler=sampler) for case in self.cases]
+        sequences = [future.result()[0] for future in futures]
+        prompts, answers = sum(len(case.prompt_tokens) for case in self.cases), sum(len(s.tokens) for s in sequences)
+        return replace(self.score(sequences), usage=Usage(prefill=prompts, sample=answers))
 
-        def work() -> None:
-            try:
-                result.set_result(self._generate(session, sampler.result()))
-            except BaseException as error:
-                result.set_exception(error)
-
-        threading.Thread(target=work, name="generation", daemon=True).start()
-        return result
-
-    def with_generations(self, evaluation: Evaluation, generations: Generations) -> Evaluation:
-        examples = list(evaluation.examples)
+    def score(self, sequences: Sequence[SampledSequence]) -> Evaluation:
+        """The scorers' verdicts on one answer for each case."""
+        answers = [
+            Answer(self.chat.decode_answer(sequence.tokens), case.reference, case.tool_calls)
+            for sequence, case in zip(sequences, self.cases, strict=True)
+        ]
+        scores = {scorer.name: scorer.score(answers) for scorer in self.scorers}
+        metrics = {"cut_off": float(sum(sequence.stop_reason == "length" for sequence in sequences))}
+        for name, found in scores.items():
+            metrics |= {name: found.value, **found.details}
+        examples = list(self.blanks)
         for index, case in enumerate(self.cases):
             examples[case.row] = replace(
                 examples[case.row],
-                answer=generations.answers[index].text,
-                cut_off=generations.sequences[index].stop_reason == "length",
-                scores={name: scores.per_example[index] for name, scores in generations.scores.items()},
+                answer=answers[index].text,
+                cut_off=sequences[index].stop_reason == "length",
+                scores={name: found.per_example[index] for name, found in scores.items()},
             )
-        tables = {name: scores.table for name, scores in generations.scores.items() if scores.table}
-        return Evaluation({**evaluation.metrics, **generations.metrics}, examples, tables)
+        return Evaluation(metrics, examples, {name: found.table for name, found in scores.items() if found.table})
 
-    def evaluate(self, session: Session, sampler_path: str | None = None) -> tuple[Evaluation, int]:
-        """The whole evaluation of the session's model, and the number of tokens generated."""
-        loss = self.queue_loss(session)
-        if not self.scorers:
-            return loss(), 0
-        generations = self._generate(session, session.create_sampler(sampler_path).result())
-        return self.with_generations(loss(), generations), generations.tokens
-
-    def _loss_evaluation(self, rows: Sequence[Sequence[Datum]], losses: Sequence[float]) -> Evaluation:
-        remaining = iter(losses)
-        texts = {case.row: (case.prompt, case.reference) for case in self.cases}
-        examples = []
-        for row, data in enumerate(rows):
-            weight = sum(float(datum.loss_inputs["weights"].sum()) for datum in data)
-            total = sum(next(remaining) for _ in data)
-            examples.append(ExampleResult(row, total / weight, weight, *texts.get(row, (None, None))))
-        loss = sum(losses) / sum(example.tokens for example in examples)
-        overflows = loss > 700
-        return Evaluation({"loss": loss} if overflows else {"loss": loss, "perplexity": math.exp(loss)}, examples)
-
-    def _generate(self, session: Session, sampler: Sampler) -> Generations:
-        futures = [session.sample(case.prompt_tokens, self._params, sampler=sampler) for case in self.cases]
-        sequences = [future.result()[0] for future in futures]
-        answers = [
-            Answer(self._chat.decode_answer(sequence.tokens), case.reference, case.tool_calls)
-            for sequence, case in zip(sequences, self.cases, strict=True)
-        ]
-        return Generations(sequences, answers, {scorer.name: scorer.score(answers) for scorer in self.scorers})
+    def evaluate(self, session: Session, meter: Meter, sampler_path: str | None = None) -> Evaluation:
+        """The whole evaluation of the session's model."""
+        passed = self.queue_pass(session, meter)
+        if not self.generation_usage:
+            return passed()
+        meter.hold(self.generation_usage)
+        generated = self.generate(session, session.create_sampler(sampler_path).result())
+        meter.settle(self.generation_usage, generated.usage)
+        return passed().joined(generated)

@@ -1,11 +1,12 @@
-"""The per-example record of an evaluation, and its form as an MLflow table."""
+"""An evaluation's figures, its per-example record, and that record's form as an MLflow table."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from crucible_hydra.errors import TrackingError
+from crucible_hydra.prices import Usage
 
 COLUMNS = ("row", "prompt", "reference", "answer", "loss", "tokens", "cut_off")
 """Any other column of a table is a scorer's."""
@@ -15,15 +16,36 @@ VERSION = 1
 @dataclass(frozen=True)
 class ExampleResult:
     row: int
-    loss: float
-    """The mean per trained token."""
-    tokens: float
-    """The row's total weight."""
+    loss: float | None = None
+    tokens: float | None = None
+    """The row's weight in the figures that are means per token. Without it, all rows count alike."""
     prompt: str | None = None
     reference: str | None = None
     answer: str | None = None
     cut_off: bool | None = None
     scores: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: Mapping[str, float]
+    """By bare name, such as `loss` or `exact_match`."""
+    examples: Sequence[ExampleResult]
+    tables: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)
+    usage: Usage = field(default_factory=Usage)
+    """What its generations really used."""
+
+    def named(self, prefix: str) -> dict[str, float]:
+        return {f"{prefix}/{name}": value for name, value in self.metrics.items()}
+
+    def joined(self, other: "Evaluation") -> "Evaluation":
+        """With the figures that another measurement of the same rows gave."""
+        examples = []
+        for own, more in zip(self.examples, other.examples, strict=True):
+            given: dict[str, Any] = {name: value for name, value in vars(more).items() if value is not None}
+            examples.append(replace(replace(own, **given), scores={**own.scores, **more.scores}))
+        metrics, tables = {**self.metrics, **other.metrics}, {**self.tables, **other.tables}
+        return Evaluation(metrics, examples, tables, self.usage + other.usage)
 
 
 def scorer_names(results: Sequence[ExampleResult]) -> list[str]:
@@ -53,7 +75,7 @@ def from_table(table: Mapping[str, Any]) -> list[ExampleResult]:
 def _result(cells: Mapping[str, Any]) -> ExampleResult:
     filled = {name: value for name, value in cells.items() if value is not None}
     fields = {name: filled.pop(name) for name in COLUMNS if name in filled}
-    return ExampleResult(**{"loss": math.nan, **fields}, scores=filled)
+    return ExampleResult(**{"loss": math.nan if "loss" in cells else None, **fields}, scores=filled)
 
 
 def _cell(value: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from crucible_hydra.config.schema import Mode
 from crucible_hydra.errors import ConfigError, CrucibleError, DataError
 from crucible_hydra.evaluation.answers import final_number, parse_json, same_json, without_reasoning
 from crucible_hydra.evaluation.labels import Labels
@@ -40,6 +41,8 @@ class Scores:
 
 class Scorer(ABC):
     name: str
+    mode: Mode | None = "max"
+    """Whether it is better low or high; None where only the user knows."""
 
     def score(self, answers: Sequence[Answer]) -> Scores:
         if not answers:
@@ -132,6 +135,8 @@ class ToolCallMatch(Scorer):
 
 
 class FunctionScorer(Scorer):
+    mode = None
+
     def __init__(self, function: ScoreFunction) -> None:
         self.name = plugin_name(function)
         self._function = function
@@ -155,7 +160,7 @@ _BUILT_IN = {
     scorer.name: scorer for scorer in (ExactMatch(), Contains(), Numeric(), JsonMatch(), MacroF1(), ToolCallMatch())
 }
 BUILT_IN_SCORERS = tuple(_BUILT_IN)
-"""All are better when higher."""
+SCORER_DIRECTIONS: dict[str, Mode] = {"cut_off": "min", **{name: s.mode for name, s in _BUILT_IN.items() if s.mode}}
 # Other metrics and table columns have these names, and a comparison recomputes whatever is called macro_f1.
 _RESERVED = {*COLUMNS, "perplexity", "macro_f1", "invalid_labels", "invalid_json", "invalid_tool_calls"}
 

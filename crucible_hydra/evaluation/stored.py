@@ -1,18 +1,23 @@
 """Per-example results, kept as tables among a run's artifacts."""
 
 import json
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from crucible_hydra.evaluation.evaluator import Evaluation
-from crucible_hydra.evaluation.results import ExampleResult, from_table, to_table
+from crucible_hydra.evaluation.results import Evaluation, ExampleResult, from_table, to_table
 from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.runs import Runs
 
 
 def store_examples(recorder: Recorder, prefix: str, step: int, evaluation: Evaluation) -> None:
     recorder.table(_path(prefix, step), to_table(evaluation.examples))
-    for scorer, rows in evaluation.tables.items():
+    store_tables(recorder, prefix, step, evaluation.tables)
+
+
+def store_tables(recorder: Recorder, prefix: str, step: int, tables: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
+    for name, rows in tables.items():
         table = {"columns": list(rows[0]), "data": [list(row.values()) for row in rows]}
-        recorder.table(_path(f"{prefix}/{scorer}", step), table)
+        recorder.table(_path(f"{prefix}/{name}", step), table)
 
 
 def stored_examples(runs: Runs, run_id: str, step: int) -> list[ExampleResult] | None:

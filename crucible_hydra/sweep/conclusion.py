@@ -10,12 +10,13 @@ from optuna.trial import FrozenTrial, TrialState
 from crucible_hydra.checkpoints.ranking import Criterion, rank
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.services import Services
-from crucible_hydra.commands.plan import make_plan
-from crucible_hydra.commands.scoring import TestScores
-from crucible_hydra.commands.workspace import command_for
 from crucible_hydra.config.schema import Config
 from crucible_hydra.events import EventStream
 from crucible_hydra.prices import price_source
+from crucible_hydra.run.advice import command_for
+from crucible_hydra.run.plan import make_plan
+from crucible_hydra.run.scoring import TestScores
+from crucible_hydra.run.start import models_of
 from crucible_hydra.sweep.plots import plot_curves, plot_parameters
 from crucible_hydra.sweep.space import Space
 from crucible_hydra.sweep.standings import TrialRow, leaderboard, ranked_settings
@@ -66,11 +67,12 @@ class Conclusion:
         for row in self._rows:
             if row.run_id and self.trials[row.number].state != TrialState.RUNNING:  # The next attempt resumes those.
                 self._set_lifetimes(retention, row, lasting)
-        config = self.store.config_as_trained(self._checkpoint.run_id).with_values({"trainer.init_from": None})
-        tester = make_plan(config).prepared.tester
-        client = self.services.client_for(self._checkpoint, with_model=True)
-        return not tester or self._test.complete(
-            client, config, tester, self._checkpoint, self.recorder, self.test_budget
+        config = self.store.config_as_trained(self._checkpoint.run_id)
+        method = make_plan(config.with_values({"tracking.uri": self.config.tracking.uri})).method
+        models = models_of(config, method.materials.weights)
+        client = self.services.client_for(self._checkpoint, with_model=True, others=models)
+        return not method.test or self._test.complete(
+            client, self.services, method, self._checkpoint, self.recorder, self.test_budget
         )
 
     def record(self) -> None:

@@ -9,26 +9,19 @@ import optuna
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from crucible_hydra.checkpoints.ranking import objective_of
-from crucible_hydra.commands.inheritance import resolve_start
-from crucible_hydra.commands.plan import Plan, make_plan
 from crucible_hydra.config.compose import Composer
-from crucible_hydra.config.keys import differences, flatten, is_under
+from crucible_hydra.config.keys import Trait, differences, flatten
 from crucible_hydra.config.overrides import normalize
-from crucible_hydra.config.schema import Config
+from crucible_hydra.config.schema import Config, has_trait
 from crucible_hydra.errors import ConfigError, DataError, raise_problems
+from crucible_hydra.methods.catalog import criterion_of, method_of
+from crucible_hydra.run.plan import Plan, make_plan
+from crucible_hydra.run.start import INIT_FROM, resolve_start
 from crucible_hydra.sweep.search import next_point
 from crucible_hydra.sweep.space import Point, Space
 
 DEFAULT_TRIALS = 16
 CHECKED_WHOLE_UP_TO = 64
-SHARED_BY_TRIALS = ("output_dir", "tracking.uri", "service", "sweep", "checkpoint.metric", "checkpoint.mode")
-# A sweep may be continued with other values of these.
-ADJUSTABLE = (
-    *("output_dir", "tracking", "model.price", "model.template_date", "trainer.budget_usd"),
-    *("sweep.trials", "sweep.parallel", "sweep.budget_usd"),
-    *("service.client", "service.stall_timeout_s", "service.sdk_version"),
-)
 
 
 @dataclass(frozen=True)
@@ -61,7 +54,9 @@ class Design:
 
     def identity(self) -> dict[str, Any]:
         """What may not change when the sweep is continued."""
-        settings = {key: value for key, value in self.first.flatten().items() if not is_under(key, *ADJUSTABLE)}
+        settings = {
+            key: value for key, value in self.first.flatten().items() if not has_trait(key, Trait.SWEEP_MAY_CHANGE)
+        }
         return settings | self.space.identity()
 
     def check(self) -> Plan:
@@ -73,7 +68,7 @@ class Design:
 
     def plans(self) -> list[Plan]:
         """A plan for each trial. Where results steer the search, these are its random starting points, unpruned."""
-        method, mode = self.first.sweep.method, objective_of(self.first.checkpoint)[1]
+        method, mode = self.first.sweep.method, criterion_of(self.first)[1]
         trials: list[optuna.trial.FrozenTrial] = []
         for _ in range(self.trial_count):
             point = dict(next_point(self.space, method, mode, self.first.seed, trials))
@@ -101,7 +96,7 @@ class Design:
         problems = [
             f"{dimension.name} must be the same in all trials of a sweep. Give it one value."
             for dimension in self.space.dimensions
-            if is_under(dimension.name, "name", *SHARED_BY_TRIALS)
+            if dimension.name == "name" or has_trait(dimension.name, Trait.SHARED_BY_TRIALS)
         ]
         if sweep.method == "grid" and self.space.size == float("inf"):
             problems.append("A grid cannot cover an interval. List the values, or add sweep=tpe or sweep=asha.")
@@ -111,9 +106,11 @@ class Design:
 
 
 def _with_fixed_start(config: Config) -> Config:
-    if config.trainer.init_from == "best":
-        name = resolve_start(config, None).config.trainer.init_from
-        raise ConfigError(f"The best checkpoint changes as trials end. Name today's with trainer.init_from={name}.")
+    settings = config.flatten()
+    for key in {INIT_FROM, *method_of(config).weight_keys(config)}:
+        if settings[key] in ("best", "latest"):
+            name = resolve_start(config, None).config.flatten()[key]
+            raise ConfigError(f"The {settings[key]} checkpoint changes as trials end. Name today's with {key}={name}.")
     return config
 
 
@@ -123,9 +120,11 @@ def _from_files(master: DictConfig) -> list[str]:
 
 
 def _trial_problems(plan: Plan, first: Plan) -> list[str]:
-    config, evaluator = plan.prepared.config, plan.prepared.evaluator
-    changed = differences(first.prepared.config.flatten(), config.flatten())
-    problems = [f"All trials must share {line}." for key, line in changed.items() if is_under(key, *SHARED_BY_TRIALS)]
+    config, evaluator = plan.method.config, plan.method.held_out
+    changed = differences(first.method.config.flatten(), config.flatten())
+    problems = [
+        f"All trials must share {line}." for key, line in changed.items() if has_trait(key, Trait.SHARED_BY_TRIALS)
+    ]
     if config.sweep.method != "grid" and not evaluator:
         problems.append(f"sweep={config.sweep.method} ranks by held-out data. Give data.eval or data.eval_fraction.")
     if config.sweep.method == "asha" and not 0 < config.eval.every < plan.steps - config.trainer.lookahead:
@@ -137,5 +136,7 @@ def _trial_problems(plan: Plan, first: Plan) -> list[str]:
 
 def _held_out(plan: Plan) -> object:
     """The rows, whatever system prompt or template each trial puts around them."""
-    evaluator = plan.prepared.evaluator
-    return evaluator and ([case.reference for case in evaluator.cases] or evaluator.split.fingerprint)
+    evaluator = plan.method.held_out
+    return evaluator and (
+        [case.reference for case in evaluator.cases if case.has_reference] or evaluator.split.fingerprint
+    )

@@ -12,11 +12,11 @@ from hydra.plugins.launcher import Launcher
 from omegaconf import DictConfig
 
 from crucible_hydra.checkpoints.services import Endpoint, address_of
-from crucible_hydra.commands.job import sweep_folder
 from crucible_hydra.config.overrides import quoted
 from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import raise_problems
 from crucible_hydra.files import write_atomically
+from crucible_hydra.run.record import sweep_folder
 from crucible_hydra.sweep.trial import LOCAL_SERVERS_VARIABLE, Ending, Trial, stop_file
 from crucible_hydra.tracking.connection import tracking_uri
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
 
-from crucible_hydra.checkpoints.ranking import objective_of
-from crucible_hydra.commands.plan import make_plan
 from crucible_hydra.errors import ConfigError, DataError
+from crucible_hydra.methods.catalog import criterion_of
 from crucible_hydra.prices import Usage
+from crucible_hydra.run.plan import make_plan
 from crucible_hydra.sweep.design import Design
 from crucible_hydra.sweep.search import next_point
 from crucible_hydra.sweep.standings import short_name
@@ -70,7 +70,7 @@ class Scheduler:
         trials, config, space = self._state.trials, self._design.first, self._design.space
         if len(trials) >= self._design.trial_count:
             return None
-        mode = objective_of(config.checkpoint)[1]
+        mode = criterion_of(config)[1]
         return self._state.add(space, next_point(space, config.sweep.method, mode, config.seed, trials))
 
     def _start(self, frozen: FrozenTrial) -> None:
@@ -84,14 +84,15 @@ class Scheduler:
             self._ended.put((frozen, Ending("failed", error=str(error))))
             return
         live = self._state.live(frozen.number)
-        live.set_user_attr("train_tokens", plan.usage.train)
+        live.set_user_attr("train_tokens", plan.training.train)
         live.set_user_attr("token_usd", plan.cost(Usage(train=1)))
         trial = Trial(
             number=frozen.number,
             name=self._name(frozen),
             parent_run_id=self._parent_run_id,
             config=config,
-            ranked=plan.prepared.ranking is not None,
+            overridden=config.overridden,
+            ranked=plan.method.held_out is not None,
         )
         log.info("Trial %d started: %s", trial.number, trial.name)
         threading.Thread(target=lambda: self._ended.put((frozen, self._run(trial, requests))), daemon=True).start()

@@ -9,9 +9,9 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.storages.journal._file import BaseJournalFileLock
 from optuna.trial import FrozenTrial, TrialState
 
-from crucible_hydra.checkpoints.ranking import objective_of
 from crucible_hydra.config.schema import Config
 from crucible_hydra.files import check_format
+from crucible_hydra.methods.catalog import criterion_of
 from crucible_hydra.sweep.search import direction
 from crucible_hydra.sweep.space import Point, Space
 from crucible_hydra.training.steering import Outcome
@@ -41,7 +41,7 @@ class SweepState:
         self._study = optuna.create_study(
             storage=self._storage,
             study_name="sweep",
-            direction=direction(objective_of(config.checkpoint)[1]),
+            direction=direction(criterion_of(config)[1]),
             sampler=optuna.samplers.RandomSampler(),
             # A trial reports its evaluations by count, so the rungs are the 1st, the 4th, the 16th and so on.
             pruner=optuna.pruners.SuccessiveHalvingPruner(1, config.sweep.reduction_factor),

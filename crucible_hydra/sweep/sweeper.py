@@ -11,15 +11,16 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
-from crucible_hydra.checkpoints.services import Services
+from crucible_hydra.checkpoints.services import Endpoint, Services
 from crucible_hydra.commands.configure import checking_composer
-from crucible_hydra.commands.job import sweep_folder
-from crucible_hydra.commands.plan import Plan
-from crucible_hydra.commands.signals import handling_signals
 from crucible_hydra.config.keys import differences
 from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import BudgetError, ConfigError, CrucibleError, Interrupted
-from crucible_hydra.prices import price_of
+from crucible_hydra.run.checks import fingerprints
+from crucible_hydra.run.plan import Plan
+from crucible_hydra.run.record import ranking_of, sweep_folder
+from crucible_hydra.run.signals import handling_signals
+from crucible_hydra.run.start import models_of
 from crucible_hydra.sweep.conclusion import Conclusion
 from crucible_hydra.sweep.design import Design
 from crucible_hydra.sweep.launching import Launching, check_launcher, is_in_process
@@ -72,7 +73,7 @@ class Sweep:
         with owning(self._folder, f"Sweep {self._name}"), self._services:
             state = SweepState(self._folder, config)
             self._require_same_design(state)
-            self._services.endpoint(self._plan.prepared.config)
+            self._endpoints()
             store = Store(config.output_dir, config.tracking.uri, create=True)
             parent = self._parent_run(store, state)
             with owning(store.run_folder(parent.id), f"Sweep {self._name}"):
@@ -105,15 +106,13 @@ class Sweep:
         scheduler = Scheduler(self._design, state, parent.id, shared, self._run_trial)
         with ExitStack() as stack:
             if self._launching:
-                model = self._plan.prepared.config
-                local = {model.model.name: self._services.endpoint(model)} if model.service.kind == "local" else {}
-                stack.enter_context(self._launching.started(self._config, local))
+                stack.enter_context(self._launching.started(self._config, self._endpoints()))
             signals = stack.enter_context(handling_signals(lambda: self._interrupt(scheduler)))
             scheduler.run()
         conclusion = Conclusion(
             config=self._config,
             space=self._design.space,
-            objective=self._plan.prepared.ranking,
+            objective=ranking_of(self._plan.method),
             store=store,
             services=self._services,
             parent=parent,
@@ -140,6 +139,12 @@ class Sweep:
             shortfall = BudgetError(f"Stopped by the budget. {again} and a higher budget to continue.")
         return SweepResult(self._config, report, shortfall)
 
+    def _endpoints(self) -> dict[str, Endpoint]:
+        """The local service, by the models that it holds. It is started on the first call."""
+        config = self._plan.method.config
+        models = models_of(config, self._plan.method.materials.weights)
+        return dict.fromkeys(models, self._services.endpoint(config, *models)) if config.service.kind == "local" else {}
+
     def _interrupt(self, scheduler: Scheduler) -> bool:
         if self._launching:
             stop_file(self._config).touch()
@@ -150,20 +155,24 @@ class Sweep:
 
     def _test_budget(self) -> Budget:
         """Reserved first, so that the trials cannot spend what the winner's test score will cost."""
-        ledger, config = Ledger(self._folder), self._plan.prepared.config
+        ledger, config = Ledger(self._folder), self._plan.method.config
         with ledger.edit() as accounts:
             for account in accounts.values():
                 account.reserved = 0.0  # Left by killed trials.
                 account.apply(config.model.price)
-        budget = Budget(ledger, "test", price_of(config), shared_limit=config.sweep.budget_usd)
-        budget.reserve(self._plan.prepared.test_usage)
+        price = self._plan.method.price(config, self._plan.method.materials.weights)
+        budget = Budget(ledger, "test", price, shared_limit=config.sweep.budget_usd)
+        budget.reserve(self._plan.method.test_usage)
         return budget
 
     def _identity(self) -> dict[str, Any]:
-        return self._design.identity() | self._plan.prepared.fingerprints() | {"sweep.name": self._name}
+        return self._design.identity() | fingerprints(self._plan.method) | {"sweep.name": self._name}
 
     def _require_same_design(self, state: SweepState) -> None:
-        if changed := state.header and differences(state.header["identity"], self._identity()):
+        now = self._identity()
+        # A key that did not exist when the sweep began had its default.
+        defaults = {key: value for key, value in Config().flatten().items() if key in now}
+        if changed := state.header and differences(defaults | state.header["identity"], now):
             raise ConfigError(
                 f"Sweep {self._name} was started with another search space, other settings or other data: "
                 f"{'; '.join(changed.values())}. Restore them, or choose another sweep.name."
@@ -175,7 +184,7 @@ class Sweep:
             if parent is None or parent.deleted:
                 raise ConfigError(f"This MLflow store has no record of sweep {self._name}. Choose another sweep.name.")
             return parent
-        ranking = self._plan.prepared.ranking
+        ranking = ranking_of(self._plan.method)
         tags = {Tag.SWEEP_NAME: self._name, **ownership_tags(store.output_dir)}
         tags |= {Tag.OBJECTIVE: " ".join(reversed(ranking))} if ranking else {}
         parent = store.runs.create(self._config.name, f"sweep {self._name}", tags)

@@ -11,16 +11,17 @@ from typing import Literal
 
 from omegaconf import DictConfig
 
-from crucible_hydra.checkpoints.ranking import objective_of, rank
+from crucible_hydra.checkpoints.ranking import rank
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.services import Services
-from crucible_hydra.commands.execution import UNFINISHED
-from crucible_hydra.commands.job import Job, sweep_folder
-from crucible_hydra.commands.resumption import ended_run
-from crucible_hydra.commands.signals import handling_signals
 from crucible_hydra.config.schema import Config, Section
 from crucible_hydra.errors import ConfigError, DivergedError
 from crucible_hydra.events import EventStream
+from crucible_hydra.methods.catalog import criterion_of
+from crucible_hydra.run.procedure import run_experiment
+from crucible_hydra.run.record import UNFINISHED, sweep_folder
+from crucible_hydra.run.resumption import ended_run
+from crucible_hydra.run.signals import handling_signals
 from crucible_hydra.sweep.state import Halving, SweepState
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Store
@@ -35,6 +36,8 @@ class Trial(Section):
     name: str
     parent_run_id: str
     config: Config
+    overridden: frozenset[str]
+    """The config's own, which its JSON leaves out."""
     ranked: bool
     """Whether it has held-out data, and so must end with a value."""
 
@@ -102,7 +105,7 @@ def trial_runs(store: Store, parent: Run) -> dict[int, Run]:
 
 
 def _run(trial: Trial, services: Services, requests: Requests) -> Ending:
-    config = trial.config
+    config = trial.config.model_copy(update={"overridden": trial.overridden})
     store = Store(config.output_dir, config.tracking.uri)
     earlier = trial_runs(store, store.runs.get(trial.parent_run_id)).get(trial.number)
     earlier = earlier and ended_run(store, earlier.id)
@@ -113,17 +116,18 @@ def _run(trial: Trial, services: Services, requests: Requests) -> Ending:
         rules = []
         if config.sweep.method == "asha":
             rules.append(Halving(SweepState(sweep_folder(config), config), trial.number, config.eval.every))
-        result = Job(
-            config=config,
-            requests=requests,
+        result = run_experiment(
+            config,
+            services,
+            requests,
             rules=rules,
             resumes=earlier.id if earlier and earlier.params else None,
-            run_name=trial.name,
+            name=trial.name,
             tags={Tag.PARENT_RUN: trial.parent_run_id, Tag.TRIAL: str(trial.number)},
             quiet=True,
-        ).run(services)
+        )
         outcome, checkpoints = result.outcome, result.checkpoints
-    objective = objective_of(config.checkpoint)
+    objective = criterion_of(config)
     best = next(iter(rank(checkpoints, objective)), None)
     if outcome == "pruned":
         retention = Retention(store.records, services, EventStream())

@@ -112,6 +112,7 @@ def current_user() -> str:
 def dump_config(config: Config) -> str:
     """The tracking URI is left out: it may hold a password, and whoever reads the run has it already."""
     stored = config.with_values({"tracking.uri": None}).model_dump(mode="json")
+    stored["overridden"] = sorted(config.overridden)
     return yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
 
 

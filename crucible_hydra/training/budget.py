@@ -10,9 +10,10 @@ from filelock import FileLock
 
 from crucible_hydra.config.schema import PriceConfig
 from crucible_hydra.files import check_format, write_atomically
-from crucible_hydra.prices import Usage
+from crucible_hydra.prices import Meter, Usage
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 lacks `used`, and the kinds of token that only other methods than supervised training pay for."""
 ROUNDING_USD = 1e-12
 
 
@@ -26,6 +27,7 @@ class Account:
     train_tokens: int = 0
     unpriced: Usage = field(default_factory=Usage)
     """Sent while its price was not known."""
+    used: Usage = field(default_factory=Usage)
 
     @property
     def cost(self) -> float | None:
@@ -60,7 +62,7 @@ class Ledger:
         stored = json.loads(self._path.read_text())
         check_format(stored["format"], FORMAT, self._path)
         return {
-            name: Account(**account | {"unpriced": Usage(**account["unpriced"])})
+            name: Account(**account | {key: Usage(**account.get(key, {})) for key in ("unpriced", "used")})
             for name, account in stored["accounts"].items()
         }
 
@@ -73,7 +75,7 @@ class Ledger:
             write_atomically(self._path, json.dumps({"format": FORMAT, "accounts": stored}))
 
 
-class Budget:
+class Budget(Meter):
     """One run's account. Generation is held at its longest until its real length is known."""
 
     def __init__(
@@ -86,6 +88,7 @@ class Budget:
         shared_limit: float | None = None,
         recorded_spending: float = 0.0,
     ) -> None:
+        super().__init__()
         self._ledger, self._name, self._price = ledger, name, price
         self._limit, self._shared_limit = limit, shared_limit
         with ledger.edit() as accounts:
@@ -94,6 +97,7 @@ class Budget:
             spent = max(left.spent + left.held, recorded_spending)
             self._account = accounts[name] = replace(left, spent=spent, held=0.0, reserved=0.0)
             self._account.apply(price)
+        self.used = left.used
 
     @property
     def spent(self) -> float | None:
@@ -115,22 +119,37 @@ class Budget:
             return True
 
     def charge(self, usage: Usage) -> None:
-        """Call before sending. `usage.sample` is the most that may be generated; `settle` corrects it."""
         with self._editing():
-            self._account.spend(usage if self._price.sample is None else replace(usage, sample=0), self._price)
-            self._account.held += self._cost(Usage(sample=usage.sample))
+            super().charge(usage)
+            self._account.spend(usage, self._price)
             self._account.reserved = max(0.0, self._account.reserved - self._cost(usage))
             self._account.train_tokens += usage.train
 
-    def settle(self, most_tokens: int, generated_tokens: int) -> None:
+    def hold(self, most: Usage) -> None:
         with self._editing():
-            self._account.held = max(0.0, self._account.held - self._cost(Usage(sample=most_tokens)))
-            already_noted = most_tokens if self._price.sample is None else 0
-            self._account.spend(Usage(sample=generated_tokens - already_noted), self._price)
+            if most.cost(self._price) is None:
+                self._account.unpriced += most
+            self._account.held += self._cost(most)
+            self._account.reserved = max(0.0, self._account.reserved - self._cost(most))
+
+    def settle(self, most: Usage, used: Usage) -> None:
+        with self._editing():
+            super().charge(used)
+            if most.cost(self._price) is None:
+                self._account.unpriced += most * -1
+            self._account.held = max(0.0, self._account.held - self._cost(most))
+            self._account.spend(used, self._price)
 
     def release(self) -> None:
+        """For the end of a run. What is still held may have been generated and billed."""
         with self._editing():
-            self._account.reserved = 0.0
+            self._account.spent += self._account.held
+            self._account.held = self._account.reserved = 0.0
+
+    def token_counts(self) -> dict[str, float]:
+        """Those paid for so far, as metrics. Each step logs `tokens/train` itself."""
+        counts = vars(self.used).items()
+        return {f"tokens/{kind}": n for kind, n in counts if kind in ("eval", "sample") or (n and kind != "train")}
 
     def _cost(self, usage: Usage) -> float:
         """For limits, which are refused unless every price that the run needs is known."""
@@ -141,3 +160,4 @@ class Budget:
         with self._ledger.edit() as accounts:
             accounts[self._name] = self._account
             yield accounts
+            self._account.used = self.used

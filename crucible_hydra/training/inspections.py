@@ -1,26 +1,38 @@
 """Evaluating and saving the weights of one step, while later steps are already queued behind it."""
 
+import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 from crucible_hydra.checkpoints.saving import QueuedSave, Saver
-from crucible_hydra.evaluation.evaluator import Evaluation, Evaluator, Generations
-from crucible_hydra.evaluation.results import ExampleResult
-from crucible_hydra.evaluation.stored import store_examples
-from crucible_hydra.events import CheckpointChanged, Evaluated, EventStream
+from crucible_hydra.errors import CrucibleError
+from crucible_hydra.evaluation.evaluator import Evaluator
+from crucible_hydra.evaluation.results import Evaluation
+from crucible_hydra.evaluation.stored import store_examples, store_tables, stored_examples
+from crucible_hydra.events import CheckpointChanged, Evaluated
 from crucible_hydra.prices import Usage
-from crucible_hydra.tinker.session import Session
+from crucible_hydra.tinker.threads import Workers
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.outbox import Record
 from crucible_hydra.tracking.recorder import Recorder
-from crucible_hydra.training.budget import Budget
-from crucible_hydra.training.steering import SaveRequest, Steering
-from crucible_hydra.training.updates import Totals, require_finite
+from crucible_hydra.tracking.runs import Runs
+from crucible_hydra.training.learner import Table
+from crucible_hydra.training.steering import SaveRequest
+from crucible_hydra.training.updates import Updates, require_finite
 
 Finish = Callable[[], None]
+
+
+def stored_state(runs: Runs, run_id: str, step: int) -> str | None:
+    return runs.read_artifact(run_id, _state_path(step))
+
+
+def _state_path(step: int) -> str:
+    return f"state/step-{step:06d}.json"
 
 
 @dataclass
@@ -29,51 +41,55 @@ class Inspection:
 
     step: int
     evaluation: Evaluation | None = None
-    generations: Future[Generations] | None = None
+    learner_state: Callable[[], str | None] = lambda: None
+    generations: Future[Evaluation] | None = None
     records: list[Record] = field(default_factory=list)
     saves: dict[str | None, QueuedSave] = field(default_factory=dict)
 
 
-@dataclass(kw_only=True)
 class Inspections:
-    session: Session
-    evaluator: Evaluator | None
-    saver: Saver
-    recorder: Recorder
-    budget: Budget
-    steering: Steering
-    events: EventStream
-    totals: Totals
-    offered: dict[str, Checkpoint]
-    """By name. Retention may have deleted some since, but never the best."""
-    unfinished_saves: dict[str, QueuedSave] = field(default_factory=dict)
-    _latest: Inspection | None = None
-    _scoring: deque[Inspection] = field(default_factory=deque)
+    def __init__(
+        self,
+        updates: Updates,
+        evaluator: Evaluator | None,
+        saver: Saver,
+        recorder: Recorder,
+        offered: dict[str, Checkpoint],
+    ) -> None:
+        """`offered` is kept up to date, by name. Retention may have deleted some since, but never the best."""
+        self.session, self.learner, self.budget = updates.session, updates.learner, updates.budget
+        self.steering, self.events, self.totals = updates.steering, updates.events, updates.totals
+        self.evaluator, self.saver, self.recorder, self.offered = evaluator, saver, recorder, offered
+        self.unfinished_saves: dict[str, QueuedSave] = {}
+        self._latest: Inspection | None = None
+        self._scoring: deque[Inspection] = deque()
 
     @property
     def usage(self) -> Usage:
-        return self.evaluator.usage if self.evaluator else Usage()
+        return self.evaluator.next_usage if self.evaluator else Usage()
 
     def queue(self, step: int, saves: Sequence[SaveRequest] = ()) -> list[Finish]:
         """Evaluate the step, unless that is done, and save it as asked. Returns the functions that finish this."""
         if self._latest and self._latest.step == step:
             return list(self._queue_saves(self._latest, saves))
-        inspection = self._latest = Inspection(step)
-        loss = None
-        if self.evaluator:
-            self.budget.charge(self.evaluator.loss_usage)
-            loss = self.evaluator.queue_loss(self.session)
-        finishes = [lambda: self._finish_loss(inspection, loss), *self._queue_saves(inspection, saves)]
+        inspection = self._latest = Inspection(step, learner_state=self.learner.state())
+        passed = self.evaluator.queue_pass(self.session, self.budget) if self.evaluator else None
+        finishes: list[Finish] = [partial(self._finish_pass, inspection, passed, self.learner.tables())]
+        finishes += self._queue_saves(inspection, saves)
         self._queue_generations(inspection, next((save.checkpoint.name for save in inspection.saves.values()), None))
         return finishes
 
-    def score_again(self, checkpoint: Checkpoint, examples: Sequence[ExampleResult]) -> None:
-        """For a checkpoint whose generations were lost when its run died."""
-        metrics = {name.removeprefix("eval/"): value for name, value in checkpoint.metrics.items() if "eval/" in name}
-        inspection = Inspection(checkpoint.step, Evaluation(metrics, examples))
-        self._queue_generations(inspection, checkpoint.sampler_path)
-        if inspection.generations:
-            self._scoring.append(inspection)
+    def score_again(self, runs: Runs) -> None:
+        """Scores the checkpoints whose generations were lost when their run died."""
+        unscored = {checkpoint.step: checkpoint for checkpoint in self.offered.values() if checkpoint.awaits_scores}
+        for step, checkpoint in sorted(unscored.items()):
+            examples = stored_examples(runs, checkpoint.run_id, step)
+            if examples and self.budget.reserve(self.usage):
+                metrics = {name.removeprefix("eval/"): x for name, x in checkpoint.metrics.items() if "eval/" in name}
+                inspection = Inspection(step, Evaluation(metrics, examples))
+                self._queue_generations(inspection, checkpoint.sampler_path)
+                self._scoring.extend([inspection] if inspection.generations else [])
+        self.collect_scores(wait_through_step=math.inf)
 
     def collect_scores(self, wait_through_step: float = -1) -> None:
         """Record, in order, the scores that have arrived, and wait for those up to the given step."""
@@ -82,11 +98,27 @@ class Inspections:
                 return
             self._finish_scores(self._scoring.popleft(), generations.result())
 
+    def abandon(self) -> list[QueuedSave]:
+        """After a failure, earlier checkpoints still get their scores. Returns the saves that were never offered."""
+        self.session.drain()
+        with suppress(CrucibleError):
+            self.collect_scores(wait_through_step=math.inf)
+        return list(self.unfinished_saves.values())
+
     def _queue_generations(self, inspection: Inspection, checkpoint: str | None) -> None:
-        if self.evaluator and self.evaluator.scorers:
-            self.budget.charge(self.evaluator.generation_usage)
-            sampler = self.session.create_sampler(checkpoint)
-            inspection.generations = self.evaluator.queue_generations(self.session, sampler)
+        if not ((evaluator := self.evaluator) and evaluator.generation_usage):
+            return
+        self.budget.hold(evaluator.generation_usage)
+        sampler = self.session.create_sampler(checkpoint)
+
+        def generate() -> Evaluation:
+            try:
+                return evaluator.generate(self.session, sampler.result())
+            finally:
+                self.session.release(sampler.result())
+
+        # On a thread of its own, so that neither generating nor scoring holds up training.
+        inspection.generations = Workers("generation", 1).submit(generate)
 
     def _queue_saves(self, inspection: Inspection, requests: Sequence[SaveRequest]) -> Iterator[Finish]:
         for request in requests:
@@ -95,11 +127,15 @@ class Inspections:
                 self.unfinished_saves[save.checkpoint.name] = save
             yield partial(self._finish_save, inspection, request)
 
-    def _finish_loss(self, inspection: Inspection, loss: Callable[[], Evaluation] | None) -> None:
+    def _finish_pass(
+        self, inspection: Inspection, passed: Callable[[], Evaluation] | None, tables: Mapping[str, Table]
+    ) -> None:
         step, metrics = inspection.step, {} if self.totals.loss is None else {"train/loss": self.totals.loss}
-        if loss:
-            evaluation = inspection.evaluation = loss()
-            require_finite(step, {"The held-out loss": evaluation.metrics["loss"]})
+        store_tables(self.recorder, "train", step, tables)
+        self.recorder.metrics(step, self.budget.token_counts())
+        if passed:
+            evaluation = inspection.evaluation = passed()
+            require_finite(step, {"The held-out loss": evaluation.metrics.get("loss")})
             inspection.records.append(self.recorder.metrics(step, evaluation.named("eval")))
             store_examples(self.recorder, "eval", step, evaluation)
             self.steering.observe(step, metrics | evaluation.named("eval"))
@@ -115,6 +151,8 @@ class Inspections:
         save = inspection.saves[request.label]
         name = save.checkpoint.name
         if name in self.unfinished_saves:
+            if (state := inspection.learner_state()) is not None:
+                self.recorder.artifact(_state_path(inspection.step), state)
             self.offered[name] = self.saver.offer(save, inspection.records, awaits_scores=bool(inspection.generations))
             del self.unfinished_saves[name]
             event = self.events.emit(CheckpointChanged(action="created", name=name, step=inspection.step))
@@ -122,12 +160,11 @@ class Inspections:
                 callback.on_checkpoint(event, self.steering.requests)
         request.saved.set_result(self.offered[name])
 
-    def _finish_scores(self, inspection: Inspection, generations: Generations) -> None:
+    def _finish_scores(self, inspection: Inspection, generated: Evaluation) -> None:
         assert self.evaluator and inspection.evaluation
-        step = inspection.step
-        self.budget.settle(self.evaluator.generation_usage.sample, generations.tokens)
-        evaluation = self.evaluator.with_generations(inspection.evaluation, generations)
-        scores = {f"eval/{name}": value for name, value in generations.metrics.items()}
+        step, scores = inspection.step, generated.named("eval")
+        self.budget.settle(self.evaluator.generation_usage, generated.usage)
+        evaluation = inspection.evaluation.joined(generated)
         record = self.recorder.metrics(step, scores)
         inspection.records.append(record)
         inspection.generations = None

@@ -3,7 +3,9 @@
 import math
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 
+from crucible_hydra.errors import CrucibleError, DivergedError, ServiceError
 from crucible_hydra.prices import Usage
 from crucible_hydra.training.inspections import Finish, Inspections
 from crucible_hydra.training.steering import Outcome, SaveRequest
@@ -30,7 +32,7 @@ class TrainingLoop:
                 outcome = "budget"
                 break
             step += 1
-            self._queue(step, [self._updates.queue(step)])
+            self._queue_update(step, is_first=step == first + 1)
             if self._schedule.evaluates(step):
                 self._queue(step, self._inspections.queue(step, [SaveRequest(None)] * self._schedule.saves(step)))
             self._finish_through(step - self._lookahead)
@@ -41,6 +43,17 @@ class TrainingLoop:
 
     def _queue(self, step: int, finishes: Iterable[Finish]) -> None:
         self._queued.extend((step, finish) for finish in finishes)
+
+    def _queue_update(self, step: int, *, is_first: bool) -> None:
+        try:
+            self._queue(step, [self._updates.queue(step)])
+        except Exception as error:
+            # The steps before it are paid for and sound, so they are finished, and saved if that can still be done.
+            self._finish_through(step - 1)
+            if not isinstance(error, ServiceError | DivergedError):
+                with suppress(CrucibleError):
+                    self._close(step - 1, save=not is_first)
+            raise
 
     def _finish_through(self, step: int) -> None:
         while self._queued and self._queued[0][0] <= step:
@@ -60,7 +73,7 @@ class TrainingLoop:
 
     def _reserve(self, step: int, extra: Usage | None = None) -> bool:
         """Any step may turn out to be the last, so each needs room for a closing evaluation."""
-        usage = self._updates.usage(step) + self._inspections.usage + self._afterwards + (extra or Usage())
+        usage = self._updates.learner.usage(step) + self._inspections.usage + self._afterwards + (extra or Usage())
         if self._budget.reserve(usage):
             return True
         # Generations are held at their longest, and which of them have ended by now is a matter of timing.

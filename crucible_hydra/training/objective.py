@@ -1,34 +1,30 @@
-"""How a batch of rows becomes requests and a loss. Another kind of training is another `Objective`."""
+"""The simplest kind of learner: a batch's cost is known beforehand, and its only result is a loss."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from crucible_hydra.data.split import Split
-from crucible_hydra.evaluation.loss import to_datum, weighted_losses
-from crucible_hydra.prices import Usage
+from crucible_hydra.data.batches import Batches
+from crucible_hydra.prices import Meter, Usage
 from crucible_hydra.tinker.session import Session
+from crucible_hydra.training.learner import Learner, QueuedStep, StepResult
 
 
 class Objective(Protocol):
     def usage(self, rows: Sequence[int]) -> Usage:
-        """Exactly what `queue` will send."""
+        """The tokens that `queue` sends for these rows."""
 
     def queue(self, session: Session, rows: Sequence[int]) -> Callable[[], float]:
         """Queue the work that leaves this batch's gradient on the service. Returns a function that awaits the loss."""
 
 
-class Supervised:
-    """The mean cross-entropy per trained token."""
+class ObjectiveLearner(Learner):
+    def __init__(self, objective: Objective, batches: Batches, session: Session, meter: Meter) -> None:
+        self._objective, self._batches, self._session, self._meter = objective, batches, session, meter
 
-    def __init__(self, split: Split) -> None:
-        self._split = split
+    def usage(self, step: int) -> Usage:
+        return self._objective.usage(self._batches.rows(step).tolist())
 
-    def usage(self, rows: Sequence[int]) -> Usage:
-        return Usage(train=int(self._split.sent_tokens[list(rows)].sum()))
-
-    def queue(self, session: Session, rows: Sequence[int]) -> Callable[[], float]:
-        examples = [example for row in rows for example in self._split.examples(row)]
-        trained_tokens = sum(float(example.weights.sum()) for example in examples)
-        data = [to_datum(example, trained_tokens) for example in examples]
-        output = session.forward_backward(data)
-        return lambda: sum(weighted_losses(data, output.result()))
+    def queue(self, step: int) -> QueuedStep:
+        self._meter.charge(usage := self.usage(step))
+        loss = self._objective.queue(self._session, self._batches.rows(step).tolist())
+        return QueuedStep(usage, lambda: StepResult(loss()))

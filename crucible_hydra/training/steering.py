@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, Protocol
 
-from crucible_hydra.checkpoints.ranking import objective_of
+from crucible_hydra.checkpoints.ranking import Criterion
 from crucible_hydra.checkpoints.saving import check_label
 from crucible_hydra.config.schema import Mode
 from crucible_hydra.errors import CheckpointError
@@ -18,7 +18,6 @@ from crucible_hydra.training.callbacks import Callback
 from crucible_hydra.training.schedule import Schedule
 
 Outcome = Literal["completed", "stopped", "early_stopped", "pruned", "budget", "interrupted"]
-UNSCORED_METRICS = ("eval/loss", "eval/perplexity", "train/loss")
 
 
 @dataclass(frozen=True)
@@ -108,14 +107,21 @@ class Steering:
     """A stop lands on a step that follows from the step that caused it, so timing cannot move it."""
 
     def __init__(
-        self, schedule: Schedule, requests: Requests, callbacks: Sequence[Callback], rules: Sequence[StoppingRule]
+        self,
+        schedule: Schedule,
+        criterion: Criterion,
+        immediate: Sequence[str],
+        requests: Requests,
+        callbacks: Sequence[Callback],
+        rules: Sequence[StoppingRule],
     ) -> None:
+        """`immediate` are the held-out metrics that need no generation."""
         self.requests, self.callbacks = requests, callbacks
         self._schedule = schedule
-        self._metric, mode = objective_of(schedule.config.checkpoint)
+        self._metric, mode = criterion
         patience = schedule.config.trainer.patience
         self._rules = [*rules, EarlyStopping(patience, mode)] if patience else list(rules)
-        self._scored = self._metric not in UNSCORED_METRICS
+        self._scored = self._metric != "train/loss" and self._metric.rpartition("/")[2] not in immediate
         self._end: tuple[int, Outcome] = (schedule.total_steps, "completed")
         self._undelivered: deque[Evaluated] = deque()
 

@@ -6,17 +6,18 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from crucible_hydra.data.batches import Batches
 from crucible_hydra.errors import DivergedError
 from crucible_hydra.events import EpochEnded, EventStream, StepEnded
-from crucible_hydra.prices import Usage
 from crucible_hydra.tinker.session import Session
+from crucible_hydra.tinker.threads import resolved
 from crucible_hydra.tinker.values import OptimOutput
 from crucible_hydra.training.budget import Budget
 from crucible_hydra.training.gradient_hooks import GradientHooks
-from crucible_hydra.training.objective import Objective
+from crucible_hydra.training.learner import Learner, QueuedStep, StepResult
 from crucible_hydra.training.schedule import Schedule
 from crucible_hydra.training.steering import Steering
+
+NO_UPDATE = OptimOutput(None, {})
 
 
 def require_finite(step: int, figures: Mapping[str, float | None]) -> None:
@@ -29,41 +30,52 @@ def require_finite(step: int, figures: Mapping[str, float | None]) -> None:
 
 
 @dataclass
+class RunningMean:
+    total: float = 0.0
+    count: int = 0
+
+    @property
+    def mean(self) -> float | None:
+        return self.total / self.count if self.count else None
+
+
+@dataclass
 class Totals:
-    """Of the finished steps."""
+    """Of the finished steps. Those with nothing to learn have no loss."""
 
     steps_per_epoch: int
     step: int = 0
     tokens: int = 0
     loss: float | None = None
-    loss_sum: float = 0.0
-    epoch_loss_sum: float = 0.0
+    losses: RunningMean = field(default_factory=RunningMean)
+    epoch_losses: RunningMean = field(default_factory=RunningMean)
 
-    def add(self, loss: float, tokens: int) -> None:
-        starts_epoch = self.step % self.steps_per_epoch == 0
-        self.epoch_loss_sum = loss if starts_epoch else self.epoch_loss_sum + loss
+    def add(self, loss: float | None, tokens: int) -> None:
+        if self.step % self.steps_per_epoch == 0:
+            self.epoch_losses = RunningMean()
         self.step += 1
         self.tokens += tokens
         self.loss = loss
-        self.loss_sum += loss
+        if loss is not None:
+            for losses in (self.losses, self.epoch_losses):
+                losses.total += loss
+                losses.count += 1
 
 
 @dataclass
 class QueuedUpdate:
     step: int
-    tokens: int
+    work: QueuedStep
     cost: float | None
-    loss: Callable[[], float]
     optimized: Future[OptimOutput]
-    queued_at: float = field(default_factory=time.monotonic)
+    queued_at: float
     done_at: float | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Updates:
     session: Session
-    objective: Objective
-    batches: Batches
+    learner: Learner
     schedule: Schedule
     budget: Budget
     hooks: GradientHooks
@@ -72,42 +84,38 @@ class Updates:
     totals: Totals
     _last_done_at: float = 0.0
 
-    def usage(self, step: int) -> Usage:
-        return self.objective.usage(self.batches.rows(step).tolist())
-
     def queue(self, step: int) -> Callable[[], None]:
         """Returns the function that finishes the step."""
-        usage = self.usage(step)
-        self.budget.charge(usage)
-        loss = self.objective.queue(self.session, self.batches.rows(step).tolist())
-        optimized = self.session.optim_step(self.schedule.adam_params(step))
-        update = QueuedUpdate(step, usage.train, self.budget.spent, loss, optimized)
+        began, work = time.monotonic(), self.learner.queue(step)
+        learns = work.usage.train > 0
+        optimized = self.session.optim_step(self.schedule.adam_params(step)) if learns else resolved(NO_UPDATE)
+        update = QueuedUpdate(step, work, self.budget.spent, optimized, began)
         optimized.add_done_callback(lambda _: setattr(update, "done_at", time.monotonic()))
         return lambda: self._finish(update)
 
     def _finish(self, update: QueuedUpdate) -> None:
-        step, loss, output = update.step, update.loss(), update.optimized.result()
-        require_finite(step, {"The loss": loss, "The gradient norm": output.grad_norm})
-        self.totals.add(loss, update.tokens)
-        event = self.events.emit(self._step_event(update, loss, output))
+        step, result, output = update.step, update.work.result(), update.optimized.result()
+        require_finite(step, {"The loss": result.loss, "The gradient norm": output.grad_norm})
+        self.totals.add(result.loss, update.work.usage.train)
+        event = self.events.emit(self._step_event(update, result, output))
         for callback in self.steering.callbacks:
             callback.on_step_end(event, self.steering.requests)
-        if step % self.batches.steps_per_epoch == 0:
-            mean = self.totals.epoch_loss_sum / self.batches.steps_per_epoch
-            ended = self.events.emit(EpochEnded(step=step, epoch=event.epoch, loss=mean))
+        if step % self.schedule.steps_per_epoch == 0:
+            ended = self.events.emit(EpochEnded(step=step, epoch=event.epoch, loss=self.totals.epoch_losses.mean))
             for callback in self.steering.callbacks:
                 callback.on_epoch_end(ended, self.steering.requests)
 
-    def _step_event(self, update: QueuedUpdate, loss: float, output: OptimOutput) -> StepEnded:
+    def _step_event(self, update: QueuedUpdate, result: StepResult, output: OptimOutput) -> StepEnded:
         done_at = max(update.done_at or time.monotonic(), self._last_done_at)
         seconds = done_at - max(self._last_done_at, update.queued_at)
         self._last_done_at = done_at
-        hooks = self.hooks.run(update.step, output)
+        hooks = {} if output is NO_UPDATE else self.hooks.run(update.step, output)
         figures = {
-            "train/loss": loss,
+            "train/loss": result.loss,
+            **{f"train/{name}": value for name, value in result.metrics.items()},
             "train/grad_norm": output.grad_norm,
             "train/learning_rate": self.schedule.learning_rate(update.step),
-            "train/tokens_per_second": update.tokens / seconds if seconds > 0 else None,
+            "train/tokens_per_second": update.work.usage.train / seconds if seconds > 0 else None,
             "tokens/train": self.totals.tokens,
             "cost/usd": update.cost,
             **{f"grad/{hook}/{name}": value for hook, found in hooks.items() for name, value in found.items()},
@@ -115,8 +123,8 @@ class Updates:
         return StepEnded(
             step=update.step,
             total_steps=self.schedule.total_steps,
-            epoch=self.batches.epoch(update.step),
-            loss=loss,
+            epoch=math.ceil(update.step / self.schedule.steps_per_epoch),
+            loss=result.loss,
             grad_norm=output.grad_norm,
             seconds=seconds,
             metrics={name: value for name, value in figures.items() if value is not None},

@@ -17,7 +17,7 @@ from crucible_hydra import (
 from crucible_hydra.checkpoints import pruning
 from crucible_hydra.checkpoints.ranking import natural_mode
 from crucible_hydra.checkpoints.retention import Retention
-from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS
+from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS, SCORER_DIRECTIONS
 from crucible_hydra.tracking.store import Store
 from tests.lab import command, reported
 
@@ -227,4 +227,4 @@ def test_random_operations_and_crashes_keep_mlflow_and_the_service_in_agreement(
 
 
 def test_every_built_in_scorer_has_a_direction():
-    assert {natural_mode(f"eval/{name}") for name in BUILT_IN_SCORERS} == {"max"}
+    assert {natural_mode(f"eval/{name}", SCORER_DIRECTIONS) for name in BUILT_IN_SCORERS} == {"max"}

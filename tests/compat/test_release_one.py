@@ -106,7 +106,6 @@ def test_a_killed_run_with_an_unsent_outbox_resumes_to_the_same_weights(old, tmp
         assert history(old, run_id, metric) == history(old, unbroken["run_id"], metric) != {}
 
 
-@pytest.mark.xfail(strict=True, reason="a config key that release 1 lacked makes its sweep look changed")
 def test_a_killed_sweep_continues(old):
     before = updates_sent(old)
     report = reported(*old.orders["sweep"], "name=killed-sweep", "sweep.name=killed")

@@ -86,7 +86,9 @@ def test_a_budget_that_cannot_work_is_refused(lab, overrides, message):
 
 def test_work_lost_to_a_crash_stays_counted(tmp_path):
     price = PriceConfig(train=1e6, prefill=1e6, sample=1e6)
-    Budget(Ledger(tmp_path), "run", price).charge(Usage(train=5, sample=3))
+    dying = Budget(Ledger(tmp_path), "run", price)
+    dying.charge(Usage(train=5))
+    dying.hold(Usage(sample=3))
     resumed = Budget(Ledger(tmp_path), "run", price, limit=10)
     assert resumed.spent == 8
     assert not resumed.reserve(Usage(train=3)) and resumed.reserve(Usage(train=2))
@@ -96,8 +98,8 @@ def test_work_without_a_price_is_counted_once_one_is_given(tmp_path):
     budget = Budget(Ledger(tmp_path), "run", PriceConfig(train=1e6))
     budget.charge(Usage(train=5))
     assert budget.spent == 5
-    budget.charge(Usage(prefill=2, sample=30))
-    budget.settle(30, 4)
+    budget.hold(Usage(prefill=2, sample=30))
+    budget.settle(Usage(prefill=2, sample=30), Usage(prefill=2, sample=4))
     assert budget.spent is None and Budget(Ledger(tmp_path), "run", PriceConfig(train=1e6)).spent is None
     assert Budget(Ledger(tmp_path), "run", PriceConfig(train=1e6, prefill=1e6, sample=1e6)).spent == 11
 

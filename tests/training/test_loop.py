@@ -9,8 +9,8 @@ from crucible_hydra import Callback, CheckpointError, ConfigError, ServiceError,
 from crucible_hydra.errors import DivergedError
 from crucible_hydra.evaluation.stored import stored_examples
 from crucible_hydra.events import StepEnded
+from crucible_hydra.methods import sft
 from crucible_hydra.tinker.session import Session
-from crucible_hydra.training import objective
 from crucible_hydra.training.schedule import Schedule
 from tests.lab import reported, rows, wait_until
 
@@ -211,8 +211,13 @@ def test_a_bad_checkpoint_name_is_refused(lab, name):
 
 
 def test_a_loss_that_is_not_finite_discards_later_work(lab, monkeypatch):
-    real, calls = objective.weighted_losses, iter(range(1, 99))
-    monkeypatch.setattr(objective, "weighted_losses", lambda *found: [math.nan] if next(calls) == 3 else real(*found))
+    real, calls = sft.CrossEntropy.queue, iter(range(1, 99))
+
+    def queue(*found):
+        loss = real(*found)
+        return (lambda: math.nan) if next(calls) == 3 else loss
+
+    monkeypatch.setattr(sft.CrossEntropy, "queue", queue)
     with pytest.raises(DivergedError, match="nan at step 3"):
         lab.train("trainer.lookahead=3", scorers=[constant])
     (run,) = lab.all_runs()

@@ -3,9 +3,9 @@
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from crucible_hydra.checkpoints.ranking import natural_mode
-from crucible_hydra.config.schema import Config
+from crucible_hydra.config.schema import CheckpointConfig, Config, MethodConfig
 from crucible_hydra.data.files.sources import missing_sources
+from crucible_hydra.errors import ConfigError
 
 
 def config_problems(config: Config) -> list[str]:
@@ -18,10 +18,10 @@ def config_problems(config: Config) -> list[str]:
         problems.append("service.base_url has no effect on the local service. Add service=tinker.")
     elif service.base_url and not _is_plain_address(service.base_url):
         problems.append("service.base_url must look like https://host:port, with no user name, password or query.")
+    if service.device != "auto" and service.kind != "local":
+        problems.append("service.device has no effect on a remote service. Remove it, or add service=local.")
     if not (lora.train_attn or lora.train_mlp or lora.train_unembed):
         problems.append("No layer would be trained. Set lora.train_attn, lora.train_mlp or lora.train_unembed to true.")
-    if checkpoint.mode is None and natural_mode(checkpoint.metric) is None:
-        problems.append(f"Is {checkpoint.metric} better when low or high? Set checkpoint.mode=min or max.")
     if config.data.eval and "data.eval_fraction" in config.overridden and config.data.eval_fraction:
         problems.append("data.eval_fraction has no effect while data.eval is set. Add data.eval=null.")
     if config.trainer.patience and (not config.eval.every or checkpoint.every not in (None, config.eval.every)):
@@ -29,6 +29,27 @@ def config_problems(config: Config) -> list[str]:
             "trainer.patience keeps the best evaluation, so each one needs a checkpoint. "
             "Set eval.every above 0 and checkpoint.every=null."
         )
+    return problems + _method_problems(config)
+
+
+def _method_problems(config: Config) -> list[str]:
+    defaults, metric = MethodConfig(), config.checkpoint.metric
+    if config.method == defaults and metric == CheckpointConfig().metric:
+        return []  # The methods are slow to import, and most config errors need none of them.
+    from crucible_hydra.checkpoints.ranking import natural_mode
+    from crucible_hydra.methods.catalog import directions_of, method_of
+
+    try:
+        own = ("name", *method_of(config).settings)
+    except ConfigError as error:
+        return [str(error)]
+    problems = [
+        f"method.{key} has no effect with method={config.method.name}. Remove it, or choose another method."
+        for key, value in config.method
+        if key not in own and value != getattr(defaults, key)
+    ]
+    if config.checkpoint.mode is None and natural_mode(metric, directions_of(config)) is None:
+        problems.append(f"Is {metric} better when low or high? Set checkpoint.mode=min or max.")
     return problems
 
 

@@ -2,9 +2,14 @@
 
 from dataclasses import dataclass
 
+from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.config.schema import Config
-from crucible_hydra.evaluation.evaluator import Evaluation, Evaluator
+from crucible_hydra.evaluation.evaluator import Evaluator
+from crucible_hydra.evaluation.results import Evaluation
 from crucible_hydra.evaluation.stored import store_examples
+from crucible_hydra.methods.method import Method, SavedWeights
+from crucible_hydra.prices import Meter, Usage
+from crucible_hydra.run.start import resolve_start
 from crucible_hydra.tinker.client import Client
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import TRAINED_LOGPROBS_ONLY
@@ -14,17 +19,15 @@ from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.runs import Run, Runs, Tag
 from crucible_hydra.training.budget import Budget
 
-Scores = dict[str, float]
-
 
 def score_weights(
-    client: Client, config: Config, evaluator: Evaluator, checkpoint: Checkpoint | None
-) -> tuple[Evaluation, int]:
-    """Also gives the tokens generated. With no checkpoint it scores a new adapter, which changes nothing: the base."""
-    state_path, sampler_path = (checkpoint.state_path, checkpoint.sampler_path) if checkpoint else (None, None)
+    client: Client, config: Config, evaluator: Evaluator, weights: Checkpoint | SavedWeights | None, meter: Meter
+) -> Evaluation:
+    """With no weights it scores a new adapter, which changes nothing: the base model."""
+    state_path, sampler_path = (weights.state_path, weights.sampler_path) if weights else (None, None)
     metadata = {TRAINED_LOGPROBS_ONLY: "1"}
     with Session(client, config.model.name, config.lora, state_path=state_path, user_metadata=metadata) as session:
-        return evaluator.evaluate(session, sampler_path)
+        return evaluator.evaluate(session, meter, sampler_path)
 
 
 @dataclass
@@ -32,8 +35,9 @@ class TestScores:
     """What a run or a sweep has scored on `data.test`. Picking a winner flatters it, so each is scored only once."""
 
     __test__ = False  # Not a test case, whatever pytest makes of the name.
-    base: Scores
-    winner: Scores
+    base: dict[str, float]
+    """Of the weights that training started from."""
+    winner: dict[str, float]
     winner_name: str | None
 
     @classmethod
@@ -45,17 +49,17 @@ class TestScores:
         return cls(base, winner, name or None)
 
     def complete(
-        self, client: Client, config: Config, tester: Evaluator, winner: Checkpoint, recorder: Recorder, budget: Budget
+        self, client: Client, services: Services, method: Method, winner: Checkpoint, recorder: Recorder, budget: Budget
     ) -> bool:
         """Score what is missing. Returns False, having sent nothing, if the budget does not cover that."""
+        assert method.test
         missing: list[Checkpoint | None] = [] if self.base else [None]
         missing += [winner] if self.winner_name != winner.name else []
-        if not budget.reserve(tester.usage * len(missing)):
+        if missing and not budget.reserve(sum(method.test.once().values(), Usage()) + method.test.usage * len(missing)):
             return False
         for checkpoint in missing:
-            budget.charge(tester.usage)
-            evaluation, generated = score_weights(client, config, tester, checkpoint)
-            budget.settle(tester.usage.sample, generated)
+            weights = checkpoint or resolve_start(method.config, services).weights
+            evaluation = score_weights(client, method.config, method.test, weights, budget)
             step, scores = checkpoint.step if checkpoint else 0, evaluation.named("test")
             # These belong to the run and not to the checkpoint, so that nothing can be ranked by them.
             recorder.metrics(step, scores)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from crucible_hydra.data.split import Example
 from crucible_hydra.errors import ServiceError
@@ -15,13 +16,16 @@ def to_datum(example: Example, divisor: float = 1.0) -> Datum:
     return Datum(example.tokens[:-1], {"target_tokens": targets, "weights": weights})
 
 
+def logprobs_of(data: Sequence[Datum], output: LossOutput) -> list[NDArray[np.float32]]:
+    if [len(result.get("logprobs", ())) for result in output.outputs] != [len(datum.tokens) for datum in data]:
+        raise ServiceError("The service's reply lacks a log-probability for some token. Check its version.")
+    return [result["logprobs"] for result in output.outputs]
+
+
 def weighted_losses(data: Sequence[Datum], output: LossOutput) -> list[float]:
     """Each datum's summed loss. It comes from the log-probabilities, because not every server reports a loss."""
-    lengths = [len(result.get("logprobs", ())) for result in output.outputs]
-    if lengths != [len(datum.tokens) for datum in data]:
-        raise ServiceError("The service's reply lacks a log-probability for some token. Check its version.")
     losses = []
-    for datum, result in zip(data, output.outputs, strict=True):
+    for datum, logprobs in zip(data, logprobs_of(data, output), strict=True):
         weights = datum.loss_inputs["weights"]
-        losses.append(-float(np.sum(weights * result["logprobs"], where=weights != 0, dtype=np.float64)))
+        losses.append(-float(np.sum(weights * logprobs, where=weights != 0, dtype=np.float64)))
     return losses

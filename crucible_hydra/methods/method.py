@@ -1,0 +1,116 @@
+"""The contract that every kind of training meets."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+from crucible_hydra.config.schema import Config, Mode
+from crucible_hydra.data.chat.chat_format import ChatFormat
+from crucible_hydra.data.prepare import PreparedData
+from crucible_hydra.data.split import Example, RowKind, Split
+from crucible_hydra.evaluation.evaluator import Evaluator
+from crucible_hydra.evaluation.scorers import Scorer
+from crucible_hydra.prices import Meter, Price, Usage, price_of
+from crucible_hydra.tinker.session import Session
+from crucible_hydra.tracking.checkpoint_records import Checkpoint
+from crucible_hydra.training.learner import Learner
+from crucible_hydra.training.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class SavedWeights:
+    """A model on the run's service. With no paths it is untuned."""
+
+    base_model: str
+    state_path: str | None = None
+    sampler_path: str | None = None
+    checkpoint: Checkpoint | None = None
+    """Its record, if MLflow has one."""
+
+
+@dataclass(frozen=True)
+class Materials:
+    """What a method measures with, whichever rows it is given."""
+
+    config: Config
+    chat: ChatFormat
+    scorers: Sequence[Scorer]
+    weights: Mapping[str, SavedWeights]
+    """For each of the method's `weight_keys`."""
+
+
+class Method(ABC):
+    """A kind of training, on one run's data. The class methods need no data, and building one calls no service."""
+
+    rows: ClassVar[RowKind] = "answers"
+    settings: ClassVar[tuple[str, ...]] = ()
+    """The `method.*` keys that it reads. Any other is refused."""
+    directions: ClassVar[Mapping[str, Mode]]
+    """Its held-out metrics by bare name, and whether each is better low or high."""
+
+    def __init__(self, materials: Materials, data: PreparedData) -> None:
+        self.materials, self.data = materials, data
+        self.config, self.chat = config, _ = materials.config, materials.chat
+        self.batches = data.batches(config.trainer.batch_size, config.seed, config.data.shuffle)
+        self.schedule = Schedule(config, self.batches.steps_per_epoch)
+
+    @classmethod
+    def setting_problems(cls, config: Config) -> list[str]:
+        return []
+
+    @classmethod
+    def metrics(cls, config: Config) -> list[str]:
+        """The held-out metrics that can rank checkpoints."""
+        return list(cls.directions)
+
+    @classmethod
+    def weight_keys(cls, config: Config) -> list[str]:
+        """The config keys that name other weights which it needs for as long as it runs."""
+        return []
+
+    @classmethod
+    def price(cls, config: Config, weights: Mapping[str, SavedWeights]) -> Price:
+        return price_of(config)
+
+    @classmethod
+    @abstractmethod
+    def evaluator(cls, materials: Materials, split: Split) -> Evaluator: ...
+
+    @abstractmethod
+    def usage(self, step: int) -> Usage:
+        """The most that the step can cost, apart from what is paid `once`."""
+
+    @abstractmethod
+    def open(self, session: Session, meter: Meter, state: str | None) -> Learner:
+        """`state` is what the learner gave for the checkpoint that the session resumes from."""
+
+    def once(self, steps: int) -> Mapping[Hashable, Usage]:
+        """Work for the first `steps` steps that is not yet done, and whose result all runs share, by its identity."""
+        return {}
+
+    def problems(self) -> list[str]:
+        """Why it cannot train on this data."""
+        return []
+
+    def fingerprints(self) -> dict[str, str]:
+        """What its stored state depends on beside the config and the data, by description. A resume compares them."""
+        return {}
+
+    def preview(self, row: int) -> Sequence[tuple[str, Example]]:
+        """A training row's sequences, each with a label that may be empty."""
+        return [("", example) for example in self.data.train.examples(row)]
+
+    @cached_property
+    def held_out(self) -> Evaluator | None:
+        return self.evaluator(self.materials, self.data.eval) if self.data.eval else None
+
+    @cached_property
+    def test(self) -> Evaluator | None:
+        return self.evaluator(self.materials, self.data.test) if self.data.test else None
+
+    @property
+    def test_usage(self) -> Usage:
+        """`data.test` is scored on the winner and on the starting weights."""
+        return self.test.usage + self.test.next_usage if self.test else Usage()

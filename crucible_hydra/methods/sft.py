@@ -1,0 +1,76 @@
+"""Supervised training: the mean cross-entropy per trained token."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import ClassVar
+
+from crucible_hydra.config.schema import Mode
+from crucible_hydra.data.split import Split
+from crucible_hydra.evaluation.evaluator import Evaluator
+from crucible_hydra.evaluation.results import Evaluation
+from crucible_hydra.methods.datums import to_datum, weighted_losses
+from crucible_hydra.methods.method import Materials, Method
+from crucible_hydra.prices import Meter, Usage
+from crucible_hydra.tinker.session import Session
+from crucible_hydra.tinker.values import Datum
+from crucible_hydra.training.learner import Learner
+from crucible_hydra.training.objective import ObjectiveLearner
+
+LARGEST_EXPONENT = 700
+
+
+class CrossEntropy:
+    def __init__(self, split: Split) -> None:
+        self._split = split
+
+    def usage(self, rows: Sequence[int]) -> Usage:
+        return Usage(train=int(self._split.sent_tokens[list(rows)].sum()))
+
+    def queue(self, session: Session, rows: Sequence[int]) -> Callable[[], float]:
+        examples = [example for row in rows for example in self._split.examples(row)]
+        trained_tokens = sum(float(example.weights.sum()) for example in examples)
+        data = [to_datum(example, trained_tokens) for example in examples]
+        output = session.forward_backward(data)
+        return lambda: sum(weighted_losses(data, output.result()))
+
+
+class HeldOutLoss(Evaluator):
+    pass_metrics = ("loss", "perplexity")
+
+    @cached_property
+    def pass_usage(self) -> Usage:
+        return Usage(eval=int(self.split.sent_tokens.sum()))
+
+    def queue_pass(self, session: Session, meter: Meter) -> Callable[[], Evaluation]:
+        rows = [[to_datum(example) for example in self.split.examples(row)] for row in range(len(self.split))]
+        data = [datum for row in rows for datum in row]
+        meter.charge(self.pass_usage)
+        output = session.forward(data)
+        return lambda: self._evaluation(rows, weighted_losses(data, output.result()))
+
+    def _evaluation(self, rows: Sequence[Sequence[Datum]], losses: Sequence[float]) -> Evaluation:
+        remaining, examples, tokens = iter(losses), [], 0.0
+        for blank, data in zip(self.blanks, rows, strict=True):
+            weight = sum(float(datum.loss_inputs["weights"].sum()) for datum in data)
+            examples.append(replace(blank, loss=sum(next(remaining) for _ in data) / weight, tokens=weight))
+            tokens += weight
+        loss = sum(losses) / tokens
+        return Evaluation(
+            {"loss": loss} | ({} if loss > LARGEST_EXPONENT else {"perplexity": math.exp(loss)}), examples
+        )
+
+
+class Supervised(Method):
+    directions: ClassVar[Mapping[str, Mode]] = {"loss": "min", "perplexity": "min"}
+
+    @classmethod
+    def evaluator(cls, materials: Materials, split: Split) -> Evaluator:
+        return HeldOutLoss(split, materials.chat, materials.scorers, materials.config.eval.max_tokens)
+
+    def usage(self, step: int) -> Usage:
+        return CrossEntropy(self.data.train).usage(self.batches.rows(step).tolist())
+
+    def open(self, session: Session, meter: Meter, state: str | None) -> Learner:
+        return ObjectiveLearner(CrossEntropy(self.data.train), self.batches, session, meter)

@@ -1,0 +1,1 @@
+"""One run from request to record: free checks, start or resume, training and test data."""

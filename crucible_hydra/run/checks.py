@@ -1,0 +1,193 @@
+"""Everything about a run that can be checked and computed for free, before any service is called."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from crucible_hydra.checkpoints.services import Services, address_of
+from crucible_hydra.config.schema import Config
+from crucible_hydra.data.chat.chat_format import ChatFormat, load_chat_format
+from crucible_hydra.data.prepare import prepare_data
+from crucible_hydra.data.split import Split
+from crucible_hydra.errors import ConfigError, raise_problems
+from crucible_hydra.evaluation.scorers import Scorer, load_scorers
+from crucible_hydra.local.launcher import require_local_extra
+from crucible_hydra.methods.catalog import method_of
+from crucible_hydra.methods.method import Materials, Method
+from crucible_hydra.plugins import build_plugin
+from crucible_hydra.prices import HOSTED_PRICES, Usage, price_of
+from crucible_hydra.run.settings import config_problems
+from crucible_hydra.run.start import models_of, other_weights
+from crucible_hydra.tinker.client import require_client
+from crucible_hydra.tinker.credentials import HOSTED_URL, find_api_key
+from crucible_hydra.tracking.runs import Tag
+from crucible_hydra.training.callbacks import Callback
+from crucible_hydra.training.gradient_hooks import GradientHook, GradientHooks
+
+Rows = Sequence[Mapping[str, Any]]
+METHOD_TAG = "crucible.method."
+_SET_PRICES = "Set model.price.train, model.price.prefill and model.price.sample, in USD per million tokens."
+
+
+@dataclass(frozen=True)
+class Additions:
+    """What a Python caller gives beside the config."""
+
+    rows: Rows | None = None
+    eval_rows: Rows | None = None
+    callbacks: Sequence[Callback] = ()
+    scorers: Sequence[Callable[[str, str], float]] = ()
+    gradient_hooks: Sequence[GradientHook] = ()
+
+
+NO_ADDITIONS = Additions()
+
+
+def check(
+    config: Config, additions: Additions = NO_ADDITIONS, *, will_train: bool = True
+) -> tuple[list[Scorer], list[Callback], GradientHooks]:
+    """The checks that read no data. Reports all of their problems together, or returns the plugins."""
+    problems = config_problems(config)
+    if config.data.train is None and additions.rows is None:
+        problems.append("There is no training data. Give data.train=FILE, or choose +experiment=NAME.")
+    for key, rows in (("train", additions.rows), ("eval", additions.eval_rows)):
+        if rows is not None and getattr(config.data, key) is not None:
+            problems.append(f"Both data.{key} and rows in memory are given. Leave one out, or set data.{key}=null.")
+    scorers, callbacks, hooks = [], [], GradientHooks([], per_layer_available=True)
+    with _noting(problems):
+        scorers = load_scorers([*config.eval.scorers, *additions.scorers])
+        problems += _metric_problems(config, scorers)
+    with _noting(problems):
+        problems += method_of(config).setting_problems(config)
+    with _noting(problems):
+        callbacks = _callbacks(config, additions)
+    with _noting(problems):
+        specs = [*config.trainer.gradient_hooks, *additions.gradient_hooks]
+        hooks = GradientHooks(specs, per_layer_available=address_of(config.service) != HOSTED_URL)
+    if _budgets(config) and price_of(config).train is None:
+        problems.append(f"A budget needs prices, and those of {config.model.name} are not known. {_SET_PRICES}")
+    if will_train:
+        problems += service_problems(config)
+    raise_problems(list(dict.fromkeys(problems)))
+    return scorers, callbacks, hooks
+
+
+def prepare(
+    config: Config, scorers: Sequence[Scorer], additions: Additions = NO_ADDITIONS, services: Services | None = None
+) -> Method:
+    """The run's method on its data, after the checks that need both. With no services, nothing is called."""
+    kind, weights = method_of(config), other_weights(config, services)
+    if services:
+        services.endpoint(config, *models_of(config, weights))  # A local service loads them while the data is read.
+    chat = load_chat_format(config.model)
+    given = {"rows": additions.rows, "eval_rows": additions.eval_rows}
+    data = prepare_data(config.data, chat, config.model.max_length, config.cache_dir, kind=kind.rows, **given)
+    method = kind(Materials(config, chat, scorers, weights), data)
+    problems = [problem for part in (method, method.held_out, method.test) if part for problem in part.problems()]
+    raise_problems(list(dict.fromkeys(problems + _held_out_problems(method) + _budget_problems(method))))
+    return method
+
+
+def service_problems(config: Config) -> list[str]:
+    problems: list[str] = []
+    with _noting(problems):
+        require_local_extra() if config.service.kind == "local" else find_api_key()
+    with _noting(problems):
+        require_client(config.service)
+    if config.service.kind == "local" and config.model.name in HOSTED_PRICES and not config.service.allow_large_model:
+        problems.append(
+            f"{config.model.name} has billions of parameters, and the local service would load them all. "
+            "Add service=tinker, or rehearse with model=smollm2-135m, or force it with service.allow_large_model=true."
+        )
+    return problems
+
+
+def warnings_of(method: Method) -> list[str]:
+    warnings, warmup = list(method.data.report.warnings), method.config.optimizer.warmup_steps
+    if warmup > method.schedule.total_steps:
+        warnings.append(f"The run ends after {method.schedule.total_steps} of its {warmup} warm-up steps.")
+    return warnings
+
+
+def fingerprints(method: Method) -> dict[str, str]:
+    """What the run's results depend on beside its config, as MLflow tags."""
+    tags = {Tag.TRAIN_DATA: _identity(method.data.train), Tag.CHAT_FORMAT: method.chat.fingerprint}
+    if method.data.eval:
+        tags[Tag.HELD_OUT] = held_out_identity(method.data.eval, method.chat)
+    return tags | {METHOD_TAG + name: value for name, value in method.fingerprints().items()}
+
+
+def held_out_identity(split: Split, chat: ChatFormat) -> str:
+    return f"{_identity(split)}/{chat.tokenizer_fingerprint}"
+
+
+@contextmanager
+def _noting(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        problems.append(str(error))
+
+
+def _identity(split: Split) -> str:
+    return f"{len(split)}-rows-{split.fingerprint}"
+
+
+def _callbacks(config: Config, additions: Additions) -> list[Callback]:
+    built = [build_plugin(spec, "trainer.callbacks", {}) for spec in config.trainer.callbacks]
+    for callback in (*built, *additions.callbacks):
+        if not isinstance(callback, Callback):
+            raise ConfigError(f"trainer.callbacks: {callback!r} is not an instance of a crucible_hydra.Callback class.")
+    return [*built, *additions.callbacks]
+
+
+def _metric_problems(config: Config, scorers: Sequence[Scorer]) -> list[str]:
+    own, metric = method_of(config).metrics(config), config.checkpoint.metric
+    problems = [
+        f"eval.scorers: the name {scorer.name} is taken by a metric of method={config.method.name}. Rename it."
+        for scorer in scorers
+        if scorer.name in own
+    ]
+    available = [f"eval/{name}" for name in (*own, *(scorer.name for scorer in scorers))]
+    available += ["train/loss"] * ("loss" in own)
+    if metric not in available:
+        problems.append(
+            f"checkpoint.metric={metric} is not measured by this run. "
+            f"Add its scorer to eval.scorers, or choose from: {', '.join(available)}."
+        )
+    return problems
+
+
+def _held_out_problems(method: Method) -> list[str]:
+    config = method.config
+    needs = {
+        "trainer.patience": config.trainer.patience,
+        "checkpoint.metric": config.checkpoint.metric != f"eval/{next(iter(method.directions))}",
+        "eval.scorers": method.materials.scorers and not method.test,
+    }
+    return [
+        f"{key} needs held-out data, and there is none. Give data.eval=FILE, raise data.eval_fraction, or unset it."
+        for key, is_set in needs.items()
+        if is_set and not method.held_out
+    ]
+
+
+def _budgets(config: Config) -> dict[str, float]:
+    given = {"trainer": config.trainer.budget_usd, "sweep": config.sweep.budget_usd}
+    return {section: budget for section, budget in given.items() if budget is not None}
+
+
+def _budget_problems(method: Method) -> list[str]:
+    if not (budgets := _budgets(method.config)):
+        return []
+    evaluations = method.held_out.next_usage + method.held_out.usage if method.held_out else Usage()
+    usage = sum(method.once(1).values(), method.usage(1) + evaluations + method.test_usage)
+    least = usage.cost(method.price(method.config, method.materials.weights))
+    if least is None:
+        return [f"A budget needs prices, and not all those of {method.config.model.name} are known. {_SET_PRICES}"]
+    return [
+        f"{section}.budget_usd={budget} does not cover one step with its evaluations (${least:.6f}). Raise it."
+        for section, budget in budgets.items()
+        if budget < least
+    ]

@@ -1,0 +1,239 @@
+"""What a run leaves behind: its events, spending, checkpoints and MLflow record, however it ends."""
+
+import json
+import logging
+import math
+import subprocess
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from crucible_hydra.checkpoints.ranking import Criterion, rank
+from crucible_hydra.checkpoints.retention import Retention
+from crucible_hydra.checkpoints.saving import QueuedSave
+from crucible_hydra.checkpoints.services import Services
+from crucible_hydra.config.keys import is_under
+from crucible_hydra.config.schema import Config
+from crucible_hydra.errors import CrucibleError, DivergedError, ServiceError
+from crucible_hydra.events import Evaluated, Event, EventStream, Subscriber
+from crucible_hydra.methods.catalog import criterion_of, directions_of
+from crucible_hydra.methods.method import Method
+from crucible_hydra.run.advice import command_for
+from crucible_hydra.run.checks import fingerprints
+from crucible_hydra.run.scoring import TestScores
+from crucible_hydra.tinker.client import Client
+from crucible_hydra.tracking.checkpoint_records import Checkpoint
+from crucible_hydra.tracking.connection import mlflow_key
+from crucible_hydra.tracking.inference import InferenceLog
+from crucible_hydra.tracking.recorder import Recorder
+from crucible_hydra.tracking.run_folder import EventLog, ownership_tags
+from crucible_hydra.tracking.runs import CONFIG_FILE, TEMPLATE_FILE, Run, Tag, dump_config
+from crucible_hydra.tracking.store import Store
+from crucible_hydra.training.budget import Budget, Ledger
+from crucible_hydra.training.gradient_hooks import GradientHooks
+from crucible_hydra.training.steering import Outcome
+from crucible_hydra.training.updates import Totals
+
+UNFINISHED: tuple[Outcome, ...] = ("budget", "interrupted")
+HURRIED_DELIVERY_S = 1.0
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainResult:
+    run_id: str
+    outcome: Outcome
+    steps: int
+    epochs: int
+    """Those begun, the last of which may be partial."""
+    mean_loss: float | None
+    final_loss: float | None
+    checkpoints: list[Checkpoint]
+    """Those that retention kept, highest step first."""
+    best: Checkpoint | None
+    baseline: Mapping[str, float]
+    """The `eval/...` metrics of step 0."""
+    test: Mapping[str, Mapping[str, float]]
+    """The `test/...` metrics of the starting weights (`base`) and of `best`."""
+    train_tokens: int
+    cost_usd: float | None
+
+    def to_json(self) -> dict[str, Any]:
+        checkpoints = [checkpoint.to_json() for checkpoint in self.checkpoints]
+        return vars(self) | {"checkpoints": checkpoints, "best": self.best and self.best.to_json()}
+
+
+def sweep_folder(config: Config) -> Path:
+    return Path(config.output_dir, "sweeps", config.sweep.name or "")
+
+
+def ranking_of(method: Method) -> Criterion | None:
+    """None with no held-out data, where the latest checkpoint counts as best."""
+    return criterion_of(method.config) if method.held_out else None
+
+
+def first_tags(method: Method, given: Config, repeats: Run | None) -> dict[str, str]:
+    ranking = ranking_of(method)
+    optional = {
+        Tag.OBJECTIVE: ranking and " ".join(reversed(ranking)),
+        Tag.DIRECTIONS: json.dumps(directions_of(method.config)),
+        Tag.PARENT_CHECKPOINT: method.config.trainer.init_from,
+        Tag.INIT_FROM: given.trainer.init_from,
+        Tag.RERUN_OF: repeats and repeats.id,
+        Tag.STEPS_PER_EPOCH: str(method.batches.steps_per_epoch),
+        Tag.GIT_COMMIT: _git_commit(),
+    }
+    return fingerprints(method) | {tag: value for tag, value in optional.items() if value}
+
+
+class RunRecord:
+    """At step 0, until `restore` moves it to a resumed run's latest checkpoint."""
+
+    def __init__(self, store: Store, run: Run, method: Method, services: Services, hooks: GradientHooks) -> None:
+        self.store, self.run, self._method, self._services, self._hooks = store, run, method, services, hooks
+        self._config = config = method.config
+        self.totals = Totals(method.batches.steps_per_epoch)
+        self.offered: dict[str, Checkpoint] = {}
+        self.leftovers: list[Checkpoint] = []
+        self.baseline: dict[str, float] = {}
+        self.events = EventStream(run.id)
+        self.recorder = Recorder(store.connection, run, store.run_folder(run.id))
+        self._retention = Retention(store.records, services, self.events)
+        self._test = TestScores.stored(store.runs, run)
+        # A trial shares its sweep's ledger, and leaves `data.test` to the sweep.
+        is_trial = Tag.TRIAL in run.tags and config.sweep.name is not None
+        self.scores_test_data = method.test is not None and not is_trial
+        self.budget = Budget(
+            Ledger(sweep_folder(config) if is_trial else store.run_folder(run.id)),
+            run.id,
+            method.price(config, method.materials.weights),
+            limit=config.trainer.budget_usd,
+            shared_limit=config.sweep.budget_usd if is_trial else None,
+            recorded_spending=run.metrics.get("cost/usd", 0.0),
+        )
+
+    @property
+    def latest(self) -> Checkpoint | None:
+        return max(self.offered.values(), key=lambda checkpoint: checkpoint.step, default=None)
+
+    @contextmanager
+    def kept(self, tags: Mapping[str, str], subscribers: Sequence[Subscriber]) -> Iterator[None]:
+        """Records what happens meanwhile, and ends the run if that is an error. Otherwise call `finish`."""
+        self._begin(tags)
+        own: list[Subscriber] = [
+            EventLog(self.store.run_folder(self.run.id)),
+            self.recorder,
+            InferenceLog(self.recorder),
+        ]
+        for subscriber in (*own, self._note_baseline, *subscribers):
+            self.events.subscribe(subscriber)
+        self.recorder.on_checkpoints_delivered = self._retain
+        self.recorder.start()
+        try:
+            for leftover in self.leftovers:
+                self._retention.remove(leftover, "pruned")
+            yield
+        except BaseException as error:
+            if isinstance(error, Exception):
+                self._end("FAILED", {Tag.OUTCOME: "failed", Tag.ERROR: f"{type(error).__name__}: {error}"})
+            else:
+                self._end("KILLED", {Tag.OUTCOME: "interrupted"}, HURRIED_DELIVERY_S)
+            if isinstance(error, ServiceError) and (failure := self._services.local_failure()):
+                error.add_note(failure)
+            if not isinstance(error, DivergedError):
+                error.add_note(f"Continue with: {command_for(self._config, 'resume', self.run.id)}")
+            raise
+
+    def discard(self, saves: Iterable[QueuedSave]) -> None:
+        """Saves queued behind a failure hold weights that nobody may use."""
+        with suppress(ServiceError):  # The records stay pending then, and the next prune or resume clears them.
+            for save in saves:
+                self._retention.delete_weights(save.checkpoint)
+                if save.paths.exception() is None:  # Otherwise the service may yet write it.
+                    self.recorder.forget(save.checkpoint.name)
+
+    def score_test_data(self, client: Client) -> bool:
+        """Returns False if the budget does not cover it."""
+        best = self._best(self.offered.values())
+        if not (self.scores_test_data and best):
+            return True
+        return self._test.complete(client, self._services, self._method, best, self.recorder, self.budget)
+
+    def finish(self, outcome: Outcome) -> TrainResult:
+        finished, totals = outcome not in UNFINISHED, self.totals
+        delivered = self._end("FINISHED" if finished else "KILLED", {Tag.OUTCOME: outcome})
+        kept = self._retain(finished) if delivered else None
+        checkpoints = list(self.offered.values()) if kept is None else kept
+        return TrainResult(
+            run_id=self.run.id,
+            outcome=outcome,
+            steps=totals.step,
+            epochs=math.ceil(totals.step / totals.steps_per_epoch),
+            mean_loss=totals.losses.mean,
+            final_loss=totals.loss,
+            checkpoints=sorted(checkpoints, key=lambda checkpoint: -checkpoint.step),
+            best=self._best(checkpoints),
+            baseline=self.baseline,
+            test={"base": self._test.base, "best": self._test.winner} if self._test.winner and finished else {},
+            train_tokens=totals.tokens,
+            cost_usd=self.budget.spent,
+        )
+
+    def _begin(self, tags: Mapping[str, str]) -> None:
+        config, recorder, is_new = self._config, self.recorder, not self.run.params
+        recorder.artifact(CONFIG_FILE, dump_config(config))
+        if config.model.chat_template:
+            recorder.artifact(TEMPLATE_FILE, self._method.chat.template)
+        # MLflow's params cannot change, so they keep the settings that the run began with.
+        own = [f"method.{key}" for key in ("name", *self._method.settings)]
+        settings = config.flatten().items()
+        params = {key: value for key, value in settings if key in own or not is_under(key, "tracking", "method")}
+        users_tags = {name: str(value) for name, value in config.tracking.tags.items()}
+        own_tags = {} if is_new else {Tag.OUTCOME: "running", Tag.ERROR: "", **ownership_tags(self.store.output_dir)}
+        recorder.describe({**users_tags, **tags, **own_tags}, params if is_new else {})
+        recorder.status("RUNNING")
+        if tags:
+            recorder.flush()  # Other hosts must see at once that the run has an owner again.
+
+    def _end(self, status: str, tags: Mapping[str, str], timeout: float | None = None) -> bool:
+        self.budget.release()
+        cost = {} if self.budget.spent is None else {"cost/usd": self.budget.spent}
+        self.recorder.metrics(self.totals.step, cost | self.budget.token_counts())
+        if timeout is None:
+            for name, content in self._hooks.artifacts().items():
+                self.recorder.artifact(name, content)
+            self.recorder.flush()  # Retention catches up while a crash would still leave the run resumable.
+        self.recorder.describe(tags)
+        self.recorder.status(status)
+        delivered = self.recorder.close(timeout)
+        if not delivered:
+            log.warning("Some records wait on disk. Deliver them with: %s", command_for(self._config, "sync"))
+        return delivered
+
+    def _retain(self, finished: bool = False) -> list[Checkpoint] | None:
+        """Returns the checkpoints that are left. A failure only postpones the clean-up."""
+        try:
+            offered = self.store.offered(self.run)
+            kept = self._retention.apply(offered, self._config.checkpoint, ranking_of(self._method), finished=finished)
+            return self._retention.with_sizes(kept)
+        except CrucibleError as error:
+            log.warning("Old checkpoints could not be cleaned up this time. %s", error)
+            return None
+
+    def _note_baseline(self, event: Event) -> None:
+        if isinstance(event, Evaluated) and event.step == 0:
+            self.baseline = {mlflow_key(name): value for name, value in event.metrics.items()}
+
+    def _best(self, checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
+        return next(iter(rank(checkpoints, ranking_of(self._method))), None)
+
+
+def _git_commit() -> str | None:
+    try:
+        found = subprocess.run(["git", "rev-parse", "--verify", "--quiet", "HEAD"], capture_output=True, text=True)
+    except OSError:
+        return None
+    return found.stdout.strip() or None

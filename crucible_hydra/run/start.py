@@ -1,0 +1,148 @@
+"""The weights that a run starts from or leans on, and the settings that `trainer.init_from` brings with it."""
+
+from collections.abc import Mapping
+from datetime import date
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from crucible_hydra.checkpoints.manager import CheckpointManager
+from crucible_hydra.checkpoints.services import Services, address_of
+from crucible_hydra.config.keys import Trait, is_under
+from crucible_hydra.config.schema import Config, has_trait
+from crucible_hydra.errors import CheckpointNotFoundError, ConfigError, TrackingError, raise_problems
+from crucible_hydra.methods.catalog import method_of
+from crucible_hydra.methods.method import SavedWeights
+from crucible_hydra.tinker.paths import parse_path
+from crucible_hydra.tracking.checkpoint_records import LOCAL, Checkpoint
+from crucible_hydra.tracking.store import Selection, Store
+
+INIT_FROM = "trainer.init_from"
+
+
+class Start(NamedTuple):
+    config: Config
+    weights: SavedWeights
+    notes: tuple[str, ...] = ()
+    """What was inherited, to tell the user."""
+
+
+def pinned(config: Config) -> Config:
+    """With the date and the address written in, so that the stored config means the same on any later day."""
+    values: dict[str, Any] = {"model.template_date": config.model.template_date or date.today()}
+    if config.service.kind == "tinker":
+        values["service.base_url"] = address_of(config.service)
+    return config.with_values(values)
+
+
+def resolve_start(config: Config, services: Services | None) -> Start:
+    """Also names each checkpoint for good, since `best` moves. With no services, an unknown path is taken on trust."""
+    for key in {INIT_FROM, *method_of(config).weight_keys(config)}:
+        if checkpoint := _recorded(config, key):
+            config = config.with_values({key: checkpoint.name})
+    if (source := config.trainer.init_from) is None:
+        return Start(config, SavedWeights(config.model.name))
+    weights = _weights(config, INIT_FROM, services)
+    if weights.checkpoint:
+        parent = _settings(_store(config).config_as_trained(weights.checkpoint.run_id))
+    else:
+        parse_path(source, "weights")
+        parent = _from_service(config, services, source) if services else {}
+    config, notes = _inherit(config, parent)
+    return Start(config, weights, notes)
+
+
+def other_weights(config: Config, services: Services | None) -> dict[str, SavedWeights]:
+    return {key: _weights(config, key, services) for key in method_of(config).weight_keys(config)}
+
+
+def models_of(config: Config, weights: Mapping[str, SavedWeights]) -> list[str]:
+    """The base models that the service must hold for this run."""
+    return list(dict.fromkeys([config.model.name, *(found.base_model for found in weights.values())]))
+
+
+def as_started(config: Config, stored: Config) -> Config:
+    """The config that began a run, completed as it was then: `best` may mean another checkpoint by now."""
+    return _inherit(config.with_values({INIT_FROM: stored.trainer.init_from}), _settings(stored))[0]
+
+
+def _store(config: Config) -> Store:
+    return Store(config.output_dir, config.tracking.uri)
+
+
+def _names_a_model(key: str, source: str) -> bool:
+    return key != INIT_FROM and (source == "base" or (":/" not in source and ("/" in source or Path(source).is_dir())))
+
+
+def _recorded(config: Config, key: str) -> Checkpoint | None:
+    """The checkpoint that the key names, unless that is a model, or a path that MLflow does not know."""
+    source = config.flatten()[key]
+    if source is None or _names_a_model(key, source):
+        return None
+    path = parse_path(source, "weights" if key == INIT_FROM else None) if source.startswith("tinker://") else None
+    try:
+        with Services(config.weights_dir) as services:
+            checkpoint = CheckpointManager(_store(config), services, Selection()).get(path.name if path else source)
+            if path and source not in (checkpoint.state_path, checkpoint.sampler_path):
+                return None
+            _require_reachable(key, checkpoint, config, services)
+            return checkpoint
+    except (CheckpointNotFoundError, TrackingError):
+        if path is None:
+            raise
+        return None
+
+
+def _weights(config: Config, key: str, services: Services | None) -> SavedWeights:
+    source = config.flatten()[key]
+    if checkpoint := _recorded(config, key):
+        return SavedWeights(checkpoint.base_model, checkpoint.state_path, checkpoint.sampler_path, checkpoint)
+    if _names_a_model(key, source):
+        return SavedWeights(config.model.name if source == "base" else source)
+    model = config.model.name
+    if services and key != INIT_FROM:
+        with services.connect(config) as client:
+            model = client.weights_info(source).base_model
+    return SavedWeights(model, source) if parse_path(source).kind == "weights" else SavedWeights(model, None, source)
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    return config.flatten() | {"model.template_args": config.model.template_args}
+
+
+def _require_reachable(key: str, checkpoint: Checkpoint, config: Config, services: Services) -> None:
+    if checkpoint.expired:
+        raise ConfigError(f"{key}: {checkpoint.name} has expired. Choose another checkpoint.")
+    if checkpoint.service != address_of(config.service):
+        fix = (
+            "service=local" if checkpoint.service == LOCAL else f"service=tinker service.base_url={checkpoint.service}"
+        )
+        raise ConfigError(f"{key}: {checkpoint.name} is on another service. To train there, add {fix}.")
+    if checkpoint.service == LOCAL and (folder := services.weights_dir_of(checkpoint)) != config.weights_dir:
+        raise ConfigError(f"{key}: {checkpoint.name} is in another folder. Add output_dir={folder.parent}.")
+
+
+def _from_service(config: Config, services: Services, path: str) -> dict[str, Any]:
+    with services.connect(config) as client:
+        info = client.weights_info(path)
+    found = {"model.name": info.base_model, "lora.rank": info.lora_rank}
+    found |= {f"lora.{name}": getattr(info, name) for name in ("train_attn", "train_mlp", "train_unembed")}
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def _inherit(config: Config, parent: dict[str, Any]) -> tuple[Config, tuple[str, ...]]:
+    """The weights fix the model and the LoRA shape. Prompt settings are inherited where the config leaves them open."""
+    own, defaults = _settings(config), _settings(Config())
+    values, problems = {}, []
+    for key, value in parent.items():
+        if key not in defaults or own[key] == value:
+            continue
+        named = is_under(key, *config.overridden)
+        if has_trait(key, Trait.BOUND_TO_WEIGHTS) and named:
+            problems.append(f"{key}={own[key]} does not fit trainer.init_from, which has {value}. Remove the override.")
+        elif has_trait(key, Trait.BOUND_TO_WEIGHTS) or (
+            has_trait(key, Trait.INHERITED) and not named and own[key] == defaults[key]
+        ):
+            values[key] = value
+    raise_problems(problems)
+    note = f"Inherited from trainer.init_from: {', '.join(f'{key}={value}' for key, value in values.items())}."
+    return config.with_values(values), (note,) if values else ()
