@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from decimal import Decimal, localcontext
+from decimal import Context, Decimal, localcontext
 from typing import Any, NoReturn
 
 _FINAL_CHANNEL = "<|channel|>final<|message|>"
@@ -104,7 +104,7 @@ def _value(match: re.Match[str]) -> Decimal | None:
     power = _WHOLE_POWER.fullmatch((match["power"] or "1").replace("\u2212", "-"))
     if match["formula"] or power is None or (match["power"] and match["denominator"]):
         return None
-    with localcontext(prec=_PRECISION, traps=[]):
+    with localcontext(Context(prec=_PRECISION, traps=[])):
         number = Decimal(match["digits"].replace(",", "") + (match["exponent"] or ""))
         if match["denominator"]:
             number /= Decimal(match["denominator"].replace(",", ""))

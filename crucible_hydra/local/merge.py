@@ -91,6 +91,7 @@ def _save_next_shard(tensors: Iterator[tuple[str, Tensor]], file: Path) -> dict[
             break
     if shard:
         save_file(shard, file, metadata={"format": "pt"})
+        shutil.copymode(file.with_name("config.json"), file)  # safetensors makes it private, whatever the umask.
     return {name: tensor.nbytes for name, tensor in shard.items()}
 
 

@@ -94,7 +94,7 @@ def test_the_folder_describes_itself_and_overwrites_nothing_unasked(lab):
     "sources",
     [
         ["hf:openai/gsm8k:main@train", "/home/me/more.csv"],
-        {"math": {"path": "hf:openai/gsm8k:main@train", "weight": 2}, "mine": ["/home/me/more.csv"]},
+        {"math": {"path": "hf:openai/gsm8k:main@train", "system": "/no_think"}, "mine": ["/home/me/more.csv"]},
     ],
 )
 def test_the_card_names_hub_models_and_data_sets_for_the_hub(sources):
@@ -104,6 +104,7 @@ def test_the_card_names_hub_models_and_data_sets_for_the_hub(sources):
     card = ModelCard(model_card(manifest, config, "vllm serve ."))
     assert (card.data.base_model, card.data.datasets) == ("Qwen/Qwen3-8B", ["openai/gsm8k"])
     assert "- more.csv" in card.text
+    assert ("system: /no_think" in card.text) == ("math" in sources)
 
 
 def test_a_failed_download_leaves_only_what_the_next_can_use(lab, monkeypatch):

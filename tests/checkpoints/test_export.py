@@ -251,6 +251,7 @@ def test_bfloat16_shards_are_merged_in_bfloat16_and_held_one_at_a_time(merge, tm
 
     shards = list((tmp_path / "merged").glob("*.safetensors"))
     assert len(shards) > 3
+    assert {shard.stat().st_mode for shard in shards} == {(tmp_path / "merged/config.json").stat().st_mode}
     assert {tensor.dtype for shard in shards for tensor in load_file(shard).values()} == {torch.bfloat16}
     assert max(most_bytes) <= 2000 + max(tensor.nbytes for tensor in expected.values())
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from crucible_hydra.config.schema import Config
+from crucible_hydra.config.schema import Config, map_paths
 from crucible_hydra.tinker.adapter_files import published_name
 
 _DATASET_ID = re.compile(r"hf:([\w.-]+(?:/[\w.-]+)?)")
@@ -16,7 +16,8 @@ _DATASET_ID = re.compile(r"hf:([\w.-]+(?:/[\w.-]+)?)")
 def model_card(manifest: Mapping[str, Any], config: Config, vllm_line: str) -> str:
     """Every value stands in a code block or a quoted YAML string, where no character of it is markup."""
     settings = config.model_dump(mode="json")
-    data = {split: _without_folders(settings["data"][split]) for split in ("train", "eval", "test")}
+    sources = config.data.model_dump(mode="json", include={"train", "eval", "test"}, exclude_defaults=True)
+    data = {split: map_paths(given, _without_folders) for split, given in sources.items()}
     origin = {key: manifest[key] for key in ("checkpoint", "run_id", "step")}
     training = {"method": settings["method"], "lora": settings["lora"], "optimizer": settings["optimizer"]}
     template = {key: manifest[key] for key in ("template_args", "stop_tokens")}
@@ -33,7 +34,9 @@ def model_card(manifest: Mapping[str, Any], config: Config, vllm_line: str) -> s
     }
     title = "A fine-tuned model" if manifest["merged"] else "A LoRA adapter"
     body = "".join(f"\n## {heading}\n\n{text}\n" for heading, text in sections.items() if text)
-    return f"---\n{_front_matter(manifest, data['train'])}---\n\n# {title}\n\nTrained with crucible_hydra.\n{body}"
+    return (
+        f"---\n{_front_matter(manifest, data.get('train', []))}---\n\n# {title}\n\nTrained with crucible_hydra.\n{body}"
+    )
 
 
 def public_name(model: str) -> str:
@@ -59,22 +62,14 @@ def _front_matter(manifest: Mapping[str, Any], train: Any) -> str:
 
 
 def _data_summary(data: Mapping[str, Any], config: Config) -> dict[str, Any]:
-    summary = {split: sources for split, sources in data.items() if sources}
-    if not data["eval"] and config.data.eval_fraction:
+    summary = {"train": "rows given from Python", **data}
+    if "eval" not in data and config.data.eval_fraction:
         summary["eval_fraction"] = config.data.eval_fraction
-    return {"train": "rows given from Python"} | summary
+    return summary
 
 
-def _without_folders(sources: Any) -> Any:
-    """`sources` is a path, a source's settings, or a list or a mapping of those."""
-    if isinstance(sources, list):
-        return [_without_folders(source) for source in sources]
-    if isinstance(sources, dict) and isinstance(sources.get("path"), str):
-        kept = {key: sources[key] for key in ("name", "weight", "max_rows") if sources.get(key) is not None}
-        return {"path": _without_folders(sources["path"]), **kept}
-    if isinstance(sources, dict):
-        return {name: _without_folders(source) for name, source in sources.items()}
-    return _public(sources)
+def _without_folders(text: str) -> str:
+    return Path(text).name if text.startswith(("/", "~")) else text
 
 
 def _public(value: Any) -> Any:
@@ -82,7 +77,7 @@ def _public(value: Any) -> Any:
         return {key: _public(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
         return [_public(item) for item in value]
-    return Path(value).name if isinstance(value, str) and value.startswith(("/", "~")) else value
+    return _without_folders(value) if isinstance(value, str) else value
 
 
 def _paths(sources: Any) -> list[str]:
@@ -90,7 +85,7 @@ def _paths(sources: Any) -> list[str]:
         sources = sources["path"] if "path" in sources else list(sources.values())
     if isinstance(sources, list):
         return [path for source in sources for path in _paths(source)]
-    return [sources] if sources else []
+    return [sources]
 
 
 def _yaml(value: Mapping[str, Any]) -> str:
