@@ -202,7 +202,7 @@ class DataConfig(Section):
         own = source.own_settings()
         if own.get("prompt_field") or own.get("prompt_template"):
             own = {"prompt_field": None, "prompt_template": None} | own
-        return self.model_copy(update=own)
+        return self.model_copy(update=own | {"ignore_fields": [*self.ignore_fields, *source.ignore_fields]})
 
 
 class MethodConfig(Section):

@@ -1,6 +1,5 @@
 """Turns a row of a known shape into a conversation, and keeps account of the fields that it did not read."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,17 +7,14 @@ from typing import Any
 from crucible_hydra.data import spellings
 from crucible_hydra.data.chat.messages import (
     Message,
-    as_list,
-    as_text,
     is_messages,
     normalize_messages,
     normalize_tools,
-    plain_keys,
+    written_messages,
 )
+from crucible_hydra.data.fields import Fields, UnreadField, as_list, as_text, cached_plain_name, is_null
 from crucible_hydra.data.files.rows import BrokenRowError
 from crucible_hydra.data.shapes import Shape
-
-_TRANSCRIPT_ROLE = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
 @dataclass
@@ -38,27 +34,55 @@ class Conversation:
     """The file gave the prompt as messages."""
     columns: dict[str, Any] = field(default_factory=dict)
     """Those that do not hold the prompt, as written."""
+    marked_bad_by: str | None = None
+    """The column that says that the answer is not to be imitated."""
+    unread: list[UnreadField] = field(default_factory=list)
 
 
-def read_row(shape: Shape, row: Mapping[str, Any]) -> Conversation:
-    """`row` is keyed by plain names."""
+def read_row(shape: Shape, row: Fields, *, passes_columns_on: bool = False) -> Conversation:
+    """Takes from `row` what it uses. Where rewards receive the other columns, those do not count as unread."""
     if missing := [column for column in shape.columns if column not in row]:
         raise BrokenRowError(f"{missing[0]!r} is missing or null; the row has {', '.join(row) or 'no values'}")
-    return _RowReader(shape, row).read()
+    chat = _RowReader(shape, row).read()
+    if len(row.written) > 1 or not shape.prompt:
+        in_prompt = {shape.prompt, *(spellings.INSTRUCTION_EXTRAS if shape.form == "instruction" else ())}
+        in_prompt |= spellings.CONTEXT - {*row, shape.answer, *(shape.template.fields if shape.template else ())}
+        chat.columns = {
+            str(name): None if is_null(value) else value
+            for name, value in row.written.items()
+            if cached_plain_name(name) not in in_prompt
+        }
+    for name in list(row):
+        if _repeats(name, row[name], chat) or (passes_columns_on and name not in spellings.MEDIA | spellings.CONTEXT):
+            del row[name]
+    # Beside columns that the user picked from a table, a picture is just another column.
+    picked = shape.picked and not chat.conversational
+    row.close(chat.unread, "the row", () if picked else spellings.ROW_MASKS, refuses_media=not picked)
+    return chat
+
+
+def _repeats(column: str, value: Any, chat: Conversation) -> bool:
+    """Many datasets hold the prompt, the answer or the whole chat a second time."""
+    if column in spellings.CHATS and is_messages(value):
+        return _as_context(normalize_messages(value, chat.unread)) == _as_context(chat.messages)
+    if column in spellings.ANSWERS and chat.rejected:
+        return True  # What the pair was made from.
+    usual = column in spellings.PROMPTS or column in spellings.ANSWERS or column in spellings.SYSTEMS
+    return usual and any(message["content"] == value for message in chat.messages)
 
 
 class _RowReader:
     """Takes each column out as it uses it, so that a column has one use and what is left was not read."""
 
-    def __init__(self, shape: Shape, row: Mapping[str, Any]) -> None:
+    def __init__(self, shape: Shape, row: Fields) -> None:
         self._shape = shape
-        self._left = dict(row)
+        self._left = row
         self._chat = Conversation()
 
     def read(self) -> Conversation:
         shape, chat = self._shape, self._chat
         if shape.form == "document":
-            chat.text = as_text(self._left.pop("text"), "'text'")
+            chat.text = self._take_text("text")
             return chat
         if shape.rejected:
             self._read_pair()
@@ -67,28 +91,26 @@ class _RowReader:
             chat.messages = self._prompt()
             if answer is not None:
                 self._add_answer(answer)
-        self._add_context()
+        if self._left:
+            self._add_context()
+            self._read_verdict()
         return chat
 
     def _prompt(self) -> list[Message]:
         shape = self._shape
-        values = {}
         if shape.template:
-            values = {name: as_text(self._left.get(name), repr(name)) for name in shape.template.fields}
-        for name in (*values, shape.answer or ""):
-            self._left.pop(name, None)
-        if shape.template:
+            self._chat.conversational = False
+            values = {name: as_text(self._left.pop(name, None), repr(name)) for name in shape.template.fields}
             self._chat.subject = "\n".join(values[name] for name in sorted(values))
             return [{"role": "user", "content": shape.template.fill(values)}]
         assert shape.prompt
         value = self._left.pop(shape.prompt)
         if shape.form == "chat":
             self._chat.conversational = True
-            return normalize_messages(value)
-        if isinstance(value, Mapping) and is_messages((request := plain_keys(value, "the prompt")).get("messages")):
-            value = request.pop("messages")
-            self._left = request | self._left
-        question = self._messages(value, "user")
+            return normalize_messages(value, self._chat.unread)
+        if shape.answer in (*spellings.INSTRUCTION_EXTRAS, "history"):
+            self._left.pop(shape.answer, None)
+        question = self._request(value) or self._messages(value, "user")
         self._chat.conversational = question is not None
         question = question or [{"role": "user", "content": as_text(value, repr(shape.prompt))}]
         if shape.form == "instruction":
@@ -96,14 +118,36 @@ class _RowReader:
             question[-1]["content"] = "\n\n".join(text for text in (question[-1]["content"], *extras) if text.strip())
         return [*self._history(), *_as_context(question)]
 
+    def _request(self, value: Any) -> list[Message] | None:
+        """A prompt written as a request, with `messages` and perhaps `tools`."""
+        value = written_messages(value) or value
+        if not isinstance(value, Mapping) or not any(cached_plain_name(key) == "messages" for key in value):
+            return None
+        request = Fields(value, "the prompt")
+        if not is_messages(request.get("messages")):
+            return None
+        messages = normalize_messages(request.pop("messages"), self._chat.unread)
+        for name in spellings.CONTEXT.intersection(request).difference(self._left):
+            self._left[name] = request.pop(name)
+        request.close(self._chat.unread, "the prompt")
+        return messages
+
     def _add_answer(self, value: Any) -> None:
-        messages, column = self._chat.messages, self._shape.answer
-        assert column
-        if self._shape.form == "chat" and messages and messages[-1]["role"] == "assistant":
-            if self._shape.needs_answer:
-                raise BrokenRowError(f"the chat ends with an answer, so {column!r} cannot be its answer too")
-            return
-        messages += self._answer(column, value)
+        shape, messages = self._shape, self._chat.messages
+        assert shape.answer
+        if shape.form == "chat" and messages and messages[-1]["role"] == "assistant":
+            if shape.needs_answer and messages[-1]["content"] != value:
+                raise BrokenRowError(f"the chat ends with an answer, so {shape.answer!r} cannot be its answer too")
+        elif shape.needs_answer or value != "":
+            self._left.pop(shape.answer, None)
+            messages += self._answer(shape.answer, value)
+
+    def _read_verdict(self) -> None:
+        """Only true and false count, because 0 and 1 may as well number classes."""
+        for column in spellings.VERDICTS if not self._chat.rejected else ():
+            if (verdict := str(self._left.get(column)).strip().lower()) in ("true", "false"):
+                del self._left[column]
+                self._chat.marked_bad_by = column if verdict == "false" else self._chat.marked_bad_by
 
     def _read_pair(self) -> None:
         shape, chat = self._shape, self._chat
@@ -119,7 +163,7 @@ class _RowReader:
             prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
         else:
             prompt = self._prompt()
-            if prompt[-1:] == chosen:
+            if shape.form == "chat" and prompt[-1:] == chosen:
                 prompt.pop()
         chat.messages = [*_as_context(prompt), *chosen]
         chat.rejected, chat.chosen_length = rejected, len(chosen)
@@ -129,10 +173,21 @@ class _RowReader:
 
     def _messages(self, value: Any, role: str) -> list[Message] | None:
         """A prompt or an answer is text (None here), a message, or a list of messages."""
-        if isinstance(value, Mapping):
-            is_message = value.get("role") == role and ("content" in value or "tool_calls" in value)
-            return normalize_messages([value]) if is_message or {"from", "value"} <= value.keys() else None
-        return normalize_messages(value) if is_messages(value) else None
+        written = written_messages(value)
+        if isinstance(found := written or value, Mapping):
+            shared_gpt = spellings.ROLES.get(cached_plain_name(str(found.get("from")))) == role and "value" in found
+            openai = found.get("role") == role and ("content" in found or "tool_calls" in found)
+            found = [found] if shared_gpt or openai else None
+        if not is_messages(found):
+            return None
+        unread: list[UnreadField] = []
+        messages = normalize_messages(found, unread)
+        # Text that holds a finished chat is a transcript, to be asked about or to be written.
+        misplaced = messages[-1]["role"] == "assistant" if role == "user" else messages[0]["role"] != "assistant"
+        if written and misplaced and not self._shape.rejected:
+            return None
+        self._chat.unread += unread
+        return messages
 
     def _history(self) -> list[Message]:
         """Alpaca's earlier turns, as [question, answer] pairs."""
@@ -153,10 +208,19 @@ class _RowReader:
 
     def _add_context(self) -> None:
         chat = self._chat
-        system = next((self._take_text(column) for column in spellings.SYSTEMS if column in self._left), "")
-        if system.strip():
-            chat.messages = with_system(chat.messages, system)
-        chat.tools = normalize_tools(self._left.get("tools") or self._left.get("functions"))
+        column = next((column for column in spellings.SYSTEMS if column in self._left), None)
+        if column and not any(message["role"] == "system" for message in chat.messages):
+            chat.messages = with_system(chat.messages, self._system(column))
+        if column := next((column for column in spellings.TOOLS if self._left.get(column)), None):
+            chat.tools = normalize_tools(self._left.pop(column), chat.unread)
+
+    def _system(self, column: str) -> str | None:
+        value = self._left.pop(column)
+        if isinstance(value, list) and value and all(isinstance(part, Mapping) and "text" in part for part in value):
+            value = {"parts": value}
+        if isinstance(value, Mapping) and "parts" in value:
+            value = normalize_messages([{**value, "role": "system"}], self._chat.unread)[0]["content"]
+        return text if (text := as_text(value, repr(column))).strip() else None
 
     def _take_text(self, column: str) -> str:
         return as_text(self._left.pop(column, ""), repr(column))
@@ -177,8 +241,8 @@ def _shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
 
 def _split_texts(*texts: str) -> list[list[Message]]:
     """Two texts that start with their prompt, as chats. The prompt ends between words."""
-    if all(_TRANSCRIPT_ROLE.match(text) for text in texts):
-        turns = [_TRANSCRIPT_ROLE.split(text)[1:] for text in texts]
+    if all(spellings.TRANSCRIPT_ROLE.match(text) for text in texts):
+        turns = [spellings.TRANSCRIPT_ROLE.split(text)[1:] for text in texts]
         return [
             normalize_messages([{"role": role, "content": text} for role, text in zip(t[::2], t[1::2], strict=True)])
             for t in turns

@@ -20,6 +20,8 @@ class Findings:
     notes: dict[str, int] = field(default_factory=dict)
     places: dict[str, list[Place]] = field(default_factory=dict)
     about_sources: list[tuple[int, str]] = field(default_factory=list)
+    silenced: list[str] = field(default_factory=list)
+    """The names in data.ignore_fields that had an effect."""
 
     def warn(self, source: int, remark: str) -> None:
         self.about_sources.append((source, remark))
@@ -28,6 +30,7 @@ class Findings:
         self._count(self.drops, reason, place)
 
     def note(self, remark: str, place: Place) -> None:
+        """A second line of the remark is advice, which follows the places."""
         self._count(self.notes, remark, place)
 
     def _count(self, counts: dict[str, int], key: str, place: Place) -> None:
@@ -47,13 +50,17 @@ class Findings:
                 previous = source
             return "; ".join(named) + (f"; and {count - len(named):,} more" if count > len(named) else "")
 
+        def noted(key: str, count: int) -> str:
+            remark, _, advice = key.partition("\n")
+            return f"{remark}, in {count_rows(count)}: {where(key, count)}. {advice}".rstrip()
+
         return [
             *(f"{sources[source].name} {remark}" for source, remark in self.about_sources),
             *(
                 f"Dropped {count_rows(count)}, {reason}: {where(reason, count)}."
                 for reason, count in self.drops.items()
             ),
-            *(f"{remark}, in {count_rows(count)}: {where(remark, count)}." for remark, count in self.notes.items()),
+            *(noted(remark, count) for remark, count in self.notes.items()),
         ]
 
 

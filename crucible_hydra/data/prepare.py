@@ -1,7 +1,7 @@
 """From the data settings to training, held-out and test rows, with an account of every row read."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from crucible_hydra.config.schema import DataConfig, Sources
 from crucible_hydra.data.batches import Batches, MixedBatches
 from crucible_hydra.data.chat.chat_format import ChatFormat
 from crucible_hydra.data.classes import ClassCount, class_warnings, count_classes
+from crucible_hydra.data.files.rows import plain_name
 from crucible_hydra.data.files.sources import idle_settings
 from crucible_hydra.data.findings import count_rows
 from crucible_hydra.data.loading import Loaded, Loader, OpenSource, open_group, open_rows
@@ -134,7 +135,7 @@ def _open_groups(data: DataConfig, in_memory: Mapping[str, Any]) -> dict[str, li
     opened = [source for group in groups.values() for source in group]
     problems = idle_settings(data, [file for source in opened for file in source.files])
     for key, value in data:
-        if value and all(key in source.config.own_settings() for source in opened):
+        if value and key != "ignore_fields" and all(key in source.config.own_settings() for source in opened):
             problems.append(f"data.{key} can have no effect, because every source has its own. Remove it.")
     raise_problems(problems)
     return groups
@@ -144,9 +145,7 @@ def _divide(loader: Loader, groups: Mapping[str, Loaded], held_out_limit: int | 
     training = groups["train"]
     counted = [group for key, group in groups.items() if key != "test"]
     drops = sum((group.drops for group in counted), Counter[str]())
-    warnings = [line for group in groups.values() for line in group.warnings]
-    if loader.chat.is_plain:
-        warnings.append("The model has no chat template, so chats are written as plain 'User:' and 'Assistant:' text.")
+    warnings = _reading_warnings(loader, groups.values())
     whole = {key: Split(group.pool, group.rows, group.warnings) for key, group in groups.items() if key != "train"}
     held_out, test = whole.get("eval") or _hold_out(training, loader.data.eval_fraction, warnings), whole.get("test")
     train_rows = training.rows
@@ -170,6 +169,17 @@ def _divide(loader: Loader, groups: Mapping[str, Loaded], held_out_limit: int | 
         read, len(train), len(held_out or ()), drops.total(), dict(drops), [*dict.fromkeys(warnings)], classes
     )
     return PreparedData(train, held_out, test, report, sources, loader, groups)
+
+
+def _reading_warnings(loader: Loader, groups: Collection[Loaded]) -> list[str]:
+    warnings = [line for group in groups for line in group.warnings]
+    if loader.chat.is_plain:
+        warnings.append("The model has no chat template, so chats are written as plain 'User:' and 'Assistant:' text.")
+    silenced = {name for group in groups for findings in group.findings for name in findings.silenced}
+    own = [name for group in groups for source in group.sources for name in source.config.ignore_fields]
+    if idle := [name for name in (*loader.data.ignore_fields, *own) if plain_name(name) not in silenced]:
+        warnings.append(f"ignore_fields has no effect on {', '.join(idle)}: no such column or unread field was found.")
+    return warnings
 
 
 def _hold_out(group: Loaded, fraction: float, warnings: list[str]) -> Split | None:

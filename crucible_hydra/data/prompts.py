@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from crucible_hydra.config.schema import DataConfig
-from crucible_hydra.data.chat.messages import Message, normalize_messages, plain_keys
+from crucible_hydra.data.chat.messages import Message, normalize_messages
 from crucible_hydra.data.conversations import Conversation, read_row, with_system
+from crucible_hydra.data.fields import Fields
 from crucible_hydra.data.files.json_rows import read_json
 from crucible_hydra.data.files.rows import MAX_MESSAGES, BrokenRowError, check_limits
 from crucible_hydra.data.files.text_files import open_text
@@ -43,7 +44,7 @@ def read_messages(path: Path, data: DataConfig) -> tuple[list[Message], list[Any
 
 def _one_chat(values: list[Any]) -> Conversation:
     check_limits(values)
-    rows = [plain_keys(value, "each entry") for value in values]
+    rows = [Fields(value, "each entry") for value in values]
     if not rows or not rows[0].keys().isdisjoint(("role", "from", "content")):
         chat = Conversation(normalize_messages(values))
     elif len(rows) > 1:

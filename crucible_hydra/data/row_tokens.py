@@ -2,16 +2,19 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from crucible_hydra.config.schema import DataConfig
+from crucible_hydra.data import spellings
 from crucible_hydra.data.cache import StoredRow
 from crucible_hydra.data.chat.chat_format import ChatFormat
 from crucible_hydra.data.chat.masking import MaskedRow, mask_chat, mask_document, mask_prompt, trained_turns
-from crucible_hydra.data.chat.messages import Message, split_reasoning, to_json
+from crucible_hydra.data.chat.messages import Message, split_reasoning, to_json, without_result_tags
 from crucible_hydra.data.classes import as_label
 from crucible_hydra.data.conversations import Conversation, with_system
+from crucible_hydra.data.fields import UnreadField
 from crucible_hydra.data.files.rows import BrokenRowError, Record
 from crucible_hydra.data.split import RowKind
 
@@ -39,6 +42,7 @@ class RowOutcome:
     detail: str = ""
     given_system: bool = False
     notes: dict[str, str] = field(default_factory=dict)
+    unread: Sequence[UnreadField] = ()
 
 
 class _DroppedError(Exception):
@@ -57,6 +61,7 @@ class RowTokenizer:
         try:
             if isinstance(record.value, BrokenRowError):
                 raise record.value
+            outcome.unread = record.value.unread
             outcome.stored = self._tokenize(record.value, outcome)
         except BrokenRowError as error:
             outcome.drop_reason, outcome.detail = BROKEN, str(error).removesuffix(".")
@@ -64,13 +69,21 @@ class RowTokenizer:
             outcome.drop_reason = str(reason)
         return outcome
 
-    def _tokenize(self, conversation: Conversation, outcome: RowOutcome) -> StoredRow:
+    def _settle(self, conversation: Conversation, outcome: RowOutcome) -> None:
+        """Applies what depends on the settings and the template."""
+        if conversation.marked_bad_by and self.kind == "answers":
+            raise _DroppedError(f"marked as a bad answer by {conversation.marked_bad_by!r}")
         if self.data.system and conversation.text is None:
             messages = with_system(conversation.messages, self.data.system)
             outcome.given_system = messages is not conversation.messages
             if not outcome.given_system:
                 outcome.notes[_OWN_SYSTEM] = ""
             conversation.messages = messages
+        if spellings.TOOL_RESULT_TAGS[0] in self.chat.template:
+            conversation.messages = without_result_tags(conversation.messages)
+
+    def _tokenize(self, conversation: Conversation, outcome: RowOutcome) -> StoredRow:
+        self._settle(conversation, outcome)
         content = to_json([conversation.messages, conversation.tools, conversation.text])
         if self.kind == "pairs":
             content += to_json(conversation.rejected)
@@ -128,7 +141,7 @@ class RowTokenizer:
             raise _DroppedError(EMPTY_PROMPT)
         row = self._kept(mask_prompt(messages, conversation.tools, self.chat, self.max_length))
         # An answer that is empty, or marked as not to be learnt, is no reference.
-        has_reference = len(messages) in trained_turns(conversation.messages)
+        has_reference = len(messages) in trained_turns(conversation.messages) and not conversation.marked_bad_by
         return row, _case(messages, answer if answer and has_reference else {"content": ""}) | {
             "prompt_tokens": (0, len(row.sequences[0])),
             "has_reference": has_reference,

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from crucible_hydra.config.schema import DataConfig
@@ -19,6 +19,11 @@ _PLACEHOLDER = re.compile(r"\{\{(?:" + _COLUMN + r")\}\}|\{(" + _COLUMN + r")\}"
 
 class UnknownShapeError(DataError):
     """The columns do not say, or do not match the settings that say, which is the prompt and which the answer."""
+
+    def __init__(self, message: str, suggestion: tuple[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.suggestion = suggestion
+        """The likeliest prompt and answer columns."""
 
 
 class UnwantedPairsError(UnknownShapeError):
@@ -49,6 +54,8 @@ class Shape:
     rejected: str | None = None
     template: PromptTemplate | None = None
     needs_answer: bool = True
+    picked: bool = False
+    """Settings named the columns."""
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -66,15 +73,16 @@ def find_shape(written_columns: Collection[str], data: DataConfig, kind: RowKind
     ignored = set(map(plain_name, data.ignore_fields))
     columns = [name for column in written_columns if column and (name := plain_name(column)) not in ignored]
     try:
-        if shape := _preference_shape(columns, data, kind):
-            return shape
-        return _configured_shape(columns, data, kind) if column_settings(data) else _detected_shape(columns, kind)
+        picked = bool(column_settings(data))
+        shape = _preference_shape(columns, data, kind)
+        shape = shape or (_configured_shape(columns, data, kind) if picked else _detected_shape(columns, kind))
+        return replace(shape, picked=picked)
     except UnknownShapeError as error:
         found = ", ".join(repr(str(column)[:40]) for column in list(written_columns)[:20] if column)
-        raise type(error)(f"has the columns {found}. {error}") from None
+        raise type(error)(f"has the columns {found}. {error}", error.suggestion) from None
 
 
-def suggest_columns(columns: list[str]) -> tuple[str, str] | None:
+def _suggest_columns(columns: list[str]) -> tuple[str, str] | None:
     """The likeliest prompt and answer among columns that fit no shape, or several."""
     if pairs := _known_pairs(columns):
         return pairs[0]
@@ -143,11 +151,12 @@ def _detected_shape(columns: list[str], kind: RowKind) -> Shape:
         return Shape("document", "text")
     if not answered and not pairs and (prompt := "text" if only_text else _first(columns, spellings.PROMPTS)):
         return _question(prompt, _first(columns, spellings.REFERENCES), needs_answer=False)
-    prompt, completion = suggest_columns(columns) or ("COLUMN", "COLUMN")
+    prompt, completion = (suggestion := _suggest_columns(columns)) or ("COLUMN", "COLUMN")
     raise UnknownShapeError(
         f"Say which is the prompt and which the answer{'' if answered else ', if there is one'}, for example: "
         f"{_override('prompt_field', prompt)} {_override('completion_field', completion)}\n"
-        "data.prompt_template joins several columns. A table needs a header line that names its columns."
+        "data.prompt_template joins several columns. A table needs a header line that names its columns.",
+        suggestion,
     )
 
 

@@ -35,6 +35,61 @@ CONTEXT = frozenset((*SYSTEMS, *TOOLS, "history"))
 VERDICTS = ("label", "kto_tag", "desirable", "is_desirable")
 """True or false: whether the row's answer is a good one."""
 
+# Messages.
+ROLES = _meaning(
+    system="system developer",
+    user="user human prompter",
+    assistant="assistant gpt chatgpt model bot chatbot ai function_call",
+    tool="tool function observation ipython function_response",
+)
+WEIGHTS = ("weight", "train", "training", "trainable", "loss", "loss_weight", "loss_mask", "step_loss_mask")
+MESSAGE_KEYS = _meaning(
+    role="role from",
+    content="content value",
+    reasoning_content="reasoning_content thinking reasoning",
+) | dict.fromkeys(WEIGHTS, "weight")
+CONTENTS = ("content", "parts", "text", "message")
+
+# Parts of a message. The name is the part's `type` or, where it has none, the key that holds it.
+PARTS = _meaning(
+    text="text input_text output_text",
+    reasoning="thinking reasoning reasoningcontent",
+    call="tool_use tooluse tool_call function_call functioncall",
+    result="tool_result toolresult function_response functionresponse",
+    json="json",
+)
+TEXTS = ("text", "value", "content")
+THOUGHTS = ("thinking", "reasoning", "reasoningtext", *TEXTS)
+RESULTS = ("content", "response", "output")
+
+# Tools.
+TOOL_LISTS = ("tools", "functiondeclarations", "function_declarations")
+TOOL_DEFINITIONS = ("function", "toolspec")
+TOOL_KEYS = _meaning(parameters="input_schema inputschema")
+ARGUMENTS = ("arguments", "parameters", "args", "input")
+CALL_IDS = ("tool_use_id", "tooluseid", "call_id", "id")
+
+# Text.
+TRANSCRIPT_ROLE = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+TOOL_RESULT_TAGS = ("<tool_response>", "</tool_response>")
+TEMPLATED = re.compile(r"<\|(im_start|start_header_id|user|start)\|>|<start_of_turn>|\[INST\]|<\uff5cUser\uff5c>")
+
+# Fields that are not read. Any that is not listed here is reported.
 BOOKKEEPING = re.compile(
     r"(.*_)?(id|idx|index|uuid|url|source|meta|metadata|timestamp|date|split)|unnamed.*|__index_level_\d+__|"
+    r"created_at|updated_at|license|schemaversion|parallel_tool_calls|tool_choice|toolchoice|cache_control|"
+    r"signature|thoughtsignature|finish_reason|(chosen|rejected)_(score|rating|model)|score_(chosen|rejected)|"
 )
+DEFAULTS = {"status": "success", "is_error": False, "thought": False, "loss_weight": 1}
+"""Harmless with these values."""
+MEDIA = frozenset(f"{name}{ending}" for name in ("image", "audio", "video") for ending in ("", "s", "_url", "_path"))
+ROW_MASKS = frozenset(
+    ("loss_mask", "loss_masks", "loss_weight", "loss_scale", "completion_mask", "assistant_masks", "train_detail")
+)
+"""These choose which text is trained, in ways that we cannot follow."""
+MESSAGE_MASKS = ROW_MASKS | {"mask", "train_details", "training_detail", "training_details"}
+PART_MASKS = MESSAGE_MASKS | {*WEIGHTS, "masked"}
+OPTIONAL = frozenset(
+    (*CHATS, *PROMPTS, *ANSWERS, *INSTRUCTION_EXTRAS, *CONTEXT, *CONTENTS, *ARGUMENTS, *MEDIA, *MESSAGE_MASKS)
+) | {"tool_calls", "function_call", "tool_call_id", "reasoning_content", "name", "annotations", "citations", "refusal"}
+"""Harmless when they are empty."""

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 
+from crucible_hydra.config.schema import DataConfig
+from crucible_hydra.data import spellings
 from crucible_hydra.data.cache import EntryWriter
+from crucible_hydra.data.fields import UnreadField, ignoring
 from crucible_hydra.data.files.sources import Source, locate
-from crucible_hydra.data.findings import Findings
+from crucible_hydra.data.findings import Findings, Place
 from crucible_hydra.data.reading import SourceReader
 from crucible_hydra.data.row_tokens import BROKEN, OVERLONG, RowOutcome, RowTokenizer
 from crucible_hydra.data.workers import parallel_map
@@ -14,6 +17,7 @@ from crucible_hydra.errors import DataError
 
 _REPEATED = "An earlier row is repeated, and each copy is kept"
 _REPORTED_PROBLEMS = 10
+_NAMED_FIELDS = 20
 _ADVICE = {
     BROKEN: "Fix that, or set data.skip_broken_rows=true to leave such rows out.",
     OVERLONG: "Raise model.max_length, or set data.overlong to drop or truncate.",
@@ -22,15 +26,19 @@ _ADVICE = {
 
 def write_rows(sources: Sequence[Source], tokenizer: RowTokenizer, writer: EntryWriter) -> Findings:
     findings = Findings()
+    unread = _UnreadFields(findings, tokenizer.data)
     seen: set[bytes] = set()
     fatal = {BROKEN: not tokenizer.data.skip_broken_rows, OVERLONG: tokenizer.data.overlong == "error"}
     for number, source in enumerate(sources):
         problems: list[RowOutcome] = []
-        records = SourceReader(source, tokenizer.data, tokenizer.kind).conversations(partial(findings.warn, number))
+        reader = SourceReader(source, tokenizer.data, tokenizer.kind)
+        records = reader.conversations(partial(findings.warn, number))
         with closing(parallel_map(tokenizer, records)) as outcomes:
             for outcome in outcomes:
                 findings.read += 1
                 findings.given_system += outcome.given_system
+                for field in outcome.unread:
+                    unread.note(field, (number, outcome.position, ""))
                 if outcome.stored:
                     writer.add(outcome.stored)
                     if outcome.stored.digest in seen:
@@ -46,7 +54,37 @@ def write_rows(sources: Sequence[Source], tokenizer: RowTokenizer, writer: Entry
                         break
         if problems:
             raise DataError(_describe(source, problems, tokenizer.max_length))
+        findings.silenced = sorted({*findings.silenced, *reader.silenced})
     return findings
+
+
+class _UnreadFields:
+    """One note a field, up to a number, since a file can have as many different fields as it has rows."""
+
+    def __init__(self, findings: Findings, data: DataConfig) -> None:
+        self._findings = findings
+        self._data = data
+        self._remarks: dict[UnreadField, str] = {}
+        self._last_row: tuple[int, int] | None = None
+
+    def note(self, field: UnreadField, place: Place) -> None:
+        if field not in self._remarks and len(self._remarks) < _NAMED_FIELDS:
+            self._remarks[field] = f"{str(field)[0].upper()}{str(field)[1:]} is not read\n{self._advice(field)}"
+        if field in self._remarks:
+            self._findings.note(self._remarks[field], place)
+        elif self._last_row != place[:2]:
+            self._last_row = place[:2]
+            self._findings.note("Still more fields are not read", (*place[:2], field.written))
+
+    def _advice(self, field: UnreadField) -> str:
+        if field.owner != "the row":
+            use = "To use it, move its text into the message's content."
+        elif field.name in spellings.VERDICTS:
+            use = "If it marks good and bad answers, write it as true and false: only the true ones are then trained."
+        else:
+            use = "To use it, name it in data.prompt_template or data.completion_field, or put it in a chat's messages."
+        # Each line lists the earlier fields too, so that the last one silences them all.
+        return f"{use} To silence this, set {ignoring(self._data, [known.name for known in (*self._remarks, field)])}."
 
 
 def _describe(source: Source, problems: list[RowOutcome], max_length: int) -> str:

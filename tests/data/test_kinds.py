@@ -2,6 +2,8 @@
 
 import pytest
 
+from crucible_hydra.config.schema import DataConfig
+from crucible_hydra.data.kinds import Guess, guess_rows
 from crucible_hydra.errors import ConfigError, DataError
 from tests.data.chats import TOOLS, all_tokens, assistant, pair, pairs, system, trained_text, user
 
@@ -153,3 +155,26 @@ def test_only_some_prompts_may_have_a_reference(prepare):
 def test_real_preference_files_prepare(prepare, shared_data, name, rows, identical):
     report = prepare(str(shared_data / f"preference_{name}"), max_length=8192, kind="pairs").report
     assert (report.train, report.drops.get("identical answers", 0)) == (rows - identical, identical)
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([pair("a", "Yes, it is so.")] * 9 + [pair("a")], Guess("answers", None, None, ())),
+        ([{"id": 1, "Label": c, "body": "a"} for c in "x" * 50 + "y"], Guess("answers", "body", "label", ("x", "y"))),
+        ([{"problem": "a", "level": 1, "solution": "b"}], Guess("answers", "problem", "solution", ())),
+        ([{"problem": "a", "level": 1}], Guess("prompts", None, None, ())),
+        ([{"messages": [user("a")]}], Guess("prompts", None, None, ())),
+        ([preference("a", "b", "c")], Guess("pairs", None, None, ())),
+    ],
+)
+def test_the_guess_of_a_files_kind_and_fields_can_be_prepared(prepare, write, rows, expected):
+    assert guess_rows(write(rows), DataConfig()) == expected
+    fields = {"prompt_field": expected.prompt_field, "completion_field": expected.completion_field}
+    data = prepare(rows, kind=expected.kind, **fields)
+    assert len(data.train) == len(rows) and tuple(data.report.classes) == expected.labels
+
+
+def test_without_a_guess_the_error_is_that_of_plan(write):
+    with pytest.raises(DataError, match="Say which is the prompt"):
+        guess_rows(write([{"a": "b"}]), DataConfig())

@@ -17,7 +17,7 @@ PARTS = [{"type": "text", "text": "Q\n\n"}, {"type": "text", "text": "I"}]
 @pytest.mark.parametrize(
     ("row", "settings"),
     [
-        ({"messages": [user(PARTS), assistant("A", weight=1, tool_calls=None)], "prompt": "ignored"}, {}),
+        ({"messages": [user(PARTS), assistant("A", weight=1, tool_calls=None)], "prompt": "Q\n\nI"}, {}),
         ({"Messages": [{"Role": " User ", "Content": "Q\n\nI"}, {"role": "ASSISTANT", "content": "A"}]}, {}),
         ({"messages": json.dumps(CHAT), "tools": ""}, {}),
         ({"id": 1, "conversations": [{"from": "human", "value": "Q\n\nI"}, {"from": "gpt", "value": "A"}]}, {}),
@@ -146,11 +146,6 @@ def test_unclear_columns_are_listed_with_the_fix(prepare, row, settings, expecte
 def test_a_setting_without_effect_is_refused(prepare, row, settings, expected):
     with pytest.raises(ConfigError, match=expected):
         prepare([row], **settings)
-
-
-def test_a_column_that_detection_passes_over_is_reported(prepare):
-    [warning] = prepare([{"id": 1, "context": "c", "question": "q", "answer": "a"}]).report.warnings
-    assert "read as question and answer, without context" in warning
 
 
 def test_braces_in_data_and_in_a_template_stay_text(prepare):

@@ -1,55 +1,24 @@
 """Brings every dialect of chat message to one form: OpenAI's, with text content and parsed tool arguments."""
 
 import json
-from collections.abc import Mapping, Sequence
-from datetime import date, time
-from decimal import Decimal
-from functools import lru_cache
-from numbers import Real
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-from crucible_hydra.data.files.json_rows import WrittenNumber, check_unique_keys, parse_json
-from crucible_hydra.data.files.rows import MAX_MESSAGES, BrokenRowError, check_limits, plain_name
+from crucible_hydra.data import spellings
+from crucible_hydra.data.fields import Fields, UnreadField, as_list, as_text, cached_plain_name, parsed
+from crucible_hydra.data.files.rows import MAX_MESSAGES, BrokenRowError
 
 Message = dict[str, Any]
 
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response"), "tool"),
-}
-_KEY_ALIASES = {
-    "from": "role",
-    "value": "content",
-    "thinking": "reasoning_content",
-    "reasoning": "reasoning_content",
-    **dict.fromkeys(("train", "training", "trainable", "loss"), "weight"),
-}
-_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
-_TEXT_PARTS = ("text", "input_text", "output_text")
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
-_cached_plain_name = lru_cache(maxsize=1024)(plain_name)
-
-
-def as_text(value: Any, what: str) -> str:
-    """A value as it was written. Objects and lists become JSON, the usual form of a structured answer."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, WrittenNumber):
-        return value.text
-    if is_null(value):
-        raise BrokenRowError(f"{what} is missing or null")
-    if isinstance(value, bool | dict | list):
-        return to_json(value)
-    if isinstance(value, Real | Decimal | date | time):
-        return str(value)
-    raise BrokenRowError(f"{what} holds {type(value).__name__}, not text")
-
-
-def is_null(value: Any) -> bool:
-    """NaN is pandas' missing value."""
-    return value is None or (isinstance(value, float) and value != value)
+_PLAIN_ROLES = ("user", "assistant", "system")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value|messages)["']\s*:""", re.IGNORECASE)
+# Without its opening tag, the end of reasoning starts a line, or is joined to the words on both sides.
+_END_OF_THOUGHT = re.compile(r"(?<=\n)</think>|(?<![^\w.!?])</think>(?=\w|[ \t]*\n)")
+_TAGGED_RESULT = re.compile(r"\s*{}\n?(.*?)\n?{}\s*".format(*spellings.TOOL_RESULT_TAGS), re.DOTALL)
 
 
 def to_json(value: Any) -> str:
@@ -59,141 +28,228 @@ def to_json(value: Any) -> str:
         raise BrokenRowError(f"the row holds a value that is not JSON: {error}") from None
 
 
-def plain_keys(value: Any, what: str, aliases: Mapping[str, str] | None = None) -> dict[str, Any]:
-    """An object with plain key names, and without nulls, which mean the same as absent fields."""
-    if not isinstance(value, (dict, Mapping)):
-        raise BrokenRowError(f"{what} must be an object with named fields, but is {repr(value)[:40]}")
-    check_unique_keys(value)
-    result: dict[str, Any] = {}
-    for key, item in value.items():
-        if not is_null(item):
-            name = _cached_plain_name(key)
-            name = aliases.get(name, name) if aliases else name
-            if result.setdefault(name, item) is not item and result[name] != item:
-                raise BrokenRowError(f"{what} gives {name!r} twice under different spellings; keep one")
-    return result
-
-
 def is_messages(value: Any) -> bool:
     """Tells a list of messages from a structured answer, such as a list of people and their roles."""
     if not isinstance(value, list) or not value or not isinstance(value[0], Mapping):
         return False
-    fields = {_cached_plain_name(key): item for key, item in value[0].items()}
-    return {"role", "content"} <= fields.keys() or plain_name(fields.get("role", fields.get("from"))) in _ROLES
+    return {"role", "content"} <= set(map(cached_plain_name, value[0])) or _has_known_role(value[0])
 
 
-def normalize_messages(value: Any) -> list[Message]:
-    items = as_list(value, "the list of messages")
-    if len(items) > MAX_MESSAGES:
-        raise BrokenRowError(f"the chat has {len(items):,} messages, over the limit of {MAX_MESSAGES:,}; split it")
-    return [_message(item, f"message {number}") for number, item in enumerate(items, 1)]
+def written_messages(value: Any) -> Any:
+    """The messages, message or request that a text holds as JSON, as in a CSV cell. None for any other value."""
+    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
+        with suppress(BrokenRowError):
+            found = parsed(value, "the text")
+            return found if isinstance(found, dict) or all(map(_has_known_role, found)) else None
+    return None
 
 
-def normalize_tools(value: Any) -> list[Any] | None:
-    if value is None or (isinstance(value, str) and not value.strip()):
-        return None
-    tools = []
-    for tool in as_list(value, "the list of tools"):
-        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
-        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-            raise BrokenRowError("each tool must be an object with a function name")
-        definition = {key: item for key, item in function.items() if key != "type"}
-        tools.append({"type": "function", "function": definition})
-    return tools or None
-
-
-def split_reasoning(message: Message) -> tuple[str, str]:
-    """An assistant's reasoning and answer. As in the models' own templates, `</think>` ends inline reasoning."""
-    if "reasoning_content" in message or "</think>" not in message["content"]:
-        return message.get("reasoning_content", ""), message["content"]
-    reasoning, _, answer = message["content"].partition("</think>")
-    return reasoning.strip().removeprefix("<think>").strip(), answer.lstrip()
-
-
-def _message(item: Any, what: str) -> Message:
-    fields = plain_keys(item, what, _KEY_ALIASES)
-    if "role" not in fields:
-        raise BrokenRowError(f"{what} has no role; its fields are {', '.join(fields) or 'all empty'}")
-    written_role = _cached_plain_name(str(fields["role"]))
-    if written_role not in _ROLES:
-        raise BrokenRowError(f"{what} has the role {fields['role']!r}; use system, user, assistant or tool")
-    if written_role == "function_call":
-        fields["tool_calls"] = fields.pop("content", None)
-    message: Message = {"role": _ROLES[written_role]}
-    if message["role"] == "assistant":
-        return message | _assistant_fields(fields, what)
-    content = fields.get("content")
-    structured_result = message["role"] == "tool" and not _is_parts(content)
-    message["content"] = as_text(content, f"{what}'s content") if structured_result else _content(content, what)
-    if message["role"] == "tool":
-        message |= {key: as_text(fields[key], key) for key in ("name", "tool_call_id") if key in fields}
-    return message
-
-
-def _assistant_fields(fields: dict[str, Any], what: str) -> Message:
-    content, reasoning = fields.get("content"), fields.get("reasoning_content", "")
-    if isinstance(content, list):
-        parts = [part for part in content if isinstance(part, Mapping) and part.get("type") == "thinking"]
-        reasoning = reasoning or "".join(as_text(part.get("thinking"), f"{what}'s thinking") for part in parts)
-        content = [part for part in content if part not in parts]
-    calls = fields.get("tool_calls") or fields.get("function_call")
-    message: Message = {"content": "" if content is None and calls else _content(content, what)}
-    if reasoning:
-        message["reasoning_content"] = as_text(reasoning, f"{what}'s reasoning")
-    if calls:
-        calls = _parsed(calls, f"{what}'s tool call")
-        message["tool_calls"] = [_tool_call(call, what) for call in (calls if isinstance(calls, list) else [calls])]
-    weight = fields.get("weight", 1)
-    if weight not in (0, 1, "0", "1"):
-        raise BrokenRowError(f"{what} has the weight {weight!r}; use 1 to train on it or 0 not to")
-    if not int(weight):
-        message["weight"] = 0
-    return message
-
-
-def _is_parts(content: Any) -> bool:
-    return (
-        isinstance(content, list)
-        and bool(content)
-        and all(isinstance(part, Mapping) and part.get("type") in _TEXT_PARTS for part in content)
+def _has_known_role(item: Any) -> bool:
+    return isinstance(item, Mapping) and any(
+        cached_plain_name(key) in ("role", "from") and cached_plain_name(str(role)) in spellings.ROLES
+        for key, role in item.items()
     )
 
 
-def _content(content: Any, what: str) -> str:
-    if not isinstance(content, list):
-        return as_text(content, f"{what}'s content")
-    texts = []
-    for part in content:
-        fields = {"text": part} if isinstance(part, str) else plain_keys(part, f"a part of {what}")
-        if fields.get("type", "text") not in _TEXT_PARTS:
-            raise BrokenRowError(f"{what} has a part of type {fields['type']!r}; only text can be trained")
-        texts.append(as_text(fields.get("text"), f"the text of a part of {what}"))
-    return "".join(texts)
+def normalize_messages(value: Any, unread: list[UnreadField] | None = None) -> list[Message]:
+    """Adds to `unread` the fields that it has no use for."""
+    items = as_list(value, "the list of messages")
+    if len(items) > MAX_MESSAGES:
+        raise BrokenRowError(f"the chat has {len(items):,} messages, over the limit of {MAX_MESSAGES:,}; split it")
+    messages = []
+    for number, item in enumerate(items, 1):
+        # Nearly every message is this simple, and reading it in full would take a fifth of the time to load a file.
+        if (
+            type(item) is dict
+            and len(item) == 2
+            and type(item.get("content")) is str
+            and item.get("role") in _PLAIN_ROLES
+        ):
+            messages.append({"role": item["role"], "content": item["content"]})
+        else:
+            messages += _MessageReader(f"message {number}", [] if unread is None else unread).read(item)
+    return messages
 
 
-def _tool_call(value: Any, what: str) -> dict[str, Any]:
-    what = f"{what}'s tool call"
-    call = plain_keys(value, what)
-    function = plain_keys(call["function"], what) if "function" in call else call
-    if not isinstance(function.get("name"), str) or not function["name"].strip():
-        raise BrokenRowError(f"{what} has no function name")
-    arguments = _parsed(next(filter(None, map(function.get, _ARGUMENT_KEYS)), {}), f"the argument text of {what}")
-    if not isinstance(arguments, Mapping):
-        raise BrokenRowError(f"the arguments of {what} must be a JSON object")
-    identity = {"id": as_text(call["id"], "id")} if "id" in call else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": dict(arguments)}}
+def normalize_tools(value: Any, unread: list[UnreadField] | None = None) -> list[Any] | None:
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return None
+    value = parsed(value, "the list of tools")
+    tools = [value] if isinstance(value, Mapping) else as_list(value, "the list of tools")
+    return [found for tool in tools for found in _tools(tool, [] if unread is None else unread)] or None
 
 
-def _parsed(value: Any, what: str) -> Any:
-    """CSV cells, and many datasets, hold structures as JSON text."""
-    if isinstance(value, str):
-        value = parse_json(value, what)
-        check_limits(value)
-    return value
+def _tools(tool: Any, unread: list[UnreadField]) -> list[Any]:
+    """One entry, which may wrap a definition or a list of them. The template receives all of a definition's fields."""
+    if isinstance(tool, Mapping):
+        wrapper = Fields(tool, "a tool")
+        group = wrapper.take(spellings.TOOL_LISTS) if "name" not in wrapper else None
+        if group is not None or any(name in wrapper for name in spellings.TOOL_DEFINITIONS):
+            tool = wrapper.take(spellings.TOOL_DEFINITIONS)
+            wrapper.pop("type", None)
+            wrapper.close(unread, "a tool")
+        if group is not None:
+            return normalize_tools(group, unread) or []
+    if not isinstance(tool, Mapping) or not isinstance(tool.get("name"), str):
+        raise BrokenRowError("each tool must be an object with a function name")
+    definition = {}
+    for key, item in tool.items():
+        if name := spellings.TOOL_KEYS.get(cached_plain_name(key)):
+            definition[name] = item["json"] if isinstance(item, Mapping) and list(item) == ["json"] else item
+        elif key not in ("type", "cache_control"):
+            definition[key] = item
+    return [{"type": "function", "function": definition}]
 
 
-def as_list(value: Any, what: str) -> Sequence[Any]:
-    value = _parsed(value, what)
-    if not isinstance(value, list | tuple):
-        raise BrokenRowError(f"{what} must be a list, but is {repr(value)[:40]}")
-    return value
+def split_reasoning(message: Message) -> tuple[str, str]:
+    """An assistant's reasoning and answer. `</think>` ends inline reasoning, unless a sentence only mentions it."""
+    content = message["content"]
+    if "reasoning_content" in message or "</think>" not in content:
+        return message.get("reasoning_content", ""), content
+    if content.lstrip().startswith("<think>"):
+        reasoning, _, answer = content.partition("</think>")
+    elif end := _END_OF_THOUGHT.search(content):
+        reasoning, answer = content[: end.start()], content[end.end() :]
+    else:
+        return "", content
+    return reasoning.strip().removeprefix("<think>").strip(), answer.lstrip()
+
+
+def without_result_tags(messages: list[Message]) -> list[Message]:
+    """Tool results without the tags that Hermes' files write around each, for a template that adds its own."""
+    bare: list[Message] = []
+    for message in messages:
+        if message["role"] == "tool" and not any((pieces := _TAGGED_RESULT.split(message["content"]))[::2]):
+            bare += [message | {"content": result} for result in pieces[1::2]] or [message]
+        else:
+            bare.append(message)
+    return bare
+
+
+@dataclass
+class _MessageReader:
+    what: str
+    unread: list[UnreadField]
+    role: str = ""
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[Any] = field(default_factory=list)
+    results: list[Message] = field(default_factory=list)
+    """Tool results that came as parts. Each becomes a message, before this one."""
+
+    def read(self, item: Any) -> list[Message]:
+        fields = Fields(item, self.what, spellings.MESSAGE_KEYS)
+        if "role" not in fields:
+            raise BrokenRowError(f"{self.what} has no role; its fields are {', '.join(fields) or 'all empty'}")
+        if (role := cached_plain_name(str(written := fields.pop("role")))) not in spellings.ROLES:
+            raise BrokenRowError(f"{self.what} has the role {written!r}; use system, user, assistant or tool")
+        if role == "function_call":
+            fields["tool_calls"] = fields.pop("content", None)
+        self.role = spellings.ROLES[role]
+        content = fields.take(spellings.CONTENTS)
+        if self.role == "assistant":
+            message = self._assistant(fields, content)
+        elif self.role == "tool":
+            message = self._result(
+                content, fields.pop("name", None), fields.pop("tool_call_id", None), may_be_data=True
+            )
+        else:
+            message = {"role": self.role, "content": self._text(content)}
+        if self.role != "assistant":
+            self._take_flags(fields)
+        fields.close(self.unread, "a message", spellings.MESSAGE_MASKS)
+        return self.results if self.results and not message["content"] else [*self.results, message]
+
+    def _assistant(self, fields: Fields, content: Any) -> Message:
+        if calls := fields.take(name for name in ("tool_calls", "function_call") if fields.get(name)):
+            calls = parsed(calls, f"{self.what}'s tool call")
+            self.calls += [
+                self._call(Fields(call, f"{self.what}'s tool call"))
+                for call in (calls if isinstance(calls, list) else [calls])
+            ]
+        message: Message = {"role": "assistant", "content": "" if content is None and calls else self._text(content)}
+        if reasoning := fields.pop("reasoning_content", None) or "".join(self.thoughts):
+            message["reasoning_content"] = as_text(reasoning, f"{self.what}'s reasoning")
+        if self.calls:
+            message["tool_calls"] = self.calls
+        weight = fields.pop("weight", 1)
+        if weight not in (0, 1, "0", "1"):
+            raise BrokenRowError(
+                f"{self.what} has the {fields.spelling('weight')} {repr(weight)[:40]}; use 1 to train on it or 0 not to"
+            )
+        if (fields.get("masked") in (True, False) and fields.pop("masked")) or not int(weight):
+            message["weight"] = 0
+        return message
+
+    def _take_flags(self, fields: Fields) -> None:
+        """Takes the flags that agree with what happens anyway: an assistant's text is trained, and no other."""
+        trained = self.role == "assistant"
+        for name, expected in (*((name, trained) for name in spellings.WEIGHTS), ("masked", not trained)):
+            if fields.get(name) in (expected, str(int(expected))):
+                del fields[name]
+
+    def _result(self, content: Any, name: Any, call_id: Any, *, may_be_data: bool = False) -> Message:
+        is_data = may_be_data and not (isinstance(content, list) and content and all(map(_is_result_part, content)))
+        text = as_text(content, f"{self.what}'s content") if is_data else self._text(content)
+        given = {"name": name, "tool_call_id": call_id}
+        return {"role": "tool", "content": text} | {k: as_text(v, k) for k, v in given.items() if v is not None}
+
+    def _text(self, content: Any) -> str:
+        if not isinstance(content, list):
+            return as_text(content, f"{self.what}'s content")
+        return "".join(part if isinstance(part, str) else self._part(part) for part in content)
+
+    def _part(self, value: Any) -> str:
+        """Returns a part's text, and collects anything else that it holds."""
+        what = f"a part of {self.what}"
+        body = part = Fields(value, what)
+        name = part.pop("type", None) or next((key for key in part if key in spellings.PARTS), "text")
+        kind = spellings.PARTS.get(key := cached_plain_name(str(name)))
+        if kind == "text" and part.get("thought") is True:
+            kind = "reasoning"
+            del part["thought"]
+        if kind is None or (kind in ("reasoning", "call") and self.role != "assistant"):
+            raise BrokenRowError(f"{self.what} has a part of type {name!r}; only text can be trained")
+        if kind in ("reasoning", "call", "result") and isinstance(part.get(key), Mapping):
+            body = Fields(part.pop(key), what)
+        text = ""
+        if kind == "call":
+            self.calls.append(self._call(body))
+        elif kind == "result":
+            call_id, function = body.take(spellings.CALL_IDS), body.pop("name", None)
+            self.results.append(self._result(body.take(spellings.RESULTS, ""), function, call_id))
+        elif kind == "reasoning":
+            self.thoughts.append(self._thought(body.take(spellings.THOUGHTS)))
+        elif (found := part.take((kind, *spellings.TEXTS))) is None and part:
+            raise BrokenRowError(f"{what} has {', '.join(part)} and no text; only text can be trained")
+        else:
+            text = as_text(found, f"the text of {what}")
+        self._take_flags(part)
+        for fields in (part, body):
+            fields.close(self.unread, "a part", spellings.PART_MASKS)
+        return text
+
+    def _thought(self, value: Any) -> str:
+        return self._part(value) if isinstance(value, Mapping) else as_text(value, f"{self.what}'s thinking")
+
+    def _call(self, call: Fields) -> dict[str, Any]:
+        what = f"{self.what}'s tool call"
+        function = Fields(call.pop("function"), what) if "function" in call else call
+        if not isinstance(name := function.pop("name", None), str) or not name.strip():
+            raise BrokenRowError(f"{what} has no function name")
+        arguments = function.take(filter(function.get, spellings.ARGUMENTS), {})
+        if not isinstance(arguments := parsed(arguments, f"the argument text of {what}"), Mapping):
+            raise BrokenRowError(f"the arguments of {what} must be a JSON object")
+        identity = {} if (found := call.take(("id", "tooluseid"))) is None else {"id": as_text(found, "id")}
+        call.pop("type", None)
+        self._take_flags(call)
+        for fields in (call, function):
+            fields.close(self.unread, "a tool call", spellings.PART_MASKS)
+        return {**identity, "type": "function", "function": {"name": name, "arguments": dict(arguments)}}
+
+
+def _is_result_part(part: Any) -> bool:
+    """A tool may return any JSON, so its list is read as parts only where they name their type."""
+    return isinstance(part, Mapping) and (
+        spellings.PARTS.get(str(part.get("type"))) in ("text", "result")
+        or any(spellings.PARTS.get(cached_plain_name(key)) == "result" for key in part)
+    )
