@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -59,7 +60,7 @@ class Address:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class SavedWeights:
     address: Address
     base_model: str
     shape: LoraShape
@@ -68,12 +69,23 @@ class Checkpoint:
     expires_at: float | None = None
     size_bytes: int = 0
 
-    def expiring_in(self, ttl_seconds: int | None) -> "Checkpoint":
+    def expiring_in(self, ttl_seconds: int | None) -> "SavedWeights":
         return replace(self, expires_at=None if ttl_seconds is None else time.time() + ttl_seconds)
 
     @property
     def expired(self) -> bool:
         return self.expires_at is not None and self.expires_at <= time.time()
+
+
+@dataclass(frozen=True)
+class ModelOrigin:
+    """A training run, as the protocol calls a model. Outlives its checkpoints, to tell "deleted" from "never here"."""
+
+    model_id: str
+    base_model: str
+    lora_rank: int
+    user_metadata: Mapping[str, Any] | None = None
+    created_at: float = field(default_factory=time.time)
 
 
 class WeightStore:
@@ -98,7 +110,7 @@ class WeightStore:
                 self._scratch_lock.acquire()
         return self._scratch / uuid.uuid4().hex
 
-    def save(self, checkpoint: Checkpoint, write: Callable[[Path], None], *, overwrite: bool = False) -> Checkpoint:
+    def save(self, checkpoint: SavedWeights, write: Callable[[Path], None], *, overwrite: bool = False) -> SavedWeights:
         """`write` fills the empty folder that it is given."""
         staged, target = self.scratch_path(), self.folder(checkpoint.address)
         staged.mkdir()
@@ -116,24 +128,40 @@ class WeightStore:
             shutil.rmtree(staged, ignore_errors=True)
         return checkpoint
 
-    def find(self, address: Address) -> Checkpoint | None:
+    def find(self, address: Address) -> SavedWeights | None:
         checkpoint = _read_record(self.folder(address))
         return None if checkpoint is None or checkpoint.expired else checkpoint
 
-    def get(self, address: Address) -> Checkpoint:
+    def get(self, address: Address) -> SavedWeights:
         checkpoint = self.find(address)
         if checkpoint is None:
             raise RefusedError(f"{address} was not found: it was deleted, has expired, or was never saved here.", 404)
         return checkpoint
 
-    def checkpoints(self, model_id: str | None = None) -> list[Checkpoint]:
+    def checkpoints(self, model_id: str | None = None) -> list[SavedWeights]:
         """The live ones, newest first."""
         live = (checkpoint for checkpoint in self._records(model_id) if not checkpoint.expired)
         return sorted(live, key=lambda checkpoint: (-checkpoint.created_at, str(checkpoint.address)))
 
+    def remember(self, origin: ModelOrigin) -> None:
+        with suppress(OSError):  # A full or read-only disk must stop neither a deletion nor the use of a model.
+            file = self._origin_file(origin.model_id)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(file, json.dumps({"version": FORMAT_VERSION, **asdict(origin)}))
+
+    def origin(self, model_id: str) -> ModelOrigin | None:
+        """Release 1 kept none, and then the checkpoints tell what they can."""
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            record = json.loads(self._origin_file(model_id).read_bytes())
+            return ModelOrigin(**{name: value for name, value in record.items() if name != "version"})
+        for saved in self._records(model_id):
+            return ModelOrigin(model_id, saved.base_model, saved.shape.rank, None, saved.created_at)
+        return None
+
     def delete(self, address: Address) -> None:
         with self._locked():
             self.get(address)
+            self._keep_origin(address.model_id)
             self._remove(self.folder(address))
 
     def set_ttl(self, address: Address, ttl_seconds: int | None) -> None:
@@ -146,6 +174,7 @@ class WeightStore:
             if checkpoint.expired:
                 with self._locked():
                     if self.find(checkpoint.address) is None:
+                        self._keep_origin(checkpoint.address.model_id)
                         self._remove(self.folder(checkpoint.address))
         for scratch in self._root.glob(".scratch/*"):
             with self._locked(), suppress(Timeout, OSError), FileLock(scratch / "owner.lock", timeout=0):
@@ -157,8 +186,18 @@ class WeightStore:
             shutil.rmtree(self._scratch.rename(self._scratch.with_suffix(".closed")))
         self._scratch_lock.release()
 
-    def _records(self, model_id: str | None) -> Iterator[Checkpoint]:
-        models = "[!.]*" if model_id is None else self.folder(Address(model_id, "weights", "any")).parents[1].name
+    def _model_folder(self, model_id: str) -> Path:
+        return self.folder(Address(model_id, "weights", "any")).parents[1]
+
+    def _origin_file(self, model_id: str) -> Path:
+        return self._root / ".origins" / f"{self._model_folder(model_id).name}.json"
+
+    def _keep_origin(self, model_id: str) -> None:
+        if not self._origin_file(model_id).exists() and (origin := self.origin(model_id)):
+            self.remember(origin)
+
+    def _records(self, model_id: str | None) -> Iterator[SavedWeights]:
+        models = "[!.]*" if model_id is None else self._model_folder(model_id).name
         for record in self._root.glob(f"{models}/*/*/{RECORD_FILE}"):
             # One unreadable record must not hide the others; asking for it by name explains it.
             with suppress(RefusedError):
@@ -179,16 +218,16 @@ class WeightStore:
             yield
 
 
-def _write_record(folder: Path, checkpoint: Checkpoint) -> None:
+def _write_record(folder: Path, checkpoint: SavedWeights) -> None:
     write_atomically(folder / RECORD_FILE, json.dumps({"version": FORMAT_VERSION, **asdict(checkpoint)}, indent=2))
 
 
-def _read_record(folder: Path) -> Checkpoint | None:
+def _read_record(folder: Path) -> SavedWeights | None:
     try:
         record = json.loads((folder / RECORD_FILE).read_bytes())
         if record.pop("version") > FORMAT_VERSION:
             raise RefusedError(f"{folder} was written by a newer crucible-hydra. Upgrade to use it.")
-        return Checkpoint(**record | {"address": Address(**record["address"]), "shape": LoraShape(**record["shape"])})
+        return SavedWeights(**record | {"address": Address(**record["address"]), "shape": LoraShape(**record["shape"])})
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -216,6 +255,6 @@ def import_adapter(adapter_dir: Path, base_model: str, weights_dir: Path) -> str
         try:
             store.set_ttl(address, _IMPORT_TTL_S)
         except RefusedError:
-            checkpoint = Checkpoint(address, base_model, LoraShape(rank))
+            checkpoint = SavedWeights(address, base_model, LoraShape(rank))
             store.save(checkpoint.expiring_in(_IMPORT_TTL_S), copy, overwrite=True)
     return str(address)

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class Work(Generic[T]):
+class Task(Generic[T]):
     start: Callable[[], Future[T]]
     status: Status
     report: Callable[[T | None, BaseException | None], object] = lambda result, error: None
@@ -60,7 +60,7 @@ class Backlog:
             entry = self._ordered[0] if self._ordered else next(iter(self._loose), None)
             return entry.status if entry else "ready"
 
-    def add(self, work: Work[T], *, ordered: bool) -> Future[T]:
+    def add(self, work: Task[T], *, ordered: bool) -> Future[T]:
         """Ordered work succeeds only after all earlier ordered work has."""
         entry = _Entry(work.status, work.report)
         entry.future.set_running_or_notify_cancel()  # Work that may have been sent cannot be cancelled.
@@ -82,7 +82,7 @@ class Backlog:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _begin(self, work: Work[T], entry: _Entry, ordered: bool) -> None:
+    def _begin(self, work: Task[T], entry: _Entry, ordered: bool) -> None:
         skipped = ordered and self.failure is not None
         remote: Future[Any] = resolved(None) if skipped else work.start()
         if not self._ordered and not self._loose:

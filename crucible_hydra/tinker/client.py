@@ -7,7 +7,7 @@ import httpx
 from crucible_hydra.config.schema import ServiceConfig
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.events import EventStream
-from crucible_hydra.tinker.http.auth import fits_a_header
+from crucible_hydra.tinker.credentials import fits_a_header
 from crucible_hydra.tinker.http.client import HttpClient
 from crucible_hydra.tinker.interface import Client, RemoteCheckpoint, WeightsInfo
 from crucible_hydra.tinker.retries import Waits

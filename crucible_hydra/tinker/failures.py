@@ -10,6 +10,7 @@ import httpx
 from crucible_hydra.errors import AuthenticationError, CheckpointNotFoundError, ServiceError
 
 _LONGEST_QUOTE = 500
+_KEY = re.compile(r"\btml-[\w-]{8,}")
 _JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]*")
 _VERSION_REFUSAL = re.compile(r"(?=.*\bversion)(?=.*(no longer supported|not supported|unsupported|upgrade))", re.I)
 
@@ -30,17 +31,19 @@ class ResultLostError(ServiceError):
     """The service no longer knows whether a request ran."""
 
     def __init__(self, message: str = "") -> None:
-        super().__init__(
-            message or "The service lost a request's result (HTTP 410). Resume the run from its latest checkpoint."
-        )
+        super().__init__(message or "The service lost a request's result. Resume the run from its latest checkpoint.")
+
+
+class UnknownRunError(ServiceError):
+    """The service has never heard of a checkpoint's training run, so the weights may well be somewhere else."""
 
 
 def quote(text: object, api_key: str) -> str:
-    """A server's words as one short printable line. Servers echo requests, so credentials are taken out."""
+    """A server's words as one short line, with control characters escaped and any echoed credential taken out."""
     # A key of a few letters is a placeholder for an open server, and hiding it would garble the words.
     hidden = str(text).replace(api_key, "[API key]") if len(api_key) > 4 else str(text)
-    line = " ".join(_JWT.sub("[token]", hidden).split())
-    printable = "".join(character for character in line[:_LONGEST_QUOTE] if character.isprintable())
+    line = " ".join(_KEY.sub("[API key]", _JWT.sub("[token]", hidden)).split())
+    printable = "".join(each if each.isprintable() else repr(each)[1:-1] for each in line[:_LONGEST_QUOTE])
     return printable + ("..." if len(line) > _LONGEST_QUOTE else "")
 
 

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.errors import ServiceError
-from crucible_hydra.tinker.paths import TinkerPath
+from crucible_hydra.tinker.failures import UnknownRunError, quote
+from crucible_hydra.tinker.paths import TinkerPath, parse_path
 from crucible_hydra.tinker.retries import Waits
 from crucible_hydra.tinker.values import AdamParams, Datum, LossOutput, OptimOutput, SampledSequence, SamplingParams
 
@@ -100,7 +101,7 @@ class Client(ABC):
     def __init__(self, base_url: str, waits: Waits) -> None:
         self.base_url = base_url
         self.waits = waits
-        self._served: list[str] = []
+        self._served: Mapping[str, int | None] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -110,13 +111,34 @@ class Client(ABC):
 
     def require_model(self, name: str) -> None:
         if name not in self._served:
-            self._served = self.served_models()
+            self._served = self.context_lengths()
         if name not in self._served:
-            served = ", ".join(sorted(self._served)) or "none"
+            served = ", ".join(quote(each, "") for each in sorted(self._served)) or "none"
             raise ServiceError(f"{self.base_url} does not serve {name}. Set model.name to one of its models: {served}.")
 
+    def served_models(self) -> list[str]:
+        return list(self.context_lengths())
+
+    def context_length(self, model: str) -> int | None:
+        """None when the service does not say. The local one says only once the model has loaded."""
+        if self._served.get(model) is None:
+            self._served = self.context_lengths()
+        return self._served.get(model)
+
+    def delete_checkpoint(self, path: str) -> None:
+        """One that is already gone, or was never written, counts as deleted if this service knows its training run.
+
+        Otherwise it raises `UnknownRunError`: another server, account or folder may hold the weights.
+        """
+        if not self.delete_if_found(path) and not self.knows_run(parse_path(path).model_id):
+            raise UnknownRunError(
+                f"{self.base_url} does not know the training run of {path}, so it cannot tell that the weights are "
+                "gone. Use the server, API key and output folder that the run was trained with."
+            )
+
     @abstractmethod
-    def served_models(self) -> list[str]: ...
+    def context_lengths(self) -> Mapping[str, int | None]:
+        """Of every served model, by name."""
 
     @abstractmethod
     def open_session(self, run_id: str | None) -> RemoteSession: ...
@@ -129,8 +151,10 @@ class Client(ABC):
     def weights_info(self, path: str) -> WeightsInfo: ...
 
     @abstractmethod
-    def delete_checkpoint(self, path: str) -> None:
-        """A checkpoint that is already gone, or was never written, counts as deleted."""
+    def delete_if_found(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def knows_run(self, model_id: str) -> bool: ...
 
     @abstractmethod
     def set_ttl(self, path: str, ttl_seconds: int | None) -> None:

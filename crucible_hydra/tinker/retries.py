@@ -1,5 +1,6 @@
 """Which failures are worth another try, for how long, and how the user hears of the wait."""
 
+import logging
 import math
 import random
 import threading
@@ -20,11 +21,16 @@ T = TypeVar("T")
 FIRST_DELAY_S = 0.25
 LONGEST_DELAY_S = 10.0
 BRIEF_ATTEMPTS = 4
+PATIENCE_S = 330.0
+"""The least that a failing service is borne once it has answered: a little over the official SDK's five minutes."""
 # A closed port on this machine means that the process is gone. Elsewhere it may be a restart behind a balancer.
 REFUSED_LOCALLY_S = 5.0
-REFUSED_REMOTELY_S = 60.0
+REFUSED_REMOTELY_S = PATIENCE_S
+LOG_EVERY_S = 15.0
 
 FaultKind = Literal["pause", "outage", "refused", "doubtful"]
+
+log = logging.getLogger(__name__)
 
 
 class Fault(Exception):
@@ -42,19 +48,22 @@ class Fault(Exception):
 
 
 class Waits:
-    """Tells subscribers why we wait, and remembers the reason in case the wait becomes a stall."""
+    """Logs why we wait, tells subscribers, and remembers the reason in case the wait becomes a stall."""
 
     def __init__(self, stall_timeout_s: float, events: EventStream | None = None) -> None:
         self.stall_timeout_s = stall_timeout_s
         self._events = events
         self._reason = ""
-        self._reported_at = -math.inf
+        self._reported_at = self._logged_at = -math.inf
 
     def report(self, reason: str, seconds: float) -> None:
         now = time.monotonic()
         if reason == self._reason and now - self._reported_at < 1:  # Many requests may be waiting for one reason.
             return
         self._reason, self._reported_at = reason, now
+        if now - self._logged_at >= LOG_EVERY_S:
+            self._logged_at = now
+            log.warning("Waiting for the service, %.0f s so far: %s", seconds, reason)
         if self._events is not None:
             self._events.emit(Waiting(reason=reason, seconds=seconds))
 

@@ -1,16 +1,20 @@
-"""Which sampler a request goes to, and when a released one may be freed."""
+"""A session's use of its samplers: which one a request goes to, repeating a lost request, and when one may be freed."""
 
 import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 from crucible_hydra.errors import NoSamplerError
+from crucible_hydra.tinker.failures import ResultLostError
 from crucible_hydra.tinker.interface import Sampler
-from crucible_hydra.tinker.threads import gather, resolved, then
+from crucible_hydra.tinker.threads import flatten, gather, resolved, then, when_done
 
 T = TypeVar("T")
+
+RESUBMISSIONS = 3
 
 
 class SamplerUses:
@@ -29,7 +33,7 @@ class SamplerUses:
         return source
 
     def use(self, source: Future[Sampler], start: Callable[[Sampler], Future[T]]) -> Future[T]:
-        request = then(source, start)
+        request = then(source, lambda sampler: _again_if_lost(partial(start, sampler), RESUBMISSIONS))
         with self._lock:
             self._open[request] = source
         request.add_done_callback(self._forget)
@@ -46,6 +50,15 @@ class SamplerUses:
     def _forget(self, request: Future[Any]) -> None:
         with self._lock:
             del self._open[request]
+
+
+def _again_if_lost(start: Callable[[], Future[T]], times: int) -> Future[T]:
+    """Sampling changes nothing, so it can safely run again."""
+
+    def follow(done: Future[T]) -> Future[T]:
+        return _again_if_lost(start, times - 1) if times and isinstance(done.exception(), ResultLostError) else done
+
+    return flatten(when_done(start(), follow))
 
 
 def _ready(source: Future[Sampler]) -> Sampler | None:

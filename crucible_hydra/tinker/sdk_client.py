@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.errors import ConfigError, CrucibleError, ServiceError
+from crucible_hydra.tinker.credentials import FROM_COMMAND
 from crucible_hydra.tinker.failures import (
     RequestFailedError,
     ResultLostError,
@@ -50,10 +51,10 @@ log = logging.getLogger(__name__)
 
 class SdkClient(Client):
     def __init__(self, base_url: str, api_key: str, waits: Waits) -> None:
-        if not api_key.startswith(("tml-", "eyJ")):
+        if not api_key.startswith(("tml-", "eyJ", FROM_COMMAND)):
             raise ConfigError("The official SDK takes only keys that start with tml-. Check TINKER_API_KEY.")
         super().__init__(base_url, waits)
-        self._api_key = api_key
+        self._api_key = "" if api_key == FROM_COMMAND else api_key  # Given none, the SDK runs the command.
         self._callers = Workers("tinker-sdk", 16)
 
     @contextmanager
@@ -71,7 +72,7 @@ class SdkClient(Client):
     def _translate(self, error: Exception) -> ServiceError:
         cause = error if isinstance(error, tinker.APIStatusError) else error.__cause__
         if isinstance(cause, tinker.APIStatusError):
-            lost = cause.status_code == 410 and cause is not error
+            lost = cause.status_code in (404, 410) and cause is not error
             return ResultLostError() if lost else refusal(cause.response, self.base_url, self._api_key)
         said = quote(error, self._api_key)
         if isinstance(error, tinker.RequestFailedError):
@@ -80,19 +81,19 @@ class SdkClient(Client):
 
     def _rest(self, ask: Callable[[Any], Any]) -> Any:
         """The SDK may wait for ever, so it does so on another thread."""
-        connect = partial(tinker.RestClient, base_url=self.base_url, api_key=self._api_key)
+        connect = partial(tinker.RestClient, base_url=self.base_url, api_key=self._api_key or None)
         future = self._callers.submit(lambda: ask(connect()).result())
         if not wait([future], min(self.waits.stall_timeout_s, threading.TIMEOUT_MAX)).done:
             raise self.waits.stalled()
         with self.translating():
             return future.result()
 
-    def served_models(self) -> list[str]:
+    def context_lengths(self) -> Mapping[str, int | None]:
         served = self._rest(lambda rest: rest.get_server_capabilities()).supported_models
-        return [model.model_name for model in served if model.model_name]
+        return {model.model_name: model.max_context_length for model in served if model.model_name}
 
     def open_session(self, run_id: str | None) -> RemoteSession:
-        service = tinker.ServiceClient(session_metadata(run_id), base_url=self.base_url, api_key=self._api_key)
+        service = tinker.ServiceClient(session_metadata(run_id), base_url=self.base_url, api_key=self._api_key or None)
         return _SdkSession(self, service)
 
     def list_checkpoints(self, model_id: str | None = None) -> list[RemoteCheckpoint]:
@@ -114,9 +115,16 @@ class SdkClient(Client):
             info = self._rest(lambda rest: rest.get_weights_info_by_tinker_path(path))
         return WeightsInfo(info.base_model, info.lora_rank, info.train_attn, info.train_mlp, info.train_unembed)
 
-    def delete_checkpoint(self, path: str) -> None:
+    def delete_if_found(self, path: str) -> bool:
         with ignoring(404):
             self._rest(lambda rest: rest.delete_checkpoint_from_tinker_path(_escaped(path)))
+            return True
+        return False
+
+    def knows_run(self, model_id: str) -> bool:
+        with ignoring(404):
+            return bool(self._rest(lambda rest: rest.get_training_run(segment(model_id))).training_run_id == model_id)
+        return False
 
     def set_ttl(self, path: str, ttl_seconds: int | None) -> None:
         with looking_for(path):

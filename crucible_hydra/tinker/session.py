@@ -20,7 +20,7 @@ from crucible_hydra.errors import (
     ServiceError,
 )
 from crucible_hydra.events import EventStream, Operation, Sampled, SamplerCreated, SessionEnded, SessionStarted, Status
-from crucible_hydra.tinker.backlog import Backlog, Work
+from crucible_hydra.tinker.backlog import Backlog, Task
 from crucible_hydra.tinker.failures import RequestFailedError, StatusError
 from crucible_hydra.tinker.interface import Client, LossConfig, RemoteModel, RemoteSession, Sampler
 from crucible_hydra.tinker.paths import TinkerPath, check_name, parse_path
@@ -102,7 +102,7 @@ class Session:
             self._client.require_model(self.base_model)
             remote = self._client.open_session(self._events.run_id)
             self._opened = remote, Backlog(self._client.waits, self._publish_status, remote.abandon)
-            opening = Work(lambda: self._openers.submit(self._open_model), "initializing")
+            opening = Task(lambda: self._openers.submit(self._open_model), "initializing")
             self._model = self._backlog.add(opening, ordered=True).result()
         except BaseException as error:
             self.__exit__(type(error), error, error.__traceback__)
@@ -154,7 +154,7 @@ class Session:
     def forward(
         self, data: Sequence[Datum], loss_fn: str = "cross_entropy", loss_fn_config: LossConfig | None = None
     ) -> Future[LossOutput]:
-        return self._queue(Work(self._loss(data, loss_fn, loss_fn_config, forward_only=True), "evaluating"))
+        return self._queue(Task(self._loss(data, loss_fn, loss_fn_config, forward_only=True), "evaluating"))
 
     def optim_step(self, params: AdamParams) -> Future[OptimOutput]:
         model = self._trained_model
@@ -187,10 +187,10 @@ class Session:
                 self._events.emit(SamplerCreated(model=sampler.model))
 
         if checkpoint is None and self._model is not None:
-            work, ordered = Work(self._model.snapshot_sampler, "evaluating", report), True
+            work, ordered = Task(self._model.snapshot_sampler, "evaluating", report), True
         else:
             saved = self._sampler_path(checkpoint)
-            work, ordered = Work(lambda: then(saved, self._open_sampler), "evaluating", report), False
+            work, ordered = Task(lambda: then(saved, self._open_sampler), "evaluating", report), False
         self._samplers.latest = future = self._queue(work, ordered=ordered)
         return future
 
@@ -215,12 +215,12 @@ class Session:
                 generated = sum(len(sequence.tokens) for sequence in sequences)
                 self._events.emit(Sampled(model=model, seconds=seconds, prompt_tokens=len(tokens), tokens=generated))
 
-        return self._queue(Work(start, "evaluating", report), ordered=False)
+        return self._queue(Task(start, "evaluating", report), ordered=False)
 
     def logprobs(self, tokens: Sequence[int], *, sampler: Sampler | None = None) -> Future[NDArray[np.float32]]:
         """The sampler's log-probability of each token given those before it. The first is NaN."""
         source, plain = self._samplers.choose(sampler), list(map(int, tokens))
-        work = Work(lambda: self._samplers.use(source, lambda ready: ready.score(plain)), "evaluating")
+        work = Task(lambda: self._samplers.use(source, lambda ready: ready.score(plain)), "evaluating")
         return self._queue(work, ordered=False)
 
     def release(self, sampler: Sampler) -> None:
@@ -288,7 +288,7 @@ class Session:
 
     def _save(self, path: TinkerPath, ttl_seconds: int | None, result: T) -> Future[T]:
         model = self._trained_model
-        return self._queue(Work(lambda: transform(model.save(path, ttl_seconds), lambda _: result), "training"))
+        return self._queue(Task(lambda: transform(model.save(path, ttl_seconds), lambda _: result), "training"))
 
     def _loss(
         self, data: Sequence[Datum], loss_fn: str, config: LossConfig | None, *, forward_only: bool
@@ -307,9 +307,9 @@ class Session:
 
         self._publish_status(starting="training")
         self._events.emit(Operation(name=name, phase="start"))
-        return self._queue(Work(start, "training", report))
+        return self._queue(Task(start, "training", report))
 
-    def _queue(self, work: Work[T], *, ordered: bool = True) -> Future[T]:
+    def _queue(self, work: Task[T], *, ordered: bool = True) -> Future[T]:
         future = self._backlog.add(work, ordered=ordered)
         self._publish_status()
         return future

@@ -9,7 +9,7 @@ import pytest
 import zstandard
 
 from crucible_hydra.local.server import bodies, session_routes
-from crucible_hydra.local.server.sessions import ABANDONED_S, GRACE_S, NEWEST_SNAPSHOTS
+from crucible_hydra.local.server.sessions import ABANDONED_S, GRACE_S, MOST_SNAPSHOTS, NEWEST_SNAPSHOTS
 from crucible_hydra.local.values import RefusedError
 from crucible_hydra.tinker.codec import LossRequest, decode_loss_output, decode_sample_output, encode_loss_request
 from crucible_hydra.tinker.values import Datum
@@ -127,7 +127,7 @@ def test_a_large_seq_id_is_read_from_a_cut_off_body():
 
 def test_junk_gets_a_4xx_from_every_route(wire, model):
     routes = ["create_model", "load_weights", "get_info", "forward_backward", "optim_step", "save_weights", "asample"]
-    routes += ["create_sampling_session", "retrieve_future", "weights_info", "session_heartbeat"]
+    routes += ["create_sampling_session", "retrieve_future", "retrieve_futures", "weights_info", "session_heartbeat"]
     stranger = json.dumps({"model_id": "x", "seq_id": 1, "session_id": "x", "request_id": "x", "tinker_path": "x"})
     for route in routes:
         for junk in (b"", b"\n", b"\n\xff\xfe", b"[]", b"{}", b"[" * 5000, stranger.encode()):
@@ -214,25 +214,56 @@ def test_heartbeats_keep_a_session_and_silence_ends_it(wire):
         assert wire.post("session_heartbeat", session_id=wire.session_id).status_code == status
 
 
+def snapshot(wire, model, number):
+    receipt = wire.post("save_weights_for_sampler", model_id=model, seq_id=number + 1, sampling_session_seq_id=number)
+    return wire.result(receipt).json()["sampling_session_id"]
+
+
+def on_disk(wire):
+    return len(list(wire.weights_dir.rglob("*.safetensors")))
+
+
+def test_snapshots_do_not_pile_up_however_fast_they_come(wire, model):
+    first = snapshot(wire, model, 0)
+    for number in range(1, MOST_SNAPSHOTS + 5):
+        wire.now += 1
+        assert wire.http.get(f"samplers/{first}").status_code == 200  # Which counts as a use.
+        last = snapshot(wire, model, number)
+    assert on_disk(wire) == MOST_SNAPSHOTS
+    wire.http.delete(f"samplers/{last}")
+    wire.let_pass(0)
+    assert on_disk(wire) == MOST_SNAPSHOTS - 1
+
+
+def test_each_clone_of_a_sampler_hears_of_its_own_samples_until_it_acknowledges_them(wire):
+    def news(clone, **body):
+        target = {"sampling_session_id": sampler, "cloned_sampler_id": clone}
+        return wire.post("retrieve_futures", target=target, **body).json()
+
+    sampler, clone = wire.base_sampler(), 999_999_999
+    receipts = {number: wire.sample(sampler, number * 10**9 + 5, [3], max_tokens=1) for number in (0, clone)}
+    for number, receipt in receipts.items():
+        heard, request_id = news(number), receipt.json()["request_id"]
+        size = len(wire.result(receipt).content)
+        assert heard["completions"] == [
+            {"state": "finished", "request_id": request_id, "response_payload_uncompressed_size": size}
+        ]
+        assert news(number) == heard
+        later = news(number, prev_cursor=heard["cursor"], timeout=0, retrieved_request_ids=[request_id])
+        assert later == {"completions": [], "cursor": heard["cursor"]}
+        assert wire.result(receipt).status_code == 410
+
+
 def test_unnamed_samplers_are_freed_unless_new_or_in_use(wire, model):
-    def snapshot(number):
-        receipt = wire.post(
-            "save_weights_for_sampler", model_id=model, seq_id=number + 1, sampling_session_seq_id=number
-        )
-        return wire.result(receipt).json()["sampling_session_id"]
-
-    def on_disk():
-        return len(list(wire.weights_dir.rglob("*.safetensors")))
-
-    samplers = [snapshot(number) for number in range(NEWEST_SNAPSHOTS + 2)]
+    samplers = [snapshot(wire, model, number) for number in range(NEWEST_SNAPSHOTS + 2)]
     wire.let_pass(GRACE_S - 1)
     wire.result(wire.sample(samplers[1], 0, [3], max_tokens=1))
     wire.let_pass(2)
     assert [wire.sample(each, 1, [3], max_tokens=1).status_code for each in samplers[:3]] == [404, 200, 200]
-    assert on_disk() == NEWEST_SNAPSHOTS + 1
+    assert on_disk(wire) == NEWEST_SNAPSHOTS + 1
     wire.post(f"sessions/{wire.session_id}/finish")
     wire.let_pass(0)
-    assert on_disk() == 0
+    assert on_disk(wire) == 0
 
 
 def test_training_and_sampling_both_advance_while_the_other_has_a_backlog(wire, model):

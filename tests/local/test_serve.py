@@ -1,6 +1,7 @@
 """`serve`, with the official SDK as its client."""
 
 import os
+import pickle
 import re
 import signal
 import socket
@@ -15,6 +16,7 @@ import torch
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.local.serve import serve
 from tests.local.models import random_batch
+from tests.tinker.fault_proxy import Proxy, with_flags
 
 KEY = "tml-serve-test"
 SERVE = """
@@ -56,7 +58,7 @@ def data():
 
 
 def test_the_official_sdk_trains_saves_loads_samples_lists_and_deletes(url, sdk, small_models, data):
-    trainer = sdk.create_lora_training_client(small_models("gpt2"), rank=4, seed=0).result()
+    trainer = sdk.create_lora_training_client(small_models("gpt2"), rank=4, seed=0, user_metadata={"a": "b"}).result()
     losses = []
     for _ in range(3):
         losses.append(trainer.forward_backward(data, "cross_entropy").result().metrics["loss:sum"])
@@ -85,9 +87,28 @@ def test_the_official_sdk_trains_saves_loads_samples_lists_and_deletes(url, sdk,
         weights,
     }
     assert rest.get_training_run(trainer.model_id).result().last_checkpoint.tinker_path == state
+    assert rest.get_training_run(trainer.model_id).result().user_metadata == {"a": "b"}
+    assert rest.get_training_run(loaded.model_id).result().last_checkpoint is None
+    for ask in (rest.get_training_run, rest.list_checkpoints):
+        with pytest.raises(tinker.NotFoundError):
+            ask("unknown:train:0").result()
     assert [run.lora_rank for run in rest.list_training_runs().result().training_runs] == [4]
     rest.delete_checkpoint_from_tinker_path(state).result()
     assert [each.tinker_path for each in rest.list_user_checkpoints().result().checkpoints] == [weights]
+
+
+@pytest.mark.parametrize("flag", [True, False])
+def test_the_official_sdk_and_its_clones_sample_with_and_without_retrieve_futures(url, small_models, flag):
+    with Proxy(url) as proxy:
+        proxy.on("client/config", with_flags(sample_use_retrieve_futures=flag))
+        with tinker.ServiceClient(base_url=proxy.base_url, api_key=KEY) as sdk:
+            original = sdk.create_sampling_client(base_model=small_models("gpt2")).result()
+            prompt, params = tinker.ModelInput.from_ints([3, 4]), tinker.SamplingParams(max_tokens=3, temperature=0)
+            samplers = [original, pickle.loads(pickle.dumps(original))] * 4
+            futures = [sampler.sample(prompt, 1, params) for sampler in samplers]
+            assert len({tuple(future.result().sequences[0].tokens) for future in futures}) == 1
+    assert max(call.json["seq_id"] for call in proxy.seen("asample")) >= 10**9
+    assert bool(proxy.seen("retrieve_futures")) == flag
 
 
 def test_a_custom_loss_of_the_official_sdk_gives_the_built_in_gradient(sdk, small_models, data):

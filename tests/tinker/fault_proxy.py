@@ -51,6 +51,9 @@ class Call:
     def json(self):
         return json.loads(self.body)
 
+    def matches(self, part):
+        return part in self.route and (part, self.route) != ("retrieve_future", "retrieve_futures")
+
     def deliver(self, api_key=None):
         """Passes the request on and gives the service's reply."""
         headers = self.headers | ({"x-api-key": api_key} if api_key else {})
@@ -66,6 +69,7 @@ class Proxy:
     def __init__(self, target):
         self.target = target
         self.calls = []
+        self.connections = set()
         self._rules = []
         self._lock = threading.Lock()
 
@@ -74,7 +78,7 @@ class Proxy:
         self._rules.append({"route": route, "reply": reply, "times": times, "skip": skip})
 
     def seen(self, route):
-        return [call for call in self.calls if route in call.route]
+        return [call for call in self.calls if call.matches(route)]
 
     def handle(self, call):
         reply = self._pick(call)
@@ -83,7 +87,7 @@ class Proxy:
     def _pick(self, call):
         with self._lock:
             for rule in self._rules:
-                if rule["route"] not in call.route or rule["times"] == 0:
+                if not call.matches(rule["route"]) or rule["times"] == 0:
                     continue
                 if rule["skip"]:
                     rule["skip"] -= 1
@@ -94,7 +98,7 @@ class Proxy:
 
     def __enter__(self):
         self._server = _Server(("127.0.0.1", 0), _Handler)
-        self._server.proxy, self._server.connections = self, set()
+        self._server.proxy, self._server.connections = self, self.connections
         self.base_url = f"http://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
         return self
@@ -113,6 +117,36 @@ class Proxy:
 def drop_after_delivery(call):
     call.deliver()
     return DROP
+
+
+def with_flags(**flags):
+    """For `client/config`: the service's own answer, with some flags changed."""
+    return lambda call: answer(call.deliver().json | flags)
+
+
+class Clock:
+    """Stands in for a module's `time`, so that minutes pass at no cost."""
+
+    def __init__(self):
+        self.skipped = 0.0
+
+    def monotonic(self):
+        return time.monotonic() + self.skipped
+
+    def time(self):
+        return time.time() + self.skipped
+
+    def for_five_minutes(self, reply, then=Call.deliver):
+        """Gives `reply`, each time 20 s later, until five minutes have passed."""
+        ends = self.skipped + 300
+
+        def fail(call):
+            if self.skipped > ends:
+                return then(call)
+            self.skipped += 20
+            return reply
+
+        return fail
 
 
 def _delay(call):

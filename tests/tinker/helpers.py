@@ -45,17 +45,17 @@ def wait_until(condition):
 class TokenGate:
     """Makes a proxy ask for JWTs, which the local service does not."""
 
-    def __init__(self, proxy, api_key, lifetime=3600, **flags):
+    def __init__(self, proxy, api_key, lifetime=3600, clock=time, **flags):
         self.issued, self.revoked = [], set()
-        self._api_key, self._lifetime = api_key, lifetime
+        self._api_key, self._lifetime, self._clock = api_key, lifetime, clock
         proxy.on("client/config", answer({"pjwt_auth_enabled": True, **flags}))
-        proxy.on("auth/token", self._issue)
+        proxy.on("auth/token", self.issue)
         proxy.on("", self._check)
 
-    def _issue(self, call):
+    def issue(self, call):
         if call.headers["x-api-key"] != self._api_key:
             return answer({"detail": "bad key"}, 401)
-        claims = {"iat": time.time(), "exp": time.time() + self._lifetime, "n": len(self.issued)}
+        claims = {"iat": self._clock.time(), "exp": self._clock.time() + self._lifetime, "n": len(self.issued)}
         parts = [base64.urlsafe_b64encode(json.dumps(part).encode()) for part in ({"alg": "none"}, claims, "signed")]
         self.issued.append(".".join(part.decode().rstrip("=") for part in parts))
         return answer({"jwt": self.issued[-1]})

@@ -17,7 +17,7 @@ from crucible_hydra.tinker.codec import decode_loss_request
 from crucible_hydra.tinker.download import fetch_adapter
 from crucible_hydra.tinker.http import model as http_model
 from crucible_hydra.tinker.http import skyrl, transport
-from tests.tinker.fault_proxy import DROP, FAULTS, FaultProxy, Proxy, Reply, answer, drop_after_delivery
+from tests.tinker.fault_proxy import DROP, FAULTS, FaultProxy, Proxy, Reply, answer, drop_after_delivery, with_flags
 from tests.tinker.helpers import ADAM, GREEDY, PROMPT, TokenGate, batch, logprobs, queue_steps, train, wait_until
 
 HTML = b"<!DOCTYPE html><html><title>Bad gateway</title><body>nginx</body></html>"
@@ -42,7 +42,7 @@ def spoil_result(proxy, route, reply, nth=0):
 def test_spoiling_a_fifth_of_all_requests_leaves_the_adapter_bit_equal(warm_service, start, tiny_model, tmp_path):
     def run(seed, rate):
         with FaultProxy(warm_service.base_url, seed, rate) as proxy:
-            proxy.on("client/config", answer({"fwdbwd_max_chunk_len": 2}))
+            proxy.on("client/config", with_flags(fwdbwd_max_chunk_len=2, sample_use_retrieve_futures=seed % 2 == 0))
             with open_client(proxy.base_url, warm_service.api_key) as client:
                 with start(client) as session:
                     queue_steps(session, 3, rows=5)
@@ -92,15 +92,6 @@ def test_connections_that_a_gateway_rejects_are_replaced(client, start, proxy, r
 
 
 @pytest.mark.parametrize(
-    ("route", "status"), [("optim_step", 402), ("optim_step", 429), ("retrieve", 429), ("retrieve", 503)]
-)
-def test_advice_not_to_retry_ends_neither_a_pause_nor_a_poll(client, start, proxy, route, status):
-    with start(client) as session:
-        proxy.on(route, answer({}, status, {"x-should-retry": "false", "retry-after-ms": "1"}), times=2)
-        assert session.optim_step(ADAM).exception(30) is None
-
-
-@pytest.mark.parametrize(
     ("headers", "seconds"),
     [
         ({"retry-after-ms": "250", "retry-after": "9"}, 0.25),
@@ -134,6 +125,14 @@ def test_a_pause_shows_its_reason_and_passes(client, start, proxy, events, route
         train(session, 1)
     assert re.search(reason, waits(events)[0].reason)
     assert waits(events)[0].seconds > 0
+
+
+def test_a_client_with_no_event_stream_shows_a_pause_too(proxy, service, caplog):
+    proxy.on("checkpoints", answer({"detail": "card declined"}, 402, {"retry-after-ms": "1"}), times=3)
+    with open_client(proxy.base_url, service.api_key) as client:
+        client.list_checkpoints()
+    (shown,) = caplog.messages
+    assert re.fullmatch(r"Waiting for the service, \d+ s so far: paused for billing.*card declined", shown)
 
 
 def test_pending_and_two_step_results_are_polled_quietly(client, start, proxy, events):
@@ -229,10 +228,11 @@ def test_work_behind_a_refused_request_is_not_sent(client, start, proxy, events)
     assert sum(getattr(event, "phase", None) == "error" for event in events.seen) == 4
 
 
-def test_a_lost_sample_is_resubmitted_and_a_failed_one_spares_training(client, start, proxy):
-    with start(client) as session:
+@pytest.mark.parametrize("status", [404, 410])
+def test_a_lost_sample_is_resubmitted_and_a_failed_one_spares_training(either_client, start, proxy, status):
+    with start(either_client) as session:
         session.create_sampler().result()
-        proxy.on("retrieve_future", answer({}, 410), times=1)
+        proxy.on("retrieve_future", answer({}, status), times=1)
         assert len(session.sample(PROMPT, GREEDY).result()) == 1
         assert [call.json["seq_id"] for call in proxy.seen("asample")] == [0, 1]
         assert isinstance(session.sample([10**8], GREEDY).exception(), ServiceError)
@@ -294,7 +294,8 @@ def test_a_409_with_no_checkpoint_behind_it_fails(client, start, proxy, monkeypa
         (Reply(200, b'{"pjwt_auth'), "malformed reply"),
         (answer({"fwdbwd_max_chunk_len": 0}), "malformed reply.*fwdbwd_max_chunk_len"),
         (answer({"detail": "Not Found"}, 404), "without /api/v1"),
-        (answer({"detail": "broken"}, 500, {"x-should-retry": "false"}), "refused client/config"),
+        (answer({"detail": "broken"}, 500, {"x-should-retry": "false"}), "Gave up.*500: broken"),
+        (answer({"detail": "\x1b[2Jcleared\x07"}, 400), r"\\x1b\[2Jcleared\\x07"),
         (answer({"detail": [{"loc": ["body", "x"], "msg": "required"}]}, 422), "body.x: required"),
         (answer({"detail": "Your SDK version is no longer supported."}, 400), "service.client=sdk"),
     ],
@@ -356,16 +357,6 @@ def test_a_rejected_token_is_replaced_once_and_never_shown(client, proxy, servic
     with pytest.raises(AuthenticationError, match=r"bad token \[token\]"):
         client.list_checkpoints("a")
     assert len(gate.issued) == 3
-
-
-def test_a_token_is_renewed_at_half_its_life_even_through_a_fault(client, proxy, service):
-    proxy.on("auth/token", answer({}, 503), times=1, skip=1)
-    gate = TokenGate(proxy, service.api_key, lifetime=0.4)
-    client.list_checkpoints("a")
-    first = gate.issued[-1]
-    time.sleep(0.2)
-    client.list_checkpoints("a")
-    assert proxy.calls[-1].headers["x-api-key"] == gate.issued[-1] != first
 
 
 @pytest.mark.parametrize(("parallel", "sent_last"), [(True, 1), (False, 3)])

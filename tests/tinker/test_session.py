@@ -18,6 +18,7 @@ from crucible_hydra.errors import (
     ServiceError,
 )
 from crucible_hydra.tinker.codec import decode_loss_request
+from crucible_hydra.tinker.failures import UnknownRunError
 from crucible_hydra.tinker.http import rest as http_rest
 from crucible_hydra.tinker.http import session as http_session
 from crucible_hydra.tinker.paths import parse_path
@@ -110,6 +111,18 @@ def test_checkpoints_are_listed_described_expired_and_deleted(either_client, sta
         either_client.set_ttl(paths.state_path, 3600)
     with pytest.raises(CheckpointNotFoundError), start(either_client, state_path=paths.state_path):
         pass
+
+
+def test_a_404_counts_as_deleted_only_where_the_run_is_known(either_client, start):
+    with start(either_client) as session:
+        never_written = session.checkpoint_paths("never").state_path
+    either_client.delete_checkpoint(never_written)
+    with pytest.raises(UnknownRunError, match="does not know the training run"):
+        either_client.delete_checkpoint("tinker://elsewhere:train:0/weights/final")
+
+
+def test_the_context_length_comes_from_the_service(either_client, tiny_model):
+    assert (either_client.context_length(tiny_model), either_client.context_length("other")) == (4096, None)
 
 
 def test_listing_reads_every_page(client, start, proxy, monkeypatch):

@@ -9,12 +9,12 @@ import zstandard
 from fastapi import Request, Response
 from pydantic import ValidationError
 
-from crucible_hydra.local.server.messages import InOrder, Message
+from crucible_hydra.local.server.messages import InOrder, RequestBody
 from crucible_hydra.local.values import RefusedError
 
 MAX_BODY_BYTES = 32 * 2**20
 
-M = TypeVar("M", bound=Message)
+M = TypeVar("M", bound=RequestBody)
 
 
 async def read_start(request: Request) -> bytes:

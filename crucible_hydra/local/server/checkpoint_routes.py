@@ -3,6 +3,7 @@
 import hmac
 import secrets
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Annotated, Any
@@ -14,7 +15,7 @@ from fastapi.responses import FileResponse
 from crucible_hydra.local.server import messages
 from crucible_hydra.local.server.bodies import read, reply
 from crucible_hydra.local.values import RefusedError
-from crucible_hydra.local.weights import CHECKPOINT_TYPES, Address, Checkpoint, WeightStore
+from crucible_hydra.local.weights import CHECKPOINT_TYPES, Address, ModelOrigin, SavedWeights, WeightStore
 from crucible_hydra.tinker.adapter_files import ADAPTER_FILES
 
 DOWNLOADS = "/downloads"
@@ -47,19 +48,18 @@ class CheckpointRoutes:
         return _page("checkpoints", [_describe(each) for each in self._store.checkpoints()], limit, offset)
 
     def list_of_run(self, model_id: str) -> Response:
+        self._origin(model_id)
         return reply({"checkpoints": [_describe(each) for each in self._store.checkpoints(model_id)]})
 
     def list_runs(self, limit: Offset = 20, offset: Offset = 0) -> Response:
-        runs: dict[str, list[Checkpoint]] = {}
+        runs: dict[str, list[SavedWeights]] = {}
         for checkpoint in self._store.checkpoints():
             runs.setdefault(checkpoint.address.model_id, []).append(checkpoint)
-        return _page("training_runs", [_describe_run(saved) for saved in runs.values()], limit, offset)
+        described = [_describe_run(origin, runs[name]) for name in runs if (origin := self._store.origin(name))]
+        return _page("training_runs", described, limit, offset)
 
     def describe_run(self, model_id: str) -> Response:
-        saved = self._store.checkpoints(model_id)
-        if not saved:
-            raise RefusedError(f"The training run {model_id!r} was not found: it has no checkpoints here.", 404)
-        return reply(_describe_run(saved))
+        return reply(_describe_run(self._origin(model_id), self._store.checkpoints(model_id)))
 
     async def weights_info(self, request: Request) -> Response:
         saved = self._store.get(Address.parse((await read(request, messages.OfCheckpoint)).tinker_path))
@@ -94,6 +94,12 @@ class CheckpointRoutes:
             raise RefusedError("This download URL is not valid or has expired. Ask for a new one.", 403)
         return FileResponse(self._store.folder(self._store.get(address).address) / file)
 
+    def _origin(self, model_id: str) -> ModelOrigin:
+        with suppress(RefusedError):  # An id that we could not have issued is just as unknown.
+            if origin := self._store.origin(model_id):
+                return origin
+        raise RefusedError(f"The training run {model_id!r} was not found: it was not trained here.", 404)
+
     def _signature(self, address: Address, expires: int) -> str:
         return hmac.new(self._signing_key, f"{address} {expires}".encode(), "sha256").hexdigest()
 
@@ -103,7 +109,7 @@ def _page(key: str, items: list[dict[str, Any]], limit: int, offset: int) -> Res
     return reply({key: items[offset : offset + limit], "cursor": cursor})
 
 
-def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
+def _describe(checkpoint: SavedWeights) -> dict[str, Any]:
     address = checkpoint.address
     return {
         "checkpoint_id": f"{address.kind}/{address.name}",
@@ -117,16 +123,16 @@ def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def _describe_run(newest_first: list[Checkpoint]) -> dict[str, Any]:
-    newest = newest_first[0]
+def _describe_run(origin: ModelOrigin, newest_first: list[SavedWeights]) -> dict[str, Any]:
     latest = {checkpoint.address.kind: _describe(checkpoint) for checkpoint in reversed(newest_first)}
     return {
-        "training_run_id": newest.address.model_id,
-        "base_model": newest.base_model,
+        "training_run_id": origin.model_id,
+        "base_model": origin.base_model,
         "model_owner": "local",
         "is_lora": True,
-        "lora_rank": newest.shape.rank,
-        "last_request_time": _timestamp(newest.created_at),
+        "lora_rank": origin.lora_rank,
+        "user_metadata": origin.user_metadata,
+        "last_request_time": _timestamp((newest_first[0] if newest_first else origin).created_at),
         "last_checkpoint": latest.get("weights"),
         "last_sampler_checkpoint": latest.get("sampler_weights"),
     }

@@ -4,30 +4,30 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-Count = Annotated[int, Field(ge=0, lt=2**31)]
+Natural = Annotated[int, Field(ge=0, lt=2**31)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Ttl = Annotated[int, Field(ge=1, le=10 * 366 * 86_400)]
 Rate = Annotated[float, Field(ge=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
-class Message(BaseModel):
+class RequestBody(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=(), defer_build=True)
 
 
-class InSession(Message):
+class InSession(RequestBody):
     session_id: str
 
 
-class OfModel(Message):
+class OfModel(RequestBody):
     model_id: str
 
 
 class InOrder(OfModel):
-    seq_id: Annotated[Count, Field(ge=1)]
+    seq_id: Annotated[Natural, Field(ge=1)]
 
 
-class Lora(Message):
+class Lora(RequestBody):
     rank: Annotated[int, Field(ge=1, le=1024)]
     seed: Seed | None = None
     train_attn: bool = True
@@ -35,12 +35,12 @@ class Lora(Message):
     train_unembed: bool = True
 
 
-class Optimizer(Message):
+class Optimizer(RequestBody):
     type: Literal["adamw"] = "adamw"
 
 
 class NewModel(InSession):
-    model_seq_id: Count
+    model_seq_id: Natural
     optimizer_config: Optimizer | None = None
     user_metadata: dict[str, Any] | None = None
 
@@ -56,7 +56,7 @@ class LoadWeights(NewModel):
     base_model: str | None = None
 
 
-class Adam(Message):
+class Adam(RequestBody):
     learning_rate: Rate = 1e-4
     beta1: Decay = 0.9
     beta2: Decay = 0.95
@@ -74,39 +74,39 @@ class Save(InOrder):
     overwrite: bool = False
     ttl_seconds: Ttl | None = None
     user_metadata: dict[str, str] | None = None
-    sampling_session_seq_id: Count | None = None
+    sampling_session_seq_id: Natural | None = None
     age_encryption_recipients: Annotated[list[str], Field(max_length=0)] | None = None
 
 
 class CreateSampler(InSession):
-    sampling_session_seq_id: Count
+    sampling_session_seq_id: Natural
     base_model: str | None = None
     model_path: str | None = None
 
 
-class TextChunk(Message):
+class TextChunk(RequestBody):
     type: Literal["encoded_text"] = "encoded_text"
-    tokens: list[Count]
+    tokens: list[Natural]
 
 
-class Prompt(Message):
+class Prompt(RequestBody):
     chunks: list[TextChunk]
 
 
-class Sampling(Message):
-    max_tokens: Annotated[Count, Field(ge=1)] | None = None
+class SamplingSettings(RequestBody):
+    max_tokens: Annotated[Natural, Field(ge=1)] | None = None
     temperature: Rate = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=-1)] = -1
     seed: Seed | None = None
-    stop: str | list[Count] | list[str] | None = None
+    stop: str | list[Natural] | list[str] | None = None
 
 
-class Sample(Message):
+class Sample(RequestBody):
     sampling_session_id: str
-    seq_id: Count
+    seq_id: Annotated[int, Field(ge=0, lt=2**63)]
     prompt: Prompt
-    sampling_params: Sampling
+    sampling_params: SamplingSettings
     num_samples: Annotated[int, Field(ge=1, le=1024)] = 1
     prompt_logprobs: bool | None = None
     # Not offered. Refusing them is better than answering without what was asked for.
@@ -117,13 +117,26 @@ class Sample(Message):
     prompt_logprobs_last_n: None = None
 
 
-class Retrieve(Message):
+class Retrieve(RequestBody):
     request_id: str
 
 
-class OfCheckpoint(Message):
+class SamplerClone(RequestBody):
+    type: Literal["sampling_session"] = "sampling_session"
+    sampling_session_id: str
+    cloned_sampler_id: int = 0
+
+
+class RetrieveMany(RequestBody):
+    target: SamplerClone
+    prev_cursor: int = 0
+    timeout: Rate | None = None
+    retrieved_request_ids: list[str] = []
+
+
+class OfCheckpoint(RequestBody):
     tinker_path: str
 
 
-class SetTtl(Message):
+class SetTtl(RequestBody):
     ttl_seconds: Ttl | None = None

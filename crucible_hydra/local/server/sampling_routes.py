@@ -5,10 +5,13 @@ from fastapi import APIRouter, Request, Response
 from crucible_hydra.local.server import messages
 from crucible_hydra.local.server.bodies import read, reply
 from crucible_hydra.local.server.checks import checked_sampling
-from crucible_hydra.local.server.sessions import Result, Sampler, Sessions
+from crucible_hydra.local.server.sessions import OpenSampler, Promise, Sessions
 from crucible_hydra.local.server.worker import Worker
 from crucible_hydra.local.values import RefusedError, SampleJob, SamplerWeights
 from crucible_hydra.local.weights import Address, WeightStore
+
+SEQ_IDS_PER_CLONE = 10**9
+"""Each copy of the official SDK's sampler, such as one in another process, numbers its requests in its own block."""
 
 
 class SamplingRoutes:
@@ -28,7 +31,7 @@ class SamplingRoutes:
         if sampler_id not in session.samplers:
             weights = self._weights(body)
             self._worker.require_served(weights.base_model)
-            session.samplers[sampler_id] = Sampler(weights, body.model_path, self._sessions.clock())
+            session.samplers[sampler_id] = OpenSampler(weights, body.model_path, self._sessions.clock())
         return reply({"type": "create_sampling_session", "sampling_session_id": sampler_id})
 
     async def describe_sampler(self, sampler_id: str) -> Response:
@@ -43,10 +46,12 @@ class SamplingRoutes:
         body = await read(request, messages.Sample)
         sampler = self._sessions.sampler(body.sampling_session_id)
         prompt, params = checked_sampling(body, await self._worker.loaded_limits(sampler.weights.base_model))
-        results = self._sessions.live(body.sampling_session_id).results
+        session = self._sessions.live(body.sampling_session_id)
         request_id = f"{body.sampling_session_id}:{body.seq_id}"
-        if request_id not in results:
-            results[request_id] = result = Result(sampler=sampler)
+        if request_id not in session.results:
+            feed = body.sampling_session_id, body.seq_id // SEQ_IDS_PER_CLONE
+            session.results[request_id] = result = Promise(sampler=sampler, feed=feed)
+            result.when_done(lambda: session.announce(result))
             self._worker.sample(
                 SampleJob(sampler.weights, prompt, params, body.num_samples, bool(body.prompt_logprobs), result.future)
             )

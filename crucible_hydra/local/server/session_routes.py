@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 
 from crucible_hydra.local.server import messages
 from crucible_hydra.local.server.bodies import read, reply
-from crucible_hydra.local.server.sessions import GRACE_S, Result, Sessions
+from crucible_hydra.local.server.sessions import GRACE_S, Promise, Sessions
 from crucible_hydra.local.server.worker import Worker
 from crucible_hydra.local.values import RefusedError
 
@@ -25,6 +25,7 @@ class SessionRoutes:
         router.post("/session_heartbeat")(self.heartbeat)
         router.post("/sessions/{session_id}/finish")(self.finish)
         router.post("/retrieve_future")(self.retrieve)
+        router.post("/retrieve_futures")(self.retrieve_many)
 
     async def health(self) -> Response:
         return reply({"status": "ok"})
@@ -38,7 +39,7 @@ class SessionRoutes:
         return reply({"supported_models": models})
 
     async def client_config(self) -> Response:
-        return reply({"crucible_frees_samplers": True})
+        return reply({"sample_use_retrieve_futures": True, "crucible_frees_samplers": True})
 
     async def default_flags(self) -> Response:
         return reply({})
@@ -65,21 +66,40 @@ class SessionRoutes:
         session = self._sessions.find(request_id)
         result = session.results.get(request_id) if session else None
         if result is None:
-            raise RefusedError(f"{request_id!r} is unknown, or was delivered over {GRACE_S} s ago and freed.", 410)
+            raise RefusedError(f"{request_id!r} is unknown, acknowledged, or delivered over {GRACE_S} s ago.", 410)
         if not await result.wait(LONG_POLL_S):
             return reply({"type": "try_again", "request_id": request_id, **_queue_state(result)}, 408)
         result.delivered_at = self._sessions.clock()
         return reply(_outcome(result))
 
+    async def retrieve_many(self, request: Request) -> Response:
+        """Names a sampler's requests that have ended, and frees the results that the client says it has."""
+        body = await read(request, messages.RetrieveMany)
+        feed = body.target.sampling_session_id, body.target.cloned_sampler_id
+        session = self._sessions.live(feed[0])
+        for request_id in body.retrieved_request_ids:
+            if (result := session.results.get(request_id)) and result.feed == feed and result.future.done():
+                del session.results[request_id]
+        timeout_s = LONG_POLL_S if body.timeout is None else min(body.timeout, LONG_POLL_S)
+        ended = await session.ended_after(body.prev_cursor, feed, timeout_s)
+        cursor = max((result.cursor for result in ended.values()), default=body.prev_cursor)
+        return reply({"completions": [_completion(*each) for each in ended.items()], "cursor": cursor})
 
-def _queue_state(result: Result) -> dict[str, str]:
+
+def _completion(request_id: str, result: Promise) -> dict[str, object]:
+    if isinstance(outcome := _outcome(result), bytes):
+        return {"state": "finished", "request_id": request_id, "response_payload_uncompressed_size": len(outcome)}
+    return {"state": "failed", "request_id": request_id}
+
+
+def _queue_state(result: Promise) -> dict[str, str]:
     if result.model and result.seq_id >= result.model.next_seq_id:
         reason = f"The request with seq_id {result.model.next_seq_id} has not arrived."
         return {"queue_state": "paused_capacity", "queue_state_reason": reason}
     return {"queue_state": "active"}
 
 
-def _outcome(result: Result) -> object:
+def _outcome(result: Promise) -> object:
     if result.future.cancelled():
         return {"error": "The session finished before this request ran.", "category": "user"}
     error = result.future.exception()

@@ -25,7 +25,7 @@ MOST_SNAPSHOTS = 32
 
 
 class Model:
-    """A training model. Its requests reach the worker once each, in the order of their `seq_id`."""
+    """A model in training. Its requests reach the worker once each, in the order of their `seq_id`."""
 
     def __init__(self, model_id: str, base_model: str, shape: LoraShape, worker: Worker) -> None:
         self.id, self.base_model, self.shape = model_id, base_model, shape
@@ -46,7 +46,7 @@ class Model:
 
 
 @dataclass
-class Sampler:
+class OpenSampler:
     weights: SamplerWeights
     path: str | None
     used_at: float
@@ -54,25 +54,33 @@ class Sampler:
 
 
 @dataclass
-class Result:
+class Promise:
     future: Future[Any] = field(default_factory=Future)
     model: Model | None = None
     seq_id: int = 0
-    sampler: Sampler | None = None
+    sampler: OpenSampler | None = None
     refused: bool = False
     delivered_at: float | None = None
+    feed: tuple[str, int] | None = None
+    """A sample's sampler id and clone number, by which `retrieve_futures` asks for it."""
+    cursor: int = 0
+    """A sample's place among those of its session that have ended, from 1."""
     _done: asyncio.Event = field(default_factory=asyncio.Event)
 
     def __post_init__(self) -> None:
+        self.when_done(self._done.set)
+
+    def when_done(self, act: Callable[[], object]) -> None:
+        """`act` runs on the event loop."""
         loop = asyncio.get_running_loop()
 
         def wake(_: object) -> None:
             with suppress(RuntimeError):  # The loop is closed when the server stops.
-                loop.call_soon_threadsafe(self._done.set)
+                loop.call_soon_threadsafe(act)
 
         self.future.add_done_callback(wake)
 
-    async def wait(self, timeout_s: float) -> bool:
+    async def wait(self, timeout_s: float | None) -> bool:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 await self._done.wait()
@@ -80,13 +88,32 @@ class Result:
 
 
 @dataclass
-class Session:
+class ClientSession:
     id: str
     seen_at: float
     finished: bool = False
     models: dict[str, Model] = field(default_factory=dict)
-    samplers: dict[str, Sampler] = field(default_factory=dict)
-    results: dict[str, Result] = field(default_factory=dict)
+    samplers: dict[str, OpenSampler] = field(default_factory=dict)
+    results: dict[str, Promise] = field(default_factory=dict)
+    samples_ended: int = 0
+    _news: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def announce(self, sample: Promise) -> None:
+        self.samples_ended = sample.cursor = self.samples_ended + 1
+        self._news.set()
+        self._news = asyncio.Event()
+
+    async def ended_after(self, cursor: int, feed: tuple[str, int], timeout_s: float) -> dict[str, Promise]:
+        """The feed's samples that ended after `cursor`, by request id. Waits for one if there is none."""
+
+        def ended() -> dict[str, Promise]:
+            return {name: each for name, each in self.results.items() if each.cursor > cursor and each.feed == feed}
+
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while not ended():
+                    await self._news.wait()
+        return ended()
 
 
 class Sessions:
@@ -95,20 +122,20 @@ class Sessions:
     def __init__(self, worker: Worker, clock: Callable[[], float] = time.monotonic) -> None:
         self.clock = clock
         self._worker = worker
-        self._sessions: dict[str, Session] = {}
+        self._sessions: dict[str, ClientSession] = {}
 
-    def create(self) -> Session:
-        session = Session(uuid.uuid4().hex, self.clock())
+    def create(self) -> ClientSession:
+        session = ClientSession(uuid.uuid4().hex, self.clock())
         self._sessions[session.id] = session
         return session
 
-    def find(self, any_id: str) -> Session | None:
+    def find(self, any_id: str) -> ClientSession | None:
         session = self._sessions.get(any_id.partition(":")[0])
         if session and not session.finished:
             session.seen_at = self.clock()
         return session
 
-    def live(self, any_id: str) -> Session:
+    def live(self, any_id: str) -> ClientSession:
         session = self.find(any_id)
         if session is None:
             raise RefusedError(f"{any_id!r} belongs to no session of this service. Start a new session.", 404)
@@ -122,7 +149,7 @@ class Sessions:
             raise RefusedError(f"There is no model {model_id!r}. Create or load it first.", 404)
         return model
 
-    def sampler(self, sampler_id: str) -> Sampler:
+    def sampler(self, sampler_id: str) -> OpenSampler:
         sampler = self.live(sampler_id).samplers.get(sampler_id)
         if sampler is None:
             raise RefusedError(
@@ -133,7 +160,7 @@ class Sessions:
         sampler.used_at = self.clock()
         return sampler
 
-    def finish(self, session: Session) -> None:
+    def finish(self, session: ClientSession) -> None:
         if session.finished:
             return
         session.finished = True
@@ -151,7 +178,7 @@ class Sessions:
         if session and sampler_id in _idle_samplers(session):
             self._free_sampler(session, sampler_id)
 
-    def make_room_for_snapshot(self, session: Session) -> None:
+    def make_room_for_snapshot(self, session: ClientSession) -> None:
         excess = sum(sampler.is_snapshot for sampler in session.samplers.values()) + 1 - MOST_SNAPSHOTS
         if excess > 0:
             idle = [(sampler.used_at, name) for name, sampler in _idle_samplers(session).items() if sampler.is_snapshot]
@@ -175,14 +202,14 @@ class Sessions:
                 if now - session.samplers[sampler_id].used_at > GRACE_S:
                     self._free_sampler(session, sampler_id)
 
-    def _free_sampler(self, session: Session, sampler_id: str) -> None:
+    def _free_sampler(self, session: ClientSession, sampler_id: str) -> None:
         sampler = session.samplers.pop(sampler_id)
         if sampler.is_snapshot and (folder := sampler.weights.adapter_dir):
             # Through the worker, which may be writing this folder right now.
             self._worker.submit(lambda _: shutil.rmtree(folder, ignore_errors=True), Future())
 
 
-def _idle_samplers(session: Session) -> dict[str, Sampler]:
+def _idle_samplers(session: ClientSession) -> dict[str, OpenSampler]:
     """Those whose weights are written, and that have no request to answer."""
     busy = {id(result.sampler) for result in session.results.values() if not result.future.done()}
     return {name: each for name, each in session.samplers.items() if id(each) not in busy and each.used_at < math.inf}

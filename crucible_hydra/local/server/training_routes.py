@@ -10,10 +10,10 @@ from fastapi import APIRouter, Request, Response
 from crucible_hydra.local.server import messages
 from crucible_hydra.local.server.bodies import parse, place_in_order, read, read_start, reply, require_whole
 from crucible_hydra.local.server.checks import check_loss_request
-from crucible_hydra.local.server.sessions import Model, Result, Sampler, Sessions
+from crucible_hydra.local.server.sessions import Model, OpenSampler, Promise, Sessions
 from crucible_hydra.local.server.worker import Work, Worker
 from crucible_hydra.local.values import LoraShape, ModelLimits, RefusedError, SamplerWeights
-from crucible_hydra.local.weights import Address, Checkpoint, WeightStore
+from crucible_hydra.local.weights import Address, ModelOrigin, SavedWeights, WeightStore
 from crucible_hydra.tinker.codec import CodecError, decode_loss_request, encode_loss_output
 from crucible_hydra.tinker.values import AdamParams
 
@@ -77,7 +77,8 @@ class TrainingRoutes:
         request_id = f"{model_id}:0"
         if model_id not in session.models:
             session.models[model_id] = Model(model_id, base_model, shape, self._worker)
-            session.results[request_id] = result = Result()
+            self._store.remember(ModelOrigin(model_id, base_model, shape.rank, body.user_metadata))
+            session.results[request_id] = result = Promise()
             self._worker.submit(work, result.future)
         return reply({"request_id": request_id, "model_id": model_id})
 
@@ -98,7 +99,7 @@ class TrainingRoutes:
         model, results = self._sessions.model(place.model_id), self._sessions.live(place.model_id).results
         request_id = f"{model.id}:{place.seq_id}"
         if not model.has_seen(place.seq_id):
-            results[request_id] = result = Result(model=model, seq_id=place.seq_id)
+            results[request_id] = result = Promise(model=model, seq_id=place.seq_id)
             try:
                 model.queue(place.seq_id, (plan(model), result.future))
             except RefusedError as error:
@@ -118,7 +119,7 @@ class TrainingRoutes:
         address = Address(model.id, kind, f"seq-{asked.seq_id}" if asked.path is None else asked.path)
 
         def save(engine: "Engine") -> dict[str, Any]:
-            checkpoint = Checkpoint(address, model.base_model, model.shape, asked.user_metadata or {})
+            checkpoint = SavedWeights(address, model.base_model, model.shape, asked.user_metadata or {})
             write = partial(engine.learner(model.id).save, with_optimizer=kind == "weights")
             saved = self._store.save(checkpoint.expiring_in(asked.ttl_seconds), write, overwrite=asked.overwrite)
             return {"path": str(address), "size_bytes": saved.size_bytes}
@@ -133,7 +134,7 @@ class TrainingRoutes:
             raise RefusedError(f"sampling_session_seq_id {number} is already in use. Send a new number.")
         self._sessions.make_room_for_snapshot(session)
         weights = SamplerWeights(model.base_model, folder)
-        session.samplers[sampler_id] = sampler = Sampler(weights, None, math.inf, is_snapshot=True)
+        session.samplers[sampler_id] = sampler = OpenSampler(weights, None, math.inf, is_snapshot=True)
 
         def save(engine: "Engine") -> dict[str, str]:
             folder.mkdir()

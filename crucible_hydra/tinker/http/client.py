@@ -9,10 +9,7 @@ from crucible_hydra.tinker.http.session import HttpSession
 from crucible_hydra.tinker.http.skyrl import SkyRLRest, SkyRLSession, is_skyrl
 from crucible_hydra.tinker.http.transport import Transport
 from crucible_hydra.tinker.interface import Client, RemoteCheckpoint, RemoteSession, WeightsInfo
-from crucible_hydra.tinker.retries import Waits
-
-# A command that lists or deletes should fail sooner than a run, which rides out an outage until it stalls.
-PATIENCE_S = 60.0
+from crucible_hydra.tinker.retries import PATIENCE_S, Waits
 
 
 class HttpClient(Client):
@@ -32,8 +29,8 @@ class HttpClient(Client):
                 self._greeted = (SkyRLRest if skyrl else Rest)(self._transport, self._pool)
             return self._greeted
 
-    def served_models(self) -> list[str]:
-        return self._rest.served_models()
+    def context_lengths(self) -> Mapping[str, int | None]:
+        return self._rest.context_lengths()
 
     def open_session(self, run_id: str | None) -> RemoteSession:
         return (SkyRLSession if isinstance(self._rest, SkyRLRest) else HttpSession)(self._rest, run_id)
@@ -44,8 +41,11 @@ class HttpClient(Client):
     def weights_info(self, path: str) -> WeightsInfo:
         return self._rest.weights_info(path)
 
-    def delete_checkpoint(self, path: str) -> None:
-        self._rest.delete_checkpoint(path)
+    def delete_if_found(self, path: str) -> bool:
+        return self._rest.delete_if_found(path)
+
+    def knows_run(self, model_id: str) -> bool:
+        return self._rest.knows_run(model_id)
 
     def set_ttl(self, path: str, ttl_seconds: int | None) -> None:
         if self.supports_ttl():

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import count
 from typing import Any, TypeVar
@@ -14,21 +14,23 @@ import zstandard
 
 from crucible_hydra.errors import ServiceError
 from crucible_hydra.tinker.codec import LossRequest, decode_loss_output, encode_loss_request
-from crucible_hydra.tinker.failures import StatusError
+from crucible_hydra.tinker.failures import StatusError, ignoring
 from crucible_hydra.tinker.http import replies
 from crucible_hydra.tinker.http.chunks import join_outputs, split_batch
-from crucible_hydra.tinker.http.polling import Channel, Job, protobuf_of
+from crucible_hydra.tinker.http.polling import Channel, Submission, protobuf_of
 from crucible_hydra.tinker.http.rest import Rest
 from crucible_hydra.tinker.http.sampling import Sampling
 from crucible_hydra.tinker.http.transport import PROTOBUF, Request, without_nulls
 from crucible_hydra.tinker.interface import GRAD_NORM, LossConfig, RemoteModel, Sampler
 from crucible_hydra.tinker.paths import TinkerPath
+from crucible_hydra.tinker.retries import PATIENCE_S
 from crucible_hydra.tinker.threads import Workers, flatten, gather, resolved, transform
 from crucible_hydra.tinker.values import AdamParams, Datum, LossOutput, OptimOutput
 
 T = TypeVar("T")
 
-SAVE_LOOKUP_S = 300.0
+SAVE_LOOKUP_S = PATIENCE_S
+LONGEST_LOOKUP_GAP_S = 5.0
 _SAVES: dict[str, tuple[str, dict[str, Any]]] = {
     "weights": ("save_weights", {"overwrite": False}),
     "sampler_weights": ("save_weights_for_sampler", {"kind": "snapshot"}),
@@ -84,12 +86,14 @@ class HttpModel(RemoteModel):
         earlier = self._latest
 
         def send() -> Future[None]:
+            request = self._numbered(route, path=path.name, ttl_seconds=ttl_seconds, **fields)
+            save = Submission(replace(request, names_a_checkpoint=True), _read_save)
             try:
-                return self._send_json(route, _read_save, path=path.name, ttl_seconds=ttl_seconds, **fields)
+                return self._collect(self._channel.submit(save))
             except StatusError as error:
                 if error.status != 409:
                     raise
-                return self._collect(partial(self._look_up, path, earlier, error))
+                return self._collect(partial(self._settle_conflict, path, save, earlier, error))
 
         return self._enqueue(send)
 
@@ -119,15 +123,18 @@ class HttpModel(RemoteModel):
             raise
 
     def _send_json(self, route: str, read: Callable[[httpx.Response], T], **fields: Any) -> Future[T]:
+        return self._collect(self._channel.submit(Submission(self._numbered(route, **fields), read)))
+
+    def _numbered(self, route: str, **fields: Any) -> Request:
         body = without_nulls(type=route, model_id=self.model_id, seq_id=next(self._seq_ids), **fields)
-        return self._collect(self._channel.submit(Job(Request.json(route, body), read)))
+        return Request.json(route, body)
 
     def _send_chunk(self, chunk: LossRequest) -> Future[LossOutput]:
         content, headers = encode_loss_request(chunk), {"Content-Type": PROTOBUF}
         if self._config.proto_compress_fwdbwd:
             content, headers["Content-Encoding"] = zstandard.compress(content, level=1), "zstd"
         request = Request("POST", "forward_backward", content, headers)
-        return self._collect(self._channel.submit(Job(request, partial(_read_loss, len(chunk.data)), PROTOBUF)))
+        return self._collect(self._channel.submit(Submission(request, partial(_read_loss, len(chunk.data)), PROTOBUF)))
 
     def _read_step(self, response: httpx.Response) -> OptimOutput:
         reported = replies.reader(replies.Stepped)(response).metrics or {}
@@ -135,14 +142,23 @@ class HttpModel(RemoteModel):
         metrics = {name: math.nan if value is None else value for name, value in reported.items()}
         return OptimOutput(metrics.get(self.grad_norm_name), metrics)
 
-    def _look_up(self, path: TinkerPath, earlier: Future[Any], conflict: StatusError) -> None:
-        """A repeated save conflicts with its own first try, which is listed only once the server has got to it."""
+    def _settle_conflict(
+        self, path: TinkerPath, save: Submission[None], earlier: Future[Any], conflict: StatusError
+    ) -> None:
+        """A 409 either passes, or comes from the save's own first try, which is listed once the server gets to it."""
         wait([earlier])
         began = time.monotonic()
         while str(path) not in [checkpoint.path for checkpoint in self._rest.checkpoints_of(self.model_id)]:
             waited = time.monotonic() - began
-            if self._failed or waited > SAVE_LOOKUP_S or self._channel.closed.wait(min(0.05 + waited / 2, 5)):
+            if (
+                self._failed
+                or waited > SAVE_LOOKUP_S
+                or self._channel.closed.wait(min(0.05 + waited / 2, LONGEST_LOOKUP_GAP_S))
+            ):
                 raise conflict
+            with ignoring(409):
+                self._channel.submit(save)()
+                return
 
 
 def _read_loss(datums: int, response: httpx.Response) -> LossOutput:

@@ -18,10 +18,21 @@ _PAUSES = {"paused_capacity": "queued, the service is short of capacity", "pause
 
 
 @dataclass(frozen=True)
-class Job(Generic[T]):
+class Submission(Generic[T]):
     request: Request
     read: Callable[[httpx.Response], T]
     accept: str = "application/json"
+
+
+@dataclass(frozen=True)
+class Receipt(Generic[T]):
+    """Calling it waits for the result. It has no id when the server answered with the result itself."""
+
+    request_id: str | None
+    wait: Callable[[], T]
+
+    def __call__(self) -> T:
+        return self.wait()
 
 
 @dataclass(frozen=True)
@@ -41,18 +52,18 @@ class Channel:
     def call(self, request: Request, read: Callable[[httpx.Response], T]) -> T:
         return self.transport.call(self._submissions, request, read)
 
-    def submit(self, job: Job[T]) -> Callable[[], T]:
-        """Returns once the server has the job. Calling what it returns waits for the result."""
+    def submit(self, job: Submission[T]) -> Receipt[T]:
+        """Returns once the server has the job."""
         route, read, accept = job.request.route, job.read, job.accept  # The wait must not keep the request's bytes.
 
-        def read_receipt(response: httpx.Response) -> Callable[[], T]:
+        def read_receipt(response: httpx.Response) -> Receipt[T]:
             body = self._json(route, response)
             if body is not None and isinstance(request_id := body.get("request_id"), str):
-                return lambda: self._poll(route, request_id, read, accept)
+                return Receipt(request_id, lambda: self._poll(route, request_id, read, accept))
             if body is not None and not _RESULT_FIELDS & body.keys():
                 raise ValueError("it holds neither a request id nor a result")
             value = read(response)
-            return lambda: value
+            return Receipt(None, lambda: value)
 
         return self.call(job.request, read_receipt)
 
@@ -62,7 +73,7 @@ class Channel:
 
     def _poll(self, route: str, request_id: str, read: Callable[[httpx.Response], T], accept: str) -> T:
         def read_poll(response: httpx.Response) -> _Result[T] | dict[str, Any]:
-            if response.status_code == 410:
+            if response.status_code in (404, 410):
                 raise ResultLostError
             if response.status_code == 408:
                 return _queue_state(response)
@@ -77,7 +88,7 @@ class Channel:
         while True:
             asked = time.monotonic()
             request = Request.json(
-                "retrieve_future", query, headers={"Accept": accept}, timeout_s=45, answers=(408, 410)
+                "retrieve_future", query, headers={"Accept": accept}, timeout_s=45, answers=(404, 408, 410)
             )
             outcome = self.transport.call(self._polls, request, read_poll)
             if isinstance(outcome, _Result):

@@ -8,11 +8,11 @@ import httpx
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 
-class Reply(BaseModel):
+class JsonReply(BaseModel):
     model_config = ConfigDict(protected_namespaces=(), defer_build=True)
 
 
-AnyReply = TypeVar("AnyReply", bound=Reply)
+AnyReply = TypeVar("AnyReply", bound=JsonReply)
 
 
 def reader(shape: type[AnyReply]) -> Callable[[httpx.Response], AnyReply]:
@@ -30,8 +30,10 @@ def ignore(_: httpx.Response) -> None:
     pass
 
 
-class ClientConfig(Reply):
+class ClientConfig(JsonReply):
     pjwt_auth_enabled: bool = False
+    credential_default_source: str = "api_key"
+    sample_use_retrieve_futures: bool = False
     proto_compress_fwdbwd: bool = False
     parallel_fwdbwd_chunks: bool = True
     fwdbwd_max_chunk_len: PositiveInt = 1024
@@ -41,57 +43,71 @@ class ClientConfig(Reply):
     """Our local service's own route, `DELETE samplers/{id}`. The protocol has no way to give a sampler back."""
 
 
-class Token(Reply):
+class Token(JsonReply):
     jwt: str
 
 
-class ServedModel(Reply):
+class ServedModel(JsonReply):
     model_name: str | None = None
+    max_context_length: int | None = None
 
 
-class Capabilities(Reply):
+class Capabilities(JsonReply):
     supported_models: list[ServedModel]
 
 
-class SessionCreated(Reply):
+class SessionCreated(JsonReply):
     session_id: str
     info_message: str | None = None
     warning_message: str | None = None
     error_message: str | None = None
 
 
-class ModelCreated(Reply):
+class ModelCreated(JsonReply):
     model_id: str
 
 
-class Stepped(Reply):
+class Stepped(JsonReply):
     metrics: dict[str, float | None] | None = None
 
 
-class Saved(Reply):
+class Saved(JsonReply):
     path: str
 
 
-class SamplerOpened(Reply):
+class SamplerOpened(JsonReply):
     sampling_session_id: str
 
 
-class Checkpoint(Reply):
+class Completion(JsonReply):
+    request_id: str
+
+
+class Completions(JsonReply):
+    completions: list[Completion]
+    cursor: int
+
+
+class TrainingRun(JsonReply):
+    training_run_id: str
+
+
+class ListedCheckpoint(JsonReply):
     tinker_path: str
     size_bytes: int | None = None
     expires_at: datetime | None = None
 
 
-class Cursor(Reply):
+class Cursor(JsonReply):
     total_count: int
 
 
-class CheckpointPage(Reply):
-    checkpoints: list[Checkpoint]
+class CheckpointPage(JsonReply):
+    checkpoints: list[ListedCheckpoint]
     cursor: Cursor | None = None
 
 
-class Weights(Reply):
+class Weights(JsonReply):
     base_model: str
     lora_rank: int | None = None
     train_attn: bool | None = None
@@ -99,5 +115,5 @@ class Weights(Reply):
     train_unembed: bool | None = None
 
 
-class DownloadUrls(Reply):
+class DownloadUrls(JsonReply):
     urls: dict[str, str]

@@ -31,9 +31,9 @@ class Rest:
     def get(self, route: str, shape: type[replies.AnyReply]) -> replies.AnyReply:
         return self.call(Request("GET", route), replies.reader(shape))
 
-    def served_models(self) -> list[str]:
+    def context_lengths(self) -> dict[str, int | None]:
         served = self.get("get_server_capabilities", replies.Capabilities).supported_models
-        return [model.model_name for model in served if model.model_name]
+        return {model.model_name: model.max_context_length for model in served if model.model_name}
 
     def checkpoints_of(self, model_id: str) -> list[RemoteCheckpoint]:
         with ignoring(404):
@@ -42,7 +42,7 @@ class Rest:
         return []
 
     def all_checkpoints(self) -> list[RemoteCheckpoint]:
-        listed: list[replies.Checkpoint] = []
+        listed: list[replies.ListedCheckpoint] = []
         while True:
             page = self.get(f"checkpoints?limit={PAGE_SIZE}&offset={len(listed)}", replies.CheckpointPage)
             listed += page.checkpoints
@@ -55,9 +55,16 @@ class Rest:
         with looking_for(path):
             return WeightsInfo(**self.call(request, replies.reader(replies.Weights)).model_dump())
 
-    def delete_checkpoint(self, path: str) -> None:
+    def delete_if_found(self, path: str) -> bool:
         with ignoring(404):
             self.call(Request("DELETE", _route(path)), replies.ignore)
+            return True
+        return False
+
+    def knows_run(self, model_id: str) -> bool:
+        with ignoring(404):
+            return self.get(f"training_runs/{segment(model_id)}", replies.TrainingRun).training_run_id == model_id
+        return False
 
     def set_ttl(self, path: str, ttl_seconds: int | None) -> None:
         with looking_for(path):
@@ -78,5 +85,5 @@ def _route(path: str) -> str:
     return f"training_runs/{segment(parsed.model_id)}/checkpoints/{parsed.kind}/{segment(parsed.name)}"
 
 
-def _remote(checkpoint: replies.Checkpoint) -> RemoteCheckpoint:
+def _remote(checkpoint: replies.ListedCheckpoint) -> RemoteCheckpoint:
     return RemoteCheckpoint(checkpoint.tinker_path, checkpoint.size_bytes, epoch_seconds(checkpoint.expires_at))

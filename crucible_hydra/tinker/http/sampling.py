@@ -1,7 +1,8 @@
 """Sampling, on threads and connections of its own so that it never holds up training."""
 
+import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import asdict
 from functools import partial
@@ -15,14 +16,14 @@ from numpy.typing import NDArray
 from crucible_hydra.tinker.codec import SampleOutput, decode_sample_output
 from crucible_hydra.tinker.failures import ResultLostError
 from crucible_hydra.tinker.http import replies
-from crucible_hydra.tinker.http.polling import Channel, Job, protobuf_of
+from crucible_hydra.tinker.http.completions import CompletionFeed
+from crucible_hydra.tinker.http.polling import Channel, Receipt, Submission, protobuf_of
 from crucible_hydra.tinker.http.rest import segment
 from crucible_hydra.tinker.http.transport import PROTOBUF, Request, Transport, without_nulls
 from crucible_hydra.tinker.interface import Sampler
-from crucible_hydra.tinker.threads import Workers, then, transform
+from crucible_hydra.tinker.threads import Workers, then, transform, when_done
 from crucible_hydra.tinker.values import SamplingParams
 
-RESUBMISSIONS = 3
 _SCORING = SamplingParams(max_tokens=1, temperature=1.0, top_p=1.0)
 
 
@@ -33,11 +34,15 @@ class Sampling:
         self.channel = Channel(transport)
         self.numbers = count()
         self._senders = Workers("tinker-sample-send", 32)
-        self._pollers = Workers("tinker-sample-poll", 64)
-        self._slots = threading.Semaphore(transport.config.sample_max_concurrent_requests)
+        self._config = transport.config
+        # Without the feed, each request in flight needs a poll of its own, and a poll needs a file descriptor.
+        polls = 32 if self._config.sample_use_retrieve_futures else max(os.sysconf("SC_OPEN_MAX") // 4, 32)
+        self._pollers = Workers("tinker-sample-poll", polls)
+        self._slots = threading.Semaphore(self._config.sample_max_concurrent_requests)
 
     def sampler(self, sampling_session_id: str, model: str) -> Sampler:
-        ask = partial(self._ask, sampling_session_id, count())
+        feed = CompletionFeed(self.channel, sampling_session_id) if self._config.sample_use_retrieve_futures else None
+        ask = partial(self._ask, sampling_session_id, count(), feed)
         return Sampler(
             model,
             lambda prompt, params, n: transform(ask(prompt, params, n, False), lambda output: list(output.sequences)),
@@ -46,7 +51,7 @@ class Sampling:
         )
 
     def _free(self, sampling_session_id: str) -> None:
-        if self.channel.transport.config.crucible_frees_samplers:
+        if self._config.crucible_frees_samplers:
             request = Request("DELETE", f"samplers/{segment(sampling_session_id)}")
             self._senders.submit(partial(self.channel.call, request, replies.ignore))
 
@@ -54,6 +59,7 @@ class Sampling:
         self,
         sampling_session_id: str,
         seq_ids: Iterator[int],
+        feed: CompletionFeed | None,
         prompt: list[int],
         params: SamplingParams,
         samples: int,
@@ -62,6 +68,7 @@ class Sampling:
         body = {
             "type": "sample",
             "sampling_session_id": sampling_session_id,
+            "seq_id": next(seq_ids),
             "num_samples": samples,
             "prompt": {"chunks": [{"type": "encoded_text", "tokens": prompt}]},
             "sampling_params": without_nulls(**asdict(params)),
@@ -71,32 +78,24 @@ class Sampling:
             "prompt_alt_tokens_k": 0,
             "record_stability_info": False,
         }
+        output = then(self._senders.submit(partial(self._submit_in_a_slot, body)), partial(self._collect, feed))
+        output.add_done_callback(lambda _: self._slots.release())
+        return output
 
-        def collect(wait_for_result: Callable[[], SampleOutput]) -> SampleOutput:
-            try:
-                for _ in range(RESUBMISSIONS):
-                    try:
-                        return wait_for_result()
-                    except ResultLostError:  # Sampling changes nothing, so it can safely run again.
-                        wait_for_result = self._submit(body, next(seq_ids))
-                return wait_for_result()
-            finally:
-                self._slots.release()
-
-        sent = self._senders.submit(partial(self._submit_in_a_slot, body, next(seq_ids)))
-        return then(sent, lambda wait_for_result: self._pollers.submit(partial(collect, wait_for_result)))
-
-    def _submit_in_a_slot(self, body: dict[str, Any], seq_id: int) -> Callable[[], SampleOutput]:
+    def _submit_in_a_slot(self, body: dict[str, Any]) -> Receipt[SampleOutput]:
         self._slots.acquire()
-        try:
-            return self._submit(body, seq_id)
-        except Exception:
-            self._slots.release()
-            raise
+        request = Request.json("asample", body, headers={"X-Tinker-Sampling-Backpressure": "1"})
+        return self.channel.submit(Submission(request, partial(_read_samples, body), PROTOBUF))
 
-    def _submit(self, body: dict[str, Any], seq_id: int) -> Callable[[], SampleOutput]:
-        request = Request.json("asample", {**body, "seq_id": seq_id}, headers={"X-Tinker-Sampling-Backpressure": "1"})
-        return self.channel.submit(Job(request, partial(_read_samples, body), PROTOBUF))
+    def _collect(self, feed: CompletionFeed | None, receipt: Receipt[SampleOutput]) -> Future[SampleOutput]:
+        if feed is None or (request_id := receipt.request_id) is None:
+            return self._pollers.submit(receipt)
+
+        def acknowledge(fetched: Future[SampleOutput]) -> SampleOutput:
+            feed.forget(request_id, retrieved=not isinstance(fetched.exception(), ResultLostError))
+            return fetched.result()
+
+        return when_done(then(feed.worth_fetching(request_id), lambda _: self._pollers.submit(receipt)), acknowledge)
 
 
 def _read_samples(asked: dict[str, Any], response: httpx.Response) -> SampleOutput:

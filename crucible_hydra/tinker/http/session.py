@@ -10,7 +10,7 @@ from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.tinker.failures import looking_for
 from crucible_hydra.tinker.http import replies
 from crucible_hydra.tinker.http.model import HttpModel
-from crucible_hydra.tinker.http.polling import Channel, Job
+from crucible_hydra.tinker.http.polling import Channel, Submission
 from crucible_hydra.tinker.http.rest import Rest, segment
 from crucible_hydra.tinker.http.sampling import Sampling
 from crucible_hydra.tinker.http.transport import Request, without_nulls
@@ -44,7 +44,9 @@ class HttpSession(RemoteSession):
             optimizer_config={"type": "adamw"},
             user_metadata=metadata,
         )
-        created = self.channel.submit(Job(Request.json("create_model", body), replies.reader(replies.ModelCreated)))()
+        created = self.channel.submit(
+            Submission(Request.json("create_model", body), replies.reader(replies.ModelCreated))
+        )()
         return self.attach(created.model_id, base_model)
 
     def load_model(
@@ -60,7 +62,7 @@ class HttpSession(RemoteSession):
             optimizer=with_optimizer,
             user_metadata=metadata,
         )
-        self.channel.submit(Job(Request.json("load_weights", body), replies.ignore))()
+        self.channel.submit(Submission(Request.json("load_weights", body), replies.ignore))()
         return self.attach(f"{self.session_id}:train:{number}", base_model)
 
     def attach(self, model_id: str, base_model: str) -> RemoteModel:
@@ -75,7 +77,7 @@ class HttpSession(RemoteSession):
         }
         request = Request.json("create_sampling_session", body)
         with looking_for(path):
-            opened = self.sampling.channel.submit(Job(request, replies.reader(replies.SamplerOpened)))()
+            opened = self.sampling.channel.submit(Submission(request, replies.reader(replies.SamplerOpened)))()
         return self.sampling.sampler(opened.sampling_session_id, path or base_model)
 
     def abandon(self) -> None:

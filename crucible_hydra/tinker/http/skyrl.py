@@ -20,7 +20,7 @@ from crucible_hydra.errors import CheckpointError, ConfigError, ServiceError
 from crucible_hydra.tinker.failures import ignoring, looking_for, not_found
 from crucible_hydra.tinker.http import replies
 from crucible_hydra.tinker.http.model import HttpModel
-from crucible_hydra.tinker.http.polling import Job
+from crucible_hydra.tinker.http.polling import Submission
 from crucible_hydra.tinker.http.rest import PAGE_SIZE, Rest, segment
 from crucible_hydra.tinker.http.session import HttpSession
 from crucible_hydra.tinker.http.transport import FIRST_CONTACT_PATIENCE_S, Pool, Request, Transport
@@ -33,12 +33,8 @@ ARCHIVE = "checkpoint.tar.gz"
 _FRONT_PAGE_NAME = b'"Tinker API Mock"'
 
 
-class _Run(replies.Reply):
-    training_run_id: str
-
-
-class _RunPage(replies.Reply):
-    training_runs: list[_Run]
+class _RunPage(replies.JsonReply):
+    training_runs: list[replies.TrainingRun]
     cursor: replies.Cursor
 
 
@@ -56,7 +52,7 @@ class SkyRLRest(Rest):
     supports_export = False
 
     def all_checkpoints(self) -> list[RemoteCheckpoint]:
-        runs: list[_Run] = []
+        runs: list[replies.TrainingRun] = []
         while True:
             page = self.get(f"training_runs?limit={PAGE_SIZE}&offset={len(runs)}", _RunPage)
             runs += page.training_runs
@@ -67,6 +63,11 @@ class SkyRLRest(Rest):
         with ignoring(422):  # Its answer to an id that it could not have issued.
             return super().checkpoints_of(model_id)
         return []
+
+    def knows_run(self, model_id: str) -> bool:
+        with ignoring(422):
+            return super().knows_run(model_id)
+        return False
 
     def weights_info(self, path: str) -> WeightsInfo:
         """It describes training state only, but knows the same facts of the model that wrote a checkpoint."""
@@ -118,7 +119,7 @@ class SkyRLSession(HttpSession):
         rank = self.rest.weights_info(path).lora_rank
         model = self.create_model(base_model, LoraConfig(rank=rank or 1), None, metadata)
         body = {"type": "load_weights", "model_id": model.model_id, "path": path, "optimizer": with_optimizer}
-        self.channel.submit(Job(Request.json("load_weights", body), replies.ignore))()
+        self.channel.submit(Submission(Request.json("load_weights", body), replies.ignore))()
         return model
 
     def open_sampler(self, base_model: str, path: str | None) -> Sampler:
@@ -133,7 +134,7 @@ class SkyRLSession(HttpSession):
             try:
                 return self._sample_a_copy(model.base_model, state, model.base_model)
             finally:
-                self.rest.delete_checkpoint(str(state))
+                self.rest.delete_if_found(str(state))
 
         return then(model.save(state, None), lambda _: self._copier.submit(copy))
 
@@ -162,7 +163,7 @@ class SkyRLSession(HttpSession):
             while True:
                 if (copy := self._unused.get_nowait()) not in self._copies:
                     continue
-                self.rest.delete_checkpoint(str(copy))
+                self.rest.delete_if_found(str(copy))
                 self.rest.call(_unload(copy.model_id), replies.ignore)
                 self._copies.discard(copy)
                 self._loaded.discard(copy.model_id)

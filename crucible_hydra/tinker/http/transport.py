@@ -14,10 +14,11 @@ from typing import Any, Self, TypeVar
 
 import httpx
 
-from crucible_hydra.errors import ServiceError
+from crucible_hydra.errors import CrucibleError, ServiceError
+from crucible_hydra.tinker.credentials import FROM_COMMAND, fits_a_header, run_credential_command
 from crucible_hydra.tinker.failures import describe, is_html, quote, refusal
 from crucible_hydra.tinker.http import replies
-from crucible_hydra.tinker.http.auth import Tokens, fits_a_header
+from crucible_hydra.tinker.http.auth import AccessTokens
 from crucible_hydra.tinker.retries import Fault, Retries, Waits, connection_fault, is_loopback, requested_delay
 
 T = TypeVar("T")
@@ -28,6 +29,7 @@ USER_AGENT = "crucible-hydra/" + next((found.version for found in distributions(
 PROTOBUF = "application/x-protobuf"
 BILLING_DELAY_S = 5.0
 FIRST_CONTACT_PATIENCE_S = 8.0
+IDLE_CONNECTIONS = 8
 _BLOCK_BYTES = 256 * 1024
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,8 @@ class Request:
     timeout_s: float = 60.0
     answers: tuple[int, ...] = ()
     """Statuses beside 2xx that go to the caller. With 408 among them, a timeout counts as one."""
+    names_a_checkpoint: bool = False
+    """Then a 409 may mean that the name exists, and is not waited out."""
 
     @classmethod
     def json(cls, route: str, body: Mapping[str, Any], method: str = "POST", **options: Any) -> Self:
@@ -55,7 +59,7 @@ def without_nulls(**fields: Any) -> dict[str, Any]:
 
 
 class Pool:
-    """Keeps idle connections for one kind of traffic, and opens another whenever all are busy.
+    """Keeps a few idle connections for one kind of traffic, and opens another whenever all are busy.
 
     Each is a client of its own, because httpx's shared pool looks at every connection on every request.
     """
@@ -75,11 +79,11 @@ class Pool:
         try:
             yield client
         finally:
-            if not client.is_closed:
-                with self._lock:
+            with self._lock:
+                if client.is_closed or self.closed.is_set() or len(self._idle) >= IDLE_CONNECTIONS:
+                    client.close()
+                else:
                     self._idle.append(client)
-            if self.closed.is_set():
-                self.close()
 
     def close(self) -> None:
         """Also ends the retries of the requests that use this pool."""
@@ -97,7 +101,8 @@ class Transport:
         self.config = replies.ClientConfig()
         self._url = httpx.URL(base_url)
         self._api_key = api_key
-        self._tokens: Tokens | None = None
+        self._runs_command = api_key == FROM_COMMAND
+        self._tokens: AccessTokens | None = None
         self._notes: set[str] = set()
         # Loading the root certificates takes longer than a request, so it is done once, and only when needed.
         secure = self._url.scheme == "https"
@@ -106,10 +111,14 @@ class Transport:
     def greet(self, pool: Pool) -> None:
         """Learns the server's wishes. A wrong address shows here, so an outage is not borne for long."""
         self._tokens = None
+        self._refresh_key()
         request = Request.json("client/config", {"sdk_version": self.protocol_version})
         self.config = self.call(pool, request, replies.reader(replies.ClientConfig), FIRST_CONTACT_PATIENCE_S)
         if self.config.pjwt_auth_enabled:
-            self._tokens = Tokens(lambda: self._exchange_key(pool))
+            self._runs_command |= (
+                self.config.credential_default_source == "credential_cmd" and FROM_COMMAND in os.environ
+            )
+            self._tokens = AccessTokens(lambda: self._exchange_key(pool))
 
     def pool(self, patience_s: float) -> Pool:
         return Pool(self._connect, patience_s)
@@ -126,7 +135,7 @@ class Transport:
         """For a request that nothing waits on. Returns the status, if a reply came."""
         try:
             return self._send_authorized(pool, request, _identify(request)).status_code
-        except (Fault, ServiceError) as error:
+        except (Fault, CrucibleError) as error:
             log.debug("%s failed: %s", request.route, error)
             return None
 
@@ -142,7 +151,12 @@ class Transport:
         # A proxy from the environment cannot reach this machine's loopback, and must not see the key for it.
         return httpx.Client(headers=headers, verify=self._tls, trust_env=not local, follow_redirects=False)
 
+    def _refresh_key(self) -> None:
+        if self._runs_command:
+            self._api_key = run_credential_command()
+
     def _exchange_key(self, pool: Pool) -> str:
+        self._refresh_key()
         request = Request.json("auth/token", {})
         response = self._send(pool, request, _identify(request), self._api_key)
         jwt = self._read(request, response, replies.reader(replies.Token)).jwt
@@ -184,7 +198,7 @@ class Transport:
             self._notes.add(note)
             log.warning("The service warns: %s", self.quote(note))
         if not (response.is_success and not is_html(response)) and response.status_code not in request.answers:
-            raise self._failure(response)
+            raise self._failure(request, response)
         try:
             return read(response)
         except ValueError as error:
@@ -192,24 +206,23 @@ class Transport:
             fix = "If the protocol has changed, service.client=sdk may help."
             raise Fault("doubtful", reason, error=ServiceError(f"{self.base_url} sent {reason}. {fix}")) from None
 
-    def _failure(self, response: httpx.Response) -> Exception:
+    def _failure(self, request: Request, response: httpx.Response) -> Exception:
         status, said = response.status_code, describe(response, self._api_key)
         delay_s = requested_delay(response.headers)
         error = refusal(response, self.base_url, self._api_key)
         advice = response.headers.get("x-should-retry")
-        polling = response.request.url.path.endswith("retrieve_future")
         if status == 402:
             return Fault("pause", f"paused for billing, {said}", delay_s or BILLING_DELAY_S)
         if status == 429:
             return Fault("pause", f"rate limited, {said}", delay_s)
-        # As in the SDK, this advice ends neither a pause nor the wait for work that is already paid for.
-        if advice == "false" and not polling:
-            return error
-        if advice == "true" or status in (408, 425) or status >= 500 or _rejected_by_gateway(response):
+        if status == 409 and request.names_a_checkpoint:
+            return Fault("doubtful", said, delay_s, error)
+        # The SDK's outer retries outlast these whatever `x-should-retry` advises.
+        if status in (408, 409, 425) or status >= 500 or advice == "true" or _rejected_by_gateway(response):
             return Fault("outage", said, delay_s)
         # Load balancers in front of the hosted service are known to answer 400 to sound polls.
-        spurious = status == 400 and polling
-        return Fault("doubtful", said, delay_s, error) if spurious or status in (200, 409) else error
+        spurious = status == 400 and request.route.startswith("retrieve_future")
+        return Fault("doubtful", said, delay_s, error) if spurious or status == 200 else error
 
 
 def _rejected_by_gateway(response: httpx.Response) -> bool:
