@@ -1,5 +1,7 @@
 """The engine's losses, gradients and updates, against PEFT, autograd and torch's AdamW."""
 
+from concurrent.futures import Future
+
 import numpy as np
 import pytest
 import torch
@@ -9,9 +11,9 @@ from crucible_hydra.local.engine.adapter import Adapter
 from crucible_hydra.local.engine.engine import Engine
 from crucible_hydra.local.engine.learner import Learner
 from crucible_hydra.local.engine.model import BaseModel, choose_device
-from crucible_hydra.local.values import LoraShape, RefusedError
+from crucible_hydra.local.values import LoraShape, RefusedError, SampleJob, SamplerWeights
 from crucible_hydra.tinker.codec import LossRequest
-from crucible_hydra.tinker.values import GRADIENT_STATISTICS, TRAINED_LOGPROBS_ONLY, AdamParams, Datum
+from crucible_hydra.tinker.values import GRADIENT_STATISTICS, TRAINED_LOGPROBS_ONLY, AdamParams, Datum, SamplingParams
 from tests.local.models import (
     PACKED,
     PLAIN,
@@ -115,6 +117,19 @@ def test_gradients_accumulate_and_a_forward_pass_adds_none(llama):
     run(parts, data, forward_only=True)
     run(parts, data[4:])
     torch.testing.assert_close(parts.optimizer.gradients, whole.optimizer.gradients, atol=2e-5, rtol=1e-4)
+
+
+def test_a_pass_has_the_same_bits_whatever_ran_before_it(small_models, tmp_path):
+    engine, name = Engine(), small_models("llama")
+    first, other, again = (Learner(random_adapter(engine.base_model(name)), {}) for _ in range(3))
+    expected = run(first, random_batch(0))
+    run(other, random_batch(1))
+    other.optim_step(AdamParams(0.1))
+    other.save(tmp_path, with_optimizer=False)
+    engine.sampling.add(SampleJob(SamplerWeights(name, tmp_path), np.arange(5), SamplingParams(), 2, True, Future()))
+    engine.sampling.advance()
+    np.testing.assert_equal(run(again, random_batch(0)).outputs, expected.outputs)
+    assert torch.equal(again.optimizer.gradients, first.optimizer.gradients)
 
 
 def test_a_batch_without_any_weight_has_no_loss_and_no_gradient(llama):

@@ -18,6 +18,7 @@ from tests.local.models import (
     END,
     PACKED,
     PLAIN,
+    VOCABULARY,
     datum,
     load_with_peft,
     random_adapter,
@@ -45,10 +46,14 @@ def ask(engine, weights, prompt, samples=1, prompt_logprobs=False, **params):
     return job.future
 
 
-def answer(engine, future):
+def finish(engine, future):
     while not future.done():
         engine.sampling.advance()
-    return decode_sample_output(future.result())
+    return future.result()
+
+
+def answer(engine, future):
+    return decode_sample_output(finish(engine, future))
 
 
 def tokens_of(engine, future):
@@ -66,7 +71,8 @@ def greedy(model, prompt, count):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "cramped"), [*((name, False) for name in PACKED | PLAIN), ("llama", True), ("mistral", True)]
+    ("architecture", "cramped"),
+    [*((name, False) for name in PACKED | PLAIN), ("llama", True), ("gpt2", True), ("mistral", True)],
 )
 def test_rows_that_join_and_leave_a_batch_get_the_answers_they_would_get_alone(
     engine, small_models, tmp_path, monkeypatch, architecture, cramped
@@ -113,11 +119,32 @@ def test_a_stream_of_requests_does_not_starve_another_sampler(engine, base, tmp_
     assert other.done()
 
 
-def test_a_seed_fixes_the_samples_whatever_else_is_in_the_batch(engine, base):
-    alone = tokens_of(engine, ask(engine, base, PROMPT, samples=3, temperature=1, seed=7))
-    other = ask(engine, base, PROMPT, samples=3, temperature=1, seed=-8)
-    assert tokens_of(engine, ask(engine, base, PROMPT, samples=3, temperature=1, seed=7)) == alone
-    assert len({tuple(tokens) for tokens in alone + tokens_of(engine, other)}) == 6
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "mistral"])
+def test_a_seeded_answer_has_the_same_bits_whatever_else_is_in_flight(engine, small_models, tmp_path, architecture):
+    name = small_models(architecture)
+    random_adapter(engine.base_model(name)).save(tmp_path)
+    tuned, random = SamplerWeights(name, tmp_path), np.random.default_rng(0)
+    prompts = [example.tokens for example in random_batch(0)] + [random.integers(VOCABULARY, size=70)]
+
+    def ask_for(index):
+        settings = {"temperature": index % 3 / 2, "top_p": 0.9 if index == 4 else 1, "max_tokens": 2 + index}
+        return ask(engine, tuned, prompts[index], 1 + index % 4, prompt_logprobs=index % 2, seed=index, **settings)
+
+    alone = [finish(engine, ask_for(index)) for index in range(len(prompts))]
+    for most_steps_between in (0, 3):
+        futures = []
+        for index in random.permutation(2 * [*range(len(prompts))]).tolist():  # Each is sent twice, as by a retry.
+            futures.append((index, ask_for(index)))
+            ask(engine, SamplerWeights(name, tmp_path if index % 5 else None), prompts[index - 1], max_tokens=3)
+            for _ in range(random.integers(most_steps_between + 1)):
+                if engine.sampling.busy:
+                    engine.sampling.advance()
+        assert [finish(engine, future) for _, future in futures] == [alone[index] for index, _ in futures]
+
+
+def test_the_samples_of_a_request_and_of_another_seed_all_differ(engine, base):
+    futures = [ask(engine, base, PROMPT, samples=3, temperature=1, seed=seed) for seed in (7, -8)]
+    assert len({tuple(tokens) for future in futures for tokens in tokens_of(engine, future)}) == 6
 
 
 @pytest.mark.parametrize(
@@ -125,6 +152,7 @@ def test_a_seed_fixes_the_samples_whatever_else_is_in_the_batch(engine, base):
 )
 def test_draws_follow_the_distribution_that_transformers_defines(engine, base, monkeypatch, top_k, top_p, likely):
     monkeypatch.setattr(continuation, "_LIKELY_TOKENS", likely)
+    monkeypatch.setattr(continuation, "_DRAW_BLOCK", 7)
     logits = AutoModelForCausalLM.from_pretrained(base.base_model)(torch.tensor([PROMPT])).logits[:, -1].detach()
     for warper in (TemperatureLogitsWarper(0.7), TopKLogitsWarper(top_k if top_k > 0 else 64), TopPLogitsWarper(top_p)):
         logits = warper(None, logits)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from crucible_hydra.local.engine.model import BaseModel
@@ -12,6 +13,7 @@ from crucible_hydra.local.values import SampleJob
 
 _LIKELY_TOKENS = 512
 """Most often the top-p nucleus lies within this many tokens, which spares sorting the vocabulary."""
+_DRAW_BLOCK = 256
 
 
 class Continuation:
@@ -20,6 +22,8 @@ class Continuation:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.stop_reason: Literal["stop", "length"] | None = None
+        self.scores_prompt = job.prompt_logprobs and index == 0
+        self.prompt_logprobs: NDArray[np.float32] | None = None
         self._future, self._on_end = job.future, on_end
         # Its own stream of random numbers, so that what else is in the batch does not matter.
         self._random = np.random.default_rng(None if job.params.seed is None else [job.params.seed % 2**64, index])
@@ -36,12 +40,16 @@ class Continuation:
     def longest(self) -> int:
         return len(self.prompt) + self.params.max_tokens
 
-    def draw(self, logprobs: Tensor) -> int:
-        shifted = logprobs.cpu().double() - float(logprobs.max())
-        weights, tokens = _candidates((shifted / self.params.temperature).exp(), self.params.top_k, self.params.top_p)
-        cumulative = weights.cumsum(0)
-        chosen = int(torch.searchsorted(cumulative, self._random.random() * cumulative[-1], right=True))
-        return int(tokens[min(chosen, len(tokens) - 1)])
+    def draw(self, logprobs: NDArray[np.float32], likeliest: int) -> int:
+        params = self.params
+        if params.temperature < np.finfo(np.float32).tiny:
+            return likeliest
+        with np.errstate(over="ignore"):
+            weights = np.exp((logprobs - logprobs[likeliest]) / np.float32(params.temperature))
+        if params.top_k <= 0 and params.top_p >= 1:
+            return _quantile(weights, self._random.random())
+        kept, tokens = _candidates(torch.from_numpy(weights).double(), params.top_k, params.top_p)
+        return int(tokens[_quantile(kept.numpy(), self._random.random())])
 
     def append(self, token: int, logprob: float) -> None:
         self.tokens.append(token)
@@ -58,10 +66,19 @@ class Continuation:
         return any(text in self._tokenizer.decode(self.tokens[-len(text.encode()) - 1 :]) for text in self._stop_texts)
 
 
+def _quantile(weights: NDArray[Any], share: float) -> int:
+    """Where the running sum passes that share of the total. Finding the block first spares most of that slow sum."""
+    blocks = np.add.reduceat(weights, np.arange(0, len(weights), _DRAW_BLOCK)).cumsum(dtype=np.float64)
+    target = share * blocks[-1]
+    block = int(blocks[:-1].searchsorted(target, "right"))
+    within = weights[block * _DRAW_BLOCK :][:_DRAW_BLOCK].cumsum(dtype=np.float64)
+    index = within.searchsorted(target - (blocks[block - 1] if block else 0), "right")
+    # The two sums round differently, so the target may lie just past the block's last weight that is not 0.
+    return block * _DRAW_BLOCK + int(min(index, within.argmax()))
+
+
 def _candidates(weights: Tensor, top_k: int, top_p: float) -> tuple[Tensor, Tensor]:
     """The weights and ids of the tokens that top-k and then top-p leave."""
-    if top_k <= 0 and top_p >= 1:
-        return weights, torch.arange(len(weights))
     top, tokens = weights.topk(min(top_k if top_k > 0 else _LIKELY_TOKENS, len(weights)))
     nucleus = top_p * (top if top_k > 0 else weights).sum()
     if top.sum() < nucleus:
@@ -70,11 +87,11 @@ def _candidates(weights: Tensor, top_k: int, top_p: float) -> tuple[Tensor, Tens
     return top[:kept], tokens[:kept]
 
 
-def extend(rows: Sequence[Continuation], logits: Tensor) -> None:
-    """Adds a token to each row that has not ended."""
-    logprobs = logits.log_softmax(-1)
-    likeliest = logprobs.cpu().numpy().argmax(-1)
-    for row, own, best in zip(rows, logprobs, likeliest, strict=True):
+def extend(rows: Sequence[Continuation], logits: Tensor, sources: Sequence[int] | None = None) -> None:
+    """Adds a token to each row that has not ended. Where rows share logits, `sources` says which are whose."""
+    logprobs = logits.log_softmax(-1).cpu().numpy()
+    likeliest = logprobs.argmax(-1).tolist()
+    for row, source in zip(rows, sources or range(len(rows)), strict=True):
         if not row.ended:
-            token = int(best) if row.params.temperature == 0 else row.draw(own)
-            row.append(token, float(own[token]))
+            token = row.draw(logprobs[source], likeliest[source])
+            row.append(token, float(logprobs[source, token]))

@@ -61,14 +61,14 @@ class LoraLayer:
         self.group = group
         self.factors: Factors | None = None
         self.transposed = isinstance(module, Conv1D)
-        self._weight, self._bias = module.weight.T if self.transposed else module.weight, module.bias
-        self.outputs, self.inputs = self._weight.shape
+        self.weight, self.bias = module.weight.T if self.transposed else module.weight, module.bias
+        self.outputs, self.inputs = self.weight.shape
         module.forward = self.forward  # type: ignore[method-assign]
 
     def forward(self, states: Tensor) -> Tensor:
         if (factors := self.factors) is None:
-            return linear(states, self._weight, self._bias)
-        return _adapted_linear(states, factors.a, factors.b, factors.scale, self._weight, self._bias)
+            return linear(states, self.weight, self.bias)
+        return _adapted_linear(states, factors.a, factors.b, factors.scale, self.weight, self.bias)
 
 
 def attach_lora(network: Any) -> dict[str, LoraLayer]:

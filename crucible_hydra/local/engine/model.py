@@ -71,6 +71,11 @@ def _from_cache_or_hub(name: str, what: str, load: Callable[..., Any]) -> Any:
         ) from error
 
 
+def agree(logits: Tensor, expected: Tensor) -> bool:
+    """Whether they differ by no more than rounding."""
+    return bool((logits - expected).abs().max() <= 1e-4 * expected.abs().max())
+
+
 class BaseModel:
     def __init__(self, name: str, device: str = "auto", *, allow_packing: bool = True) -> None:
         self.name = name
@@ -154,7 +159,7 @@ class BaseModel:
             self.network.set_attn_implementation(PACKED_ATTENTION)
             (pack,) = pack_sequences(sequences, max_tokens=16)
             states = self.hidden_states(pack.tokens, pack.positions, PackLayout(pack, self.device), pack.paths[1])
-            agrees = bool((self.logits(states) - expected).abs().max() <= 1e-4 * expected.abs().max())
+            agrees = agree(self.logits(states), expected)
         except Exception:  # An architecture that cannot take the layout may fail in any way.
             agrees = False
         if not agrees:
