@@ -27,7 +27,9 @@ def main() -> None:
 
     from crucible_hydra.local.server.app import run_server
 
-    run_server(socket.socket(fileno=settings["listener"]), settings["models"], store, settings["api_key"])
+    run_server(
+        socket.socket(fileno=settings["listener"]), settings["models"], store, settings["api_key"], settings["device"]
+    )
 
 
 if __name__ == "__main__":
