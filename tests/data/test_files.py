@@ -228,7 +228,7 @@ def test_lists_and_globs_keep_their_order_and_a_real_name_wins_over_a_pattern(pr
 
 def test_missing_sources(write, tmp_path):
     data = DataConfig(
-        train=[write(GOOD), str(tmp_path / "*.csv"), "hf:a/b@train", "hf:a/b"], eval=str(tmp_path), test=[]
+        train=[write(GOOD), str(tmp_path / "*.csv"), "hf:a/b@train", "hf:a/b"], eval={"a": str(tmp_path)}, test=[]
     )
     expected = ["no file matches", "hf:ID@SPLIT", "data.eval: .* is a folder", "data.test is an empty list"]
     for pattern, line in zip(expected, missing_sources(data), strict=True):

@@ -227,6 +227,14 @@ def test_a_template_argument_without_effect_is_refused(family):
     assert family("llama3_2", enable_thinking=False, unset=None).stop_tokens
 
 
+@pytest.mark.parametrize("name", ["qwen3", "deepseekv3"])
+def test_an_answer_that_mentions_the_closing_tag_is_trained_whole(prepare, family, name):
+    answer = assistant("It ends at the </think> tag.", reasoning_content="Easy.")
+    data = prepare([{"messages": [user("Where?"), answer]}], family(name))
+    assert "Easy.\n</think>\n\nIt ends at the </think> tag." in trained_text(data.train, family(name))[0][0]
+    assert not data.report.warnings
+
+
 # Like Nemotron Nano v2's, this template opens a thought before the last answer and leaves closing it to the message.
 OPENS_A_THOUGHT = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ '<think>\\n' if loop.last and m.role == 'assistant' }}"

@@ -12,7 +12,7 @@ from typing import Any
 
 from crucible_hydra.config.schema import ModelConfig
 from crucible_hydra.data.chat.dialect import ANSWER, CALL, QUESTION, RESULT, USE_ANOTHER_TEMPLATE, Dialect
-from crucible_hydra.data.chat.encoder import Encoder, unpack
+from crucible_hydra.data.chat.encoder import Encoder, escape_token, unpack
 from crucible_hydra.data.chat.messages import Message, normalize_messages, normalize_tools, split_reasoning
 from crucible_hydra.data.chat.model_files import ModelFiles, load_model_files
 from crucible_hydra.data.chat.template import Template
@@ -53,6 +53,7 @@ class ChatFormat:
         self.template = template or ("{{ bos_token }}" if self.start_of_text else "") + PLAIN_TEMPLATE
         self._template = Template(self.template, files.special_tokens | arguments, today)
         _refuse_unused(arguments, self._template.names)
+        self._splits_at_thought = "</think>" in self.template
         self._dialect = Dialect.of(self._template)
         self._end_of_turn, self._end_of_call = self._find_endings(files.end_tokens)
         endings = [self.encoder.control_ids[token] for token in (self._end_of_turn, self._end_of_call)]
@@ -92,6 +93,8 @@ class ChatFormat:
         escape, needs_escape = self.encoder.escape, self.encoder.needs_escape
         # Most messages are only a role and harmless text.
         messages = [escape(m, found) if len(m) > 2 or needs_escape(m["content"]) else m for m in messages]
+        if self._splits_at_thought:
+            messages = [_hide_mention(message) for message in messages]
         tools = escape(tools, found)
         return Chat(messages, [self._dialect.adapt(message) for message in messages], tools, found)
 
@@ -198,6 +201,14 @@ def load_chat_format(model: ModelConfig) -> ChatFormat:
     template = files.template if model.chat_template is None else _read_template(Path(model.chat_template))
     arguments = {name: value for name, value in model.template_args.items() if value is not None}
     return ChatFormat(files, template, arguments, model.template_date or date.today())
+
+
+def _hide_mention(message: Message) -> Message:
+    """Keeps as text a `</think>` that ends no reasoning, at which the template would cut the answer."""
+    content = message["content"]
+    if message["role"] != "assistant" or "</think>" not in content or split_reasoning(message)[1] != content:
+        return message
+    return message | {"content": content.replace("</think>", escape_token("</think>"))}
 
 
 def _read_template(path: Path) -> str:

@@ -28,6 +28,11 @@ def unpack(tokens: bytes) -> list[int]:
     return array("i", tokens).tolist()
 
 
+def escape_token(token: str) -> str:
+    """A spelling that neither a template nor the tokenizer takes for the token, and that is encoded as its text."""
+    return token[0] + _ESCAPE + token[1:]
+
+
 class _Memo(dict[str, bytes]):
     """Empties itself when it has taken in `capacity` characters. Threads can at worst repeat some work."""
 
@@ -94,7 +99,7 @@ class Encoder:
             found += self.control_pattern.findall(value)[:1]
             value = value.replace(_ESCAPE, _ESCAPE * 2)
             while self.control_pattern.search(value):  # One pass can miss tokens that overlap.
-                value = self.control_pattern.sub(lambda token: token[0][0] + _ESCAPE + token[0][1:], value)
+                value = self.control_pattern.sub(lambda token: escape_token(token[0]), value)
             return value
         if isinstance(value, dict):
             return {self.escape(key, found): self.escape(item, found) for key, item in value.items()}

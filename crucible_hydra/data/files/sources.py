@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from crucible_hydra.config.schema import DataConfig, Sources
+from crucible_hydra.config.schema import DataConfig, Paths, SourceConfig, source_list
 from crucible_hydra.data.files.json_rows import check_unique_keys, read_json
 from crucible_hydra.data.files.objects import arrow_row, frame_rows, is_instance, python_row
 from crucible_hydra.data.files.rows import BrokenRowError, Recognises, Record, Warn, check_limits, numbered
@@ -164,10 +164,17 @@ def locate(source: Source, position: int) -> str:
 
 def missing_sources(data: DataConfig) -> list[str]:
     given = {"data.train": data.train, "data.eval": data.eval, "data.test": data.test}
-    return [line for key, sources in given.items() if sources is not None for line in source_problems(key, sources)]
+    problems = [
+        line
+        for key, sources in given.items()
+        if sources is not None
+        for source in source_list(sources) or [SourceConfig(path=[])]
+        for line in source_problems(key, source.path, data.for_source(source))
+    ]
+    return list(dict.fromkeys(problems))
 
 
-def source_problems(key: str, sources: Sources, data: DataConfig | None = None) -> list[str]:
+def source_problems(key: str, sources: Paths, data: DataConfig | None = None) -> list[str]:
     """Cheap: reads no file and calls no server."""
     entries = [sources] if isinstance(sources, str) else sources
     problems = [] if entries else [f"{key} is an empty list. Name a file, or set it to null."]
@@ -184,7 +191,7 @@ def source_problems(key: str, sources: Sources, data: DataConfig | None = None) 
     return problems
 
 
-def open_sources(key: str, sources: Sources, data: DataConfig | None = None) -> list[Source]:
+def open_sources(key: str, sources: Paths, data: DataConfig | None = None) -> list[Source]:
     """`data` gives the files their encoding and delimiter."""
     if problems := source_problems(key, sources, data):
         raise DataError("\n".join(problems))
