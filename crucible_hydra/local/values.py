@@ -2,6 +2,7 @@
 
 import logging
 import traceback
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,6 +62,8 @@ class SampleJob:
     num_samples: int
     prompt_logprobs: bool
     future: Future[bytes]
+    on_token: Callable[[int, int], object] | None = None
+    """Called on the engine's thread with a sample's index and each new token, before the future has its result."""
 
 
 def without_frames(error: Exception) -> Exception:

@@ -194,6 +194,18 @@ def test_a_teacher_of_another_architecture_scores_while_the_student_samples(engi
     assert tokens_of(engine, sampled) == [greedy(AutoModelForCausalLM.from_pretrained(base.base_model), PROMPT, 8)[0]]
 
 
+def test_each_token_is_reported_before_the_answer(engine, base):
+    future, seen = Future(), [[], []]
+    params = SamplingParams(max_tokens=5, seed=0, stop=[END, "<9>"])
+
+    def report(index, token):
+        assert not future.done()
+        seen[index].append(token)
+
+    engine.sampling.add(SampleJob(base, np.array(PROMPT, np.int32), params, 2, False, future, report))
+    assert tokens_of(engine, future) == seen
+
+
 def test_cancelled_requests_stop_costing_work(engine, base):
     future = ask(engine, base, PROMPT, max_tokens=80)
     engine.sampling.advance()

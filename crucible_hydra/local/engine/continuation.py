@@ -25,6 +25,7 @@ class Continuation:
         self.scores_prompt = job.prompt_logprobs and index == 0
         self.prompt_logprobs: NDArray[np.float32] | None = None
         self._future, self._on_end = job.future, on_end
+        self._index, self._on_token = index, job.on_token
         # Its own stream of random numbers, so that what else is in the batch does not matter.
         self._random = np.random.default_rng(None if job.params.seed is None else [job.params.seed % 2**64, index])
         stops = model.end_tokens if job.params.stop is None else job.params.stop
@@ -54,6 +55,8 @@ class Continuation:
     def append(self, token: int, logprob: float) -> None:
         self.tokens.append(token)
         self.logprobs.append(logprob)
+        if self._on_token:
+            self._on_token(self._index, token)
         if token in self._stop_tokens or self._reached_stop_text():
             self.stop_reason = "stop"
         elif len(self.tokens) == self.params.max_tokens:

@@ -43,10 +43,10 @@ INLINE void accumulate(Vector sums[][4], int rows, const float *x, const float *
                        const char *next, long pace) {
     for (long at = 0; at < width; at += LANES) {
         Vector inputs[TILE_ROWS];
-        UNROLLED for (int row = 0; row < rows; row++) inputs[row] = load(x + row * width + at);
+        UNROLLED for (int row = 0; row < rows; row++) inputs[row] = in_register(load(x + row * width + at));
         UNROLLED for (int column = 0; column < 4; column++, next += pace) {
             if (next) __builtin_prefetch(next);
-            Vector weight = load(weights[column] + at);
+            Vector weight = in_register(load(weights[column] + at));
             UNROLLED for (int row = 0; row < rows; row++)
                 sums[row][column] = multiply_add(inputs[row], weight, sums[row][column]);
         }

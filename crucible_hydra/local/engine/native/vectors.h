@@ -34,6 +34,12 @@ INLINE Vector load(const float *from) {
     return vector;
 }
 
+// Without this, gcc loads a vector again for each use, which halves the speed of a product.
+INLINE Vector in_register(Vector vector) {
+    __asm__("" : "+v"(vector));
+    return vector;
+}
+
 INLINE void store(float *to, Vector vector) { memcpy(to, &vector, sizeof vector); }
 
 INLINE Vector splat(float value) { return value - (Vector){0}; }
