@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from crucible_hydra.checkpoints.manager import CheckpointManager
     from crucible_hydra.commands.configure import load_config
+    from crucible_hydra.commands.connect import connect, open_checkpoints
     from crucible_hydra.commands.train import Trainer, train
-    from crucible_hydra.commands.workspace import connect, open_checkpoints
     from crucible_hydra.config.schema import Config
     from crucible_hydra.errors import (
         BudgetError,
@@ -64,7 +64,7 @@ __all__ = [
 _MODULES = (
     *("errors", "config.schema", "tinker.values", "tinker.session", "tracking.collector"),
     *("tracking.checkpoint_records", "training.callbacks", "checkpoints.manager"),
-    *("commands.configure", "commands.workspace", "commands.train"),
+    *("commands.configure", "commands.connect", "commands.train"),
 )
 
 

@@ -6,14 +6,12 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import NoReturn
 
-from crucible_hydra.cli.parser import parse
+from crucible_hydra.cli.parser import COMMANDS, parse
 from crucible_hydra.errors import BudgetError, CrucibleError, Interrupted
 from crucible_hydra.run.signals import handling_signals
-
-COMPOSING_COMMANDS = ("", "plan", "resume", "rerun", "init")
 
 
 class Stderr(logging.Handler):
@@ -32,8 +30,7 @@ def main(argv: Sequence[str]) -> int:
     try:
         with handling_signals():
             command, arguments = parse(argv)
-            module = import_module(f"crucible_hydra.cli.{'training' if command in COMPOSING_COMMANDS else 'stored'}")
-            getattr(module, command.replace(" ", "_") or "train")(arguments)
+            resolve_name(f"crucible_hydra.cli.{COMMANDS[command].handler}")(arguments)
     except Interrupted as error:
         _explain(error, "")
         return 128 + error.signal_number

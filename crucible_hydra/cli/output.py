@@ -3,8 +3,8 @@
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 from rich.cells import cell_len, set_cell_size
 
@@ -12,9 +12,15 @@ from crucible_hydra.files import finite_json
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
+Shown = TypeVar("Shown")
+
 
 def print_json(value: Any) -> None:
-    print(json.dumps(finite_json(value), indent=2))
+    print(json.dumps(finite_json(value), indent=2, default=lambda found: finite_json(found.to_json())))
+
+
+def report(as_json: bool, result: Shown, show: Callable[[Shown], None]) -> None:
+    print_json(result) if as_json else show(result)
 
 
 def printable(text: str) -> str:

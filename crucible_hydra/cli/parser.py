@@ -49,33 +49,51 @@ SCOPED = f"{STORE} --run --sweep --experiment"
 
 @dataclass(frozen=True)
 class Command:
+    handler: str
+    """`module:function` within `cli`, which is imported only when the command runs."""
     arguments: str
     flags: str
     summary: str
 
 
 COMMANDS = {
-    "": Command("OVERRIDES*", f"{COMPOSING} --multirun --cfg --resolve --package --info --hydra-help", ""),
-    "plan": Command("OVERRIDES*", f"{COMPOSING} --multirun", "steps, tokens, cost and loss masks; spends nothing"),
-    "resume": Command("RUN_ID OVERRIDES*", COMPOSING, "continue a run from its latest checkpoint"),
-    "rerun": Command("RUN_ID OVERRIDES*", COMPOSING, "a new run from a stored config"),
-    "best": Command("", f"{SCOPED} --metric --mode", "the best live checkpoint"),
-    "checkpoints list": Command("", SCOPED, "live checkpoints, with sizes and storage cost"),
-    "checkpoints show": Command("CKPT", SCOPED, "all that is known about one"),
-    "checkpoints download": Command("CKPT DIR", f"{SCOPED} --merge --overwrite --to-mlflow", "as a PEFT adapter"),
-    "checkpoints delete": Command("CKPT", f"{STORE} --local", "delete one, by name"),
-    "checkpoints prune": Command("", f"{SCOPED} --keep --metric --mode --dry-run", "keep only the best of a scope"),
-    "checkpoints pin": Command("CKPT", SCOPED, "protect one from pruning and expiry"),
-    "checkpoints unpin": Command("CKPT", SCOPED, "lift that protection"),
-    "sample": Command("CKPT PROMPT?", f"{SCOPED} --temperature --top-p --max-tokens --messages", "generate a reply"),
-    "evaluate": Command("CKPT", f"{SCOPED} --data", "score on held-out or new data"),
-    "compare": Command("A B", f"{SCOPED} --data", "the paired difference of two CKPTs, with its interval"),
-    "runs": Command("", SCOPED, "what was trained"),
-    "summary": Command("RUN_ID", STORE, "one run's figures"),
-    "sync": Command("", STORE, "deliver records that waited for MLflow"),
-    "init": Command("FILE", "--name", "write a starter experiment for a data file"),
-    "ui": Command("", "--output-dir --tracking-uri --base-url --experiment --port", "the MLflow UI on this store"),
-    "serve": Command("", "--model --host --port --output-dir", "the local Tinker-compatible service alone"),
+    "": Command(
+        "training:train", "OVERRIDES*", f"{COMPOSING} --multirun --cfg --resolve --package --info --hydra-help", ""
+    ),
+    "plan": Command(
+        "training:plan", "OVERRIDES*", f"{COMPOSING} --multirun", "steps, tokens, cost and loss masks; spends nothing"
+    ),
+    "resume": Command("training:resume", "RUN_ID OVERRIDES*", COMPOSING, "continue a run from its latest checkpoint"),
+    "rerun": Command("training:rerun", "RUN_ID OVERRIDES*", COMPOSING, "a new run from a stored config"),
+    "best": Command("stored:best", "", f"{SCOPED} --metric --mode", "the best live checkpoint"),
+    "checkpoints list": Command("stored:checkpoints_list", "", SCOPED, "live checkpoints, with sizes and storage cost"),
+    "checkpoints show": Command("stored:checkpoints_show", "CKPT", SCOPED, "all that is known about one"),
+    "checkpoints download": Command(
+        "stored:checkpoints_download", "CKPT DIR", f"{SCOPED} --merge --overwrite --to-mlflow", "as a PEFT adapter"
+    ),
+    "checkpoints delete": Command("stored:checkpoints_delete", "CKPT", f"{STORE} --local", "delete one, by name"),
+    "checkpoints prune": Command(
+        "stored:checkpoints_prune", "", f"{SCOPED} --keep --metric --mode --dry-run", "keep only the best of a scope"
+    ),
+    "checkpoints pin": Command("stored:checkpoints_pin", "CKPT", SCOPED, "protect one from pruning and expiry"),
+    "checkpoints unpin": Command("stored:checkpoints_unpin", "CKPT", SCOPED, "lift that protection"),
+    "sample": Command(
+        "stored:sample", "CKPT PROMPT?", f"{SCOPED} --temperature --top-p --max-tokens --messages", "generate a reply"
+    ),
+    "evaluate": Command("scores:evaluate", "CKPT", f"{SCOPED} --data", "score on held-out or new data"),
+    "compare": Command(
+        "scores:compare", "A B", f"{SCOPED} --data", "the paired difference of two CKPTs, with its interval"
+    ),
+    "runs": Command("stored:runs", "", SCOPED, "what was trained"),
+    "summary": Command("stored:summary", "RUN_ID", STORE, "one run's figures"),
+    "sync": Command("stored:sync", "", STORE, "deliver records that waited for MLflow"),
+    "init": Command("training:init", "FILE", "--name", "write a starter experiment for a data file"),
+    "ui": Command(
+        "stored:ui", "", "--output-dir --tracking-uri --base-url --experiment --port", "the MLflow UI on this store"
+    ),
+    "serve": Command(
+        "stored:serve", "", "--model --host --port --output-dir", "the local Tinker-compatible service alone"
+    ),
 }
 
 DESCRIPTION = """\
@@ -106,10 +124,10 @@ def parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
     name = " ".join(words[:length])
     rest = [word for place, word in enumerate(argv) if place not in places[:length]]
     if "--" in rest:  # argparse cannot both intermix and honour `--`.
-        return name, _parser(name).parse_args(
+        return name, parser_of(name).parse_args(
             [word for place, word in enumerate(argv) if place not in places and word != "--"] + ["--", *words[length:]]
         )
-    return name, _parser(name).parse_intermixed_args(rest)
+    return name, parser_of(name).parse_intermixed_args(rest)
 
 
 def _positional_places(argv: Sequence[str]) -> list[int]:
@@ -125,7 +143,7 @@ def _positional_places(argv: Sequence[str]) -> list[int]:
     return [*before, *range(end + 1, len(argv))]
 
 
-def _parser(name: str) -> Parser:
+def parser_of(name: str) -> Parser:
     command = COMMANDS[name]
     listing = "\n".join(
         f"  {f'{other} {found.arguments}'.replace('OVERRIDES*', '...').replace('?', ''):<32}{found.summary}"

@@ -1,59 +1,54 @@
 """The commands that work on what runs have stored."""
 
 import logging
-import sys
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, redirect_stdout
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from crucible_hydra.checkpoints.export.download import read_manifest
-from crucible_hydra.cli.output import clipped, figure, money, print_json, say, size, table
+from crucible_hydra.checkpoints.manager import CheckpointManager
+from crucible_hydra.checkpoints.retention import Retention
+from crucible_hydra.checkpoints.targets import find_target
+from crucible_hydra.cli.flags import selection_of, services_of, store_of
+from crucible_hydra.cli.output import Shown, money, report, say, size, table
 from crucible_hydra.cli.progress import download_progress
-from crucible_hydra.commands import evaluate as evaluation
 from crucible_hydra.commands import queries, upkeep
+from crucible_hydra.commands.connect import open_events
 from crucible_hydra.commands.sample import sample as sample_reply
 from crucible_hydra.commands.ui import serve_ui
-from crucible_hydra.commands.workspace import Workspace, open_workspace, service_at
 from crucible_hydra.prices import PRICE_DATE, storage_cost
 from crucible_hydra.tinker.credentials import HOSTED_URL
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
-from crucible_hydra.tracking.store import Selection
-
-SHOWN_CHANGES = 10
-
-Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
 
 def best(arguments: Namespace) -> None:
-    _report(arguments, lambda space: queries.best(space, arguments.metric, arguments.mode), _show_checkpoint)
+    found = queries.best(store_of(arguments), selection_of(arguments), arguments.metric, arguments.mode)
+    report(arguments.json, found, _show_checkpoint)
 
 
 def checkpoints_list(arguments: Namespace) -> None:
-    _report(arguments, lambda space: space.checkpoints.list(), _show_checkpoints)
+    _manage(arguments, lambda manager: manager.list(), _show_checkpoints)
 
 
 def checkpoints_show(arguments: Namespace) -> None:
-    _report(arguments, lambda space: space.checkpoints.get(arguments.ckpt), _show_checkpoint)
+    _manage(arguments, lambda manager: manager.get(arguments.ckpt), _show_checkpoint)
 
 
 def checkpoints_pin(arguments: Namespace) -> None:
-    _report(arguments, lambda space: space.checkpoints.pin(arguments.ckpt), lambda found: say(f"Pinned {found.name}."))
+    _manage(arguments, lambda manager: manager.pin(arguments.ckpt), lambda found: say(f"Pinned {found.name}."))
 
 
 def checkpoints_unpin(arguments: Namespace) -> None:
-    _report(
-        arguments, lambda space: space.checkpoints.unpin(arguments.ckpt), lambda found: say(f"Unpinned {found.name}.")
-    )
+    _manage(arguments, lambda manager: manager.unpin(arguments.ckpt), lambda found: say(f"Unpinned {found.name}."))
 
 
 def checkpoints_delete(arguments: Namespace) -> None:
-    _report(
+    _manage(
         arguments,
-        lambda space: space.checkpoints.delete(arguments.ckpt, local=arguments.local),
+        lambda manager: manager.delete(arguments.ckpt, local=arguments.local),
         lambda found: say(f"Deleted {found.name}."),
     )
 
@@ -65,14 +60,18 @@ def checkpoints_prune(arguments: Namespace) -> None:
             _show_checkpoints(removed)
 
     options = (arguments.keep, arguments.metric, arguments.mode)
-    _report(arguments, lambda space: upkeep.prune(space, *options, dry_run=arguments.dry_run), show)
+    store = store_of(arguments)
+    with services_of(arguments) as services:
+        retention = Retention(store.records, services, open_events(store))
+        removed = upkeep.prune(store, retention, selection_of(arguments), *options, dry_run=arguments.dry_run)
+    report(arguments.json, removed, show)
 
 
 def checkpoints_download(arguments: Namespace) -> None:
-    def download(space: Workspace) -> Checkpoint:
+    def download(manager: CheckpointManager) -> Checkpoint:
         options = {name: getattr(arguments, name) for name in ("merge", "overwrite", "to_mlflow")}
         with download_progress() as progress:
-            found = space.checkpoints.download(arguments.ckpt, arguments.dir, on_progress=progress, **options)
+            found = manager.download(arguments.ckpt, arguments.dir, on_progress=progress, **options)
         for note in read_manifest(Path(str(found.local_path)))["notes"]:
             log.warning("%s", note)
         return found
@@ -82,7 +81,7 @@ def checkpoints_download(arguments: Namespace) -> None:
             f"Downloaded {found.name} to {found.local_path}.", f"  {read_manifest(Path(str(found.local_path)))['vllm']}"
         )
 
-    _report(arguments, download, show)
+    _manage(arguments, download, show)
 
 
 def sample(arguments: Namespace) -> None:
@@ -93,23 +92,10 @@ def sample(arguments: Namespace) -> None:
 
     options = {name: getattr(arguments, name) for name in ("temperature", "top_p", "max_tokens")}
     messages = Path(arguments.messages) if arguments.messages else None
-    _report(arguments, lambda space: sample_reply(space, arguments.ckpt, arguments.prompt, messages, **options), show)
-
-
-def evaluate(arguments: Namespace) -> None:
-    def show(found: Mapping[str, Any]) -> None:
-        table([found["checkpoint"], f"{found['rows']:,} rows"], found["metrics"].items())
-        for rows in found["tables"].values():
-            say("")
-            table(list(rows[0]), [list(row.values()) for row in rows])
-
-    _report(arguments, lambda space: evaluation.evaluate(space, arguments.ckpt, arguments.data), show)
-
-
-def compare(arguments: Namespace) -> None:
-    _report(
-        arguments, lambda space: evaluation.compare(space, arguments.a, arguments.b, arguments.data), _show_comparison
-    )
+    with services_of(arguments) as services:
+        target = find_target(store_of(arguments), services, selection_of(arguments), arguments.ckpt)
+        reply = sample_reply(services, target, arguments.prompt, messages, **options)
+    report(arguments.json, reply, show)
 
 
 def runs(arguments: Namespace) -> None:
@@ -118,7 +104,7 @@ def runs(arguments: Namespace) -> None:
         metrics = ("train/loss", "eval/loss", "cost/usd")
         table([*columns, *metrics], [[*map(run.get, columns), *map(run["latest"].get, metrics)] for run in found])
 
-    _report(arguments, queries.list_runs, show)
+    report(arguments.json, queries.list_runs(store_of(arguments), selection_of(arguments)), show)
 
 
 def summary(arguments: Namespace) -> None:
@@ -131,7 +117,7 @@ def summary(arguments: Namespace) -> None:
                 say("")
                 table([title, *columns], [[name, *map(row.get, columns)] for name, row in figures.items()])
 
-    _report(arguments, lambda space: queries.summary(space, arguments.run_id), show)
+    report(arguments.json, queries.summary(store_of(arguments), arguments.run_id), show)
 
 
 def sync(arguments: Namespace) -> None:
@@ -141,12 +127,19 @@ def sync(arguments: Namespace) -> None:
             or ["Nothing waits."]
         )
 
-    _report(arguments, upkeep.sync, show)
+    store = store_of(arguments)
+    with services_of(arguments) as services:
+        delivered = upkeep.sync(store, Retention(store.records, services, open_events(store)))
+    report(arguments.json, delivered, show)
 
 
 def ui(arguments: Namespace) -> None:
-    with _workspace(arguments) as space:
-        serve_ui(space, arguments.port or 5000, lambda url: print(f"The MLflow UI: {url}", flush=True))
+    serve_ui(
+        store_of(arguments),
+        selection_of(arguments),
+        arguments.port or 5000,
+        lambda url: print(f"The MLflow UI: {url}", flush=True),
+    )
 
 
 def serve(arguments: Namespace) -> None:
@@ -156,23 +149,11 @@ def serve(arguments: Namespace) -> None:
     serve_models(arguments.model, Path(arguments.output_dir, "weights").absolute(), arguments.host, port)
 
 
-def _workspace(arguments: Namespace) -> AbstractContextManager[Workspace]:
-    given = vars(arguments)
-    selection = Selection(given.get("run"), given.get("sweep"), given.get("experiment"))
-    service = service_at(arguments.base_url, given.get("client", "http"))
-    return open_workspace(arguments.output_dir, arguments.tracking_uri, service, selection)
-
-
-def _report(arguments: Namespace, ask: Callable[[Workspace], Result], show: Callable[[Result], None]) -> None:
-    with _workspace(arguments) as space, redirect_stdout(sys.stderr):
-        result = ask(space)
-    print_json(_jsonable(result)) if arguments.json else show(result)
-
-
-def _jsonable(result: Any) -> Any:
-    if isinstance(result, list):
-        return [_jsonable(item) for item in result]
-    return result.to_json() if isinstance(result, Checkpoint) else result
+def _manage(arguments: Namespace, ask: Callable[[CheckpointManager], Shown], show: Callable[[Shown], None]) -> None:
+    store = store_of(arguments)
+    with services_of(arguments) as services:
+        result = ask(CheckpointManager(store, services, selection_of(arguments), open_events(store)))
+    report(arguments.json, result, show)
 
 
 def _show_checkpoint(checkpoint: Checkpoint) -> None:
@@ -207,34 +188,3 @@ def _show_checkpoints(checkpoints: Sequence[Checkpoint]) -> None:
     if known:
         unknown = f" ({len(checkpoints) - len(known)} of unknown size)" if len(known) < len(checkpoints) else ""
         say(f"{size(sum(found.size_bytes or 0 for found in known))} in all{unknown}; {cost}.")
-
-
-def _show_comparison(found: Mapping[str, Any]) -> None:
-    table(
-        [f"{found['rows']:,} rows", found["a"], found["b"], "difference", "95% interval", ""],
-        [
-            [
-                name,
-                row["a"],
-                row["b"],
-                f"{row['difference']:+.4f}",
-                f"{row['low']:+.4f} to {row['high']:+.4f}",
-                "within noise" if row["within_noise"] else "",
-            ]
-            for name, row in found["differences"].items()
-        ],
-    )
-    changed = [(pair["a"], pair["b"]) for pair in found["changed"]]
-    if changed:
-        say("", f"{len(changed):,} examples changed; the first of them (--json has all):")
-        table(
-            ["row", "prompt", "reference", found["a"], found["b"]],
-            [
-                [a["row"], clipped(a["prompt"]), clipped(a["reference"], 20), _outcome(a), _outcome(b)]
-                for a, b in changed[:SHOWN_CHANGES]
-            ],
-        )
-
-
-def _outcome(example: Mapping[str, Any]) -> str:
-    return f"loss {figure(example['loss'])}" if example["answer"] is None else clipped(example["answer"], 24)

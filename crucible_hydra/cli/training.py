@@ -6,15 +6,12 @@ from contextlib import redirect_stdout
 from importlib.metadata import version
 from typing import Any
 
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import get_args_parser
-from hydra.types import RunMode
-
 from crucible_hydra.cli import reports
 from crucible_hydra.cli.output import print_json, say, table
+from crucible_hydra.cli.parser import parser_of
 from crucible_hydra.commands.configure import checking_composer
-from crucible_hydra.config.compose import Composer, explained_hydra_errors
-from crucible_hydra.config.overrides import normalize
+from crucible_hydra.config import app
+from crucible_hydra.config.compose import Composer
 from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import ConfigError
 
@@ -32,11 +29,7 @@ def train(arguments: Namespace) -> None:
     config = composer.load(arguments.overrides)
     if config.data.train is None:
         return _list_experiments(composer, arguments)
-    if not any(override.lstrip("+").startswith("hydra") for override in arguments.overrides):
-        return _run(arguments, config)  # Hydra's job machinery would only compose it again.
-    overrides = normalize(arguments.overrides, sweeping=False)
-    Hydra("crucible_hydra", composer.loader).run("config", lambda _: _run(arguments, config), overrides)
-    return None
+    return app.run_task(composer, arguments.overrides, lambda: _run(arguments, config))
 
 
 def resume(arguments: Namespace) -> None:
@@ -89,32 +82,27 @@ def _run(arguments: Namespace, config: Config, **options: Any) -> None:
 
 
 def _sweep(composer: Composer, arguments: Namespace) -> None:
-    overrides = normalize(arguments.overrides, sweeping=True)
-    master, _ = composer.compose(overrides, RunMode.MULTIRUN)
-    if master.hydra.runtime.choices["hydra/sweeper"] != "crucible":
-        raise ConfigError("Sweeps use our own sweeper. Remove hydra/sweeper, and choose sweep=grid, tpe or asha.")
-
     from crucible_hydra.sweep.trial import run_launched_trial
 
-    with explained_hydra_errors(), redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-        result = Hydra("crucible_hydra", composer.loader).multirun("config", run_launched_trial, overrides)
+    with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+        result = app.run_sweep(composer, arguments.overrides, run_launched_trial)
     print_json(result.report) if arguments.json else reports.show_sweep(result.report, result.config)
     if result.shortfall:
         raise result.shortfall
 
 
 def _show(composer: Composer, arguments: Namespace) -> None:
-    hydra = Hydra("crucible_hydra", composer.loader)
-    _, overrides = composer.compose(normalize(arguments.overrides, sweeping=False))
-    with explained_hydra_errors():
-        if arguments.cfg:
-            hydra.show_cfg("config", overrides, arguments.cfg, arguments.package, arguments.resolve)
-        elif arguments.hydra_help:
-            hydra.hydra_help("config", get_args_parser(), Namespace(overrides=overrides))
-        elif arguments.info in (topics := ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")):
-            hydra.show_info(arguments.info, "config", overrides)
-        else:
-            raise ConfigError(f"--info takes one of: {', '.join(topics)}.")
+    overrides, sweeping = arguments.overrides, arguments.multirun
+    if arguments.cfg:
+        app.show_config(composer, overrides, arguments.cfg, arguments.package, arguments.resolve, sweeping)
+        if sweeping:
+            from crucible_hydra.sweep.design import Design
+
+            Design.of(composer, overrides)
+    elif arguments.hydra_help:
+        app.show_hydra_help(composer, parser_of(""))
+    else:
+        app.show_info(composer, overrides, arguments.info)
 
 
 def _list_experiments(composer: Composer, arguments: Namespace) -> None:

@@ -11,4 +11,4 @@ def checking_composer(config_dir: str | None = None) -> Composer:
 
 def load_config(*overrides: str, config_dir: str | None = None) -> Config:
     """Compose and check a config, as the command line would: `load_config("+experiment=quickstart", "lora.rank=4")`."""
-    return checking_composer(config_dir).load(overrides)
+    return checking_composer(config_dir).load(overrides, outside_hydra=True)

@@ -6,7 +6,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from crucible_hydra.commands.workspace import BASE, Target, Workspace
+from crucible_hydra.checkpoints.services import Services
+from crucible_hydra.checkpoints.targets import BASE, Target, find_target
 from crucible_hydra.data.chat.chat_format import ChatFormat, load_chat_format
 from crucible_hydra.data.prepare import prepare_data, prepare_split
 from crucible_hydra.data.split import RowKind, Split
@@ -23,13 +24,14 @@ from crucible_hydra.run.checks import held_out_identity
 from crucible_hydra.run.scoring import score_weights
 from crucible_hydra.run.start import models_of, other_weights
 from crucible_hydra.tracking.runs import Tag
+from crucible_hydra.tracking.store import Selection, Store
 
 log = logging.getLogger(__name__)
 
 
-def evaluate(workspace: Workspace, name: str, data: str | None) -> dict[str, Any]:
-    target = workspace.target(name)
-    evaluation = _evaluate(workspace, target, data)
+def evaluate(store: Store, services: Services, selection: Selection, name: str, data: str | None) -> dict[str, Any]:
+    target = find_target(store, services, selection, name)
+    evaluation = _score(services, target, *_evaluator(store, target, data))
     return {
         "checkpoint": target.name,
         "rows": len(evaluation.examples),
@@ -39,14 +41,16 @@ def evaluate(workspace: Workspace, name: str, data: str | None) -> dict[str, Any
     }
 
 
-def compare(workspace: Workspace, first: str, second: str, data: str | None) -> dict[str, Any]:
+def compare(
+    store: Store, services: Services, selection: Selection, first: str, second: str, data: str | None
+) -> dict[str, Any]:
     if first == BASE:
-        b = workspace.target(second)
-        a = workspace.target(first, like=b)
+        b = find_target(store, services, selection, second)
+        a = find_target(store, services, selection, first, like=b)
     else:
-        a = workspace.target(first)
-        b = workspace.target(second, like=a)
-    results_a, results_b = _paired_results(workspace, a, b, data)
+        a = find_target(store, services, selection, first)
+        b = find_target(store, services, selection, second, like=a)
+    results_a, results_b = _paired_results(store, services, a, b, data)
     shared = [name for name in metrics_of(results_a) if name in metrics_of(results_b) and name != "perplexity"]
     differences = [compare_results(results_a, results_b, metric) for metric in shared]
     changed = differences[1 if len(differences) > 1 else 0].changed  # By the first scorer, or else by the loss.
@@ -65,43 +69,39 @@ def compare(workspace: Workspace, first: str, second: str, data: str | None) -> 
     }
 
 
-def recorded_results(workspace: Workspace, target: Target) -> Sequence[ExampleResult] | None:
+def recorded_results(store: Store, target: Target) -> Sequence[ExampleResult] | None:
     """What the run measured on these weights. Its step 0 is the base model unless it began from a checkpoint."""
     if target.checkpoint is None and target.config.trainer.init_from:
         return None
-    return stored_examples(workspace.store.runs, target.run.id, target.checkpoint.step if target.checkpoint else 0)
+    return stored_examples(store.runs, target.run.id, target.checkpoint.step if target.checkpoint else 0)
 
 
 def _paired_results(
-    workspace: Workspace, a: Target, b: Target, data: str | None
+    store: Store, services: Services, a: Target, b: Target, data: str | None
 ) -> tuple[Sequence[ExampleResult], Sequence[ExampleResult]]:
     if data is None and a.run.tags.get(Tag.HELD_OUT) == b.run.tags.get(Tag.HELD_OUT):
-        recorded_a, recorded_b = recorded_results(workspace, a), recorded_results(workspace, b)
+        recorded_a, recorded_b = recorded_results(store, a), recorded_results(store, b)
         if recorded_a and recorded_b and metrics_of(recorded_a) == metrics_of(recorded_b):
             return recorded_a, recorded_b
     if a.run.tags.get(Tag.HELD_OUT, "").partition("/")[2] != b.run.tags.get(Tag.HELD_OUT, "").partition("/")[2]:
         log.warning("The two sides may use different tokenizers, and then their losses are not comparable.")
     scorers = {"eval.scorers": list(dict.fromkeys([*a.config.eval.scorers, *b.config.eval.scorers]))}
     a, b = (replace(side, config=side.config.with_values(scorers)) for side in (a, b))
-    evaluators = [_evaluator(workspace, side, data) for side in (a, b)]
+    evaluators = [_evaluator(store, side, data) for side in (a, b)]
     if len({tuple(case.reference for case in evaluator.cases) for evaluator, _ in evaluators}) > 1:
         raise DataError(f"{a.name} and {b.name} have different held-out rows. Score both on one file with --data FILE.")
-    return _score(workspace, a, *evaluators[0]).examples, _score(workspace, b, *evaluators[1]).examples
+    return _score(services, a, *evaluators[0]).examples, _score(services, b, *evaluators[1]).examples
 
 
-def _evaluate(workspace: Workspace, target: Target, data: str | None) -> Evaluation:
-    return _score(workspace, target, *_evaluator(workspace, target, data))
-
-
-def _score(workspace: Workspace, target: Target, evaluator: Evaluator, models: Sequence[str]) -> Evaluation:
+def _score(services: Services, target: Target, evaluator: Evaluator, models: Sequence[str]) -> Evaluation:
     if target.checkpoint and target.checkpoint.expired:
         raise CheckpointNotFoundError(f"{target.name} has expired. Pin checkpoints that must last.")
-    return score_weights(workspace.client(target, *models), target.config, evaluator, target.checkpoint, Meter())
+    return score_weights(target.client(services, *models), target.config, evaluator, target.checkpoint, Meter())
 
 
-def _evaluator(workspace: Workspace, target: Target, data: str | None) -> tuple[Evaluator, list[str]]:
+def _evaluator(store: Store, target: Target, data: str | None) -> tuple[Evaluator, list[str]]:
     """Also gives the base models that it needs."""
-    config = target.config.with_values({"tracking.uri": workspace.store.connection.uri})
+    config = target.config.with_values({"tracking.uri": store.connection.uri})
     method, chat = method_of(config), load_chat_format(config.model)
     if data is None:
         split = _held_out(target, chat, method.rows)

@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 from typing import Any
 
 from crucible_hydra.checkpoints.ranking import Ranking, Verdict
-from crucible_hydra.commands.workspace import Workspace
 from crucible_hydra.config.schema import Mode
 from crucible_hydra.errors import CrucibleError
 from crucible_hydra.evaluation.comparison import compare_results
@@ -17,14 +16,13 @@ from crucible_hydra.tracking.collector import MetricsCollector
 from crucible_hydra.tracking.inference import stored_inference_calls
 from crucible_hydra.tracking.run_folder import is_alive
 from crucible_hydra.tracking.runs import Run, Tag
-from crucible_hydra.tracking.store import Store
+from crucible_hydra.tracking.store import Selection, Store
 
 log = logging.getLogger(__name__)
 
 
-def best(workspace: Workspace, metric: str | None, mode: Mode | None) -> Checkpoint:
-    store = workspace.store
-    verdict = Ranking(store, store.scope(workspace.selection)).verdict(metric, mode)
+def best(store: Store, selection: Selection, metric: str | None, mode: Mode | None) -> Checkpoint:
+    verdict = Ranking(store, store.scope(selection)).verdict(metric, mode)
     if verdict.objective is None:
         log.warning("These runs have no held-out data, so the latest checkpoint counts as best.")
     elif verdict.runner_up and _within_noise(store, verdict):
@@ -32,15 +30,13 @@ def best(workspace: Workspace, metric: str | None, mode: Mode | None) -> Checkpo
     return verdict.best
 
 
-def list_runs(workspace: Workspace) -> list[dict[str, Any]]:
-    store = workspace.store
-    scope = store.scope(workspace.selection)
+def list_runs(store: Store, selection: Selection) -> list[dict[str, Any]]:
+    scope = store.scope(selection)
     return [_describe(run, scope.experiment) for run in store.runs_in(scope)]
 
 
-def summary(workspace: Workspace, run_id: str) -> dict[str, Any]:
+def summary(store: Store, run_id: str) -> dict[str, Any]:
     """The figures that the run's `MetricsCollector` gave, rebuilt from MLflow."""
-    store = workspace.store
     run = store.runs.get(run_id)
     histories = {name: store.runs.history(run, name) for name in sorted(run.metrics)}
     collector = MetricsCollector()

@@ -8,18 +8,17 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from crucible_hydra.commands.workspace import Workspace
 from crucible_hydra.errors import ConfigError, TrackingError
 from crucible_hydra.tracking.connection import without_password
+from crucible_hydra.tracking.store import Selection, Store
 
 
-def serve_ui(workspace: Workspace, port: int, announce: Callable[[str], None]) -> None:
+def serve_ui(store: Store, selection: Selection, port: int, announce: Callable[[str], None]) -> None:
     """Announces the address, and runs until a signal. A store that is a server already has its own UI."""
-    store = workspace.store
     page = "/#/experiments"
     with suppress(TrackingError):
         # Without the parameter, MLflow opens its GenAI view, which has no curves.
-        page += f"/{store.scope(workspace.selection).experiment_id}/runs?workflowType=machine_learning"
+        page += f"/{store.scope(selection).experiment_id}/runs?workflowType=machine_learning"
     uri = store.connection.uri
     if uri.startswith(("http://", "https://")):
         announce(without_password(uri.rstrip("/")) + page)

@@ -1,0 +1,26 @@
+"""What the flags that many commands share stand for: a store, its services, a scope."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+
+from crucible_hydra.checkpoints.services import Services
+from crucible_hydra.commands.connect import open_services
+from crucible_hydra.tracking.store import Selection, Store
+
+
+def store_of(arguments: Namespace) -> Store:
+    return Store(arguments.output_dir, arguments.tracking_uri)
+
+
+def selection_of(arguments: Namespace) -> Selection:
+    return Selection(*map(vars(arguments).get, ("run", "sweep", "experiment")))
+
+
+@contextmanager
+def services_of(arguments: Namespace) -> Iterator[Services]:
+    """Meanwhile, what users' scorers print goes to stderr, so that it cannot end up inside the JSON."""
+    client = vars(arguments).get("client", "http")
+    with open_services(arguments.output_dir, arguments.base_url, client) as services, redirect_stdout(sys.stderr):
+        yield services
