@@ -25,6 +25,10 @@ class DivergedError(CrucibleError):
     """A loss or a gradient norm was not finite."""
 
 
+class PluginError(CrucibleError):
+    """The user's own scorer, reward or environment raised, hung, or returned something unusable."""
+
+
 class ServiceError(CrucibleError):
     """The training service failed or refused."""
 

@@ -209,6 +209,20 @@ class MethodConfig(Section):
     """Each method reads some of these keys, and refuses the others."""
 
     name: str = "sft"
+    loss: str | None = None
+    """None stands for the method's first."""
+    beta: Positive = 0.1
+    gamma: NonNegative = 0.5
+    sft_weight: NonNegative = 0.0
+    rewards: list[Plugin] = []
+    group_size: Count = 8
+    max_tokens: Count = 256
+    kl_coef: NonNegative = 0.0
+    lag: Annotated[Whole, Field(le=1)] = 0
+    environment: Plugin | None = None
+    max_turns: Count = 4
+    teacher: Text[str | None] = None
+    teacher_price: Incidental[NonNegative | None] = None
 
 
 class TrainerConfig(Section):
@@ -221,12 +235,21 @@ class TrainerConfig(Section):
     patience: Adjustable[Count | None] = None
     callbacks: Adjustable[list[Plugin]] = []
     gradient_hooks: Adjustable[list[Plugin]] = []
+    plugin_timeout_s: Incidental[Positive] = 600.0
+
+
+class JudgeConfig(Section):
+    model: Text[str | None] = None
+    rubric: Text[str | None] = None
+    price: Incidental[PriceConfig] = PriceConfig()
 
 
 class EvalConfig(Section):
     every: Whole = 20
     scorers: list[str] = []
     max_tokens: Count = 256
+    max_rows: Count | None = None
+    judge: JudgeConfig = JudgeConfig()
 
 
 class CheckpointConfig(Section):
@@ -251,6 +274,17 @@ class SweepConfig(Section):
     parallel: Incidental[Count] = 1
     budget_usd: Incidental[Positive | None] = None
     reduction_factor: Annotated[int, Field(ge=2)] = 4
+    stop_on_failure: Incidental[bool] = False
+
+
+class StageConfig(Section):
+    experiment: str
+    overrides: list[str] = []
+
+
+class PipelineConfig(Section):
+    stages: list[str | StageConfig] = []
+    budget_usd: Positive | None = None
 
 
 class Config(Section):
@@ -268,6 +302,7 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     tracking: Incidental[TrackingConfig] = TrackingConfig()
     sweep: Shared[Adjustable[SweepConfig]] = SweepConfig()
+    pipeline: PipelineConfig = PipelineConfig()
     vars: Annotated[dict[str, Any], Trait.OPEN] = {}
     """The user's own values, for `${vars.x}` and for their own config groups."""
     overridden: frozenset[str] = Field(default=frozenset(), exclude=True, repr=False)

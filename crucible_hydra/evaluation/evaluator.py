@@ -68,7 +68,7 @@ class Evaluator:
             return ["eval.scorers need prompts and answers, but these rows are plain text. Set 'eval.scorers=[]'."]
         if bare := [case.row for case in self.cases if not case.has_reference]:
             return [f"eval.scorers need an answer in every row, and row {bare[0]} has none. Set 'eval.scorers=[]'."]
-        references = [Answer("", case.reference, case.tool_calls) for case in self.cases]
+        references = [Answer.of(case, "") for case in self.cases]
         return [problem for scorer in self.scorers if (problem := scorer.problem(references))]
 
     def queue_pass(self, session: Session, meter: Meter) -> Callable[[], Evaluation]:
@@ -85,7 +85,7 @@ class Evaluator:
     def score(self, sequences: Sequence[SampledSequence]) -> Evaluation:
         """The scorers' verdicts on one answer for each case."""
         answers = [
-            Answer(self.chat.decode_answer(sequence.tokens), case.reference, case.tool_calls)
+            Answer.of(case, self.chat.decode_answer(sequence.tokens))
             for sequence, case in zip(sequences, self.cases, strict=True)
         ]
         scores = {scorer.name: scorer.score(answers) for scorer in self.scorers}

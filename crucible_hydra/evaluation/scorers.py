@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from crucible_hydra.config.schema import Mode
+from crucible_hydra.data.split import Case
 from crucible_hydra.errors import ConfigError, CrucibleError, DataError
 from crucible_hydra.evaluation.answers import final_number, parse_json, same_json, without_reasoning
 from crucible_hydra.evaluation.labels import Labels
@@ -29,6 +30,10 @@ class Answer:
     reference: str
     tool_calls: Sequence[Mapping[str, Any]] = ()
     """The expected calls, each with a `name` and `arguments`."""
+
+    @classmethod
+    def of(cls, case: Case, text: str) -> "Answer":
+        return cls(text, case.reference, case.tool_calls)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.training.learner import Learner
 from crucible_hydra.training.schedule import Schedule
 
+INIT_FROM = "trainer.init_from"
+
 
 @dataclass(frozen=True)
 class SavedWeights:
@@ -39,6 +41,11 @@ class Materials:
     scorers: Sequence[Scorer]
     weights: Mapping[str, SavedWeights]
     """For each of the method's `weight_keys`."""
+
+    @property
+    def start(self) -> SavedWeights:
+        """The run's starting weights, for a method that lists `trainer.init_from` among its `weight_keys`."""
+        return self.weights[INIT_FROM] if self.config.trainer.init_from else SavedWeights(self.config.model.name)
 
 
 class Method(ABC):
