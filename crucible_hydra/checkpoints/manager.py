@@ -2,10 +2,13 @@
 
 import builtins
 import logging
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from crucible_hydra.checkpoints.export import download as downloads
 from crucible_hydra.checkpoints.pruning import heirs, plan_pruning, stranded
@@ -15,12 +18,21 @@ from crucible_hydra.checkpoints.sampling import LoadedModel, load_checkpoint
 from crucible_hydra.checkpoints.saving import save_outside_a_run
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.config.schema import Mode
-from crucible_hydra.errors import CheckpointError, CheckpointNotFoundError, ConfigError, NotDownloadedError
+from crucible_hydra.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    ConfigError,
+    NotDownloadedError,
+    TrackingError,
+)
 from crucible_hydra.events import EventStream
 from crucible_hydra.local.launcher import require_local_extra
+from crucible_hydra.local.weights import Address, WeightStore
+from crucible_hydra.tinker.client import Client
 from crucible_hydra.tinker.session import Session
-from crucible_hydra.tracking.checkpoint_records import Checkpoint
-from crucible_hydra.tracking.registry import RECORD_ID, REGISTRY_SCHEME
+from crucible_hydra.tracking.checkpoint_records import LOCAL, Checkpoint
+from crucible_hydra.tracking.model_files import write_model_files
+from crucible_hydra.tracking.registry import RECORD_ID, REGISTRY_SCHEME, check_names
 from crucible_hydra.tracking.store import Scope, Selection, Store
 
 _RELEASES = {
@@ -108,6 +120,16 @@ class CheckpointManager:
         self._store.records.update(found.record_id, pinned=False)
         return replace(found, pinned=False)
 
+    def register(self, checkpoint: str, name: str, alias: str | None = None) -> str:
+        """Makes it a version of a model in MLflow's registry, which pins it, and returns `models:/NAME/VERSION`."""
+        check_names(name, alias)
+        found = self._retention.set_lifetime(self._with_weights(checkpoint), None)
+        write_model_files(self._store.connection, found)
+        self._store.records.describe(found)
+        address = self._store.records.registry.add(found, name, alias)
+        self._retention.secure(found)
+        return address
+
     def hold(self, checkpoint: str, run_id: str, *, lasting: bool = False) -> Checkpoint:
         """Keeps it from deletion and expiry while that run is unfinished, or with `lasting` until `release`."""
         return self._retention.hold(self._with_weights(checkpoint), self._store.runs.get(run_id).id, lasting=lasting)
@@ -137,9 +159,12 @@ class CheckpointManager:
             require_local_extra()
         found = self._with_weights(checkpoint)
         config = self._store.config_as_trained(found.run_id)
-        client = self._services.client_for(found, with_model=True)
-        downloads.download(client, found, config, target, merge=merge, on_progress=on_progress)
-        self._store.records.update(found.record_id, local_path=str(target))
+        with self._exporter(found) as client:
+            downloads.download(client, found, config, target, merge=merge, on_progress=on_progress)
+        try:
+            self._store.records.update(found.record_id, local_path=str(target))
+        except TrackingError as error:
+            log.warning("The download is complete, but its place could not be recorded. %s", error)
         if to_mlflow:
             files = [target / name for name in (downloads.MANIFEST, *downloads.read_manifest(target)["files"])]
             self._store.runs.store_files(found.run_id, files, f"downloads/{found.name}")
@@ -150,6 +175,21 @@ class CheckpointManager:
         """On the checkpoint's service, or from its downloaded copy when that service is gone."""
         found = self.get(checkpoint)
         return load_checkpoint(self._services, found, self._store.config_as_trained(found.run_id))
+
+    @contextmanager
+    def _exporter(self, checkpoint: Checkpoint) -> Iterator[Client]:
+        """The local service writes an export beside the weights, so it gets a copy of read-only ones."""
+        weights_dir = self._services.weights_dir_of(checkpoint) if checkpoint.service == LOCAL else None
+        if weights_dir is None or not weights_dir.is_dir() or os.access(weights_dir, os.W_OK):
+            yield self._services.client_for(checkpoint, with_model=True)
+            return
+        with TemporaryDirectory() as scratch, Services(Path(scratch)) as services:
+            for address in map(Address.parse, (checkpoint.state_path, checkpoint.sampler_path)):
+                folder = WeightStore(Path(scratch)).folder(address)
+                folder.mkdir(parents=True)
+                for file in WeightStore(weights_dir).folder(address).glob("*"):
+                    shutil.copyfile(file, folder / file.name)
+            yield services.local_client(Path(scratch), checkpoint.base_model)
 
     def _scope(self) -> Scope:
         return self._store.scope(self._selection)

@@ -27,7 +27,7 @@ class Artifacts:
         if connection.artifact_location:
             return _normalised(connection.artifact_location)
         if connection.file or not connection.is_database:
-            return connection.file and artifact_root(connection.file).as_uri()
+            return artifact_root(connection.file).as_uri() if connection.file else None
         folder = connection.output_dir / "artifacts"
         log.warning(
             "This experiment's artifacts go to %s. If others use this store, set tracking.artifact_location to a "

@@ -20,6 +20,16 @@ LOCAL = "local"
 """The `service` of a checkpoint on the local service; any other holds its server's address."""
 HOLD = "held_by."
 LASTING = "lasting"
+USAGE = """Step {step} of {base_model}. In the project's folder:
+
+```
+python -m crucible_hydra sample {name} "PROMPT"
+python -m crucible_hydra predict {name} FILE --output OUT
+python -m crucible_hydra checkpoints download {name} FOLDER
+```
+
+`mlflow.pyfunc.load_model("models:/ID").predict(["PROMPT"])` takes this page's model ID. Unless it is its run's best or
+latest, it may be pruned or expire: `checkpoints pin {name}` keeps it, and so does registering it."""
 BEST_NOTE = "**The best checkpoint of its run.** "
 
 State = Literal["pending", "offered", "withdrawn"]
@@ -138,11 +148,19 @@ class CheckpointRecords:
         self.runs.set_note_line(run, "Best checkpoint:", f"`{new}`" if new else "none")
         self.runs.tag(run.id, Tag.BEST, new)
 
+    def describe(self, checkpoint: Checkpoint) -> None:
+        """Release 1 gave its checkpoints no description."""
+        with self._connection.client() as client:
+            note = client.get_logged_model(checkpoint.record_id).tags.get(Tag.NOTE, "")
+        if note in ("", BEST_NOTE):
+            self.update(checkpoint.record_id, **{Tag.NOTE: note + USAGE.format_map(vars(checkpoint))})
+
     def create(self, experiment_id: str, checkpoint: Checkpoint) -> str:
         # The UI shows params but not tags, so what never changes is a param.
         names = ("step", "base_model", "service", "state_path", "sampler_path", "weights_dir")
         params = {name: str(getattr(checkpoint, name)) for name in names if getattr(checkpoint, name) is not None}
         tags = {"format": str(FORMAT), "created_at": repr(checkpoint.created_at), "pinned": _text(checkpoint.pinned)}
+        tags[Tag.NOTE] = USAGE.format_map(vars(checkpoint))
         with self._connection.client() as client:
             model = client.create_logged_model(
                 experiment_id, checkpoint.name, checkpoint.run_id, tags, params, MODEL_TYPE

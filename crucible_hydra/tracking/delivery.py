@@ -1,34 +1,67 @@
 """Turns outbox records into MLflow calls. Each is safe to repeat, so a record arrives exactly once."""
 
+import base64
 import json
+import logging
 import math
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from crucible_hydra.errors import TrackingError
 from crucible_hydra.tracking.artifacts import Artifacts
 from crucible_hydra.tracking.checkpoint_records import Checkpoint, CheckpointRecords
 from crucible_hydra.tracking.connection import Connection, mlflow_key
+from crucible_hydra.tracking.model_files import write_model_files
 from crucible_hydra.tracking.outbox import Record
 from crucible_hydra.tracking.runs import Run
 
 TABLES_TAG = "mlflow.loggedArtifacts"
 LONGEST_VALUE = 5000
 CUT = " ... (whole in config.yaml)"
+OPTIONAL = ("artifact", "package", "dataset", "note")
+"""The kinds that no later record depends on, so that a refusal of one need not hold up the rest."""
+
+log = logging.getLogger(__name__)
 
 
 class Delivery:
-    def __init__(self, connection: Connection, run: Run, folder: Path) -> None:
+    """A record's `kind` names its method here, so those names are a stored format."""
+
+    def __init__(
+        self, connection: Connection, run: Run, folder: Path, set_aside: Callable[[Record], None], claim: int = 0
+    ) -> None:
+        """Of the records of owners before `claim`, only announcements count: they let `prune` find the weights."""
         self._connection, self._run, self._folder = connection, run, folder
+        self._set_aside, self._claim = set_aside, claim
         self._records = CheckpointRecords(connection)
 
     def __call__(self, records: list[Record]) -> None:
-        for kind, group in groupby(records, key=lambda record: record["kind"]):
+        current = (each for each in records if each.get("claim", 0) >= self._claim or each["kind"] == "announce")
+        for kind, group in groupby(current, key=lambda record: record["kind"]):
             if kind == "metrics":
                 self._log([point for record in group for point in _points(record)])
             else:
                 for record in group:
-                    getattr(self, f"_{kind}")(record)
+                    (self._attempt if kind in OPTIONAL else self._send)(record)
+
+    def _send(self, record: Record) -> None:
+        getattr(self, f"_{record['kind']}")(record)
+
+    def _attempt(self, record: Record) -> None:
+        """A proxy may refuse a large file by hanging up, so a refusal is a failure while MLflow answers otherwise."""
+        for last in (False, True):
+            try:
+                return self._send(record)
+            except TrackingError as error:
+                self._records.runs.get(self._run.id)
+                if last:
+                    what = record.get("path") or f"the {record['kind']} of {record.get('name', self._run.id)}"
+                    log.warning("MLflow did not take %s, which waits in %s for `sync`. %s", what, self._folder, error)
+        return self._set_aside(record)
 
     def _log(self, points: list[Any]) -> None:
         with self._connection.client() as client:
@@ -51,8 +84,12 @@ class Delivery:
 
     def _artifact(self, record: Record) -> None:
         path = record["path"]
-        Artifacts(self._connection).add_to_run(self._run.id, self._folder / path, path.rpartition("/")[0])
-        with self._connection.client() as client:
+        with self._connection.client() as client, ExitStack() as stack:
+            file = self._folder / path
+            if "content" in record:
+                file = Path(stack.enter_context(tempfile.TemporaryDirectory()), file.name)
+                file.write_bytes(base64.b64decode(record["content"]))
+            Artifacts(self._connection).add_to_run(self._run.id, file, path.rpartition("/")[0])
             if record["table"]:
                 listed = json.loads(client.get_run(self._run.id).data.tags.get(TABLES_TAG, "[]"))
                 entry = {"path": path, "type": "table"}
@@ -60,16 +97,45 @@ class Delivery:
                 others = [other for other in listed if other != entry]
                 client.set_tag(self._run.id, TABLES_TAG, json.dumps([*others[:1], *others[1:][-60:], entry]))
 
+    def _dataset(self, record: Record) -> None:
+        from mlflow.entities import Dataset, DatasetInput, InputTag
+
+        source, profile = json.dumps({"uri": record["source"]}), json.dumps({"num_rows": record["rows"]})
+        dataset = Dataset(record["name"], record["digest"], "local", source, profile=profile)
+        with self._connection.client() as client:
+            client.log_inputs(self._run.id, [DatasetInput(dataset, [InputTag("mlflow.data.context", record["use"])])])
+
+    def _note(self, record: Record) -> None:
+        runs = self._records.runs
+        runs.set_note_line(runs.get(self._run.id), record["start"], record["text"])
+
     def _announce(self, record: Record) -> None:
         checkpoint = Checkpoint(**record["checkpoint"])
-        if not any(found.state_path == checkpoint.state_path for found in self._named(checkpoint.name)):
+        if any(found.state_path == checkpoint.state_path for found in self._named(checkpoint.name)):
+            return
+        # After a lost cursor it comes again, perhaps when it has been offered and pruned since.
+        with self._connection.client() as client:
+            outputs = client.get_run(self._run.id).outputs
+        ids = [
+            output.model_id for output in (outputs.model_outputs if outputs else []) if output.step == checkpoint.step
+        ]
+        earlier = filter(None, map(self._records.get, ids))
+        if not any((found.name, found.created_at) == (checkpoint.name, checkpoint.created_at) for found in earlier):
             self._records.create(self._run.experiment_id, checkpoint)
+
+    def _package(self, record: Record) -> None:
+        if checkpoint := self._records.get(record["record_id"]):
+            write_model_files(self._connection, checkpoint)
 
     def _offer(self, record: Record) -> None:
         from mlflow.entities import LoggedModelOutput
 
-        # A record that a prune has cleared in the meantime has no weights, and must stay gone.
-        for found in [found for found in self._named(record["name"]) if found.state == "pending"][:1]:
+        # A record that a prune has cleared in the meantime has no weights, and must stay gone. An earlier owner's
+        # record of the same name has another model's.
+        model = _model_of(record["values"]["state_path"])
+        pending = [found for found in self._named(record["name"]) if found.state == "pending"]
+        for found in [found for found in pending if _model_of(found.state_path) == model][:1]:
+            self._attempt({"kind": "package", "name": found.name, "record_id": found.record_id, "claim": self._claim})
             self._records.update(found.record_id, **record["values"])
             self._log([point for part in record["metrics"] for point in _points(part, found.record_id)])
             with self._connection.client() as client:
@@ -102,6 +168,10 @@ def _points(record: Record, record_id: str | None = None) -> list[Any]:
         # MLflow stores a checkpoint's NaN as 0.0, which would win "lowest loss".
         if record_id is None or math.isfinite(value)
     ]
+
+
+def _model_of(path: str) -> str:
+    return path.rsplit("/", 2)[0]
 
 
 def _short(value: str) -> str:

@@ -1,10 +1,13 @@
 """Everything that a run tells MLflow goes to disk first, and is delivered from a background thread."""
 
+import base64
+import hashlib
 import json
 import logging
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,13 +16,13 @@ from crucible_hydra.errors import CrucibleError
 from crucible_hydra.events import EpochEnded, Event, StepEnded
 from crucible_hydra.files import write_atomically
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
+from crucible_hydra.tracking.claim import Claim, ClaimLostError
 from crucible_hydra.tracking.connection import Connection
 from crucible_hydra.tracking.delivery import Delivery
 from crucible_hydra.tracking.outbox import Outbox, Record
 from crucible_hydra.tracking.runs import Run, Tag
 
 INTERVAL_S = 1.0
-HEARTBEAT_S = 30.0
 
 log = logging.getLogger(__name__)
 
@@ -29,27 +32,42 @@ def now_ms() -> int:
 
 
 class Recorder:
-    def __init__(self, connection: Connection, run: Run, folder: Path) -> None:
-        self._folder = folder
+    """Both callbacks run on its thread. Once the claim is lost, it delivers nothing more."""
+
+    def __init__(self, connection: Connection, run: Run, folder: Path, claim: Claim | None = None) -> None:
+        self._connection, self._folder = connection, folder
+        self._claim, self._owns_claim = claim or Claim(connection, run), claim is None
         self._outbox = Outbox(folder)
-        self._delivery = Delivery(connection, run, folder)
+        self._delivery = Delivery(connection.impatient(), run, folder, self._outbox.set_aside, self._claim.run.claim)
         self._delivering = threading.Lock()
         self._closed = threading.Event()
         self._checkpoints_changed = threading.Event()
         self._reachable = True
+        self._hurried = False
         self._last_time = 0
         self.last_step: Record | None = None
         self.on_checkpoints_delivered: Callable[[], object] = lambda: None
+        self.on_stop_requested: Callable[[], object] = lambda: None
+        """Called once."""
         self._thread = threading.Thread(target=self._deliver_until_closed, name="recorder", daemon=True)
+        if claim and claim.run.claim:
+            self.describe({Tag.RECORDING: str(claim.run.claim)})
 
     def start(self) -> None:
+        self._claim.watch()
         self._thread.start()
 
     def close(self, timeout: float | None = None) -> bool:
-        """Deliver what is left, and return whether all of it arrived."""
+        """Deliver what is left, and return whether all of it arrived. With no timeout, it outwaits a short outage."""
+        self._hurried = timeout is not None
         self._closed.set()
-        self._thread.join(timeout)
-        return not self._thread.is_alive() and not Outbox.exists(self._folder)
+        try:
+            self._thread.join(timeout)
+        finally:
+            self._hurried = True
+            if self._owns_claim:
+                self._claim.stop_watching()
+        return not self._thread.is_alive() and self._outbox.delivered
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, StepEnded):
@@ -59,40 +77,58 @@ class Recorder:
 
     def describe(self, tags: Mapping[str, str], params: Mapping[str, Any] | None = None) -> None:
         texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in (params or {}).items()}
-        self._outbox.append({"kind": "describe", "tags": dict(tags), "params": texts})
+        self._append({"kind": "describe", "tags": dict(tags), "params": texts})
 
     def status(self, status: str) -> None:
-        self._outbox.append({"kind": "status", "status": status, "time": now_ms()})
+        self._append({"kind": "status", "status": status, "time": now_ms()})
 
     def metrics(self, step: int, values: Mapping[str, float]) -> Record:
         """Returns the record, which `offer` and `scores` can attach to a checkpoint."""
         self._last_time = max(now_ms(), self._last_time + 1)  # Of two values at one step, the later must win.
         record = {"kind": "metrics", "step": step, "time": self._last_time, "values": dict(values)}
-        self._outbox.append(record)
+        self._append(record)
         return record
 
     def artifact(self, path: str, content: str | bytes, *, table: bool = False) -> None:
-        write_atomically(self._folder / path, content)
-        self._outbox.append({"kind": "artifact", "path": path, "table": table})
+        record = {"kind": "artifact", "path": path, "table": table}
+        try:
+            write_atomically(self._folder / path, content)
+        except OSError:
+            record["content"] = base64.b64encode(content.encode() if isinstance(content, str) else content).decode()
+        self._append(record)
+
+    def dataset(self, source: str, fingerprint: str, rows: int, use: str = "train") -> None:
+        """Fills in the UI's dataset column. `source` is the data as the config names it."""
+        digest, name = hashlib.sha256(fingerprint.encode()).hexdigest()[:16], Path(source).name[:500] or "rows"
+        self._append({"kind": "dataset", "name": name, "digest": digest, "source": source, "rows": rows, "use": use})
+
+    def origin(self, source: str, rerun_command: str) -> None:
+        """Fills in the UI's source column, and says in the run's description how to repeat it."""
+        self.describe({"mlflow.source.name": source, "mlflow.source.type": "LOCAL", Tag.RERUN_COMMAND: rerun_command})
+        self._append({"kind": "note", "start": "Repeat it with:", "text": f"`` {rerun_command} ``"})
 
     def table(self, path: str, table: Mapping[str, Any]) -> None:
         self.artifact(path, json.dumps(table), table=True)
 
     def announce(self, checkpoint: Checkpoint) -> None:
-        self._outbox.append({"kind": "announce", "checkpoint": asdict(checkpoint)})
+        """Raises unless the record is on disk, since weights that nothing records could never be deleted."""
+        try:
+            self._append({"kind": "announce", "checkpoint": asdict(checkpoint)}, durable=True)
+        except OSError as error:
+            raise CrucibleError(f"{self._folder} cannot be written ({error}). Make room there.") from error
 
     def offer(self, checkpoint: Checkpoint, metrics: Sequence[Record]) -> None:
         values = {name: getattr(checkpoint, name) for name in ("state_path", "sampler_path", "awaits_scores")}
-        self._outbox.append({"kind": "offer", "name": checkpoint.name, "values": values, "metrics": list(metrics)})
+        self._append({"kind": "offer", "name": checkpoint.name, "values": values, "metrics": list(metrics)})
         self._checkpoints_changed.set()
 
     def scores(self, checkpoint_name: str, metrics: Record) -> None:
-        self._outbox.append({"kind": "scores", "name": checkpoint_name, "metrics": metrics})
+        self._append({"kind": "scores", "name": checkpoint_name, "metrics": metrics})
         self._checkpoints_changed.set()
 
     def forget(self, checkpoint_name: str) -> None:
         """For a pending checkpoint whose weights are gone."""
-        self._outbox.append({"kind": "forget", "name": checkpoint_name})
+        self._append({"kind": "forget", "name": checkpoint_name})
 
     def flush(self) -> bool:
         """Deliver now, and return whether MLflow took everything."""
@@ -100,8 +136,11 @@ class Recorder:
             changed = self._checkpoints_changed.is_set()
             self._checkpoints_changed.clear()
             try:
+                self._claim.confirm()
                 self._outbox.deliver(self._delivery)
-            except CrucibleError as error:
+            except ClaimLostError:
+                return False
+            except (CrucibleError, OSError) as error:
                 if self._reachable:
                     log.warning("%s Records wait on disk meanwhile.", error)
                 self._reachable = False
@@ -109,15 +148,30 @@ class Recorder:
                 return False
             self._reachable = True
             if changed:
-                self.on_checkpoints_delivered()
+                _call(self.on_checkpoints_delivered)
             return True
 
+    def _append(self, record: Record, *, durable: bool = False) -> None:
+        claim = self._claim.run.claim
+        self._outbox.append(record | {"claim": claim} if claim else record, durable=durable)
+
     def _deliver_until_closed(self) -> None:
-        last_heartbeat = time.monotonic()
+        told_to_stop = False
         while not self._closed.wait(INTERVAL_S):
-            if time.monotonic() - last_heartbeat > HEARTBEAT_S:
-                last_heartbeat = time.monotonic()
-                self.describe({Tag.HEARTBEAT: str(time.time())})
-            self.flush()
-        self.flush()
-        self._outbox.remove_if_delivered()
+            if self._claim.stop_requested and not told_to_stop:
+                told_to_stop = True
+                _call(self.on_stop_requested)
+            _call(self.flush)
+        while not _call(self.flush) and self._connection.may_come_back() and not self._hurried:
+            time.sleep(INTERVAL_S)
+        with suppress(OSError):
+            self._outbox.remove_if_delivered()
+
+
+def _call(work: Callable[[], object]) -> object:
+    """Nothing may end the thread, or the rest of the run would go unrecorded."""
+    try:
+        return work()
+    except Exception:
+        log.exception("Recording met an error, and goes on.")
+        return None

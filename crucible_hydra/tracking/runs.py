@@ -20,6 +20,7 @@ from crucible_hydra.tracking.connection import Connection, absent_is_none, mlflo
 
 FORMAT = 1
 LATEST = "latest"
+CLAIM_PARAM = "crucible.claim."
 CONFIG_FILE = "config.yaml"
 TEMPLATE_FILE = "chat_template.jinja"
 # Release 1 recorded no directions, and could measure only these.
@@ -52,6 +53,15 @@ class Tag:
     HOST = "crucible.host"
     OUTPUT_DIR = "crucible.output_dir"
     HEARTBEAT = "crucible.heartbeat"
+    CLAIM = "crucible.claim"
+    """`held N` or `released N`, for the run's Nth claim."""
+    RECORDING = "crucible.recording_claim"
+    """The last claim under which the run went on. What earlier owners have yet to deliver is out of date."""
+    STOP = "crucible.stop"
+    """Each new value asks the owner to stop."""
+    COMMAND = "crucible.command"
+    """On the record of what a command outside training spent."""
+    RERUN_COMMAND = "crucible.rerun_command"
     SWEEP_NAME = "crucible.sweep_name"
     """On a sweep's parent run only."""
     WINNER = "crucible.winner"
@@ -83,6 +93,14 @@ class Run:
     metrics: Mapping[str, float]
     record_ids: Sequence[str]
     """Of every checkpoint that it ever offered."""
+    claim: int = 0
+    """How often it has been claimed since its creation."""
+
+    @property
+    def claimed(self) -> bool:
+        """Whether its last owner has not let go, as a dead one never does."""
+        released = self.tags.get(Tag.CLAIM) == f"released {self.claim}"
+        return not released and (self.claim > 0 or self.status == "RUNNING")
 
     @property
     def checkpoints_created(self) -> int:
@@ -120,6 +138,8 @@ class Runs:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._artifacts = Artifacts(connection)
+        self.unclaimed: set[str] = set()
+        """The ids of the runs created here that are still to be claimed."""
 
     def experiments(self) -> dict[str, str]:
         """The name of each experiment that is not deleted, by id."""
@@ -151,7 +171,9 @@ class Runs:
         experiment_id = self.ensure_experiment(experiment)
         tags = {Tag.FORMAT: str(FORMAT), Tag.USER: current_user(), **tags}
         with self._connection.client() as client:
-            return _run(client.create_run(experiment_id, tags=tags, run_name=name))
+            run = _run(client.create_run(experiment_id, tags=tags, run_name=name))
+        self.unclaimed.add(run.id)
+        return run
 
     def get(self, run_id: str) -> Run:
         run = self.find(run_id)
@@ -245,6 +267,12 @@ class Runs:
 def _run(run: Any) -> Run:
     info, data = run.info, run.data
     check_format(int(data.tags[Tag.FORMAT]), FORMAT, f"Run {info.run_id}")
+    claims = {int(key.removeprefix(CLAIM_PARAM)): key for key in data.params if key.startswith(CLAIM_PARAM)}
+    claim, tags = max(claims, default=0), data.tags
+    if claim and tags.get(Tag.CLAIM, "").rpartition(" ")[2] != str(claim):  # Its owner has not set the tags yet.
+        owner = json.loads(data.params[claims[claim]])
+        last_sign = max(owner[Tag.HEARTBEAT], tags.get(Tag.HEARTBEAT, "0"), key=float)
+        tags = tags | {Tag.HOST: owner[Tag.HOST], Tag.OUTPUT_DIR: owner[Tag.OUTPUT_DIR], Tag.HEARTBEAT: last_sign}
     return Run(
         id=info.run_id,
         name=info.run_name,
@@ -252,8 +280,9 @@ def _run(run: Any) -> Run:
         status=info.status,
         deleted=info.lifecycle_stage != "active",
         started_at=info.start_time / 1000,
-        params=data.params,
-        tags=data.tags,
+        params={key: value for key, value in data.params.items() if not key.startswith(CLAIM_PARAM)},
+        tags=tags,
+        claim=claim,
         metrics=data.metrics,
         record_ids=[output.model_id for output in run.outputs.model_outputs] if run.outputs else [],
     )

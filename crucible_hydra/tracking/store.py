@@ -1,7 +1,11 @@
 """One MLflow store, and the scopes that queries on it take."""
 
 import atexit
+import logging
+import os
+import time
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache
@@ -12,11 +16,15 @@ from crucible_hydra.config.schema import Config, Mode
 from crucible_hydra.errors import ConfigError, TrackingError
 from crucible_hydra.files import write_atomically
 from crucible_hydra.tracking.checkpoint_records import Checkpoint, CheckpointRecords
+from crucible_hydra.tracking.claim import Claim, StillRunningError, still_running
 from crucible_hydra.tracking.connection import Connection, tracking_uri
 from crucible_hydra.tracking.delivery import Delivery
 from crucible_hydra.tracking.outbox import Outbox
-from crucible_hydra.tracking.run_folder import StillRunningError, folder_on_this_host, owning, run_folder
-from crucible_hydra.tracking.runs import TEMPLATE_FILE, Run, Runs, Tag
+from crucible_hydra.tracking.run_folder import folder_on_this_host, is_alive, ownership_tags, owning, run_folder
+from crucible_hydra.tracking.runs import TEMPLATE_FILE, Run, Runs, Tag, current_user
+from crucible_hydra.tracking.spending import Expense, SpendingEntry, spending_since
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -139,19 +147,75 @@ class Store:
         records = self.records.search({run.experiment_id: self.runs.experiment_name(run)}, [run.id])
         return [record for record in records if record.state == "offered"]
 
+    @contextmanager
+    def claim(self, run: Run) -> Iterator[Claim]:
+        """Makes this process the run's one owner, or raises `StillRunningError`. Go on with `claim.run`."""
+        folder, new = self.run_folder(run.id), run.id in self.runs.unclaimed
+        self.runs.unclaimed.discard(run.id)
+        with owning(folder, f"Run {run.id}"):
+            if not new:
+                self._require_ended(run := self.runs.get(run.id))
+                if self._outbox_folder(run) != folder:
+                    self.deliver_waiting(run)
+                elif Outbox.exists(folder):
+                    self._deliver(run, folder)
+                self._require_ended(run := self.runs.get(run.id))  # Delivery may have taken long.
+            claim = Claim.take(self.connection, run, ownership_tags(self.output_dir), new=new)
+            claim.watch()
+            try:
+                yield claim
+            finally:
+                claim.release()
+
+    def request_stop(self, run: Run) -> None:
+        """Its owner, on whatever host, hears of it within seconds."""
+        if not is_alive(run):
+            raise ConfigError(f"Run {run.id} is not running, so there is nothing to stop.")
+        self.runs.tag(run.id, Tag.STOP, f"{current_user()} at {time.time()}")
+
+    def spending(self, run: Run, command: str, subject: str) -> SpendingEntry:
+        """Where a command that uses one of the run's checkpoints records what it spends."""
+        return SpendingEntry(self.connection, run, command, subject)
+
+    def spending_since(self, since: float = 0.0) -> list[Expense]:
+        return spending_since(self.connection, since)
+
     def deliver_waiting(self, run: Run) -> int:
         """Deliver what an ended run left on disk, and return the number of records. A live run delivers its own."""
-        folder = folder_on_this_host(run) or self.run_folder(run.id)
+        folder = self._outbox_folder(run)
         if not Outbox.exists(folder):
+            return 0
+        if not all(os.access(path, os.R_OK | os.W_OK) for path in (folder, *folder.glob("lock"))):
+            log.warning("Records of run %s wait in %s. Its owner can deliver them with `sync`.", run.id, folder)
             return 0
         try:
             with owning(folder, run.id, wait_s=0):
-                outbox = Outbox(folder)
-                delivered = outbox.deliver(Delivery(self.connection, run, folder))
-                outbox.remove_if_delivered()
-                return delivered
+                return self._deliver(run, folder)
         except StillRunningError:
             return 0
+
+    def _deliver(self, run: Run, folder: Path) -> int:
+        outbox = Outbox(folder)
+        outbox.retry_refused()
+        current = int(run.tags.get(Tag.RECORDING, 0))
+        delivered = outbox.deliver(Delivery(self.connection, run, folder, outbox.set_aside, current))
+        outbox.remove_if_delivered()
+        return delivered
+
+    def _outbox_folder(self, run: Run) -> Path:
+        """The last owner's, unless this output folder is a copy of that one, store and all."""
+        own, recorded = self.run_folder(run.id), folder_on_this_host(run)
+        if recorded is None or recorded.resolve() == own.resolve():
+            return own
+        file, original = self.connection.file, recorded.parents[1]
+        copied = file and file.parent == self.output_dir and (original / file.name).exists() and own.is_dir()
+        return own if copied else recorded
+
+    def _require_ended(self, run: Run) -> None:
+        """Called with this folder's lock in hand, which settles it if the last owner used the same one."""
+        same_lock = folder_on_this_host(run) and self._outbox_folder(run) == self.run_folder(run.id)
+        if not same_lock and is_alive(run):
+            raise StillRunningError(still_running(run))
 
     def _children(self, label: str, parent: Run, experiment: str) -> Scope:
         run_ids = [child.id for child in self.runs.children(parent)]

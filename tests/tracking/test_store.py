@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from crucible_hydra import Callback, CrucibleError
-from crucible_hydra.tracking.outbox import Outbox
+from crucible_hydra.tracking import connection
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Store
 from tests.lab import command, reported, wait_until
@@ -75,16 +75,6 @@ def test_a_newer_format_is_refused(lab):
         lab.run(run_id)
 
 
-def test_half_a_line_in_the_outbox_is_dropped(tmp_path):
-    Outbox(tmp_path).append({"n": 1})
-    with (tmp_path / "outbox.jsonl").open("a") as file:
-        file.write('{"format": 1, "n"')
-    outbox, received = Outbox(tmp_path), []
-    outbox.append({"n": 2})
-    assert outbox.deliver(received.extend) == 2 and [record["n"] for record in received] == [1, 2]
-    assert outbox.deliver(received.extend) == 0
-
-
 @pytest.mark.parametrize(("given", "expected"), [(None, "true"), ("false", "false")])
 def test_mlflow_telemetry_is_off_unless_asked_for(lab, given, expected):
     # The probe stops at MLflow's import, which is when telemetry would start.
@@ -133,7 +123,9 @@ def server(lab):
     running.stop()
 
 
-def test_records_wait_for_a_stopped_server_and_arrive_once(lab, server):
+def test_records_wait_for_a_stopped_server_and_arrive_once(lab, server, monkeypatch):
+    monkeypatch.setattr(connection, "PATIENCE_S", 2.0)
+
     class Outage(Callback):
         def on_step_end(self, event, control):
             if event.step == 3:
@@ -167,3 +159,8 @@ def test_records_wait_for_a_stopped_server_and_arrive_once(lab, server):
         assert len(json.loads(lab.run(result.run_id).tags["mlflow.loggedArtifacts"])) == 7
         lab.assert_agreement(result.run_id)
     assert reported("compare", "base", "best", "--tracking-uri", server.url)["rows"] == 8
+
+    with lab.checkpoints(tracking_uri=server.url, run=came_back.run_id) as manager:
+        assert manager.get(manager.register("best", "router")).step == 12
+        Store(uri=server.url).records.remove(manager.list()[1].record_id)  # As the UI deletes.
+        assert manager.prune(0) == 0 and len(lab.on_service(came_back.run_id)) == 2
