@@ -14,7 +14,7 @@ from crucible_hydra.data.chat.messages import (
 )
 from crucible_hydra.data.fields import Fields, UnreadField, as_list, as_text, cached_plain_name, is_null
 from crucible_hydra.data.files.rows import BrokenRowError
-from crucible_hydra.data.shapes import Shape
+from crucible_hydra.data.shapes import Shape, content_columns
 
 
 @dataclass
@@ -99,7 +99,6 @@ class _RowReader:
     def _prompt(self) -> list[Message]:
         shape = self._shape
         if shape.template:
-            self._chat.conversational = False
             values = {name: as_text(self._left.pop(name, None), repr(name)) for name in shape.template.fields}
             self._chat.subject = "\n".join(values[name] for name in sorted(values))
             return [{"role": "user", "content": shape.template.fill(values)}]
@@ -154,10 +153,10 @@ class _RowReader:
         assert shape.answer and shape.rejected
         values = {name: self._left.pop(name) for name in (shape.answer, shape.rejected)}
         chosen, rejected = (self._answer(name, value) for name, value in values.items())
-        if shape.form == "shared start" and all(len(answer) == 1 for answer in (chosen, rejected)):
-            chosen, rejected = _split_texts(chosen[0]["content"], rejected[0]["content"])
+        if shape.form == "shared start" and len(chosen) == len(rejected) == 1:
+            chosen, rejected = self._split_texts(chosen[0]["content"], rejected[0]["content"])
         else:
-            chat.conversational = True
+            chat.conversational = not shape.template
         if shape.form == "shared start" or all(_has_question(answer) for answer in (chosen, rejected)):
             shared = _shared_length(chosen[:-1], rejected[:-1])
             prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
@@ -168,6 +167,21 @@ class _RowReader:
         chat.messages = [*_as_context(prompt), *chosen]
         chat.rejected, chat.chosen_length = rejected, len(chosen)
 
+    def _split_texts(self, *texts: str) -> list[list[Message]]:
+        """Two texts that start with their prompt, as chats. The prompt ends between words."""
+        if all(spellings.TRANSCRIPT_ROLE.match(text) for text in texts):
+            return [_transcript(text) for text in texts]
+        for name in content_columns(self._left):
+            if isinstance(self._left[name], str):
+                raise BrokenRowError(
+                    f"the pair has no prompt column; if {name!r} is that, name it in data.prompt_field, and if both "
+                    "answers start with the prompt, name it in data.ignore_fields"
+                )
+        start = texts[0][: _shared_length(*texts)]
+        end = max(start.rfind(" "), start.rfind("\n"))
+        end = len(start) if end < 0 and not start.isascii() else max(end, 0)  # Some scripts have no spaces.
+        return [[{"role": "user", "content": start[:end]}, {"role": "assistant", "content": t[end:]}] for t in texts]
+
     def _answer(self, column: str, value: Any) -> list[Message]:
         return self._messages(value, "assistant") or [{"role": "assistant", "content": as_text(value, repr(column))}]
 
@@ -175,9 +189,9 @@ class _RowReader:
         """A prompt or an answer is text (None here), a message, or a list of messages."""
         written = written_messages(value)
         if isinstance(found := written or value, Mapping):
-            shared_gpt = spellings.ROLES.get(cached_plain_name(str(found.get("from")))) == role and "value" in found
+            sharegpt = spellings.ROLES.get(cached_plain_name(str(found.get("from")))) == role and "value" in found
             openai = found.get("role") == role and ("content" in found or "tool_calls" in found)
-            found = [found] if shared_gpt or openai else None
+            found = [found] if sharegpt or openai else None
         if not is_messages(found):
             return None
         unread: list[UnreadField] = []
@@ -239,18 +253,10 @@ def _shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
     return next(differences, min(len(one), len(other)))
 
 
-def _split_texts(*texts: str) -> list[list[Message]]:
-    """Two texts that start with their prompt, as chats. The prompt ends between words."""
-    if all(spellings.TRANSCRIPT_ROLE.match(text) for text in texts):
-        turns = [spellings.TRANSCRIPT_ROLE.split(text)[1:] for text in texts]
-        return [
-            normalize_messages([{"role": role, "content": text} for role, text in zip(t[::2], t[1::2], strict=True)])
-            for t in turns
-        ]
-    start = texts[0][: _shared_length(*texts)]
-    end = max(start.rfind(" "), start.rfind("\n"))
-    end = len(start) if end < 0 and not start.isascii() else max(end, 0)  # Some scripts have no spaces.
-    return [[{"role": "user", "content": start[:end]}, {"role": "assistant", "content": text[end:]}] for text in texts]
+def _transcript(text: str) -> list[Message]:
+    pieces = spellings.TRANSCRIPT_ROLE.split(text)[1:]
+    turns = zip(pieces[::2], pieces[1::2], strict=True)
+    return normalize_messages([{"role": role, "content": content} for role, content in turns])
 
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:

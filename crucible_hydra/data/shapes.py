@@ -86,7 +86,7 @@ def _suggest_columns(columns: list[str]) -> tuple[str, str] | None:
     """The likeliest prompt and answer among columns that fit no shape, or several."""
     if pairs := _known_pairs(columns):
         return pairs[0]
-    content = _content(columns)
+    content = content_columns(columns)
     answer = _first(content, (*spellings.REFERENCES, *spellings.LABELS))
     others = [column for column in content if column != answer]
     prompt = _first(others, (*spellings.PROMPTS, "text", *others))
@@ -146,7 +146,7 @@ def _detected_shape(columns: list[str], kind: RowKind) -> Shape:
             return Shape("chat", chats[0], answer, needs_answer=False)
     if len(pairs := _known_pairs(columns)) == 1:
         return _question(*pairs[0], needs_answer=answered)
-    only_text = _content(columns) == ["text"]
+    only_text = content_columns(columns) == ["text"]
     if answered and only_text:
         return Shape("document", "text")
     if not answered and not pairs and (prompt := "text" if only_text else _first(columns, spellings.PROMPTS)):
@@ -223,7 +223,7 @@ def _known_pairs(columns: list[str]) -> list[tuple[str, str]]:
     return [pair for pair in pairs if pair != ("input", "output") or ("instruction", "output") not in pairs]
 
 
-def _content(columns: list[str]) -> list[str]:
+def content_columns(columns: Iterable[str]) -> list[str]:
     return [name for name in columns if not spellings.BOOKKEEPING.fullmatch(name) and name not in spellings.CONTEXT]
 
 

@@ -227,6 +227,7 @@ def test_an_unknown_field_anywhere_in_any_row_is_never_passed_over(prepare, fami
         ("<think>Add. </think> Four.", "Add."),
         ("Add.\n</think>\n\nFour.", "Add."),
         ("Add.</think>Four.", "Add."),
+        ("$2+2$</think>\n\nFour.", "$2+2$"),
         ("Write </think> to end it.", None),
         ("Wrap it in <think> and </think>.", None),
         ("The tag is `</think>`\nand no other.", None),

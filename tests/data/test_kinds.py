@@ -100,6 +100,7 @@ def test_the_fingerprint_covers_the_rejected_answer_and_a_prompts_columns(prepar
     ("row", "kind", "settings", "expected"),
     [
         (pair("a"), "pairs", {}, "data.chosen_field=COLUMN data.rejected_field=COLUMN"),
+        ({"ticket": "a", "chosen": "I do", "rejected": "I don't"}, "pairs", {}, "'ticket' is that, name it in"),
         (pair("a") | {"label": True}, "pairs", {}, "two answers"),
         (pair("a"), "answers", {"chosen_field": "good"}, "data.chosen_field names 'good'"),
         (pair("a") | TEXTS, "pairs", {"completion_field": "completion"}, "no effect"),
@@ -155,6 +156,7 @@ def test_only_some_prompts_may_have_a_reference(prepare):
 def test_real_preference_files_prepare(prepare, shared_data, name, rows, identical):
     report = prepare(str(shared_data / f"preference_{name}"), max_length=8192, kind="pairs").report
     assert (report.train, report.drops.get("identical answers", 0)) == (rows - identical, identical)
+    assert not [warning for warning in report.warnings if "not read" in warning]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False)
 _PLAIN_ROLES = ("user", "assistant", "system")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value|messages)["']\s*:""", re.IGNORECASE)
 # Without its opening tag, the end of reasoning starts a line, or is joined to the words on both sides.
-_END_OF_THOUGHT = re.compile(r"(?<=\n)</think>|(?<![^\w.!?])</think>(?=\w|[ \t]*\n)")
+_END_OF_THOUGHT = re.compile(r"(?<=\n)</think>|(?<![\s`'\"(>*])</think>(?=\w|[ \t]*\n)")
 _TAGGED_RESULT = re.compile(r"\s*{}\n?(.*?)\n?{}\s*".format(*spellings.TOOL_RESULT_TAGS), re.DOTALL)
 
 
