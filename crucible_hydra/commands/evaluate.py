@@ -14,11 +14,11 @@ from crucible_hydra.data.split import RowKind, Split
 from crucible_hydra.errors import CheckpointNotFoundError, DataError, raise_problems
 from crucible_hydra.evaluation.comparison import compare_results, metrics_of
 from crucible_hydra.evaluation.evaluator import Evaluator
+from crucible_hydra.evaluation.materials import Materials
 from crucible_hydra.evaluation.results import Evaluation, ExampleResult
 from crucible_hydra.evaluation.scorers import load_scorers
 from crucible_hydra.evaluation.stored import stored_examples
 from crucible_hydra.methods.catalog import method_of
-from crucible_hydra.methods.method import Materials
 from crucible_hydra.prices import Meter
 from crucible_hydra.run.checks import held_out_identity
 from crucible_hydra.run.scoring import score_weights

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
-from crucible_hydra.data.chat.chat_format import ChatFormat
 from crucible_hydra.data.split import Case, Split
+from crucible_hydra.evaluation.materials import Materials
 from crucible_hydra.evaluation.results import Evaluation, ExampleResult
-from crucible_hydra.evaluation.scorers import Answer, Scorer
+from crucible_hydra.evaluation.scorers import Answer
 from crucible_hydra.prices import Meter, Usage
 from crucible_hydra.tinker.session import Sampler, Session
 from crucible_hydra.tinker.values import SampledSequence, SamplingParams
@@ -20,9 +20,9 @@ class Evaluator:
     pass_metrics: ClassVar[tuple[str, ...]] = ()
     """Those that `queue_pass` gives. The others need generations, and arrive later."""
 
-    def __init__(self, split: Split, chat: ChatFormat, scorers: Sequence[Scorer], max_tokens: int) -> None:
-        self.split, self.chat, self.scorers = split, chat, scorers
-        self.greedy = SamplingParams(max_tokens=max_tokens, temperature=0.0, top_p=1.0, stop=list(chat.stop_tokens))
+    def __init__(self, materials: Materials, split: Split) -> None:
+        self.config, self.chat, self.scorers, self.split = materials.config, materials.chat, materials.scorers, split
+        self.greedy = SamplingParams(self.config.eval.max_tokens, 0.0, top_p=1.0, stop=list(self.chat.stop_tokens))
 
     @cached_property
     def cases(self) -> Sequence[Case]:

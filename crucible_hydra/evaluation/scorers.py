@@ -48,6 +48,7 @@ class Scorer(ABC):
     name: str
     mode: Mode | None = "max"
     """Whether it is better low or high; None where only the user knows."""
+    needs_reference = True
 
     def score(self, answers: Sequence[Answer]) -> Scores:
         if not answers:

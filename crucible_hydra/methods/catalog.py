@@ -4,11 +4,19 @@ from crucible_hydra.checkpoints.ranking import Criterion, natural_mode
 from crucible_hydra.config.schema import Config, Mode
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.evaluation.scorers import SCORER_DIRECTIONS
+from crucible_hydra.methods.distill import Distillation
+from crucible_hydra.methods.dpo.method import Preferences
 from crucible_hydra.methods.method import Method
+from crucible_hydra.methods.rl.method import Reinforcement
 from crucible_hydra.methods.sft import Supervised
 from crucible_hydra.plugins import load_plugin
 
-BUILT_IN: dict[str, type[Method]] = {"sft": Supervised}
+BUILT_IN: dict[str, type[Method]] = {
+    "sft": Supervised,
+    "dpo": Preferences,
+    "rl": Reinforcement,
+    "distill": Distillation,
+}
 
 
 def method_of(config: Config) -> type[Method]:

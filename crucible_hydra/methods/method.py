@@ -2,50 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
 from crucible_hydra.config.schema import Config, Mode
-from crucible_hydra.data.chat.chat_format import ChatFormat
 from crucible_hydra.data.prepare import PreparedData
 from crucible_hydra.data.split import Example, RowKind, Split
 from crucible_hydra.evaluation.evaluator import Evaluator
-from crucible_hydra.evaluation.scorers import Scorer
+from crucible_hydra.evaluation.materials import Materials, SavedWeights
 from crucible_hydra.prices import Meter, Price, Usage, price_of
 from crucible_hydra.tinker.session import Session
-from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.training.learner import Learner
 from crucible_hydra.training.schedule import Schedule
-
-INIT_FROM = "trainer.init_from"
-
-
-@dataclass(frozen=True)
-class SavedWeights:
-    """A model on the run's service. With no paths it is untuned."""
-
-    base_model: str
-    state_path: str | None = None
-    sampler_path: str | None = None
-    checkpoint: Checkpoint | None = None
-    """Its record, if MLflow has one."""
-
-
-@dataclass(frozen=True)
-class Materials:
-    """What a method measures with, whichever rows it is given."""
-
-    config: Config
-    chat: ChatFormat
-    scorers: Sequence[Scorer]
-    weights: Mapping[str, SavedWeights]
-    """For each of the method's `weight_keys`."""
-
-    @property
-    def start(self) -> SavedWeights:
-        """The run's starting weights, for a method that lists `trainer.init_from` among its `weight_keys`."""
-        return self.weights[INIT_FROM] if self.config.trainer.init_from else SavedWeights(self.config.model.name)
 
 
 class Method(ABC):
@@ -121,3 +89,10 @@ class Method(ABC):
     def test_usage(self) -> Usage:
         """`data.test` is scored on the winner and on the starting weights."""
         return self.test.usage + self.test.next_usage if self.test else Usage()
+
+
+def loss_problems(config: Config, losses: Sequence[str]) -> list[str]:
+    loss, name = config.method.loss, config.method.name
+    return (
+        [] if loss in (None, *losses) else [f"method={name} has no loss {loss}. Set method.loss={' or '.join(losses)}."]
+    )

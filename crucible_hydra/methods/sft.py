@@ -9,9 +9,10 @@ from typing import ClassVar
 from crucible_hydra.config.schema import Mode
 from crucible_hydra.data.split import Split
 from crucible_hydra.evaluation.evaluator import Evaluator
+from crucible_hydra.evaluation.materials import Materials
 from crucible_hydra.evaluation.results import Evaluation
 from crucible_hydra.methods.datums import to_datum, weighted_losses
-from crucible_hydra.methods.method import Materials, Method
+from crucible_hydra.methods.method import Method
 from crucible_hydra.prices import Meter, Usage
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import Datum
@@ -67,7 +68,7 @@ class Supervised(Method):
 
     @classmethod
     def evaluator(cls, materials: Materials, split: Split) -> Evaluator:
-        return HeldOutLoss(split, materials.chat, materials.scorers, materials.config.eval.max_tokens)
+        return HeldOutLoss(materials, split)
 
     def usage(self, step: int) -> Usage:
         return CrossEntropy(self.data.train).usage(self.batches.rows(step).tolist())

@@ -11,10 +11,11 @@ from crucible_hydra.data.chat.chat_format import ChatFormat, load_chat_format
 from crucible_hydra.data.prepare import prepare_data
 from crucible_hydra.data.split import Split
 from crucible_hydra.errors import ConfigError, raise_problems
+from crucible_hydra.evaluation.materials import Materials
 from crucible_hydra.evaluation.scorers import Scorer, load_scorers
 from crucible_hydra.local.launcher import require_local_extra
 from crucible_hydra.methods.catalog import method_of
-from crucible_hydra.methods.method import Materials, Method
+from crucible_hydra.methods.method import Method
 from crucible_hydra.plugins import build_plugin
 from crucible_hydra.prices import HOSTED_PRICES, Usage, price_of
 from crucible_hydra.run.settings import config_problems

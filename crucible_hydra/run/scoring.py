@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.config.schema import Config
 from crucible_hydra.evaluation.evaluator import Evaluator
+from crucible_hydra.evaluation.materials import SavedWeights
 from crucible_hydra.evaluation.results import Evaluation
 from crucible_hydra.evaluation.stored import store_examples
-from crucible_hydra.methods.method import Method, SavedWeights
+from crucible_hydra.methods.method import Method
 from crucible_hydra.prices import Meter, Usage
 from crucible_hydra.run.start import resolve_start
 from crucible_hydra.tinker.client import Client

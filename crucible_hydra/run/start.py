@@ -10,8 +10,8 @@ from crucible_hydra.checkpoints.services import Services, address_of
 from crucible_hydra.config.keys import Trait, is_under
 from crucible_hydra.config.schema import Config, has_trait
 from crucible_hydra.errors import CheckpointNotFoundError, ConfigError, TrackingError, raise_problems
+from crucible_hydra.evaluation.materials import INIT_FROM, SavedWeights
 from crucible_hydra.methods.catalog import method_of
-from crucible_hydra.methods.method import INIT_FROM, SavedWeights
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tracking.checkpoint_records import LOCAL, Checkpoint
 from crucible_hydra.tracking.store import Selection, Store

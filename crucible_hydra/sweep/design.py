@@ -14,8 +14,8 @@ from crucible_hydra.config.keys import Trait, differences, flatten
 from crucible_hydra.config.overrides import normalize
 from crucible_hydra.config.schema import Config, has_trait
 from crucible_hydra.errors import ConfigError, DataError, raise_problems
+from crucible_hydra.evaluation.materials import INIT_FROM
 from crucible_hydra.methods.catalog import criterion_of, method_of
-from crucible_hydra.methods.method import INIT_FROM
 from crucible_hydra.run.plan import Plan, make_plan
 from crucible_hydra.run.start import resolve_start
 from crucible_hydra.sweep.search import next_point

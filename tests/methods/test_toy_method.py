@@ -65,7 +65,7 @@ class Opening(Method):
 
     @classmethod
     def evaluator(cls, materials, split):
-        return Likelihood(split, materials.chat, materials.scorers, materials.config.eval.max_tokens)
+        return Likelihood(materials, split)
 
     def usage(self, step):
         return Usage(train=LENGTH * len(self.batches.rows(step)))

@@ -1,0 +1,3 @@
+# Preference training on pairs of a chosen and a rejected answer.
+name: dpo
+loss: dpo

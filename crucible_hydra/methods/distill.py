@@ -1,0 +1,126 @@
+"""`method=distill`. The student samples, and each token's advantage is how much likelier the teacher finds it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+
+from crucible_hydra.config.schema import Config, Mode
+from crucible_hydra.data.chat.model_files import load_model_files
+from crucible_hydra.data.split import Case, Split
+from crucible_hydra.evaluation.evaluator import Evaluator
+from crucible_hydra.evaluation.materials import Materials, SavedWeights
+from crucible_hydra.evaluation.results import Evaluation
+from crucible_hydra.methods.rl.episodes import Episode, Trace, traces_of
+from crucible_hydra.methods.rl.on_policy import GROUPS_SHOWN, Lesson, OnPolicy, drifts_from, reading_tokens, shown_row
+from crucible_hydra.methods.rl.rollouts import Rollouts
+from crucible_hydra.prices import HOSTED_PRICES, Meter, Price, Usage, price_of
+from crucible_hydra.tinker.session import Sampler, Session
+
+TEACHER = "method.teacher"
+
+
+class Distillation(OnPolicy):
+    settings = ("teacher", "teacher_price", "group_size", "max_tokens", "lag")
+    directions: ClassVar[Mapping[str, Mode]] = {"kl": "min"}
+
+    @classmethod
+    def setting_problems(cls, config: Config) -> list[str]:
+        missing = "method=distill needs a teacher. Add method.teacher=NAME, with a model's name or a checkpoint."
+        return [] if config.method.teacher else [missing]
+
+    @classmethod
+    def weight_keys(cls, config: Config) -> list[str]:
+        return [TEACHER] if config.method.teacher else []
+
+    @classmethod
+    def price(cls, config: Config, weights: Mapping[str, SavedWeights]) -> Price:
+        given, listed = config.method.teacher_price, price_of(config, weights[TEACHER].base_model).prefill
+        return price_of(config).model_copy(update={"teacher": listed if given is None else given})
+
+    @classmethod
+    def evaluator(cls, materials: Materials, split: Split) -> Evaluator:
+        return HeldOutDivergence(materials, split)
+
+    def problems(self) -> list[str]:
+        config, teacher = self.config, self.materials.weights[TEACHER]
+        problems = [] if teacher.base_model == config.model.name else _tokenizer_problems(config, teacher.base_model)
+        if teacher == SavedWeights(config.model.name) and not config.trainer.init_from:
+            problems.append(f"{TEACHER} is the student itself. Name a stronger model, or a checkpoint.")
+        if (
+            config.service.kind == "local"
+            and teacher.base_model in HOSTED_PRICES
+            and not config.service.allow_large_model
+        ):
+            problems.append(
+                f"The teacher {teacher.base_model} has billions of parameters. Add service=tinker, or force the local "
+                "service to load it with service.allow_large_model=true."
+            )
+        if (config.trainer.budget_usd or config.sweep.budget_usd) and self.price(
+            config, {TEACHER: teacher}
+        ).teacher is None:
+            problems.append("A budget needs the teacher's price. Set method.teacher_price, in USD per million tokens.")
+        return problems
+
+    def judging_usage(self, cases: Sequence[Case], tokens: int) -> Usage:
+        return Usage(teacher=tokens)
+
+    def judge(self, session: Session, groups: Sequence[Sequence[Episode]], step: int, meter: Meter) -> Lesson:
+        episodes = [episode for group in groups for episode in group if episode.answer_tokens]
+        traces = _taught(self.materials, session, episodes, meter)
+        shown = zip(episodes[: GROUPS_SHOWN * self.rollouts.group_size], traces, strict=False)
+        return Lesson(traces, _kl(traces), [shown_row(step, episode, _kl([trace])) for episode, trace in shown])
+
+
+class HeldOutDivergence(Evaluator):
+    """One sample for each row, with the same seeds every time. The scorers get greedy answers of their own."""
+
+    def __init__(self, materials: Materials, split: Split) -> None:
+        super().__init__(materials, split)
+        self._materials, self._rollouts = materials, Rollouts(materials, 1, self.config.eval.max_tokens)
+
+    @cached_property
+    def generation_usage(self) -> Usage:
+        sampling, sequences = self._rollouts.longest([len(case.prompt_tokens) for case in self.cases])
+        return super().generation_usage + sampling + Usage(teacher=sampling.prefill + sampling.sample + sequences)
+
+    def generate(self, session: Session, sampler: Sampler) -> Evaluation:
+        sampled = [episode for [episode] in self._rollouts.sample(session, sampler, self.cases, 0)]
+        episodes, tally, examples = (
+            [episode for episode in sampled if episode.answer_tokens],
+            Meter(),
+            list(self.blanks),
+        )
+        tally.charge(sum((episode.usage for episode in sampled), Usage()))
+        traces = _taught(self._materials, session, episodes, tally)
+        for episode, trace in zip(episodes, traces, strict=True):
+            blank = replace(examples[episode.case.row], answer=episode.text, cut_off=episode.cut_off)
+            examples[episode.case.row] = replace(blank, tokens=len(trace.sampled), scores=_kl([trace]))
+        evaluation = Evaluation(_kl(traces), examples, usage=tally.used)
+        return evaluation.joined(super().generate(session, sampler)) if self.scorers else evaluation
+
+
+def _taught(materials: Materials, session: Session, episodes: Sequence[Episode], meter: Meter) -> list[Trace]:
+    traces = [trace for episode in episodes for trace in traces_of(episode)]
+    meter.charge(Usage(teacher=reading_tokens(traces)))
+    for trace, drift in zip(traces, drifts_from(materials.weights[TEACHER], materials, session, traces), strict=True):
+        trace.advantages = (-drift).tolist()
+    return traces
+
+
+def _kl(traces: Sequence[Trace]) -> dict[str, float]:
+    return {"kl": -float(np.concatenate([trace.advantages for trace in traces]).mean())} if traces else {}
+
+
+def _tokenizer_problems(config: Config, teacher: str) -> list[str]:
+    """The teacher reads the student's token ids, so each must mean the same to both."""
+    theirs = load_model_files(teacher, TEACHER).tokenizer.get_vocab()
+    own = load_model_files(config.model.tokenizer or config.model.name).tokenizer.get_vocab()
+    if differing := sorted((index, token) for token, index in own.items() if theirs.get(token) != index):
+        return [
+            f"The teacher {teacher} has another tokenizer than {config.model.name}: {len(differing):,} tokens differ, "
+            f"such as {differing[0][1]!r}. Choose a teacher of the student's family."
+        ]
+    return []

@@ -1,0 +1,1 @@
+"""Preference training on pairs of a chosen and a rejected answer."""

@@ -1,0 +1,111 @@
+"""The starting weights' score for each pair: paid for once, and kept on disk for every run that starts from them."""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from crucible_hydra.checkpoints.services import address_of
+from crucible_hydra.data.split import Split
+from crucible_hydra.errors import CrucibleError
+from crucible_hydra.evaluation.materials import Materials
+from crucible_hydra.methods.dpo.losses import Floats
+from crucible_hydra.methods.dpo.pairs import Pairs
+from crucible_hydra.prices import Meter, Usage
+from crucible_hydra.tinker.session import Session
+from crucible_hydra.training.updates import require_finite
+
+FORMAT = 1
+
+
+class Reference:
+    """A pair is known by its tokens, and scored in a request of its own, so that no batch can change its rounding."""
+
+    def __init__(self, materials: Materials, split: Split, one_token: Usage) -> None:
+        self._materials, self._split, self._one_token = materials, split, one_token
+        self._needed = materials.config.method.loss != "simpo"
+        self._path = (
+            materials.config.cache_dir / f"{_identity(materials)}.v{FORMAT}.reference" if self._needed else Path()
+        )
+        self._digests: dict[int, bytes] = {}
+
+    def unpaid(self, rows: Sequence[int]) -> Mapping[Hashable, Usage]:
+        missing = self._missing(rows) if self._needed else {}
+        return {(self._path, digest): self._usage(row) for digest, row in missing.items()}
+
+    @contextmanager
+    def scoring(self, session: Session, meter: Meter, rows: Sequence[int]) -> Iterator[Callable[[], Floats]]:
+        """Queues the pairs that are not known yet, and yields a function that waits for the scores of all the rows."""
+        if not self._needed:
+            yield lambda: np.zeros((len(rows), 2))
+        elif not self._missing(rows):
+            yield lambda: self._scores(rows)
+        else:
+            with FileLock(self._path.with_suffix(".lock")):  # A sweep's other trials wait for these, and do not pay.
+                yield self._queue(session, meter, rows)
+
+    def _queue(self, session: Session, meter: Meter, rows: Sequence[int]) -> Callable[[], Floats]:
+        config, missing, queued = self._materials.config, self._missing(rows), {}
+        if missing:
+            frozen = session.companion(config.model.name, config.lora, state_path=self._materials.start.state_path)
+            meter.charge(sum(map(self._usage, missing.values()), Usage()))
+            queued = {digest: Pairs.of(self._split, [row]).queue_scores(frozen) for digest, row in missing.items()}
+
+        def finish() -> Floats:
+            found = {digest: scores()[0].tolist() for digest, scores in queued.items()}
+            require_finite(0, {"The reference's log-probability": float(np.sum(list(found.values())))})
+            with self._database() as database:
+                database.executemany(
+                    "INSERT OR IGNORE INTO scores VALUES (?, ?, ?)", [(key, *x) for key, x in found.items()]
+                )
+            return self._scores(rows)
+
+        return finish
+
+    def _usage(self, row: int) -> Usage:
+        return self._one_token * int(self._split.sent_tokens[row])
+
+    def _missing(self, rows: Sequence[int]) -> dict[bytes, int]:
+        return {self._digest(row): row for row, found in zip(rows, self._stored(rows), strict=True) if found is None}
+
+    def _scores(self, rows: Sequence[int]) -> Floats:
+        return np.array(self._stored(rows), np.float64)
+
+    def _stored(self, rows: Sequence[int]) -> list[tuple[float, float] | None]:
+        with self._database() as database:
+            query = "SELECT chosen, rejected FROM scores WHERE digest = ?"
+            return [database.execute(query, [self._digest(row)]).fetchone() for row in rows]
+
+    def _digest(self, row: int) -> bytes:
+        if row not in self._digests:
+            parts = [array.tobytes() for example in self._split.examples(row) for array in vars(example).values()]
+            self._digests[row] = hashlib.sha256(b"".join(parts) + len(parts[0]).to_bytes(8)).digest()[:16]
+        return self._digests[row]
+
+    @contextmanager
+    def _database(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(sqlite3.connect(self._path, timeout=60)) as database, database:
+                database.execute(
+                    "CREATE TABLE IF NOT EXISTS scores (digest BLOB PRIMARY KEY, chosen REAL, rejected REAL)"
+                )
+                yield database
+        except sqlite3.Error as error:
+            raise CrucibleError(
+                f"The reference scores in {self._path} cannot be used: {error}. "
+                "Free some disk space, or delete that file to have them scored again."
+            ) from None
+
+
+def _identity(materials: Materials) -> str:
+    config = materials.config
+    # A model in a folder can be replaced under the same name.
+    folder = Path(config.model.name)
+    files = sorted((file.name, file.stat().st_mtime_ns) for file in folder.glob("*")) if folder.is_dir() else []
+    parts = [address_of(config.service), config.model.name, files, materials.start.state_path]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]

@@ -1,0 +1,1 @@
+"""Training on the model's own samples: reinforcement learning, and the parts that distillation shares."""

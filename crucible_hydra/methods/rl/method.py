@@ -1,0 +1,150 @@
+"""`method=rl`. A token's advantage is its episode's reward less the mean of the episode's group."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate
+from typing import ClassVar
+
+from crucible_hydra.config.schema import Config, MethodConfig, Mode
+from crucible_hydra.data.split import Case, Split
+from crucible_hydra.errors import ConfigError, PluginError
+from crucible_hydra.evaluation.evaluator import Evaluator
+from crucible_hydra.evaluation.materials import INIT_FROM, Materials
+from crucible_hydra.evaluation.results import Evaluation
+from crucible_hydra.methods.method import loss_problems
+from crucible_hydra.methods.rl.environment import Environment
+from crucible_hydra.methods.rl.episodes import Episode, centred, penalize_drift, traces_of
+from crucible_hydra.methods.rl.losses import CLIPPING
+from crucible_hydra.methods.rl.on_policy import (
+    GROUPS_SHOWN,
+    Lesson,
+    OnPolicy,
+    answer_figures,
+    cases_of,
+    drifts_from,
+    reading_tokens,
+    shown_row,
+)
+from crucible_hydra.methods.rl.rewards import Rewards
+from crucible_hydra.methods.rl.rollouts import Rollouts
+from crucible_hydra.prices import Meter, Usage
+from crucible_hydra.tinker.session import Sampler, Session
+
+
+class Reinforcement(OnPolicy):
+    settings = ("loss", "rewards", "group_size", "max_tokens", "kl_coef", "lag", "environment", "max_turns")
+    directions: ClassVar[Mapping[str, Mode]] = {"reward": "max", "answer_tokens": "min", "cut_off": "min"}
+
+    @classmethod
+    def setting_problems(cls, config: Config) -> list[str]:
+        settings, problems = config.method, loss_problems(config, list(CLIPPING))
+        if settings.group_size < 2:
+            problems.append("A group of one has nothing to compare. Set method.group_size to 2 or more.")
+        if settings.environment is None and settings.max_turns != MethodConfig().max_turns:
+            problems.append("method.max_turns has no effect without method.environment. Remove it.")
+        return problems
+
+    @classmethod
+    def metrics(cls, config: Config) -> list[str]:
+        rewards = Rewards(config, Environment(config) if config.method.environment else None)
+        return [*cls.directions, *(f"reward/{part.name}" for part in rewards.parts)]
+
+    @classmethod
+    def weight_keys(cls, config: Config) -> list[str]:
+        return [INIT_FROM] if config.trainer.init_from and config.method.kl_coef else []
+
+    @classmethod
+    def evaluator(cls, materials: Materials, split: Split) -> Evaluator:
+        return HeldOutRewards(materials, split)
+
+    @cached_property
+    def rewards(self) -> Rewards:
+        return Rewards(self.config, self.rollouts.environment)
+
+    @cached_property
+    def _survey(self) -> tuple[list[str], list[str]]:
+        cases = cases_of(self.data.train, range(len(self.data.train)))
+        return _columns(cases), _trial_problems(self.rollouts, self.rewards, cases)
+
+    def problems(self) -> list[str]:
+        return self._survey[1]
+
+    def fingerprints(self) -> dict[str, str]:
+        """Not the rewards' code: mending a reward that has stopped the run must not bar its resume."""
+        environment = self.rollouts.environment
+        return {"tools": hashlib.sha256(json.dumps(environment.schemas).encode()).hexdigest()} if environment else {}
+
+    def judging_usage(self, cases: Sequence[Case], tokens: int) -> Usage:
+        return Usage(prefill=tokens if self.config.method.kl_coef else 0)
+
+    def judge(self, session: Session, groups: Sequence[Sequence[Episode]], step: int, meter: Meter) -> Lesson:
+        marks = self.rewards.mark(groups, self._survey[0], step, self.schedule.total_steps)
+        episodes = [episode for group in groups for episode in group]
+        spans = [range(end - len(group), end) for group, end in zip(groups, accumulate(map(len, groups)), strict=True)]
+        advantages = [advantage for span in spans for advantage in centred([marks.totals[at] for at in span])]
+        traces = [t for e, x in zip(episodes, advantages, strict=True) if x is not None for t in traces_of(e, x)]
+        constant = [all(advantages[at] is None for at in span) for span in spans]
+        metrics = marks.means() | {"constant_groups": sum(constant) / len(spans)}
+        if traces and (coefficient := self.config.method.kl_coef):
+            meter.charge(Usage(prefill=reading_tokens(traces)))
+            drifts = drifts_from(self.materials.start, self.materials, session, traces)
+            metrics["reference_kl"] = penalize_drift(traces, drifts, coefficient)
+        telling_first = [spans[place] for place in sorted(range(len(spans)), key=constant.__getitem__)]
+        shown = [
+            shown_row(
+                step,
+                episodes[at],
+                {name: values[at] for name, values in (marks.columns | {"advantage": advantages}).items()}
+                | {name: None if at not in cells else str(cells[at]) for name, cells in sorted(marks.extras.items())},
+            )
+            for span in telling_first[:GROUPS_SHOWN]
+            for at in span
+        ]
+        return Lesson(traces, metrics, shown)
+
+
+class HeldOutRewards(Evaluator):
+    """One greedy episode for each row. The scorers judge the same answers."""
+
+    def __init__(self, materials: Materials, split: Split) -> None:
+        super().__init__(materials, split)
+        self._rollouts = Rollouts(materials, 1, self.config.eval.max_tokens, temperature=0.0)
+        self._rewards = Rewards(self.config, self._rollouts.environment)
+
+    @cached_property
+    def generation_usage(self) -> Usage:
+        return self._rollouts.longest([len(case.prompt_tokens) for case in self.cases])[0]
+
+    def problems(self) -> list[str]:
+        return super().problems() + _trial_problems(self._rollouts, self._rewards, self.cases)
+
+    def generate(self, session: Session, sampler: Sampler) -> Evaluation:
+        groups = self._rollouts.sample(session, sampler, self.cases, 0)
+        episodes, marks = [episode for [episode] in groups], self._rewards.mark(groups, _columns(self.cases), 0, 1)
+        examples = []
+        for at, (blank, episode) in enumerate(zip(self.blanks, episodes, strict=True)):
+            scores = {name: value for name, values in marks.columns.items() if (value := values[at]) is not None}
+            examples.append(replace(blank, scores=scores | {"answer_tokens": len(episode.answer_tokens)}))
+        usage = sum((episode.usage for episode in episodes), Usage())
+        rewarded = Evaluation(marks.means() | answer_figures(episodes), examples, usage=usage)
+        return rewarded.joined(self.score([episode.turns[-1].answer for episode in episodes]))
+
+
+def _columns(cases: Sequence[Case]) -> list[str]:
+    return list(dict.fromkeys(name for case in cases for name in case.columns))
+
+
+def _trial_problems(rollouts: Rollouts, rewards: Rewards, cases: Sequence[Case]) -> list[str]:
+    """Tries the environment and each reward on the first row."""
+    if problems := rewards.problems(cases):
+        return problems
+    try:
+        rewards.mark([[rollouts.rehearsal(cases[0]) for _ in range(2)]], _columns(cases), 0, 1)
+    except PluginError as error:
+        return [f"{error} This was a free trial; the row's columns are: {', '.join(_columns(cases)) or 'none'}."]
+    except ConfigError as error:
+        return [str(error)]
+    return []

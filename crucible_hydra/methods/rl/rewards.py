@@ -1,0 +1,198 @@
+"""Rewards: our scorers, functions written for TRL's GRPOTrainer, and an environment's own `get_reward`."""
+
+import inspect
+import math
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import fmean
+from types import SimpleNamespace
+from typing import Any
+
+from crucible_hydra.config.schema import Config, Plugin
+from crucible_hydra.data.split import Case
+from crucible_hydra.errors import ConfigError, PluginError
+from crucible_hydra.evaluation.scorers import Answer, Scorer, load_scorers
+from crucible_hydra.methods.rl.environment import Environment, describe_row
+from crucible_hydra.methods.rl.episodes import Episode
+from crucible_hydra.plugins import build_plugin, call_plugin, plugin_name
+from crucible_hydra.tinker.threads import Workers
+
+KEY = "method.rewards"
+GROUPS_AT_ONCE = 64
+
+Groups = Sequence[Sequence[Episode]]
+
+
+@dataclass(frozen=True)
+class Reward:
+    name: str
+    weight: float
+    source: Scorer | Callable[..., Any]
+
+
+@dataclass
+class Marks:
+    """What the rewards made of some groups. Each list has an entry per episode, None where nothing applied."""
+
+    by_name: dict[str, list[float | None]] = field(default_factory=dict)
+    totals: list[float | None] = field(default_factory=list)
+    logged: dict[str, list[float]] = field(default_factory=dict)
+    """What the functions gave to `log_metric`."""
+    extras: dict[str, dict[int, Any]] = field(default_factory=dict)
+    """What they gave to `log_extra`: by column, then by the episode's number."""
+
+    @property
+    def columns(self) -> dict[str, list[float | None]]:
+        return {"reward": self.totals, **{f"reward/{name}": values for name, values in self.by_name.items()}}
+
+    def means(self) -> dict[str, float]:
+        found: dict[str, Sequence[float | None]] = {**self.logged, **self.columns}
+        given = {name: [value for value in values if value is not None] for name, values in found.items()}
+        return {name: fmean(values) for name, values in given.items() if values}
+
+
+class Rewards:
+    def __init__(self, config: Config, environment: Environment | None) -> None:
+        self._timeout_s = config.trainer.plugin_timeout_s
+        self.parts = [_load(spec, config) for spec in config.method.rewards]
+        if environment and environment.has_reward:
+            self.parts.append(Reward(environment.name, 1.0, _environments_own))
+        names = [part.name for part in self.parts]
+        if not names:
+            raise ConfigError(
+                "method=rl needs a reward. Add 'method.rewards=[exact_match]', or your own module.function."
+            )
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ConfigError(f"{KEY}: two rewards are named {twice[0]}. Remove or rename one.")
+
+    def problems(self, cases: Sequence[Case]) -> list[str]:
+        """Why a scorer could not judge these rows."""
+        scorers = [part.source for part in self.parts if isinstance(part.source, Scorer)]
+        bare = next((case for case in cases if not case.has_reference), None)
+        if bare and (needy := [scorer.name for scorer in scorers if scorer.needs_reference]):
+            return [
+                f"{KEY}: {needy[0]} needs an answer to compare with, and there is none {describe_row(bare)}. "
+                "Name its column with data.completion_field, or use a reward function of your own."
+            ]
+        references = [Answer.of(case, "") for case in cases]
+        found = filter(None, (scorer.problem(references) for scorer in scorers))
+        return [problem.replace("eval.scorers", KEY, 1).replace("the held-out data", "the data") for problem in found]
+
+    def mark(self, groups: Groups, columns: Sequence[str], step: int, total_steps: int) -> Marks:
+        """`columns` are given to every function, as None for a row that lacks them."""
+        marks, episodes = Marks(), [episode for group in groups for episode in group]
+        state = SimpleNamespace(global_step=max(step - 1, 0), max_steps=total_steps)
+        values: Sequence[float | None]
+        for part in self.parts:
+            if isinstance(part.source, Scorer):
+                values = part.source.score([Answer.of(found.case, found.text) for found in episodes]).per_example
+            else:
+                values = self._call_by_group(part, groups, columns, state, marks)
+            marks.by_name[part.name] = list(values)
+        for number in range(len(episodes)):
+            weighted = [part.weight * x for part in self.parts if (x := marks.by_name[part.name][number]) is not None]
+            marks.totals.append(math.fsum(weighted) if weighted else None)
+        return marks
+
+    def _call_by_group(
+        self, part: Reward, groups: Groups, columns: Sequence[str], state: object, marks: Marks
+    ) -> list[float | None]:
+        """One call for each prompt, so that a failure has a row. Only async functions run side by side."""
+        function: Any = part.source
+        calls, first = [], 0
+        for group in groups:
+            arguments = _arguments(group, columns) | {
+                "trainer_state": state,
+                "log_metric": lambda name, value: marks.logged.setdefault(str(name), []).append(float(value)),
+                "log_extra": lambda name, values, at=first: marks.extras.setdefault(str(name), {}).update(
+                    enumerate(values, at)
+                ),
+            }
+            calls.append(partial(self._call, part.name, partial(function, **_accepted(function, arguments)), group))
+            first += len(group)
+        if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
+            workers = Workers("reward", GROUPS_AT_ONCE)
+            return [value for future in [workers.submit(call) for call in calls] for value in future.result()]
+        with _one_at_a_time:
+            return [value for call in calls for value in call()]
+
+    def _call(self, name: str, call: Callable[[], Any], group: Sequence[Episode]) -> list[float | None]:
+        what, where = f"The reward {name}", describe_row(group[0].case)
+        returned = call_plugin(call, self._timeout_s, what, where)
+        try:
+            values = [None if value is None else _number(value) for value in returned]
+        except (TypeError, ValueError):
+            values = []
+        if len(values) != len(group):
+            raise PluginError(
+                f"{what} returned {returned!r:.120} {where}. It must return a list with a finite number or None "
+                f"for each of the {len(group)} completions."
+            )
+        return values
+
+
+# Evaluation and sampling ahead have threads of their own, and a plain function need not be safe beside itself.
+_one_at_a_time = threading.Lock()
+
+
+async def _environments_own(environments: Sequence[Any]) -> list[Any]:
+    import asyncio
+
+    async def reward(environment: Any) -> Any:
+        value = await asyncio.to_thread(environment.get_reward)
+        return await value if inspect.isawaitable(value) else value
+
+    return list(await asyncio.gather(*map(reward, environments)))
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, str) or not math.isfinite(value):
+        raise ValueError(value)
+    return float(value)
+
+
+def _arguments(group: Sequence[Episode], columns: Sequence[str]) -> dict[str, Any]:
+    """Copies, since a function may change what it is given."""
+    case = group[0].case
+    as_messages = case.conversational or group[0].environment is not None
+    arguments = {name: [case.columns.get(name)] * len(group) for name in (*columns, *case.columns)} | {
+        "prompts": [list(episode.prompt) if as_messages else case.prompt for episode in group],
+        "completions": [list(episode.completion) if as_messages else episode.text for episode in group],
+        "completion_ids": [episode.answer_tokens for episode in group],
+    }
+    environments = {"environments": [episode.environment for episode in group]}
+    return deepcopy(arguments) | (environments if group[0].environment is not None else {})
+
+
+def _accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return arguments
+    return {name: value for name, value in arguments.items() if name in parameters}
+
+
+def _load(spec: Plugin, config: Config) -> Reward:
+    arguments = {"name": spec} if isinstance(spec, str) else dict(spec)
+    weight, name = arguments.pop("weight", 1.0), arguments.get("name")
+    if isinstance(weight, bool) or not isinstance(weight, int | float) or not math.isfinite(weight):
+        raise ConfigError(f"{KEY}: the weight of {name} must be a number, not {weight!r}.")
+    if isinstance(name, str) and "." not in name and len(arguments) > 1:
+        raise ConfigError(f"{KEY}: {name} takes only a weight. Write {{name: {name}, weight: 1}}.")
+    function = name if isinstance(name, str) and "." not in name else build_plugin(arguments, KEY, {})
+    if callable(function) and _is_for_trl(function):
+        return Reward(plugin_name(function), weight, function)
+    try:
+        [scorer] = load_scorers([function])
+    except ConfigError as error:
+        also = "" if isinstance(function, str) else " A function of (completions, **kwargs) will do too."
+        raise ConfigError(str(error).replace("eval.scorers", KEY) + also) from None
+    return Reward(scorer.name, weight, scorer)
+
+
+def _is_for_trl(function: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(function).parameters
+    only_keywords = all(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return only_keywords or not {"completions", "completion_ids", "environments", "prompts"}.isdisjoint(parameters)
