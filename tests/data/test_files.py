@@ -6,6 +6,7 @@ import io
 import json
 import re
 import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -124,6 +125,18 @@ def test_a_fault_in_a_long_array_is_named(prepare, write, monkeypatch, end, expe
         prepare(write("[" + (GOOD + ",") * 100 + end))
 
 
+def test_a_long_array_is_read_in_flat_memory(monkeypatch):
+    monkeypatch.setattr(json_rows, "_STREAMED_FROM_CHARS", 100)
+    monkeypatch.setattr(json_rows, "MAX_ROW_CHARS", 20_000)
+    file = io.StringIO("[\n" + ",".join([json.dumps(pair("x" * 10_000))] * 200) + "]")
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in json_rows.read_json(file, "file")) == 200
+        assert tracemalloc.get_traced_memory()[1] < 500_000
+    finally:
+        tracemalloc.stop()
+
+
 def test_an_object_of_columns_may_be_larger_than_a_row():
     text = json.dumps({"a": ["b" * 1_000_000] * 5})
     assert len(list(json_rows.read_json(io.StringIO(text), "file"))) == 5
@@ -143,7 +156,8 @@ def test_the_encoding_is_found_however_late_it_shows(write, text, encoding, asci
     warnings, text = [], "a,b\n" * ascii_lines + text + "\n"
     with open_text(Path(write(text.encode(encoding))), warnings.append) as file:
         assert file.read() == text
-    assert ["data.encoding" in warning for warning in warnings] == [True] * encoding.startswith("cp")
+    assert len(warnings) == encoding.startswith("cp")
+    assert all("data.encoding" in warning and text.splitlines()[-1] in warning for warning in warnings)
 
 
 LARGE, DEEP = "a" * (MAX_ROW_CHARS + 1), "[" * 100_000 + "]" * 100_000

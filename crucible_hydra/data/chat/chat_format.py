@@ -37,11 +37,11 @@ class Chat:
     adapted: list[Message]
     tools: list[Any] | None
     control_tokens: list[str] = field(default_factory=list)
-    """Those that its text spells."""
+    """The control tokens that its text spells, which are trained as text."""
 
 
 class ChatFormat:
-    """Safe to share between threads."""
+    """Writes chats as prompts and answers for one model, and reads its answers. Safe to share between threads."""
 
     def __init__(self, files: ModelFiles, template: str | None, arguments: dict[str, Any], today: date) -> None:
         self._recipe = (files, template, arguments, today)

@@ -34,7 +34,7 @@ def escape_token(token: str) -> str:
 
 
 class _Memo(dict[str, bytes]):
-    """Empties itself when it has taken in `capacity` characters. Threads can at worst repeat some work."""
+    """A cache of encoded texts. It is emptied after `capacity` characters, and threads at worst repeat some work."""
 
     def __init__(self, compute: Callable[[str], bytes], capacity: int) -> None:
         self._compute = compute

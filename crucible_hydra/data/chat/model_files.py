@@ -46,7 +46,7 @@ def load_model_files(name: str, key: str = "model.name") -> ModelFiles:
 
 @lru_cache(maxsize=4)
 def _load(name: str, folder: Path, version: object) -> ModelFiles:
-    """Kept until a file changes, because a sweep asks again for each trial."""
+    """Reads a model's files. The result is kept until `version` changes, since a sweep asks for each trial."""
     settings = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
     model_settings = _read_json(folder / "config.json") | _read_json(folder / "generation_config.json")
     tokenizer, definition = _load_tokenizer(name, folder)

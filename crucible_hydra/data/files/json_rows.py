@@ -126,7 +126,7 @@ def read_json(file: TextIO, name: str, recognises: Recognises | None = None) -> 
 
 
 def _has_one_row_per_line(file: TextIO) -> bool:
-    """Looks past the first line, which may be the broken one."""
+    """Whether the file is JSONL. It looks past the first line, which may be a broken one."""
     for index, line in enumerate(islice((line for line in bounded_lines(file) if line != "\n"), 5)):
         text = (line or "").strip(_PADDING)
         if index == 0 and _LIST_OF_MESSAGES.match(text) and text.endswith("]"):
@@ -167,7 +167,9 @@ def _events(file: TextIO) -> Iterator[tuple[str, str, Any]]:
     parser = _STREAM.parse_coro(events)
     try:
         while block := file.read(MAX_ROW_CHARS):
-            parser.send(block.encode())
+            # The parser frees its buffer only where a piece ends outside a string, as one does at a row's brace.
+            for piece in filter(None, block.encode().rpartition(b"}")):
+                parser.send(piece)
             yield from ((at, kind, WrittenNumber(str(x)) if isinstance(x, Decimal) else x) for at, kind, x in events)
             events.clear()
         parser.close()

@@ -11,8 +11,8 @@ from typing import BinaryIO, TextIO, cast
 from crucible_hydra.data.files.rows import MAX_ROW_CHARS, Warn
 from crucible_hydra.errors import DataError
 
-# chardet confuses the other code pages with these, so they need data.encoding.
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# chardet would take Western text for some of the other code pages, so those need data.encoding.
 _CODE_PAGES = ("cp1252", "cp1251", "cp1253", "cp932", "cp949", "gb18030", "big5")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
@@ -23,7 +23,7 @@ _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches the data)",
 }
 _BLOCK = 1 << 20
-_SAMPLE = 128
+_SAMPLE = 128  # Short, so that a damaged byte further on does not hide that a file is UTF-8.
 
 
 def open_bytes(path: Path) -> BinaryIO:
@@ -61,10 +61,11 @@ def bounded_lines(file: TextIO) -> Iterator[str | None]:
 def _detect_encoding(path: Path, warn: Warn) -> str:
     import chardet
 
-    found = chardet.detect(_sample(path), include_encodings=_UNICODE + _CODE_PAGES)
+    found = chardet.detect(sample := _sample(path), include_encodings=_UNICODE + _CODE_PAGES)
     encoding = (found["encoding"] or "utf-8") if found["confidence"] >= chardet.MINIMUM_THRESHOLD else "cp1252"
-    if codecs.lookup(encoding).name not in _UNICODE:
-        warn(f"is not UTF-8 and was read as {encoding}. If its letters look wrong, set data.encoding.")
+    if codecs.lookup(encoding).name not in _UNICODE and not sample.isascii():
+        excerpt = max(sample.splitlines(), key=lambda line: not line.isascii()).decode(encoding, "replace")
+        warn(f"is not UTF-8 and was read as {encoding}, as in {excerpt!r}. If that looks wrong, set data.encoding.")
     return encoding
 
 
