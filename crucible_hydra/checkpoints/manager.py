@@ -29,6 +29,7 @@ from crucible_hydra.events import EventStream
 from crucible_hydra.local.launcher import require_local_extra
 from crucible_hydra.local.weights import Address, WeightStore
 from crucible_hydra.tinker.client import Client
+from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tracking.checkpoint_records import LOCAL, Checkpoint
 from crucible_hydra.tracking.model_files import write_model_files
@@ -47,7 +48,8 @@ log = logging.getLogger(__name__)
 class CheckpointManager:
     """Get one from `open_checkpoints`.
 
-    Where a method takes `checkpoint`, that is a name, a run id, `best`, `models:/NAME/VERSION` or `models:/NAME@ALIAS`.
+    Where a method takes `checkpoint`, that is its name or `tinker://` path, a run id, `best`, `models:/NAME/VERSION`
+    or `models:/NAME@ALIAS`.
     """
 
     def __init__(
@@ -195,13 +197,18 @@ class CheckpointManager:
         return self._store.scope(self._selection)
 
     def _best(self, scope: Scope, metric: str | None = None, mode: Mode | None = None) -> Checkpoint:
-        return Ranking(self._store, scope.decisive or scope).verdict(metric, mode).best
+        return Ranking(self._store, scope).verdict(metric, mode).best
 
     def _find(self, checkpoint: str) -> Checkpoint:
         if checkpoint == "best":
             return self.best()
         if checkpoint.startswith(REGISTRY_SCHEME):
             return self._registered(checkpoint)
+        if checkpoint.startswith("tinker://"):
+            found = self._named(parse_path(checkpoint).name)
+            if found is None or checkpoint not in (found.state_path, found.sampler_path):
+                raise _not_found(checkpoint)
+            return found
         if named := self._named(checkpoint):
             return named
         if run := self._store.runs.find(checkpoint):

@@ -69,6 +69,8 @@ class Ranking:
         return None
 
     def verdict(self, metric: str | None = None, mode: Mode | None = None) -> Verdict:
+        if self._scope.decisive:
+            return Ranking(self._store, self._scope.decisive).verdict(metric, mode)
         objective = self.objective(metric, mode)
         leaders = rank(self._leaders(objective), objective) if objective else []
         if not leaders:

@@ -150,9 +150,10 @@ class Retention:
         return left
 
     def delete_weights(self, checkpoint: Checkpoint) -> None:
+        """For a service that is known to be the one that holds them."""
         client = self._services.client_for(checkpoint)
         for path in (checkpoint.state_path, checkpoint.sampler_path):
-            client.delete_checkpoint(path)
+            client.delete_if_found(path)
 
     def set_lifetime(self, checkpoint: Checkpoint, ttl_seconds: int | None) -> Checkpoint:
         """Start or clear the expiry. A protected checkpoint gets none, and a record never outlives its weights."""
@@ -195,7 +196,7 @@ class Retention:
     def _require_holder(self, checkpoint: Checkpoint) -> None:
         """Another machine's local service, or another account, also answers "not found" to a deletion."""
         model = (checkpoint.service, parse_path(checkpoint.state_path).model_id)
-        if model in self._known_models or self._listed(checkpoint):
+        if model in self._known_models or self._services.client_for(checkpoint).knows_run(model[1]):
             self._known_models.add(model)
             return
         sure = checkpoint.state != "offered" or checkpoint.expired

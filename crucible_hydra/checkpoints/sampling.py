@@ -39,7 +39,7 @@ class ModelReply:
 
 class LoadedModel:
     def __init__(self, session: Session, config: Config) -> None:
-        self._session, self.config = session, config
+        self.session, self.config = session, config
         self._chat = load_chat_format(config.model)
 
     def sample(
@@ -56,7 +56,7 @@ class LoadedModel:
         messages = messages_for_prompt(prompt, self.config.data) if isinstance(prompt, str) else prompt
         stop = list(self._chat.stop_tokens)
         params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, stop=stop)
-        sequence = self._session.sample(self._chat.prompt_tokens(messages, tools), params).result()[0]
+        sequence = self.session.sample(self._chat.prompt_tokens(messages, tools), params).result()[0]
         return ModelReply(self._chat.decode_answer(sequence.tokens), sequence.stop_reason, len(sequence.tokens))
 
 

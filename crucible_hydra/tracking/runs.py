@@ -95,6 +95,8 @@ class Run:
     """Of every checkpoint that it ever offered."""
     claim: int = 0
     """How often it has been claimed since its creation."""
+    step: int = 0
+    """The highest step that it has recorded."""
 
     @property
     def claimed(self) -> bool:
@@ -283,6 +285,7 @@ def _run(run: Any) -> Run:
         params={key: value for key, value in data.params.items() if not key.startswith(CLAIM_PARAM)},
         tags=tags,
         claim=claim,
+        step=max((point.step for point in data.to_proto().metrics if point.key == "tokens/train"), default=0),
         metrics=data.metrics,
         record_ids=[output.model_id for output in run.outputs.model_outputs] if run.outputs else [],
     )

@@ -47,7 +47,8 @@ def test_best_in_either_direction_with_ties_to_the_earlier_step(lab, new_run):
             manager.best("pass@1")
         with pytest.raises(MetricNotFoundError, match="They have: eval/loss, pass_at_1"):
             manager.best("eval/exact_match")
-        for name in ("nothing", "x' OR name != '", "../.."):
+        assert manager.get(manager.best().sampler_path).step == 3
+        for name in (manager.best().state_path.replace("//", "//other"), "nothing", "x' OR name != '", "../.."):
             with pytest.raises(CheckpointNotFoundError):
                 manager.get(name)
         with pytest.raises(CheckpointError, match="Step 0"):
