@@ -1,6 +1,7 @@
 import importlib
 import shlex
 import shutil
+import subprocess
 import textwrap
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from hydra.core.config_store import ConfigStore
 import crucible_hydra
 from crucible_hydra import Config, ConfigError, load_config
 from crucible_hydra.config.app import run_task, show_config
-from crucible_hydra.config.completion import candidates
+from crucible_hydra.config.completion import candidates, complete
 from crucible_hydra.config.compose import PACKAGED_CONF, Composer
 from crucible_hydra.config.hosted import hosted_problems, with_started_rate
 from crucible_hydra.prices import HOSTED_PRICES
@@ -194,6 +195,12 @@ def test_an_experiment_reads_the_same_however_it_was_saved(folder, content):
         (f"{GLOBAL}name: café\n".encode("cp1252"), "mine.yaml is not YAML text.*Save it as UTF-8"),
         (f"{GLOBAL}trainer:\nseed: 1\n", "trainer is empty"),
         (f"{GLOBAL}5\n", "mine.yaml holds one value"),
+        (f"{GLOBAL}seed:\xa01\nname: a\n", r"(?s)mine.yaml is not valid YAML.*line 2: 'seed:\\xa01'"),
+        (f"{GLOBAL}name: costs ${{5\n", "mine.yaml, name: .* as text"),
+        (f"{GLOBAL}lora.rank: 4\n", "Indent `rank:` below `lora:`"),
+        (f"{GLOBAL}model: qwen3-8b\n", "override /model: qwen3-8b"),
+        (f"{GLOBAL}data:\n  prompt_template: {{question}}\n", "Put it in quotes"),
+        (f"{GLOBAL}model:\n  template_date: 04/03/2026\n", "template_date=2026-12-31"),
         (f"{GLOBAL}rate: 5\n", "goes in vars.rate"),
     ],
 )
@@ -371,3 +378,20 @@ def test_completion(folder, typed, expected):
     write(folder, "experiment/mine", GLOBAL)
     for program in ("crucible-hydra", "python -m crucible_hydra"):
         assert candidates(f"{program} {typed}", FLAGS) == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("line", "replies"),
+    [("python -m crucible_hydra lora=s", "small"), ("crucible-hydra lo", "lora=small"), ("python other.py ", "")],
+)
+def test_bash_takes_the_completions_of_our_command_only(line, replies):
+    program = '{ [[ "$*" == *"-sc query=bash" && $COMP_LINE == "$LINE" ]] && echo lora=small; }'
+    script = [
+        f"python() {program}; crucible-hydra() {program}",
+        complete("install=bash", FLAGS),
+        'COMP_WORDBREAKS=" =" COMP_LINE=$LINE COMP_POINT=${#LINE} COMP_WORDS=($LINE)',
+        '_crucible_hydra; echo "${COMPREPLY[@]}"',
+        complete("uninstall=bash", FLAGS),
+    ]
+    done = subprocess.run(["bash", "-c", "\n".join(script)], env={"LINE": line}, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.strip(), done.stderr) == (0, replies, "")

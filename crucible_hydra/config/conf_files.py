@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 from omegaconf import Container, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from crucible_hydra.errors import ConfigError
 
@@ -45,14 +46,27 @@ def read_text(file: Path) -> str:
 def read_config_file(file: Path) -> tuple[Container, str | None]:
     """Its content, and the package that its `# @package` line names."""
     text = read_text(file)
-    stream = io.StringIO(text)
-    stream.name = str(file)  # For the parser's messages.
     try:
-        content = OmegaConf.load(stream)
+        content = OmegaConf.load(io.StringIO(text))
+    except yaml.MarkedYAMLError as error:
+        raise ConfigError(_syntax_problem(file, text, error)) from None
+    except OmegaConfBaseException as error:
+        cause = str(error).splitlines()[0]
+        raise ConfigError(f"{file}, {error.full_key}: {cause}. To keep ${{ as text, write \\${{.") from None
     except (OSError, AssertionError):
         raise ConfigError(f"{file} holds one value. Write lines of `key: value`.") from None
     line = _PACKAGE_LINE.match(text)
     return content, line[1] if line else None
+
+
+def _syntax_problem(file: Path, text: str, error: yaml.MarkedYAMLError) -> str:
+    """Quotes the lines, so that a tab or a no-break space shows."""
+    lines = text.split("\n")
+    start = error.context_mark or error.problem_mark
+    numbers = range(max(start.line - 1, 0), start.line + 1) if start else ()  # The cause is often one line up.
+    shown = "".join(f"\n  line {number + 1}: {lines[number][:200]!r}" for number in numbers if number < len(lines))
+    cause = ", ".join(filter(None, (error.context, error.problem)))
+    return f"{file} is not valid YAML: {cause}.{shown}"
 
 
 def first_comment(file: Path) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from crucible_hydra.config.conf_files import PACKAGED_CONF
 from crucible_hydra.config.keys import section_at
 from crucible_hydra.config.overrides import unknown_key
 from crucible_hydra.config.schema import Config
@@ -52,11 +53,19 @@ def _remove(tree: dict[Any, Any], location: Sequence[str | int]) -> None:
 
 
 def _invalid_value(key: str, detail: Mapping[str, Any]) -> str:
-    if detail["type"] == "extra_forbidden":
+    kind, value, name = detail["type"], detail["input"], str(detail["loc"][-1])
+    if kind == "extra_forbidden" and "." in name:
+        section, _, rest = name.partition(".")
+        return f"{key}: in a file, a key has no dots. Indent `{rest}:` below `{section}:`."
+    if kind == "extra_forbidden":
         return unknown_key(key)
-    if detail["input"] is None and detail["type"] == "model_type":
+    if kind == "model_type" and value is None:
         return f"The section {key} is empty. Remove it, or indent its keys below it."
-    default = Config().flatten().get(key)
+    if kind == "model_type" and (PACKAGED_CONF / key).is_dir():
+        return f"{key} is a section. To choose a preset in a file, list `- override /{key}: {value}` under `defaults:`."
+    if kind == "string_type" and value is not None:
+        return f"{key}={value}: it must be text. Put it in quotes."
+    default = "2026-12-31" if kind.startswith("date") else Config().flatten().get(key)
     example = "" if default is None else f" For example: {key}={default}"
     rule = detail["msg"].replace("Input should", "it must").removeprefix("Value error, ")
-    return f"{key}={detail['input']}: {rule}.{example}"
+    return f"{key}={value}: {rule}.{example}"
