@@ -88,7 +88,7 @@ def test_a_downloaded_adapter_answers_after_its_service_lost_it(old, service, tm
         finally:
             for number, path in enumerate(saved):
                 (tmp_path / str(number)).rename(path)
-    assert "Using the copy" in caplog.text
+    assert best.local_path in caplog.text
 
 
 def test_a_killed_run_with_an_unsent_outbox_resumes_to_the_same_weights(old, tmp_path):
