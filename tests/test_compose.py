@@ -156,7 +156,7 @@ def test_a_users_file_may_name_the_schema(folder):
 
 def test_only_one_module_uses_private_names_of_hydra():
     package = Path(crucible_hydra.__file__).parent
-    users = [file.name for file in (package / "config").glob("*.py") if "hydra._" in file.read_text()]
+    users = [file.name for file in package.rglob("*.py") if "hydra._" in file.read_text()]
     assert users == ["hydra_internals.py"]
 
 
@@ -262,23 +262,17 @@ def test_hosted_limits_and_retirement(caplog):
     assert "probably retired" in caplog.text
 
 
-def test_choosing_a_method_moves_the_settings_that_its_file_makes_elsewhere(folder, monkeypatch):
-    shutil.copytree(PACKAGED_CONF, folder / "packaged")
-    for module in ("presets", "hydra_internals"):
-        monkeypatch.setattr(f"crucible_hydra.config.{module}.PACKAGED_CONF", folder / "packaged")
-    (folder / "packaged/method/toy.yaml").write_text(
-        GLOBAL + "method:\n  name: toy\ncheckpoint:\n  metric: eval/reward\neval:\n  max_tokens: ${lora.rank}\n"
-    )
-
+def test_choosing_a_method_moves_the_settings_that_its_file_makes_elsewhere():
     def facts(config):
-        return config.checkpoint.metric, config.eval.max_tokens
+        return config.method.name, config.checkpoint.metric, config.eval.max_tokens
 
-    plain = Composer().load([])
-    toy = Composer().amend(plain, ["method=toy", "lora.rank=5"])
-    assert facts(toy) == facts(Composer().load(["method=toy", "lora.rank=5"])) == ("eval/reward", 5)
-    assert facts(amended(toy, "lora.rank=6", "checkpoint=best_only")) == ("eval/reward", 6)
-    assert facts(amended(toy, "method=sft")) == facts(plain)
-    assert facts(amended(plain.with_values({"eval.max_tokens": 9}), "method=toy")) == ("eval/reward", 9)
+    plain, words = Composer().load([]), ["method=rl", "method.max_tokens=5"]
+    rl = amended(plain, *words)
+    assert rl.flatten() == Composer().load(words).flatten() and facts(rl) == ("rl", "eval/reward", 5)
+    assert facts(amended(rl, "method.max_tokens=6", "checkpoint=best_only")) == ("rl", "eval/reward", 6)
+    assert facts(amended(rl, "method=distill", "method.max_tokens=7")) == ("distill", "eval/kl", 7)
+    assert amended(rl, "method=sft").flatten() == plain.flatten()
+    assert facts(amended(plain.with_values({"eval.max_tokens": 9}), "method=rl")) == ("rl", "eval/reward", 9)
 
 
 def test_sources_compose_as_mappings_and_lists_with_absolute_paths(folder):
