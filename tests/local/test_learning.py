@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from crucible_hydra.local.engine import passes
+from crucible_hydra.local.engine import passes, products
 from crucible_hydra.local.engine.adapter import Adapter
 from crucible_hydra.local.engine.engine import Engine
 from crucible_hydra.local.engine.learner import Learner
@@ -173,6 +173,25 @@ def test_policy_gradient_losses_match_autograd(llama, tmp_path, loss_fn, config,
     np.testing.assert_allclose(
         np.concatenate([own["logprobs"] for own in output.outputs]), torch.cat(reported), atol=1e-4
     )
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_only_supervised_steps_keep_torchs_own_products(small_models, tmp_path, monkeypatch, architecture):
+    model, data = BaseModel(small_models(architecture)), random_batch(0)
+    before, after, signed = (Learner(random_adapter(model, train_unembed=False), {}) for _ in range(3))
+    run(before, data)
+    monkeypatch.setattr(products, "_WIDE", 0)
+    run(after, data)
+    assert torch.equal(after.optimizer.gradients, before.optimizer.gradients)
+    data[0].loss_inputs["weights"][:] *= -1
+    twin = peft_twin(signed.adapter, tmp_path)
+    expected = reference_loss(twin, data)
+    expected.backward()
+    for forward_only in (True, False):
+        assert run(signed, data, forward_only=forward_only).metrics["loss:sum"] == pytest.approx(
+            expected.item(), abs=1e-4
+        )
+    assert_same_gradients(signed, twin)
 
 
 def test_negative_weights_reverse_the_gradient(llama):

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from crucible_hydra.local.engine.lora import Factors
+from crucible_hydra.local.engine.lora import LoraFactors
 from crucible_hydra.local.engine.model import BaseModel
 from crucible_hydra.local.values import LoraShape, RefusedError
 from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -34,7 +34,7 @@ class Adapter:
         }
         self.values = torch.zeros(sum(self.sizes.values()), device=model.device)
         self.factors = {
-            path: Factors(a, b, _setting(config, "lora_alpha", "alpha_pattern", path) / len(a))
+            path: LoraFactors(a, b, _setting(config, "lora_alpha", "alpha_pattern", path) / len(a))
             for path, a, b in self.split(self.values)
         }
 

@@ -13,7 +13,7 @@ from crucible_hydra.local.engine.packing import Pack
 PACKED_ATTENTION = "crucible_packed"
 
 
-class Layout(Protocol):
+class AttentionLayout(Protocol):
     """Knows which tokens of the row belong together. Every tensor is [tokens, heads, head size]."""
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor: ...
@@ -59,7 +59,7 @@ def _attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    layout: Layout,
+    layout: AttentionLayout,
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:

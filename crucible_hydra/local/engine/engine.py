@@ -7,12 +7,14 @@ from typing import Any
 from crucible_hydra.local.engine.adapter import Adapter
 from crucible_hydra.local.engine.learner import Learner
 from crucible_hydra.local.engine.model import BaseModel
+from crucible_hydra.local.engine.products import limit_onednn_caches
 from crucible_hydra.local.engine.sampling import SamplingQueue
 from crucible_hydra.local.values import LoraShape, RefusedError
 
 
 class Engine:
     def __init__(self, device: str = "auto") -> None:
+        limit_onednn_caches()
         self._device = device
         self._base_models: dict[str, BaseModel] = {}
         self._learners: dict[str, Learner] = {}

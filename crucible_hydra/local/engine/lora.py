@@ -10,13 +10,15 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
+from crucible_hydra.local.engine.products import Product
+
 _ATTENTION = re.compile(r"att(n|ention)|mixer")
 _IN_A_BLOCK = re.compile(r"\.\d+\.")
 _ROUTER = re.compile(r"\.(gate|router)(\.|$)")
 
 
 @dataclass(frozen=True)
-class Factors:
+class LoraFactors:
     """The layer's weight becomes `weight + scale * b @ a`."""
 
     a: Tensor
@@ -28,14 +30,12 @@ class _AdaptedLinear(torch.autograd.Function):
     """Adds the low-rank terms in place. Autograd would allocate, fill and sum a full-width tensor for each."""
 
     @staticmethod
-    def forward(
-        context: Any, states: Tensor, a: Tensor, b: Tensor, scale: float, weight: Tensor, bias: Tensor | None
-    ) -> Tensor:
-        flat = states.reshape(-1, states.shape[-1])
+    def forward(context: Any, states: Tensor, a: Tensor, b: Tensor, scale: float, layer: "LoraLayer") -> Tensor:
+        flat, weight = states.reshape(-1, states.shape[-1]), layer.weight
         low_rank = linear(flat, a).mul_(scale)
         context.save_for_backward(flat, low_rank, a, b, weight)
-        context.scale = scale
-        output = linear(states, weight, bias).contiguous()
+        context.scale, context.product = scale, layer.product
+        output = layer.product(states, weight, layer.bias).contiguous()
         output.view(-1, len(weight)).addmm_(low_rank, b.T)
         return output
 
@@ -47,8 +47,9 @@ class _AdaptedLinear(torch.autograd.Function):
         low_rank_gradient = (gradient @ b).mul_(context.scale)
         states_gradient = None
         if context.needs_input_grad[0]:
-            states_gradient = (gradient @ weight).addmm_(low_rank_gradient, a).view(*whole.shape[:-1], -1)
-        return states_gradient, low_rank_gradient.T @ flat, gradient.T @ low_rank, None, None, None
+            states_gradient = context.product(gradient, weight.T, None).addmm_(low_rank_gradient, a)
+            states_gradient = states_gradient.view(*whole.shape[:-1], -1)
+        return states_gradient, low_rank_gradient.T @ flat, gradient.T @ low_rank, None, None
 
 
 _adapted_linear: Callable[..., Tensor] = _AdaptedLinear.apply
@@ -59,7 +60,8 @@ class LoraLayer:
 
     def __init__(self, module: nn.Linear | Conv1D, group: str) -> None:
         self.group = group
-        self.factors: Factors | None = None
+        self.factors: LoraFactors | None = None
+        self.product: Product = linear
         self.transposed = isinstance(module, Conv1D)
         self.weight, self.bias = module.weight.T if self.transposed else module.weight, module.bias
         self.outputs, self.inputs = self.weight.shape
@@ -67,8 +69,8 @@ class LoraLayer:
 
     def forward(self, states: Tensor) -> Tensor:
         if (factors := self.factors) is None:
-            return linear(states, self.weight, self.bias)
-        return _adapted_linear(states, factors.a, factors.b, factors.scale, self.weight, self.bias)
+            return (linear if states.requires_grad else self.product)(states, self.weight, self.bias)
+        return _adapted_linear(states, factors.a, factors.b, factors.scale, self)
 
 
 def attach_lora(network: Any) -> dict[str, LoraLayer]:

@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging as transformers_logging
 
-from crucible_hydra.local.engine.attention import PACKED_ATTENTION, Layout, PackLayout
-from crucible_hydra.local.engine.lora import Factors, attach_lora
-from crucible_hydra.local.engine.packing import Indices, Tokens, pack_sequences
+from crucible_hydra.local.engine.attention import PACKED_ATTENTION, AttentionLayout, PackLayout
+from crucible_hydra.local.engine.lora import LoraFactors, attach_lora
+from crucible_hydra.local.engine.packing import Indices, TokenIds, pack_sequences
+from crucible_hydra.local.engine.products import Product
 from crucible_hydra.local.values import ModelLimits, RefusedError
 
 _CONTEXT_WHEN_UNSTATED = 32_768
@@ -25,10 +27,12 @@ _CONTEXT_WHEN_UNSTATED = 32_768
 
 def choose_device(name: str) -> torch.device:
     """`auto` is the first of CUDA, MPS and the CPU that torch finds."""
-    found = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available, "cpu": lambda: True}
+    if name == "cpu":  # Without asking after an accelerator, whose driver may be the reason for this choice.
+        return torch.device(name)
+    found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
-        return torch.device(next(kind for kind, is_there in found.items() if is_there()))
-    if not found[name]():
+        return torch.device(next(kind for kind, is_there in found.items() if is_there))
+    if not found[name]:
         raise RefusedError(f"torch {torch.__version__} finds no {name} device here. Set the device to cpu or auto.")
     return torch.device(name)
 
@@ -98,9 +102,9 @@ class BaseModel:
         ends = self.tokenizer.eos_token_id if self._stated_end_tokens is None else self._stated_end_tokens
         return [ends] if isinstance(ends, int) else list(ends or [])
 
-    def activate(self, factors: Mapping[str, Factors]) -> None:
+    def activate(self, factors: Mapping[str, LoraFactors], product: Product = linear) -> None:
         for path, layer in self.layers.items():
-            layer.factors = factors.get(path)
+            layer.factors, layer.product = factors.get(path), product
 
     @contextmanager
     def recomputing(self) -> Iterator[None]:
@@ -117,12 +121,12 @@ class BaseModel:
     def tensor(self, values: Any) -> Tensor:
         return torch.tensor(values, device=self.device)
 
-    def plain_logits(self, tokens: Tokens) -> Tensor:
+    def plain_logits(self, tokens: TokenIds) -> Tensor:
         """[tokens, vocabulary] for one sequence, by the model's own code."""
         logits: Tensor = self.network(input_ids=self.tensor(tokens).long()[None], use_cache=False).logits
         return logits.squeeze(0)
 
-    def hidden_states(self, tokens: Tokens, positions: Indices, layout: Layout, wanted: Indices) -> Tensor:
+    def hidden_states(self, tokens: TokenIds, positions: Indices, layout: AttentionLayout, wanted: Indices) -> Tensor:
         """The output layer's input for the `wanted` tokens of a packed row."""
         output = self.network.base_model(
             input_ids=self.tensor(tokens).long()[None],

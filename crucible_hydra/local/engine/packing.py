@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-Tokens = NDArray[np.int32]
+TokenIds = NDArray[np.int32]
 Indices = NDArray[np.int64]
 
 
@@ -16,7 +16,7 @@ class Pack:
 
     members: list[int]
     """Which of the given sequences it holds."""
-    tokens: Tokens
+    tokens: TokenIds
     positions: Indices
     paths: list[Indices]
     """For each member, where each of its tokens is in `tokens`."""
@@ -24,15 +24,19 @@ class Pack:
     """For each member, how many tokens at its end are not shared with the member before."""
 
 
-def pack_sequences(sequences: Sequence[Tokens], max_tokens: int) -> Iterator[Pack]:
-    """Packs of at most `max_tokens`, except that a longer sequence gets a pack to itself."""
+def pack_sequences(sequences: Sequence[TokenIds], max_tokens: int, *, stretch: bool = True) -> Iterator[Pack]:
+    """Packs of at most `max_tokens`, except that a longer sequence gets a pack to itself.
+
+    With `stretch`, a sequence may pass the limit by as much as it shares. Else a long prompt would fill its pack, and
+    be computed again for each answer.
+    """
     members: list[int] = []
     shared: list[int] = []
     size = 0
     # In sorted order, no earlier sequence shares more with a sequence than its neighbour does.
     for index in sorted(range(len(sequences)), key=lambda each: sequences[each].tobytes()):
         common = _common_prefix(sequences[members[-1]], sequences[index]) if members else 0
-        if members and size + len(sequences[index]) - common > max_tokens:
+        if members and size + len(sequences[index]) - common > max_tokens + (common if stretch else 0):
             yield _build(sequences, members, shared)
             members, shared, size, common = [], [], 0, 0
         members.append(index)
@@ -42,13 +46,13 @@ def pack_sequences(sequences: Sequence[Tokens], max_tokens: int) -> Iterator[Pac
         yield _build(sequences, members, shared)
 
 
-def _common_prefix(first: Tokens, second: Tokens) -> int:
+def _common_prefix(first: TokenIds, second: TokenIds) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length
 
 
-def _build(sequences: Sequence[Tokens], members: list[int], shared: list[int]) -> Pack:
+def _build(sequences: Sequence[TokenIds], members: list[int], shared: list[int]) -> Pack:
     tokens, positions, paths = [], [], []
     path, size = np.empty(0, np.int64), 0
     for index, common in zip(members, shared, strict=True):

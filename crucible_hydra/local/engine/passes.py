@@ -31,16 +31,18 @@ def logits_rows(model: BaseModel) -> int:
 
 
 def run_passes(
-    model: BaseModel, data: Sequence[Datum], loss: Loss | None, *, trained_only: bool = False
+    model: BaseModel, data: Sequence[Datum], loss: Loss | None, *, trained_only: bool = False, stretch: bool = True
 ) -> tuple[list[NDArray[np.float32]], float]:
     """Each datum's log-probabilities, and the summed loss. Gradients accumulate unless torch has them turned off.
 
     With `trained_only`, a position whose loss inputs are all 0 is not computed, and its log-probability is given as 0.
+    `stretch` is that of `pack_sequences`.
     """
     scored = [_trained_positions(datum) if trained_only else np.arange(len(datum.tokens)) for datum in data]
     logprobs = [np.zeros(len(datum.tokens), np.float32) for datum in data]
     total = 0.0
-    for members, states in (_packed_states if model.packs else _plain_logits)(model, data, scored):
+    parts = _packed_states(model, data, scored, stretch) if model.packs else _plain_logits(model, data, scored)
+    for members, states in parts:
         inputs = {
             name: model.tensor(np.concatenate([data[index].loss_inputs[name][scored[index]] for index in members]))
             for name in data[0].loss_inputs
@@ -60,13 +62,13 @@ def _trained_positions(datum: Datum) -> Indices:
 
 
 def _packed_states(
-    model: BaseModel, data: Sequence[Datum], scored: Sequence[Indices]
+    model: BaseModel, data: Sequence[Datum], scored: Sequence[Indices], stretch: bool
 ) -> Iterator[tuple[list[int], Tensor]]:
     """The data of each micro-batch, and the hidden states at their scored positions."""
     needed = [index for index, positions in enumerate(scored) if len(positions)]
     # Tokens after the last scored position cannot affect it.
     sequences = [data[index].tokens[: scored[index][-1] + 1] for index in needed]
-    for pack in pack_sequences(sequences, micro_batch_tokens(model)):
+    for pack in pack_sequences(sequences, micro_batch_tokens(model), stretch=stretch):
         members = [needed[member] for member in pack.members]
         wanted = np.concatenate([path[scored[index]] for index, path in zip(members, pack.paths, strict=True)])
         with _within_memory(model, len(pack.tokens)):

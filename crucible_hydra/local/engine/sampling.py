@@ -16,7 +16,7 @@ from crucible_hydra.local.engine.decoding import PackedDecoder, PlainDecoder
 from crucible_hydra.local.engine.model import BaseModel
 from crucible_hydra.local.engine.native.decoder import NativeDecoder
 from crucible_hydra.local.engine.native.network import NativeNetwork, runs_natively
-from crucible_hydra.local.engine.packing import Tokens
+from crucible_hydra.local.engine.packing import TokenIds
 from crucible_hydra.local.engine.passes import run_passes
 from crucible_hydra.local.values import RefusedError, SampleJob, SamplerWeights, without_frames
 from crucible_hydra.tinker.codec import SampleOutput, encode_sample_output
@@ -84,7 +84,7 @@ class _Batch:
             rows[0].prompt_logprobs = self._score(job.prompt)
         self._decoder.waiting.extend(rows)
 
-    def _score(self, prompt: Tokens) -> NDArray[np.float32]:
+    def _score(self, prompt: TokenIds) -> NDArray[np.float32]:
         (logprobs,), _ = run_passes(self._model, [Datum(prompt[:-1], {"target_tokens": prompt[1:]})], None)
         return np.insert(logprobs, 0, np.nan)  # Nothing predicts the first token.
 

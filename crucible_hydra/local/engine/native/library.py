@@ -48,7 +48,7 @@ class CStep(Structure):
 def load_library() -> ctypes.CDLL | None:
     """None where it cannot be built, which is said once."""
     try:
-        library = ctypes.CDLL(_build())
+        library = ctypes.CDLL(str(_build()))
     except (OSError, subprocess.CalledProcessError) as error:
         reason = error.stderr.decode(errors="replace") if isinstance(error, subprocess.CalledProcessError) else error
         print(

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from crucible_hydra.local.engine.attention import PackLayout
-from crucible_hydra.local.engine.lora import Factors
+from crucible_hydra.local.engine.lora import LoraFactors
 from crucible_hydra.local.engine.model import BaseModel, agree
 from crucible_hydra.local.engine.native.library import CBlock, CLinear, CNetwork, CStep, load_library
-from crucible_hydra.local.engine.packing import Indices, Tokens, pack_sequences
+from crucible_hydra.local.engine.packing import Indices, TokenIds, pack_sequences
 
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _PROJECTIONS = (
@@ -57,7 +57,7 @@ def _padding(size: int) -> int:
 class NativeNetwork:
     """For a model that `runs_natively`. Keys and values are cached in numbered slots, one for each token."""
 
-    def __init__(self, model: BaseModel, factors: Mapping[str, Factors]) -> None:
+    def __init__(self, model: BaseModel, factors: Mapping[str, LoraFactors]) -> None:
         self._model, self._factors = model, factors
         self._library: Any = load_library()
         self._held: list[Tensor] = []
@@ -83,7 +83,7 @@ class NativeNetwork:
         """A slot takes memory only once it is written."""
         self.slots, self._cache = slots, torch.empty(slots * self.slot_bytes // 4)
 
-    def hidden_states(self, tokens: Tokens, paths: Sequence[Indices], new_counts: Sequence[int]) -> Tensor:
+    def hidden_states(self, tokens: TokenIds, paths: Sequence[Indices], new_counts: Sequence[int]) -> Tensor:
         """A path is the slots of a whole sequence. `tokens` holds the new tokens at the end of each path, in turn."""
         lengths = np.array([len(path) for path in paths])
         starts = np.repeat(lengths.cumsum() - lengths, new_counts)
