@@ -9,22 +9,31 @@ from pathlib import Path
 
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.local.launcher import require_local_extra
+from crucible_hydra.local.server.openai.formats import LoadFormat
 from crucible_hydra.local.weights import WeightStore
 
 
 def serve(
-    models: Sequence[str], weights_dir: Path, host: str = "127.0.0.1", port: int = 8000, device: str = "auto"
+    models: Sequence[str],
+    weights_dir: Path,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    device: str = "auto",
+    chat_format: LoadFormat | None = None,
 ) -> None:
-    """Serves until interrupted. Port 0 picks a free one."""
+    """Serves until interrupted. Port 0 picks a free one. With `chat_format`, OpenAI clients are served too."""
     require_local_extra()
     from crucible_hydra.local.server.app import run_server
+    from crucible_hydra.local.server.openai.routes import OPENAI_PREFIX
 
     api_key = os.environ.get("TINKER_API_KEY", "").strip() or None
     with _listen(host, port, loopback_only=api_key is None) as listener, closing(WeightStore(weights_dir)) as store:
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         access = "the key in TINKER_API_KEY" if api_key else "any key, such as tml-local"
         print(f"Serving {', '.join(models)} at {url} (accepts {access})", flush=True)
-        run_server(listener, models, store, api_key, device)
+        if chat_format is not None:
+            print(f"OpenAI clients take {url}{OPENAI_PREFIX} as their base URL", flush=True)
+        run_server(listener, models, store, api_key, device, chat_format)
 
 
 def _listen(host: str, port: int, *, loopback_only: bool) -> socket.socket:

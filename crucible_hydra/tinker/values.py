@@ -1,5 +1,6 @@
 """What goes to a Tinker service and what comes back, free of any wire format."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -7,11 +8,16 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from crucible_hydra.config.schema import ModelConfig
+
 # Keys of a model's `user_metadata` that the local service acts on when their value is "1". Other servers ignore them.
 TRAINED_LOGPROBS_ONLY = "crucible.trained_logprobs_only"
 """Log-probabilities may be 0 wherever the weight is 0."""
 GRADIENT_STATISTICS = "crucible.gradient_statistics"
 """`optim_step` also returns `layer/<module path>/<norm|mean|std|min|max|sparsity>`, over a module's A and B."""
+
+CHAT_SETTINGS = "crucible.chat"
+"""A key of `user_metadata` under which `serve` finds how a run wrote its chats. `chat_metadata` gives the entry."""
 
 # The hosted service is reported to return the gradient norm only when clipping is on. No gradient reaches this norm.
 NO_CLIPPING = 1e12
@@ -70,3 +76,8 @@ class SampledSequence:
     tokens: Sequence[int]
     logprobs: Sequence[float] | None
     stop_reason: Literal["stop", "length"]
+
+
+def chat_metadata(model: ModelConfig) -> dict[str, str]:
+    settings = model.model_dump(mode="json", include={"template_args", "template_date"})
+    return {CHAT_SETTINGS: json.dumps(settings | {"own_template": model.chat_template is not None})}

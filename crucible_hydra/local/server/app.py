@@ -17,6 +17,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from crucible_hydra.local.server.bodies import reply
 from crucible_hydra.local.server.checkpoint_routes import DOWNLOADS, CheckpointRoutes
+from crucible_hydra.local.server.openai.formats import LoadFormat
+from crucible_hydra.local.server.openai.routes import OPENAI_PREFIX, OpenAiRoutes, error_body
 from crucible_hydra.local.server.sampling_routes import SamplingRoutes
 from crucible_hydra.local.server.session_routes import SessionRoutes
 from crucible_hydra.local.server.sessions import Sessions
@@ -43,11 +45,12 @@ class Guard:
         if self._api_key is None:
             # A cross-site post carries an Origin, and a rebound DNS name shows in the Host.
             if "origin" in request.headers or not _is_loopback(request.headers.get("host", "")):
-                return reply({"detail": "Without TINKER_API_KEY, only programs on this machine are served."}, 403)
+                return _refuse(request, "Without TINKER_API_KEY, only programs on this machine are served.", 403)
         elif not request.scope["path"].startswith((f"{PREFIX}{DOWNLOADS}/", f"{PREFIX}/healthz")):
-            given = request.headers.get("x-api-key", "")
+            scheme, _, token = request.headers.get("authorization", "").partition(" ")
+            given = request.headers.get("x-api-key", token.strip() if scheme.lower() == "bearer" else "")
             if not hmac.compare_digest(given.encode(), self._api_key.encode()):
-                return reply({"detail": "The API key is wrong or missing. Use the one this service started with."}, 401)
+                return _refuse(request, "The API key is wrong or missing. Use the one this service started with.", 401)
         return None
 
 
@@ -59,7 +62,9 @@ def _is_loopback(host_header: str) -> bool:
         return False
 
 
-def create_app(sessions: Sessions, worker: Worker, store: WeightStore, api_key: str | None) -> FastAPI:
+def create_app(
+    sessions: Sessions, worker: Worker, store: WeightStore, api_key: str | None, chat_format: LoadFormat | None = None
+) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         cleaning = asyncio.create_task(_clean_forever(sessions, store))
@@ -73,14 +78,23 @@ def create_app(sessions: Sessions, worker: Worker, store: WeightStore, api_key: 
     CheckpointRoutes(store).add_to(router)
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.include_router(router)
+    if chat_format is not None:
+        for_openai = APIRouter(prefix=OPENAI_PREFIX)
+        OpenAiRoutes(worker, store, chat_format).add_to(for_openai)
+        app.include_router(for_openai)
     app.add_middleware(Guard, api_key=api_key)
     app.add_exception_handler(RefusedError, _explain)
     app.add_exception_handler(ClientDisconnect, _explain)
     return app
 
 
-async def _explain(_: Request, error: Exception) -> Response:
-    return reply({"detail": str(error)}, error.status if isinstance(error, RefusedError) else 400)
+async def _explain(request: Request, error: Exception) -> Response:
+    return _refuse(request, str(error), error.status if isinstance(error, RefusedError) else 400)
+
+
+def _refuse(request: Request, message: str, status: int) -> Response:
+    for_openai = request.scope["path"].startswith(OPENAI_PREFIX)
+    return reply(error_body(message, status) if for_openai else {"detail": message}, status)
 
 
 async def _clean_forever(sessions: Sessions, store: WeightStore) -> None:
@@ -94,14 +108,19 @@ async def _clean_forever(sessions: Sessions, store: WeightStore) -> None:
 
 
 def run_server(
-    listener: socket.socket, models: Sequence[str], store: WeightStore, api_key: str | None, device: str = "auto"
+    listener: socket.socket,
+    models: Sequence[str],
+    store: WeightStore,
+    api_key: str | None,
+    device: str = "auto",
+    chat_format: LoadFormat | None = None,
 ) -> None:
     """Serves until a signal handler of the calling thread raises."""
     # Connections inherit this. Without it, each reply's body waits 40 ms for the acknowledgement of its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     gc.set_threshold(100_000)  # At the default, collections take a sixth of the time to import transformers.
     worker = Worker(models, device=device)
-    app = create_app(Sessions(worker), worker, store, api_key)
+    app = create_app(Sessions(worker), worker, store, api_key, chat_format)
     # Clients must be the ones to close idle connections, or a request can race with the closing.
     config = uvicorn.Config(app, log_level="warning", access_log=False, ws="none", timeout_keep_alive=600)
     config.load()

@@ -1,12 +1,13 @@
 """Refuses work that the model could not run, before it is queued."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from crucible_hydra.local.server.messages import Sample
+from crucible_hydra.local.server.messages import SamplingSettings
 from crucible_hydra.local.values import LOSS_INPUTS, LOSS_SETTINGS, ModelLimits, RefusedError
 from crucible_hydra.tinker.codec import LossRequest
 from crucible_hydra.tinker.values import Datum, SamplingParams
@@ -43,12 +44,14 @@ def _check_datum(label: str, datum: Datum, needed: tuple[str, ...], limits: Mode
     _check_token_ids(f"{label}: target_tokens", datum.loss_inputs["target_tokens"], limits)
 
 
-def checked_sampling(request: Sample, limits: ModelLimits) -> tuple[NDArray[np.int32], SamplingParams]:
+def checked_sampling(
+    tokens: Sequence[int], given: SamplingSettings, limits: ModelLimits
+) -> tuple[NDArray[np.int32], SamplingParams]:
     """The prompt and settings, with `max_tokens` cut to the room that the context leaves."""
-    prompt = np.array([token for chunk in request.prompt.chunks for token in chunk.tokens], dtype=np.int32)
+    prompt = np.array(tokens, dtype=np.int32)
     _check_length("The prompt", len(prompt), limits.context - 1)
     _check_token_ids("The prompt", prompt, limits)
-    given, room = request.sampling_params, limits.context - len(prompt)
+    room = limits.context - len(prompt)
     stop = [given.stop] if isinstance(given.stop, str) else given.stop
     if stop and "" in stop:
         raise RefusedError("A stop string is empty. Remove it.")

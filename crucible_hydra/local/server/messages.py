@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+MOST_SAMPLES = 1024
+
 Natural = Annotated[int, Field(ge=0, lt=2**31)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Ttl = Annotated[int, Field(ge=1, le=10 * 366 * 86_400)]
@@ -107,7 +109,7 @@ class Sample(RequestBody):
     seq_id: Annotated[int, Field(ge=0, lt=2**63)]
     prompt: Prompt
     sampling_params: SamplingSettings
-    num_samples: Annotated[int, Field(ge=1, le=1024)] = 1
+    num_samples: Annotated[int, Field(ge=1, le=MOST_SAMPLES)] = 1
     prompt_logprobs: bool | None = None
     # Not offered. Refusing them is better than answering without what was asked for.
     topk_prompt_logprobs: Literal[0] = 0

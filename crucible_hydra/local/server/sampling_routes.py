@@ -45,7 +45,9 @@ class SamplingRoutes:
     async def sample(self, request: Request) -> Response:
         body = await read(request, messages.Sample)
         sampler = self._sessions.sampler(body.sampling_session_id)
-        prompt, params = checked_sampling(body, await self._worker.loaded_limits(sampler.weights.base_model))
+        limits = await self._worker.loaded_limits(sampler.weights.base_model)
+        tokens = [token for chunk in body.prompt.chunks for token in chunk.tokens]
+        prompt, params = checked_sampling(tokens, body.sampling_params, limits)
         session = self._sessions.live(body.sampling_session_id)
         request_id = f"{body.sampling_session_id}:{body.seq_id}"
         if request_id not in session.results:
@@ -63,10 +65,14 @@ class SamplingRoutes:
             if body.base_model is None:
                 raise RefusedError("A sampler needs a model_path or a base_model.")
             return SamplerWeights(body.base_model, None)
-        address = Address.parse(body.model_path)
-        if address.kind != "sampler_weights":
-            raise RefusedError(f"{address} cannot be sampled. Give a .../sampler_weights/... path.")
-        saved = self._store.get(address)
-        if body.base_model not in (None, saved.base_model):
-            raise RefusedError(f"{address} was trained on {saved.base_model}, not on {body.base_model}.")
-        return SamplerWeights(saved.base_model, self._store.folder(address))
+        weights = saved_for_sampling(self._store, body.model_path)
+        if body.base_model not in (None, weights.base_model):
+            raise RefusedError(f"{body.model_path} was trained on {weights.base_model}, not on {body.base_model}.")
+        return weights
+
+
+def saved_for_sampling(store: WeightStore, path: str) -> SamplerWeights:
+    address = Address.parse(path)
+    if address.kind != "sampler_weights":
+        raise RefusedError(f"{address} cannot be sampled. Give a .../sampler_weights/... path.")
+    return SamplerWeights(store.get(address).base_model, store.folder(address))
