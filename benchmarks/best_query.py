@@ -5,43 +5,53 @@ python -m benchmarks.best_query
 Ours also finds the experiment and its metric, checks that the winner is live, and looks for unlike held-out data.
 """
 
-import random
+import sqlite3
 import statistics
 import tempfile
 import time
+from contextlib import closing
+from uuid import uuid4
 
 from crucible_hydra import Checkpoint, Config, open_checkpoints
+from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Store
 
-RUNS, CHECKPOINTS_PER_RUN, ROUNDS = 200, 50, 15
+RUNS, CHECKPOINTS_PER_RUN, ROUNDS = 200, 50, 31
 METRICS = ("eval/loss", "eval/perplexity", "eval/exact_match", "eval/cut_off", "train/loss")
+RUN_TABLES = ("runs", "tags", "params", "metrics", "latest_metrics", "inputs")
+MODEL_TABLES = ("logged_models", "logged_model_tags", "logged_model_params", "logged_model_metrics")
 
 
 def fill(store):
-    from mlflow.entities import Metric, Param
-
-    params = [Param(key, str(value)) for key, value in Config().flatten().items()]
-    draw = random.Random(0).random
-    with store.connection.client() as client:
-        for _ in range(RUNS):
-            run = store.runs.create("many", None, {Tag.OBJECTIVE: "min eval/loss", Tag.HELD_OUT: "rows/tokenizer"})
-            client.log_batch(run.id, params=params, metrics=[Metric(name, 1.0, 0, 0) for name in METRICS])
-            points = []
-            for step in range(1, CHECKPOINTS_PER_RUN + 1):
-                texts = dict.fromkeys(("experiment", "base_model", "service", "state_path", "sampler_path"), "text")
-                checkpoint = Checkpoint(name=f"{run.id[:10]}-{step:06d}", run_id=run.id, step=step, **texts)
-                record_id = store.records.create(run.experiment_id, checkpoint)
-                store.records.offer(record_id)
-                points += [Metric(name, draw(), 1, step, model_id=record_id) for name in METRICS]
-            client.log_batch(run.id, metrics=points)
+    """One run is recorded as training does it. The others are copies of its rows, which saves ten minutes."""
+    run = store.runs.create("many", None, {Tag.OBJECTIVE: "min eval/loss", Tag.HELD_OUT: "rows/tokenizer"})
+    store.run_folder(run.id).mkdir(parents=True)
+    recorder = Recorder(store.connection, run, store.run_folder(run.id))
+    recorder.describe({}, Config().flatten())
+    for step in range(1, CHECKPOINTS_PER_RUN + 1):
+        texts = dict.fromkeys(("experiment", "base_model", "service", "state_path", "sampler_path"), "text")
+        checkpoint = Checkpoint(name=f"{run.id[:10]}-{step:06d}", run_id=run.id, step=step, **texts)
+        recorder.announce(checkpoint)
+        recorder.offer(checkpoint, [recorder.metrics(step, dict.fromkeys(METRICS, 1.0))])
+    assert recorder.flush()
+    with closing(sqlite3.connect(store.connection.file)) as database, database:
+        tables = {name: database.execute(f"SELECT * FROM {name}").fetchall() for name in RUN_TABLES + MODEL_TABLES}
+        ids = [run.id, *store.runs.get(run.id).record_ids, *(row[0] for row in tables["inputs"])]
+        for _ in range(RUNS - 1):
+            new = {old: old[:-32] + uuid4().hex for old in ids}
+            for name, rows in tables.items():
+                copies = [[new.get(cell, cell) for cell in row] for row in rows]
+                database.executemany(f"INSERT INTO {name} VALUES ({', '.join('?' * len(rows[0]))})", copies)
+        database.execute("UPDATE logged_model_metrics SET metric_value = abs(random() / 1e19)")
     return run.experiment_id
 
 
 def timed(work):
-    began = time.perf_counter()
-    name = work().name
-    return time.perf_counter() - began, name
+    """CPU time, which other work on the machine disturbs least. Neither side waits for anything."""
+    began = time.process_time()
+    record_id = work()
+    return time.process_time() - began, record_id
 
 
 def main():
@@ -52,14 +62,14 @@ def main():
             order = [{"field_name": "metrics.eval/loss", "ascending": True}]
 
             def bare():
-                return client.search_logged_models([experiment_id], max_results=1, order_by=order)[0]
+                return client.search_logged_models([experiment_id], max_results=1, order_by=order)[0].model_id
 
-            rounds = [(timed(bare), timed(manager.best)) for _ in range(ROUNDS)]
+            rounds = [(timed(bare), timed(lambda: manager.best().record_id)) for _ in range(ROUNDS)]
     assert all(theirs[1] == ours[1] for theirs, ours in rounds)
     peer, ours = (statistics.median(seconds for seconds, _ in side) for side in zip(*rounds, strict=True))
-    print(f"Best of {RUNS * CHECKPOINTS_PER_RUN:,} checkpoints in {RUNS} runs, median of {ROUNDS}")
+    print(f"Best of {RUNS * CHECKPOINTS_PER_RUN:,} checkpoints in {RUNS} runs, median CPU time of {ROUNDS}")
     print(f"{'bare ordered query':<26}{peer * 1000:6.0f} ms")
-    print(f"{'crucible_hydra':<26}{ours * 1000:6.0f} ms   {ours / peer:.1f}x")
+    print(f"{'crucible_hydra':<26}{ours * 1000:6.0f} ms   {ours / peer:.2f}x")
 
 
 if __name__ == "__main__":

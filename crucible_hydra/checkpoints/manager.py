@@ -73,7 +73,7 @@ class CheckpointManager:
     def list(self) -> builtins.list[Checkpoint]:
         """The live checkpoints of the scope, highest step first."""
         scope = self._scope()
-        live = filter(Ranking(self._store, scope).is_live, self._store.records_in(scope))
+        live = Ranking(self._store, scope).live(self._store.records_in(scope))
         return self._with_registrations(sorted(live, key=lambda checkpoint: (-checkpoint.step, -checkpoint.created_at)))
 
     def get(self, checkpoint: str) -> Checkpoint:

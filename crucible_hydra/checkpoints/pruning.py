@@ -46,7 +46,7 @@ def plan_pruning(
         store.deliver_waiting(run)
     ranking, plan = Ranking(store, scope), PruningPlan(scope.label)
     records = list(store.records_in(scope))
-    live = sorted(filter(ranking.is_live, records), key=lambda checkpoint: checkpoint.step)
+    live = sorted(ranking.live(records), key=lambda checkpoint: checkpoint.step)
     hidden = [found for run in ended.values() for found in stranded(store, run, records)]
     registered = store.records.registry.addresses([*live, *hidden])
     latest_steps = {checkpoint.run_id: checkpoint.step for checkpoint in live}

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
+from itertools import islice, takewhile
 
 from crucible_hydra.config.schema import Mode
 from crucible_hydra.errors import ConfigError, MetricNotFoundError, NoCheckpointsError
-from crucible_hydra.tracking.checkpoint_records import Checkpoint
+from crucible_hydra.tracking.checkpoint_records import FIRST_PAGE, Checkpoint
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Scope, Store
 
@@ -50,8 +50,13 @@ class Ranking:
         self.run = cache(store.runs.get)
         self._leaders = cache(self._find_leaders)
 
-    def is_live(self, checkpoint: Checkpoint) -> bool:
-        return checkpoint.state == "offered" and not checkpoint.expired and not self.run(checkpoint.run_id).deleted
+    def live(self, checkpoints: Iterable[Checkpoint], batch: int = 200) -> Iterator[Checkpoint]:
+        """Those on offer that have not expired and whose run is not deleted. Each batch costs one query."""
+        records = iter(checkpoints)
+        while taken := list(islice(records, batch)):
+            offered = [found for found in taken if found.state == "offered" and not found.expired]
+            deleted = self._store.runs.deleted_among(self._scope.experiment_id, {found.run_id for found in offered})
+            yield from (found for found in offered if found.run_id not in deleted)
 
     def objective(self, metric: str | None, mode: Mode | None) -> Criterion | None:
         """What was asked for, completed from the newest run whose own metric a live checkpoint has."""
@@ -79,7 +84,7 @@ class Ranking:
             return Verdict(rank(live, None)[0], None, None)
         best = leaders[0]
         others = [other for other in leaders if (other.run_id, other.step) != (best.run_id, best.step)]
-        self._warn_if_incomparable(self.run(best.run_id))
+        self._warn_if_incomparable(best.run_id)
         return Verdict(best, others[0] if others else None, objective)
 
     def require_metric(self, metric: str | None, live: list[Checkpoint]) -> None:
@@ -90,10 +95,13 @@ class Ranking:
             raise MetricNotFoundError(f"No checkpoint in {self._scope.label} has {metric}. They have: {existing}.")
 
     def _live(self) -> Iterator[Checkpoint]:
-        return filter(self.is_live, self._store.records_in(self._scope))
+        return self.live(self._store.records_in(self._scope))
 
     def _own_objectives(self) -> Iterator[Criterion]:
         """Newest first. The first nearly always serves, so it is fetched alone."""
+        newest = self._scope.newest
+        if newest and newest.objective:
+            yield newest.objective
         ranked = f"tags.`{Tag.OBJECTIVE}` != ''"
         for page_size, most in ((1, 1), (1000, None)):
             runs = islice(self._store.runs_in(self._scope, ranked, page_size=page_size), most)
@@ -102,25 +110,33 @@ class Ranking:
     def _find_leaders(self, objective: Criterion) -> list[Checkpoint]:
         """The best two in the store's order, and all that tie with the first."""
         leaders: list[Checkpoint] = []
-        for checkpoint in self._store.records_in(self._scope, objective):
-            value = checkpoint.metric(objective[0])
-            if value is None or (len(leaders) > 1 and value != leaders[0].metric(objective[0])):
+        ordered = self._store.records_in(self._scope, objective)
+        for checkpoint in self.live(
+            takewhile(lambda found: found.metric(objective[0]) is not None, ordered), FIRST_PAGE
+        ):
+            leaders.append(checkpoint)
+            if checkpoint.metric(objective[0]) != leaders[0].metric(objective[0]):
                 break
-            if self.is_live(checkpoint):
-                leaders.append(checkpoint)
         return leaders
 
-    def _warn_if_incomparable(self, winner: Run) -> None:
-        held_out = winner.tags.get(Tag.HELD_OUT, "")
-        if self._scope.run_ids == [winner.id] or not re.fullmatch(r"[\w/-]+", held_out):
+    def _unlike(self, run: Run) -> list[str]:
+        """The runs of the scope that were scored on other held-out data than this one."""
+        held_out = run.tags.get(Tag.HELD_OUT, "")
+        if not re.fullmatch(r"[\w/-]+", held_out):
+            return []
+        return [other.id for other in self._store.runs_in(self._scope, f"tags.`{Tag.HELD_OUT}` != '{held_out}'")]
+
+    def _warn_if_incomparable(self, winner: str) -> None:
+        newest = self._scope.newest
+        # When all are like the run that has been read already, the winner's need not be read.
+        if self._scope.run_ids == [winner] or (newest and Tag.HELD_OUT in newest.tags and not self._unlike(newest)):
             return
-        unlike = [run.id for run in self._store.runs_in(self._scope, f"tags.`{Tag.HELD_OUT}` != '{held_out}'")]
         experiment = {self._scope.experiment_id: self._scope.experiment}
-        rival = next(filter(self.is_live, self._store.records.search(experiment, unlike[:500])), None)
+        rival = next(self.live(self._store.records.search(experiment, self._unlike(self.run(winner))[:500])), None)
         if rival:
             log.warning(
                 "Runs %s and %s were scored on different held-out data or tokenizers, so their figures may not be "
                 "comparable. Narrow the scope, or use `compare --data FILE`.",
-                winner.id,
+                winner,
                 rival.run_id,
             )

@@ -18,6 +18,8 @@ MODEL_TYPE = "crucible_hydra checkpoint"
 NAME = re.compile(r"[A-Za-z0-9_-]{1,200}")
 LOCAL = "local"
 """The `service` of a checkpoint on the local service; any other holds its server's address."""
+FIRST_PAGE = 2
+"""Of an ordered search. Unless they tie, these settle the winner and the runner-up."""
 HOLD = "held_by."
 LASTING = "lasting"
 USAGE = """Step {step} of {base_model}. In the project's folder:
@@ -99,10 +101,13 @@ class CheckpointRecords:
             conditions.append(f"source_run_id IN ({', '.join(map(repr, run_ids))})")
         query = " AND ".join(conditions) or None
         order_by = order and [{"field_name": f"metrics.{mlflow_key(order[0])}", "ascending": order[1] == "min"}]
+        tokens: list[str | None] = []
 
         def page(client: Any, token: str | None) -> Any:
             most = 1000 if self._connection.is_database else 50  # Databricks refuses more.
-            size = 3 if order and not token else most  # The first few nearly always settle the winner.
+            most = 50 if order and len(tokens) < 3 else most  # Ties seldom go on for long.
+            tokens.append(token)
+            size = FIRST_PAGE if order and not token else most
             return client.search_logged_models(list(experiments), query, None, size, order_by, token)
 
         for model in self._connection.pages(page):

@@ -4,7 +4,7 @@ import getpass
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -202,19 +202,31 @@ class Runs:
         """Our runs, newest first. Conditions are MLflow filters; build them only from ids and fingerprints."""
         from mlflow.entities import ViewType
 
-        query = " AND ".join([f"tags.`{Tag.FORMAT}` != ''", *conditions])
+        query = " AND ".join(conditions)
         view = ViewType.ALL if deleted else ViewType.ACTIVE_ONLY
 
         def page(client: Any, token: str | None) -> Any:
             size = max(page_size, 100) if token else page_size  # A small first page is a guess that it will do.
             return client.search_runs(list(experiment_ids), query, view, size, page_token=token)
 
-        return map(_run, self._connection.pages(page)) if experiment_ids else iter(())
+        found = self._connection.pages(page) if experiment_ids else ()
+        return (_run(run) for run in found if Tag.FORMAT in run.data.tags)
+
+    def deleted_among(self, experiment_id: str, run_ids: Collection[str]) -> set[str]:
+        """Much cheaper than reading them, since it usually finds none."""
+        from mlflow.entities import ViewType
+
+        query = f"attributes.run_id IN ({', '.join(map(repr, run_ids))})"
+        found = self._connection.pages(
+            lambda client, token: client.search_runs([experiment_id], query, ViewType.DELETED_ONLY, page_token=token)
+        )
+        return {run.info.run_id for run in found} if run_ids else set()
 
     def own(self, experiment_ids: Sequence[str] | None = None) -> Iterator[Run]:
         """This user's runs, newest first."""
         user = current_user()
-        found = self.search(experiment_ids or list(self.experiments()), page_size=1)
+        ours = f"tags.`{Tag.FORMAT}` != ''"  # A shared store may hold a great many others.
+        found = self.search(experiment_ids or list(self.experiments()), ours, page_size=1)
         return (run for run in found if run.tags.get(Tag.USER) == user)
 
     def tag(self, run_id: str, name: str, value: str) -> None:
