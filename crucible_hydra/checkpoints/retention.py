@@ -45,8 +45,8 @@ class Retention:
                 left.append(self.set_lifetime(checkpoint, None if checkpoint in lasting else policy.ttl_seconds))
             elif not self.remove(checkpoint, "pruned"):
                 left.append(self.set_lifetime(checkpoint, None))
-        if best := next((checkpoint for checkpoint in judged if not checkpoint.expired), None):
-            self._records.mark_best(self._records.runs.get(best.run_id), best, offered)
+        for best in rank([checkpoint for checkpoint in left if not checkpoint.awaits_scores], objective)[:1]:
+            self._records.mark_best(self._records.runs.get(best.run_id), best, left)
         return left
 
     def prune(self, plan: PruningPlan) -> list[Checkpoint]:

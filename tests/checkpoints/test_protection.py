@@ -133,6 +133,9 @@ def test_the_next_best_of_a_run_and_of_its_sweep_stop_expiring(lab, new_run, ret
         manager.delete(winner.name)
     assert [one for one in (second, third, latest, rival, other) if expires(lab, one)] == [third, other]
     assert second.name == lab.run(run_id).tags[Tag.BEST] and second.name in lab.run(run_id).tags[Tag.NOTE]
+    most = ("eval/loss", "max")
+    retention.apply(lab.store.offered(lab.run(run_id)), CheckpointConfig(keep_best=1), most, finished=True)
+    assert lab.run(run_id).tags[Tag.NOTE] == f"Best checkpoint: `{latest.name}`"
 
     twin = lab.store.runs.create("theirs", None, {Tag.SWEEP_NAME: "rates", Tag.USER: "colleague"})
     with lab.checkpoints(sweep="rates") as manager, pytest.raises(ConfigError, match=f"--run {twin.id}  by colleague"):

@@ -3,12 +3,16 @@ import os
 import signal
 import socket
 import subprocess
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
 import pytest
 
 from crucible_hydra import Callback, CrucibleError
 from crucible_hydra.tracking import connection
+from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Store
 from tests.lab import command, reported, wait_until
@@ -115,6 +119,29 @@ class Server:
             wait_until(lambda: not self.healthy())
 
 
+@contextmanager
+def size_limited(url):
+    """The address of a proxy that answers 413 to a large body."""
+
+    class Proxy(BaseHTTPRequestHandler):
+        def forward(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            reply = httpx.Response(413)
+            if len(body) < 10_000:
+                headers = {"Content-Type": self.headers.get("Content-Type", "")}
+                reply = httpx.request(self.command, url + self.path, content=body, headers=headers)
+            self.send_response(reply.status_code)
+            self.end_headers()
+            self.wfile.write(reply.content)
+
+        do_GET = do_POST = do_PUT = forward
+
+    with HTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{proxy.server_port}"
+        proxy.shutdown()
+
+
 @pytest.fixture
 def server(lab):
     running = Server(lab)
@@ -159,6 +186,15 @@ def test_records_wait_for_a_stopped_server_and_arrive_once(lab, server, monkeypa
         assert len(json.loads(lab.run(result.run_id).tags["mlflow.loggedArtifacts"])) == 7
         lab.assert_agreement(result.run_id)
     assert reported("compare", "base", "best", "--tracking-uri", server.url)["rows"] == 8
+
+    with size_limited(server.url) as limited:
+        store = Store(uri=limited)
+        recorder = Recorder(store.connection, lab.run(came_back.run_id), store.run_folder(came_back.run_id))
+        recorder.artifact("large.txt", "x" * 20_000)
+        recorder.describe({"after": "it"})
+        assert recorder.flush() and lab.run(came_back.run_id).tags["after"] == "it"
+    assert reported("sync", "--tracking-uri", server.url) == [{"run_id": came_back.run_id, "records": 1}]
+    assert Store(uri=server.url).runs.read_artifact(came_back.run_id, "large.txt") == "x" * 20_000
 
     with lab.checkpoints(tracking_uri=server.url, run=came_back.run_id) as manager:
         assert manager.get(manager.register("best", "router")).step == 12
