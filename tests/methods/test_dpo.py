@@ -58,7 +58,7 @@ def loss_in_trl(settings, logprobs, mask, reference):
         "ref_chosen_logps": reference[:, 0],
         "ref_rejected_logps": reference[:, 1],
     }
-    return DPOTrainer._compute_loss(trainer, lambda **_: outputs, inputs), trainer._metrics["eval"]
+    return DPOTrainer._compute_loss(trainer, lambda **_: outputs, inputs, False), trainer._metrics["eval"]
 
 
 @pytest.mark.parametrize(("loss", "sft_weight"), [("dpo", 0), ("dpo", 0.3), ("ipo", 0), ("ipo", 2), ("simpo", 0)])
