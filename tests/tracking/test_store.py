@@ -12,10 +12,10 @@ import pytest
 
 from crucible_hydra import Callback, CrucibleError
 from crucible_hydra.tracking import connection
-from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Store
 from tests.lab import command, reported, wait_until
+from tests.tracking.test_outbox import begin
 
 CREATE = "from crucible_hydra.tracking.store import Store; Store('fresh', create=True).runs.create('one', None, {})"
 
@@ -120,14 +120,14 @@ class Server:
 
 
 @contextmanager
-def size_limited(url):
+def size_limited(url, limit):
     """The address of a proxy that answers 413 to a large body."""
 
     class Proxy(BaseHTTPRequestHandler):
         def forward(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             reply = httpx.Response(413)
-            if len(body) < 10_000:
+            if len(body) < limit["bytes"]:
                 headers = {"Content-Type": self.headers.get("Content-Type", "")}
                 reply = httpx.request(self.command, url + self.path, content=body, headers=headers)
             self.send_response(reply.status_code)
@@ -187,14 +187,16 @@ def test_records_wait_for_a_stopped_server_and_arrive_once(lab, server, monkeypa
         lab.assert_agreement(result.run_id)
     assert reported("compare", "base", "best", "--tracking-uri", server.url)["rows"] == 8
 
-    with size_limited(server.url) as limited:
+    limit = {"bytes": 10_000}
+    with size_limited(server.url, limit) as limited:
         store = Store(uri=limited)
-        recorder = Recorder(store.connection, lab.run(came_back.run_id), store.run_folder(came_back.run_id))
+        run, recorder = begin(store)
         recorder.artifact("large.txt", "x" * 20_000)
-        recorder.describe({"after": "it"})
-        assert recorder.flush() and lab.run(came_back.run_id).tags["after"] == "it"
-    assert reported("sync", "--tracking-uri", server.url) == [{"run_id": came_back.run_id, "records": 1}]
-    assert Store(uri=server.url).runs.read_artifact(came_back.run_id, "large.txt") == "x" * 20_000
+        recorder.status("FINISHED")
+        assert recorder.flush() and lab.run(run.id).finished and store.runs.artifacts(run.id, "") == []
+        limit["bytes"] *= 10
+        assert reported("sync", "--tracking-uri", limited) == [{"run_id": run.id, "records": 1}]
+        assert store.runs.read_artifact(run.id, "large.txt") == "x" * 20_000
 
     with lab.checkpoints(tracking_uri=server.url, run=came_back.run_id) as manager:
         assert manager.get(manager.register("best", "router")).step == 12
