@@ -12,7 +12,7 @@ from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import CheckpointPaths
 from crucible_hydra.tracking.checkpoint_records import LOCAL, Checkpoint
 from crucible_hydra.tracking.connection import mlflow_key
-from crucible_hydra.tracking.outbox import Record
+from crucible_hydra.tracking.outbox import OutboxRecord
 from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.run_folder import owning
 from crucible_hydra.tracking.runs import Run
@@ -67,7 +67,7 @@ class Saver:
         # No expiry yet: until a later one exists, this is the checkpoint that a resume needs.
         return QueuedSave(checkpoint, self._session.save_checkpoint(name))
 
-    def offer(self, save: QueuedSave, metrics: Sequence[Record], *, awaits_scores: bool = False) -> Checkpoint:
+    def offer(self, save: QueuedSave, metrics: Sequence[OutboxRecord], *, awaits_scores: bool = False) -> Checkpoint:
         """Wait for the service to confirm, then offer the checkpoint with metrics that the recorder returned."""
         paths = save.paths.result()
         checkpoint = replace(
@@ -81,7 +81,7 @@ class Saver:
         self._recorder.offer(checkpoint, metrics)
         return checkpoint
 
-    def add_scores(self, checkpoint: Checkpoint, metrics: Record) -> Checkpoint:
+    def add_scores(self, checkpoint: Checkpoint, metrics: OutboxRecord) -> Checkpoint:
         self._recorder.scores(checkpoint.name, metrics)
         scores = {mlflow_key(name): value for name, value in metrics["values"].items()}
         return replace(checkpoint, awaits_scores=False, metrics={**checkpoint.metrics, **scores})

@@ -96,7 +96,7 @@ class CheckpointRecords:
             return
         conditions = [f"name = '{name}'"] if name else []
         if expiring:
-            conditions.append("tags.expires_at != ''")
+            conditions += ["tags.expires_at != ''", "status = 'READY'"]
         if run_ids:
             conditions.append(f"source_run_id IN ({', '.join(map(repr, run_ids))})")
         query = " AND ".join(conditions) or None

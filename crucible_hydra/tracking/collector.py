@@ -17,7 +17,7 @@ import numpy as np
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.events import CheckpointChanged, EpochEnded, Evaluated, Event, Sampled, StepEnded
 
-Record = dict[str, Any]
+MetricRecord = dict[str, Any]
 """`type`, `timestamp` (seconds since 1970) and the recorded values."""
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class _Stored:
     names: tuple[str, ...]
     values: Sequence[Any]
 
-    def unpack(self) -> Record:
+    def unpack(self) -> MetricRecord:
         record = dict(zip(self.names, self.values, strict=True))
         if self.type == "step":
             record.update(step=int(record["step"]), epoch=int(record["epoch"]))
@@ -54,7 +54,7 @@ class MetricsCollector:
     """
 
     def __init__(
-        self, flush_interval_s: float | None = None, on_flush: Callable[[list[Record]], object] | None = None
+        self, flush_interval_s: float | None = None, on_flush: Callable[[list[MetricRecord]], object] | None = None
     ) -> None:
         if flush_interval_s is not None and not 0 < flush_interval_s < math.inf:
             raise ConfigError(f"flush_interval_s is {flush_interval_s}. Give a positive number of seconds, or None.")
@@ -62,7 +62,7 @@ class MetricsCollector:
         self._lock = threading.Lock()
         self._flushing = threading.RLock()  # Keeps batches in order without making `record` wait for `on_flush`.
         self._closed = threading.Event()
-        self._subscribers: tuple[Callable[[Record], object], ...] = ()
+        self._subscribers: tuple[Callable[[MetricRecord], object], ...] = ()
         self._records: list[_Stored] = []
         self._names: dict[tuple[str, ...], tuple[str, ...]] = {}
         self._losses: dict[int, float | None] = {}
@@ -111,7 +111,7 @@ class MetricsCollector:
     def record_inference(self, model: str, latency_s: float, tokens: int, **values: Any) -> None:
         self.record("inference", model=model, latency_s=latency_s, tokens=tokens, **values)
 
-    def subscribe(self, subscriber: Callable[[Record], object]) -> None:
+    def subscribe(self, subscriber: Callable[[MetricRecord], object]) -> None:
         """`subscriber` hears of each later record, on the thread that makes it."""
         with self._lock:
             self._subscribers += (subscriber,)
@@ -123,7 +123,7 @@ class MetricsCollector:
         epoch: int | None = None,
         since: float | None = None,
         until: float | None = None,
-    ) -> list[Record]:
+    ) -> list[MetricRecord]:
         """Newest first. `since` and `until` are timestamps, and both are inclusive."""
         with self._lock:
             stored = self._records[::-1]
@@ -158,12 +158,12 @@ class MetricsCollector:
 
     def inference_stats(self) -> dict[str, dict[str, float]]:
         """By model."""
-        calls: dict[str, list[Record]] = {}
+        calls: dict[str, list[MetricRecord]] = {}
         for record in self.query("inference"):
             calls.setdefault(record["model"], []).append(record)
         return {model: _inference_figures(records) for model, records in sorted(calls.items())}
 
-    def flush(self) -> list[Record]:
+    def flush(self) -> list[MetricRecord]:
         """Hands over and clears step and generic records, oldest first. If `on_flush` raises, they are kept."""
         with self._flushing:
             with self._lock:
@@ -215,7 +215,7 @@ def _pack(values: Mapping[str, Any]) -> Sequence[Any]:
         return tuple(values.values())
 
 
-def _inference_figures(records: Sequence[Record]) -> dict[str, float]:
+def _inference_figures(records: Sequence[MetricRecord]) -> dict[str, float]:
     latencies = [float(record["latency_s"]) for record in records]
     tokens = sum(int(record["tokens"]) for record in records)
     return {

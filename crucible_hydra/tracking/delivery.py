@@ -16,7 +16,7 @@ from crucible_hydra.tracking.artifacts import Artifacts
 from crucible_hydra.tracking.checkpoint_records import Checkpoint, CheckpointRecords
 from crucible_hydra.tracking.connection import Connection, mlflow_key
 from crucible_hydra.tracking.model_files import write_model_files
-from crucible_hydra.tracking.outbox import Record
+from crucible_hydra.tracking.outbox import OutboxRecord
 from crucible_hydra.tracking.runs import Run
 
 TABLES_TAG = "mlflow.loggedArtifacts"
@@ -32,14 +32,14 @@ class Delivery:
     """A record's `kind` names its method here, so those names are a stored format."""
 
     def __init__(
-        self, connection: Connection, run: Run, folder: Path, set_aside: Callable[[Record], None], claim: int = 0
+        self, connection: Connection, run: Run, folder: Path, set_aside: Callable[[OutboxRecord], None], claim: int = 0
     ) -> None:
         """Of the records of owners before `claim`, only announcements count: they let `prune` find the weights."""
         self._connection, self._run, self._folder = connection, run, folder
         self._set_aside, self._claim = set_aside, claim
         self._records = CheckpointRecords(connection)
 
-    def __call__(self, records: list[Record]) -> None:
+    def __call__(self, records: list[OutboxRecord]) -> None:
         current = (each for each in records if each.get("claim", 0) >= self._claim or each["kind"] == "announce")
         for kind, group in groupby(current, key=lambda record: record["kind"]):
             if kind == "metrics":
@@ -48,10 +48,10 @@ class Delivery:
                 for record in group:
                     (self._attempt if kind in OPTIONAL else self._send)(record)
 
-    def _send(self, record: Record) -> None:
+    def _send(self, record: OutboxRecord) -> None:
         getattr(self, f"_{record['kind']}")(record)
 
-    def _attempt(self, record: Record) -> None:
+    def _attempt(self, record: OutboxRecord) -> None:
         """A proxy may refuse a large file by hanging up, so a refusal is a failure while MLflow answers otherwise."""
         for last in (False, True):
             try:
@@ -67,7 +67,7 @@ class Delivery:
         with self._connection.client() as client:
             client.log_batch(self._run.id, metrics=points, synchronous=True)
 
-    def _describe(self, record: Record) -> None:
+    def _describe(self, record: OutboxRecord) -> None:
         from mlflow.entities import Param, RunTag
 
         params = [Param(mlflow_key(key), _short(value)) for key, value in record["params"].items()]
@@ -75,14 +75,14 @@ class Delivery:
         with self._connection.client() as client:
             client.log_batch(self._run.id, params=params, tags=tags, synchronous=True)
 
-    def _status(self, record: Record) -> None:
+    def _status(self, record: OutboxRecord) -> None:
         with self._connection.client() as client:
             if record["status"] == "RUNNING":
                 client.update_run(self._run.id, "RUNNING")
             else:
                 client.set_terminated(self._run.id, record["status"], record["time"])
 
-    def _artifact(self, record: Record) -> None:
+    def _artifact(self, record: OutboxRecord) -> None:
         path = record["path"]
         with self._connection.client() as client, ExitStack() as stack:
             file = self._folder / path
@@ -97,7 +97,7 @@ class Delivery:
                 others = [other for other in listed if other != entry]
                 client.set_tag(self._run.id, TABLES_TAG, json.dumps([*others[:1], *others[1:][-60:], entry]))
 
-    def _dataset(self, record: Record) -> None:
+    def _dataset(self, record: OutboxRecord) -> None:
         from mlflow.entities import Dataset, DatasetInput, InputTag
 
         source, profile = json.dumps({"uri": record["source"]}), json.dumps({"num_rows": record["rows"]})
@@ -105,11 +105,11 @@ class Delivery:
         with self._connection.client() as client:
             client.log_inputs(self._run.id, [DatasetInput(dataset, [InputTag("mlflow.data.context", record["use"])])])
 
-    def _note(self, record: Record) -> None:
+    def _note(self, record: OutboxRecord) -> None:
         runs = self._records.runs
         runs.set_note_line(runs.get(self._run.id), record["start"], record["text"])
 
-    def _announce(self, record: Record) -> None:
+    def _announce(self, record: OutboxRecord) -> None:
         checkpoint = Checkpoint(**record["checkpoint"])
         if any(found.state_path == checkpoint.state_path for found in self._named(checkpoint.name)):
             return
@@ -123,11 +123,11 @@ class Delivery:
         if not any((found.name, found.created_at) == (checkpoint.name, checkpoint.created_at) for found in earlier):
             self._records.create(self._run.experiment_id, checkpoint)
 
-    def _package(self, record: Record) -> None:
+    def _package(self, record: OutboxRecord) -> None:
         if checkpoint := self._records.get(record["record_id"]):
             write_model_files(self._connection, checkpoint)
 
-    def _offer(self, record: Record) -> None:
+    def _offer(self, record: OutboxRecord) -> None:
         from mlflow.entities import LoggedModelOutput
 
         # A record that a prune has cleared in the meantime has no weights, and must stay gone. An earlier owner's
@@ -144,12 +144,12 @@ class Delivery:
                     client.log_outputs(self._run.id, [LoggedModelOutput(found.record_id, found.step)])
             self._records.offer(found.record_id)
 
-    def _scores(self, record: Record) -> None:
+    def _scores(self, record: OutboxRecord) -> None:
         for found in self._named(record["name"]):
             self._log(_points(record["metrics"], found.record_id))
             self._records.update(found.record_id, awaits_scores=False)
 
-    def _forget(self, record: Record) -> None:
+    def _forget(self, record: OutboxRecord) -> None:
         for found in self._named(record["name"]):
             if found.state == "pending":
                 self._records.remove(found.record_id)
@@ -158,7 +158,7 @@ class Delivery:
         return list(self._records.search({self._run.experiment_id: ""}, [self._run.id], name=name))
 
 
-def _points(record: Record, record_id: str | None = None) -> list[Any]:
+def _points(record: OutboxRecord, record_id: str | None = None) -> list[Any]:
     """A checkpoint's points carry the time of the run's own, so that MLflow shows each once."""
     from mlflow.entities import Metric
 

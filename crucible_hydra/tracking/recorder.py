@@ -19,7 +19,7 @@ from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.claim import Claim, ClaimLostError
 from crucible_hydra.tracking.connection import Connection
 from crucible_hydra.tracking.delivery import Delivery
-from crucible_hydra.tracking.outbox import Outbox, Record
+from crucible_hydra.tracking.outbox import Outbox, OutboxRecord
 from crucible_hydra.tracking.runs import Run, Tag
 
 INTERVAL_S = 1.0
@@ -45,7 +45,7 @@ class Recorder:
         self._reachable = True
         self._hurried = False
         self._last_time = 0
-        self.last_step: Record | None = None
+        self.last_step: OutboxRecord | None = None
         self.on_checkpoints_delivered: Callable[[], object] = lambda: None
         self.on_stop_requested: Callable[[], object] = lambda: None
         """Called once."""
@@ -82,7 +82,7 @@ class Recorder:
     def status(self, status: str) -> None:
         self._append({"kind": "status", "status": status, "time": now_ms()})
 
-    def metrics(self, step: int, values: Mapping[str, float]) -> Record:
+    def metrics(self, step: int, values: Mapping[str, float]) -> OutboxRecord:
         """Returns the record, which `offer` and `scores` can attach to a checkpoint."""
         self._last_time = max(now_ms(), self._last_time + 1)  # Of two values at one step, the later must win.
         record = {"kind": "metrics", "step": step, "time": self._last_time, "values": dict(values)}
@@ -117,12 +117,12 @@ class Recorder:
         except OSError as error:
             raise CrucibleError(f"{self._folder} cannot be written ({error}). Make room there.") from error
 
-    def offer(self, checkpoint: Checkpoint, metrics: Sequence[Record]) -> None:
+    def offer(self, checkpoint: Checkpoint, metrics: Sequence[OutboxRecord]) -> None:
         values = {name: getattr(checkpoint, name) for name in ("state_path", "sampler_path", "awaits_scores")}
         self._append({"kind": "offer", "name": checkpoint.name, "values": values, "metrics": list(metrics)})
         self._checkpoints_changed.set()
 
-    def scores(self, checkpoint_name: str, metrics: Record) -> None:
+    def scores(self, checkpoint_name: str, metrics: OutboxRecord) -> None:
         self._append({"kind": "scores", "name": checkpoint_name, "metrics": metrics})
         self._checkpoints_changed.set()
 
@@ -151,7 +151,7 @@ class Recorder:
                 _call(self.on_checkpoints_delivered)
             return True
 
-    def _append(self, record: Record, *, durable: bool = False) -> None:
+    def _append(self, record: OutboxRecord, *, durable: bool = False) -> None:
         claim = self._claim.run.claim
         self._outbox.append(record | {"claim": claim} if claim else record, durable=durable)
 
