@@ -107,7 +107,7 @@ def cached_entry(folder: Path, identity: Any, build: Callable[[EntryWriter], Any
             if entry := _open(path):
                 return entry
             try:
-                with partial.open("w+b") as file:
+                with partial.open("w+b", buffering=1 << 20) as file:
                     writer = EntryWriter(file)
                     writer.finish(build(writer))
                     file.flush()

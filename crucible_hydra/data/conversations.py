@@ -44,14 +44,15 @@ def read_row(shape: Shape, row: Fields, *, passes_columns_on: bool = False) -> C
     if missing := [column for column in shape.columns if column not in row]:
         raise BrokenRowError(f"{missing[0]!r} is missing or null; the row has {', '.join(row) or 'no values'}")
     chat = _RowReader(shape, row).read()
-    if len(row.written) > 1 or not shape.prompt:
-        in_prompt = {shape.prompt, *(spellings.INSTRUCTION_EXTRAS if shape.form == "instruction" else ())}
-        in_prompt |= spellings.CONTEXT - {*row, shape.answer, *(shape.template.fields if shape.template else ())}
-        chat.columns = {
-            str(name): None if is_null(value) else value
-            for name, value in row.written.items()
-            if cached_plain_name(name) not in in_prompt
-        }
+    if not row and len(row.written) == 1 and shape.prompt:
+        return chat
+    in_prompt = {shape.prompt, *(spellings.INSTRUCTION_EXTRAS if shape.form == "instruction" else ())}
+    in_prompt |= spellings.CONTEXT - {*row, shape.answer, *(shape.template.fields if shape.template else ())}
+    chat.columns = {
+        str(name): None if is_null(value) else value
+        for name, value in row.written.items()
+        if cached_plain_name(name) not in in_prompt
+    }
     for name in list(row):
         if _repeats(name, row[name], chat) or (passes_columns_on and name not in spellings.MEDIA | spellings.CONTEXT):
             del row[name]

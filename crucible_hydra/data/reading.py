@@ -60,7 +60,9 @@ class SourceReader:
         if isinstance(own, UnwantedPairsError):
             raise BrokenRowError(f"the row is a preference pair, unlike the first rows. {TWO_WAYS_ON[:-1]}")
         shape = own if isinstance(own, Shape) and own.columns == usual.columns else usual
-        self.silenced.update(name for name in self._ignored if row.pop(name, None) is not None)
+        for name in self._ignored:
+            if row.pop(name, None) is not None:
+                self.silenced.add(name)
         conversation = read_row(shape, row, passes_columns_on=self._kind == "prompts")
         if isinstance(own, Shape) and own is not shape:
             raise BrokenRowError(

@@ -58,7 +58,7 @@ def normalize_messages(value: Any, unread: list[UnreadField] | None = None) -> l
         raise BrokenRowError(f"the chat has {len(items):,} messages, over the limit of {MAX_MESSAGES:,}; split it")
     messages = []
     for number, item in enumerate(items, 1):
-        # Nearly every message is this simple, and reading it in full would take a fifth of the time to load a file.
+        # Nearly every message is this simple, and a large file has millions.
         if (
             type(item) is dict
             and len(item) == 2
