@@ -177,7 +177,9 @@ def _digest(content: str) -> bytes:
     try:
         return hashlib.sha256(content.encode()).digest()[:16]
     except UnicodeEncodeError:
-        raise BrokenRowError("the text holds invalid UTF-8 or half of a surrogate pair; save it as UTF-8") from None
+        raise BrokenRowError(
+            "the text holds invalid UTF-8 or half of a surrogate pair; save it as UTF-8, or set data.encoding"
+        ) from None
 
 
 def _hash(text: str) -> int:
