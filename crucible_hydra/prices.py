@@ -19,9 +19,11 @@ FREE = PriceConfig(prefill=0, sample=0, train=0)
 
 
 class Price(PriceConfig):
-    """With the rates of the other models that a run pays for."""
+    """A model's rates, and those of the other models that its run pays for."""
 
     teacher: float | None = None
+    judge_prefill: float | None = None
+    judge_sample: float | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Usage:
     eval: int = 0
     """Forward passes on held-out and test rows."""
     teacher: int = 0
+    judge_prefill: int = 0
+    judge_sample: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -65,7 +69,7 @@ class Meter:
         self.used += usage
 
     def hold(self, most: Usage) -> None:
-        """For work whose size is known only afterwards, when `settle` corrects it."""
+        """Counts the most that some work can use, until `settle` gives its real size."""
         self.used += most
 
     def settle(self, most: Usage, used: Usage) -> None:
@@ -73,16 +77,25 @@ class Meter:
 
 
 def price_of(config: Config, model: str | None = None) -> Price:
-    """Of the config's model, or of another on the same service."""
-    model = model or config.model.name
+    """The rates of the config's model, or of another on the same service, and those of the config's judge."""
+    rates, judge = _rates(config, model or config.model.name), config.eval.judge
+    if judge.model:
+        own = _rates(config, judge.model) | judge.price.model_dump(exclude_none=True)
+        rates |= {"judge_prefill": own["prefill"], "judge_sample": own["sample"]}
+    return Price(**rates)
+
+
+def _rates(config: Config, model: str) -> dict[str, float | None]:
     listed = FREE if config.service.kind == "local" else HOSTED_PRICES.get(model, PriceConfig())
     own = config.model.price.model_dump(exclude_none=True) if model == config.model.name else {}
-    return Price(**listed.model_dump() | own)
+    return listed.model_dump() | own
 
 
 def price_source(config: Config) -> str:
     if config.model.price != PriceConfig():
         return "estimated from model.price"
+    if config.service.kind == "local" and config.eval.judge.price != PriceConfig():
+        return "estimated from eval.judge.price"
     if config.service.kind == "local":
         return "the local service is free"
     if config.model.name in HOSTED_PRICES:

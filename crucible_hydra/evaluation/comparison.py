@@ -1,27 +1,21 @@
 """Whether two checkpoints really differ: a paired bootstrap over their per-example results."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
-from numpy.typing import NDArray
 
 from crucible_hydra.errors import DataError, MetricNotFoundError
-from crucible_hydra.evaluation.answers import without_reasoning
-from crucible_hydra.evaluation.labels import Labels
-from crucible_hydra.evaluation.results import ExampleResult, scorer_names
+from crucible_hydra.evaluation.results import LOSSES, ExampleResult, Floats, label_of, scorer_names, sets_in, statistic
 
 RESAMPLES = 2000
-PER_TOKEN = ("loss", "perplexity", "kl")
 # Five rows that all move the same way do so by chance one time in 16, which is more than the 5% that we allow.
 FEWEST_TELLING_CHANGES = 6
 _DRAWS_AT_ONCE = 15_000
 
-Floats = NDArray[np.float64]
-Statistic = Callable[[Floats], Floats]
-"""A metric's value in each resample, given how often each row counts: a (resamples, rows) matrix."""
+ResultPairs = Sequence[tuple[ExampleResult, ExampleResult]]
 
 
 @dataclass(frozen=True)
@@ -43,15 +37,27 @@ class Difference:
 
 
 def metrics_of(results: Sequence[ExampleResult]) -> list[str]:
-    return [*(("loss", "perplexity") if results and results[0].loss is not None else ()), *scorer_names(results)]
+    return [*(LOSSES if results and results[0].loss is not None else ()), *scorer_names(results)]
+
+
+def shared_metrics(a: Sequence[ExampleResult], b: Sequence[ExampleResult]) -> list[str]:
+    """Those that some row has on both sides: the pooled ones, and then each set's as `set/metric`."""
+    pairs = _paired(a, b)
+    names = [*metrics_of(a), *(f"{name}/{metric}" for name in sets_in(b) for metric in metrics_of(a))]
+    return [name for name in names if _measured(pairs, name)[1]]
 
 
 def compare_results(a: Sequence[ExampleResult], b: Sequence[ExampleResult], metric: str, seed: int = 0) -> Difference:
-    a, b = _paired(a, b, metric)
-    (values_a, statistic_a), (values_b, statistic_b) = _measure(a, metric), _measure(b, metric)
-    change = np.abs(values_b - values_a)
-    if metric == "macro_f1":  # One wrong label in place of another moves precision, so it counts too.
-        change += 0.5 * np.array([_label(x.answer) != _label(y.answer) for x, y in zip(a, b, strict=True)])
+    """Over the rows that have a value on both sides. `metric` may be a set's, such as `math/loss`."""
+    bare, pairs = _measured(_paired(a, b), metric)
+    if not pairs:
+        shared = ", ".join(shared_metrics(a, b)) or "none"
+        raise MetricNotFoundError(f"Not both sides have results for {metric}. They share: {shared}.")
+    a, b = zip(*pairs, strict=True)
+    change = np.abs(_values(b, bare) - _values(a, bare))
+    statistic_a, statistic_b = statistic(a, bare), statistic(b, bare)
+    if bare == "macro_f1":  # One wrong label in place of another moves precision, so it counts too.
+        change += 0.5 * np.array([label_of(x.answer) != label_of(y.answer) for x, y in pairs])
     changed = [a[index].row for index in np.argsort(-change, kind="stable")[: np.count_nonzero(change)]]
 
     differences = np.concatenate([statistic_b(counts) - statistic_a(counts) for counts in _resamples(len(a), seed)])
@@ -64,20 +70,19 @@ def compare_results(a: Sequence[ExampleResult], b: Sequence[ExampleResult], metr
     return Difference(metric, value_a, value_b, value_b - value_a, low, high, len(a), changed)
 
 
-def _paired(
-    a: Sequence[ExampleResult], b: Sequence[ExampleResult], metric: str
-) -> tuple[list[ExampleResult], list[ExampleResult]]:
-    shared = [name for name in metrics_of(a) if name in metrics_of(b)]
-    if metric not in shared:
-        raise MetricNotFoundError(
-            f"Not both sides have results for {metric}. They share: {', '.join(shared) or 'none'}."
-        )
-    first, second = (
-        sorted((r for r in side if metric in ("loss", "perplexity", *r.scores)), key=lambda r: r.row) for side in (a, b)
-    )
+def _paired(a: Sequence[ExampleResult], b: Sequence[ExampleResult]) -> ResultPairs:
+    first, second = (sorted(side, key=lambda result: result.row) for side in (a, b))
     if len(first) != len(second) or not all(map(_same_example, first, second)):
         raise DataError("The two sides were scored on different rows. Score both on one file with --data FILE.")
-    return first, second
+    return list(zip(first, second, strict=True))
+
+
+def _measured(pairs: ResultPairs, metric: str) -> tuple[str, ResultPairs]:
+    """The metric's name without its set, and the pairs that have it. The second side says which set a row is in."""
+    name, _, bare = metric.partition("/")
+    if bare and (in_set := [pair for pair in pairs if pair[1].set == name]):
+        metric, pairs = bare, in_set
+    return metric, [(a, b) for a, b in pairs if a.value(metric) is not None and b.value(metric) is not None]
 
 
 def _same_example(a: ExampleResult, b: ExampleResult) -> bool:
@@ -85,31 +90,14 @@ def _same_example(a: ExampleResult, b: ExampleResult) -> bool:
     return a.row == b.row and all(x is None or y is None or x == y for x, y in texts)
 
 
-def _measure(results: Sequence[ExampleResult], metric: str) -> tuple[Floats, Statistic]:
-    """Each row's own value, and the statistic over rows."""
-    is_loss = metric in ("loss", "perplexity")
-    values = np.array([result.loss if is_loss else result.scores[metric] for result in results], dtype=float)
+def _values(results: Sequence[ExampleResult], metric: str) -> Floats:
+    values = np.array([result.value(metric) for result in results], dtype=float)
     if not np.isfinite(values).all():
         row = results[int(np.argmin(np.isfinite(values)))].row
         raise DataError(
             f"The {metric} of row {row} is not finite, so it cannot be compared. Choose another checkpoint."
         )
-    if metric == "macro_f1":
-        labels = Labels([_label(r.answer) for r in results], [_label(r.reference) for r in results])
-        return values, lambda counts: np.array([labels.macro_f1(resample) for resample in counts])
-    weights = np.array([(metric in PER_TOKEN and result.tokens) or 1.0 for result in results], dtype=float)
-    totals = values * weights
-
-    def mean(counts: Floats) -> Floats:
-        return np.asarray((counts @ totals) / (counts @ weights))
-
-    if metric == "perplexity":
-        return values, lambda counts: np.exp(np.minimum(mean(counts), 700))  # Beyond that, a float overflows.
-    return values, mean
-
-
-def _label(text: str | None) -> str:
-    return without_reasoning(text or "")
+    return values
 
 
 def _resamples(rows: int, seed: int) -> Iterator[Floats]:

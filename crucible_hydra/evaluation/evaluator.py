@@ -1,28 +1,36 @@
-"""Measures a model on one split: a forward pass in the trainer's queue, and generations beside it."""
+"""Measures a model on one split, with a forward pass and with generated answers."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
 from crucible_hydra.data.split import Case, Split
+from crucible_hydra.evaluation.classifier import classifier_tables
 from crucible_hydra.evaluation.materials import Materials
 from crucible_hydra.evaluation.results import Evaluation, ExampleResult
-from crucible_hydra.evaluation.scorers import Answer
+from crucible_hydra.evaluation.scorers import Answer, Payer
+from crucible_hydra.evaluation.sets import AppliedScorer, set_names, sets_by_row
 from crucible_hydra.prices import Meter, Usage
 from crucible_hydra.tinker.session import Sampler, Session
 from crucible_hydra.tinker.values import SampledSequence, SamplingParams
 
 
 class Evaluator:
-    """Runs the scorers on greedy answers. A method's subclass adds its own figures to either half."""
+    """Runs the scorers on greedy answers. A method's subclass adds its own figures to the pass or to the answers.
+
+    A subclass that builds its results from `blanks` gets each named set's figures with no code of its own.
+    """
 
     pass_metrics: ClassVar[tuple[str, ...]] = ()
-    """Those that `queue_pass` gives. The others need generations, and arrive later."""
+    """The metrics that `queue_pass` gives. The others need generations, and arrive later."""
 
     def __init__(self, materials: Materials, split: Split) -> None:
-        self.config, self.chat, self.scorers, self.split = materials.config, materials.chat, materials.scorers, split
+        self.config, self.chat, self.split, self.sets = materials.config, materials.chat, split, sets_by_row(split)
         self.greedy = SamplingParams(self.config.eval.max_tokens, 0.0, top_p=1.0, stop=list(self.chat.stop_tokens))
+        configured = [scorer.configured(self.config, self.greedy.max_tokens) for scorer in materials.scorers]
+        self.scorers = [AppliedScorer(scorer, self.cases, self.sets, "eval.scorers") for scorer in configured]
 
     @cached_property
     def cases(self) -> Sequence[Case]:
@@ -30,14 +38,12 @@ class Evaluator:
 
     @cached_property
     def blanks(self) -> Sequence[ExampleResult]:
-        """Each row's texts, with no figure yet."""
-        texts = {case.row: case for case in self.cases}
-        return [
-            ExampleResult(row, prompt=case.prompt, reference=case.reference if case.has_reference else None)
-            if (case := texts.get(row))
-            else ExampleResult(row)
-            for row in range(len(self.split))
-        ]
+        """Each row's texts and set, with no figure yet."""
+        blanks = [ExampleResult(row, set=self.sets.get(row)) for row in range(len(self.split))]
+        for case in self.cases:
+            reference = case.reference if case.has_reference else None
+            blanks[case.row] = replace(blanks[case.row], prompt=case.prompt, reference=reference)
+        return blanks
 
     @cached_property
     def pass_usage(self) -> Usage:
@@ -45,9 +51,15 @@ class Evaluator:
 
     @cached_property
     def generation_usage(self) -> Usage:
-        """With every answer at its longest; nothing if this evaluator does not generate."""
+        """The most that `generate` can use; nothing if this evaluator does not generate."""
         cases = self.cases if self.scorers else []
-        return Usage(prefill=sum(len(case.prompt_tokens) for case in cases), sample=len(cases) * self.greedy.max_tokens)
+        prefill = sum(len(case.prompt_tokens) for case in cases)
+        return Usage(prefill=prefill, sample=len(cases) * self.greedy.max_tokens) + self.scoring_usage
+
+    @property
+    def scoring_usage(self) -> Usage:
+        """The most that `score` can use."""
+        return sum((scorer.usage(self.cases) for scorer in self.scorers), Usage())
 
     @property
     def usage(self) -> Usage:
@@ -62,48 +74,70 @@ class Evaluator:
         return {}
 
     def problems(self) -> list[str]:
-        if not self.scorers:
-            return []
-        if not self.cases:
+        if self.scorers and not self.cases:
             return ["eval.scorers need prompts and answers, but these rows are plain text. Set 'eval.scorers=[]'."]
-        if bare := [case.row for case in self.cases if not case.has_reference]:
-            return [f"eval.scorers need an answer in every row, and row {bare[0]} has none. Set 'eval.scorers=[]'."]
-        references = [Answer.of(case, "") for case in self.cases]
-        return [problem for scorer in self.scorers if (problem := scorer.problem(references))]
+        return [problem for scorer in self.scorers for problem in scorer.problems()]
+
+    def warnings(self) -> list[str]:
+        unasked = [f"eval.scorers leave out the set {name}, which is plain text." for name in self._plain_text_sets()]
+        return unasked + [warning for scorer in self.scorers for warning in scorer.warnings()]
+
+    def ranking_problems(self) -> list[str]:
+        """Why the set that `checkpoint.metric` names would never get that figure."""
+        metric = self.config.checkpoint.metric
+        name, _, bare = metric.removeprefix("eval/").partition("/")
+        if not bare or name not in set_names(self.config.data):
+            return []
+        if name not in self.split.sets:
+            return [f"checkpoint.metric={metric}: no row of {name} is held out. Raise data.eval_fraction."]
+        if not self.measures(name, bare):
+            return [f"checkpoint.metric={metric}: {bare} cannot judge the set {name}. Choose another metric."]
+        return []
+
+    def measures(self, set_name: str, metric: str) -> bool:
+        scorers = [scorer for scorer in self.scorers if scorer.name == metric]
+        return all(scorer.judges(set_name) and set_name not in self._plain_text_sets() for scorer in scorers)
 
     def queue_pass(self, session: Session, meter: Meter) -> Callable[[], Evaluation]:
-        """Returns a function that waits for the result."""
+        """Queues the forward pass, and returns a function that waits for its result."""
         return lambda: Evaluation({}, self.blanks)
 
     def generate(self, session: Session, sampler: Sampler) -> Evaluation:
-        """Waits for the service, and may run on any thread."""
+        """Samples an answer to each case and scores it. It waits for the service, and may run on any thread."""
         futures = [session.sample(case.prompt_tokens, self.greedy, sampler=sampler) for case in self.cases]
         sequences = [future.result()[0] for future in futures]
         prompts, answers = sum(len(case.prompt_tokens) for case in self.cases), sum(len(s.tokens) for s in sequences)
-        return replace(self.score(sequences), usage=Usage(prefill=prompts, sample=answers))
+        scored = self.score(session, sequences)
+        return replace(scored, usage=scored.usage + Usage(prefill=prompts, sample=answers))
 
-    def score(self, sequences: Sequence[SampledSequence]) -> Evaluation:
+    def score(self, session: Session, sequences: Sequence[SampledSequence]) -> Evaluation:
         """The scorers' verdicts on one answer for each case."""
         answers = [
             Answer.of(case, self.chat.decode_answer(sequence.tokens))
             for sequence, case in zip(sequences, self.cases, strict=True)
         ]
-        scores = {scorer.name: scorer.score(answers) for scorer in self.scorers}
+        payer = Payer(session, Meter())
+        scores = {scorer.name: scorer.score(answers, payer) for scorer in self.scorers}
         metrics = {"cut_off": float(sum(sequence.stop_reason == "length" for sequence in sequences))}
-        for name, found in scores.items():
-            metrics |= {name: found.value, **found.details}
+        for scorer in self.scorers:
+            found = scores[scorer.name]
+            metrics |= {} if found.value is None else {scorer.name: found.value}
+            for fault, indices in found.faults.items():
+                counts = Counter(self.sets.get(answers[index].row) for index in indices)
+                metrics[fault] = len(indices)
+                metrics |= {f"{at}/{fault}": counts[at] for at in self.split.sets if self.measures(at, scorer.name)}
         examples = list(self.blanks)
-        for index, case in enumerate(self.cases):
-            examples[case.row] = replace(
-                examples[case.row],
-                answer=answers[index].text,
+        for index, answer in enumerate(answers):
+            examples[answer.row] = replace(
+                examples[answer.row],
+                answer=answer.text,
                 cut_off=sequences[index].stop_reason == "length",
-                scores={name: found.per_example[index] for name, found in scores.items()},
+                scores={name: x for name, found in scores.items() if (x := found.per_example[index]) is not None},
             )
-        return Evaluation(metrics, examples, {name: found.table for name, found in scores.items() if found.table})
+        return Evaluation(metrics, examples, classifier_tables(examples, scores), payer.meter.used)
 
     def evaluate(self, session: Session, meter: Meter, sampler_path: str | None = None) -> Evaluation:
-        """The whole evaluation of the session's model."""
+        """The pass and the generations together, on the session's model."""
         passed = self.queue_pass(session, meter)
         if not self.generation_usage:
             return passed()
@@ -111,3 +145,7 @@ class Evaluator:
         generated = self.generate(session, session.create_sampler(sampler_path).result())
         meter.settle(self.generation_usage, generated.usage)
         return passed().joined(generated)
+
+    def _plain_text_sets(self) -> list[str]:
+        asked = {self.sets.get(case.row) for case in self.cases} if self.scorers else self.split.sets
+        return [name for name in self.split.sets if name not in asked]

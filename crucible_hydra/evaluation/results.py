@@ -1,16 +1,28 @@
-"""An evaluation's figures, its per-example record, and that record's form as an MLflow table."""
+"""An evaluation's figures, the per-example results behind them, and those results as an MLflow table."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from crucible_hydra.errors import TrackingError
+from crucible_hydra.evaluation.answers import without_reasoning
+from crucible_hydra.evaluation.labels import Labels
 from crucible_hydra.prices import Usage
 
 COLUMNS = ("row", "prompt", "reference", "answer", "loss", "tokens", "cut_off")
-"""Any other column of a table is a scorer's."""
+"""Any other column after `row` is a scorer's. `step` and `set` stand before it, so a scorer may have those names."""
 VERSION = 1
+LOSSES = ("loss", "perplexity")
+PER_TOKEN = (*LOSSES, "kl")
+LARGEST_EXPONENT = 700
+
+Floats = NDArray[np.float64]
+Statistic = Callable[[Floats], Floats]
+"""A metric's value in each resample, given how often each row counts: a (resamples, rows) matrix."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +36,12 @@ class ExampleResult:
     answer: str | None = None
     cut_off: bool | None = None
     scores: Mapping[str, float] = field(default_factory=dict)
+    """A scorer that does not apply to the row has no entry."""
+    set: str | None = None
+    """The name of its held-out set."""
+
+    def value(self, metric: str) -> float | None:
+        return self.loss if metric in LOSSES else self.scores.get(metric)
 
 
 @dataclass(frozen=True)
@@ -33,10 +51,19 @@ class Evaluation:
     examples: Sequence[ExampleResult]
     tables: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)
     usage: Usage = field(default_factory=Usage)
-    """What its generations really used."""
+    """The tokens that its generations and their judge used."""
 
     def named(self, prefix: str) -> dict[str, float]:
-        return {f"{prefix}/{name}": value for name, value in self.metrics.items()}
+        """Each metric as `prefix/metric`, and each named set's own figure as `prefix/set/metric`."""
+        figures = dict(self.metrics)
+        for name in sets_in(self.examples):
+            rows = [example for example in self.examples if example.set == name]
+            for metric in self.metrics:
+                if metric == "cut_off" and any(row.cut_off is not None for row in rows):
+                    figures[f"{name}/{metric}"] = float(sum(bool(row.cut_off) for row in rows))
+                elif measured := [row for row in rows if row.value(metric) is not None]:
+                    figures[f"{name}/{metric}"] = statistic(measured, metric)(np.ones((1, len(measured)))).item()
+        return {f"{prefix}/{name}": value for name, value in figures.items()}
 
     def joined(self, other: "Evaluation") -> "Evaluation":
         """With the figures that another measurement of the same rows gave."""
@@ -52,12 +79,40 @@ def scorer_names(results: Sequence[ExampleResult]) -> list[str]:
     return list(dict.fromkeys(name for result in results for name in result.scores))
 
 
-def to_table(results: Sequence[ExampleResult]) -> dict[str, Any]:
+def sets_in(results: Sequence[ExampleResult]) -> list[str]:
+    return list(dict.fromkeys(result.set for result in results if result.set))
+
+
+def label_of(text: str | None) -> str:
+    return without_reasoning(text or "")
+
+
+def statistic(results: Sequence[ExampleResult], metric: str) -> Statistic:
+    """How the metric follows from these results, each of which has a value for it."""
+    if metric == "macro_f1":
+        labels = Labels([label_of(r.answer) for r in results], [label_of(r.reference) for r in results])
+        return lambda counts: np.array([labels.macro_f1(resample) for resample in counts])
+    weights = np.array([(metric in PER_TOKEN and result.tokens) or 1.0 for result in results], dtype=float)
+    totals = np.array([result.value(metric) for result in results], dtype=float) * weights
+
+    def mean(counts: Floats) -> Floats:
+        return np.asarray((counts @ totals) / (counts @ weights))
+
+    if metric == "perplexity":
+        return lambda counts: np.exp(np.minimum(mean(counts), LARGEST_EXPONENT))
+    return mean
+
+
+def to_table(results: Sequence[ExampleResult], step: int | None = None) -> dict[str, Any]:
     """Strict JSON: a number that is not finite becomes null. Scores stand next to the answers that earned them."""
-    rows = [{**vars(result), **result.scores} for result in results]
-    names = [*COLUMNS[:4], *scorer_names(results), *COLUMNS[4:]]
-    columns = [name for name in names if any(_cell(row.get(name)) is not None for row in rows)]
-    return {"columns": columns, "data": [[_cell(row.get(name)) for name in columns] for row in rows]}
+    columns: list[tuple[str, Sequence[Any]]] = [("step", [step] * len(results))]
+    columns += [(name, [getattr(result, name) for result in results]) for name in ("set", *COLUMNS[:4])]
+    columns += [(name, [result.scores.get(name) for result in results]) for name in scorer_names(results)]
+    columns += [(name, [getattr(result, name) for result in results]) for name in COLUMNS[4:]]
+    plain = ((name, [*map(_cell, values)]) for name, values in columns)
+    filled = [(name, cells) for name, cells in plain if any(cell is not None for cell in cells)]
+    rows = zip(*(cells for _, cells in filled), strict=True)
+    return {"columns": [name for name, _ in filled], "data": [list(row) for row in rows]}
 
 
 def from_table(table: Mapping[str, Any]) -> list[ExampleResult]:
@@ -65,17 +120,19 @@ def from_table(table: Mapping[str, Any]) -> list[ExampleResult]:
     if table.get("version", VERSION) > VERSION:
         raise TrackingError("These per-example results were stored by a newer crucible_hydra. Upgrade to read them.")
     try:
-        return [_result(dict(zip(table["columns"], row, strict=True))) for row in table["data"]]
+        return [_result(table["columns"], row) for row in table["data"]]
     except (KeyError, TypeError, ValueError) as error:
         raise TrackingError(
             f"The stored per-example results are damaged ({error!r}). Evaluate the checkpoint again."
         ) from error
 
 
-def _result(cells: Mapping[str, Any]) -> ExampleResult:
+def _result(columns: Sequence[str], row: Sequence[Any]) -> ExampleResult:
+    pairs, start = list(zip(columns, row, strict=True)), columns.index("row")
+    set_name, cells = dict(pairs[:start]).get("set"), dict(pairs[start:])
     filled = {name: value for name, value in cells.items() if value is not None}
     fields = {name: filled.pop(name) for name in COLUMNS if name in filled}
-    return ExampleResult(**{"loss": math.nan if "loss" in cells else None, **fields}, scores=filled)
+    return ExampleResult(**{"loss": math.nan if "loss" in cells else None, **fields}, scores=filled, set=set_name)
 
 
 def _cell(value: Any) -> Any:

@@ -1,47 +1,75 @@
-"""Scorers judge generations against their references. None of them sees a leading reasoning block."""
+"""The scorers, which give each generated answer a number. None of them sees a leading reasoning block."""
 
-import inspect
 import math
 import numbers
 import reprlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from crucible_hydra.config.schema import Mode
+from crucible_hydra.config.schema import Config, Mode, TrainerConfig
 from crucible_hydra.data.split import Case
-from crucible_hydra.errors import ConfigError, CrucibleError, DataError
+from crucible_hydra.errors import ConfigError, DataError, PluginError
 from crucible_hydra.evaluation.answers import final_number, parse_json, same_json, without_reasoning
+from crucible_hydra.evaluation.judge import JUDGE, JudgeModel
 from crucible_hydra.evaluation.labels import Labels
 from crucible_hydra.evaluation.results import COLUMNS
 from crucible_hydra.evaluation.tool_calls import parse_tool_calls, same_calls
-from crucible_hydra.plugins import load_plugin, plugin_name
+from crucible_hydra.evaluation.user_functions import ScoringFunction
+from crucible_hydra.plugins import call_plugin, load_plugin, plugin_name
+from crucible_hydra.prices import Meter, Usage
+from crucible_hydra.tinker.session import Session
 
-ScoreFunction = Callable[[str, str], float]
+UNREADABLE = "unreadable_verdicts"
 
 
 @dataclass(frozen=True)
 class Answer:
+    """A generated text, with what its row says about it."""
+
     text: str
     reference: str
     tool_calls: Sequence[Mapping[str, Any]] = ()
     """The expected calls, each with a `name` and `arguments`."""
+    has_reference: bool = True
+    row: int = 0
+    prompt: str = ""
+    columns: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, case: Case, text: str) -> "Answer":
-        return cls(text, case.reference, case.tool_calls)
+        return cls(text, case.reference, case.tool_calls, case.has_reference, case.row, case.prompt, case.columns)
+
+    @property
+    def place(self) -> str:
+        return f"row {self.row} ({self.prompt[:60]!r})"
 
 
 @dataclass(frozen=True)
 class Scores:
-    value: float
-    per_example: Sequence[float]
-    details: Mapping[str, float] = field(default_factory=dict)
-    table: Sequence[Mapping[str, Any]] = ()
+    value: float | None
+    """None if no answer has a score."""
+    per_example: Sequence[float | None]
+    """None where the scorer does not apply, or gave no verdict."""
+    faults: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """For each fault that is counted, such as `invalid_json`, the indices of the answers that have it."""
+
+    @property
+    def details(self) -> dict[str, float]:
+        return {name: len(indices) for name, indices in self.faults.items()}
+
+
+class Payer(NamedTuple):
+    """Where a scorer that asks a model sends its requests, and counts their tokens."""
+
+    session: Session
+    meter: Meter
 
 
 class Scorer(ABC):
@@ -50,15 +78,24 @@ class Scorer(ABC):
     """Whether it is better low or high; None where only the user knows."""
     needs_reference = True
 
-    def score(self, answers: Sequence[Answer]) -> Scores:
+    def configured(self, config: Config, max_tokens: int) -> "Scorer":
+        """This scorer with a run's settings, for answers of up to `max_tokens`."""
+        return self
+
+    def usage(self, answers: Iterable[Answer]) -> Usage:
+        """The most that scoring any texts for these rows can use."""
+        return Usage()
+
+    def score(self, answers: Sequence[Answer], payer: Payer | None = None) -> Scores:
         if not answers:
             raise DataError(f"There are no answers for {self.name} to score. Give rows that have an assistant turn.")
         return self._score([_bare(answer) for answer in answers])
 
     def problem(self, references: Sequence[Answer]) -> str | None:
-        """Why no model could be judged on these references, found before anything is generated."""
-        reason = self._problem([_bare(answer) for answer in references]) if references else None
-        return reason and f"eval.scorers: {self.name} {reason}. Fix the held-out data, or choose another scorer."
+        """What it needs and these rows lack, as words that follow its name. No answer has to be generated for this."""
+        if self.needs_reference and (bare := [answer for answer in references if not answer.has_reference]):
+            return f"needs a reference (data.completion_field names its column), but {bare[0].place} has none"
+        return self._problem([_bare(answer) for answer in references]) if references else None
 
     @abstractmethod
     def _score(self, answers: Sequence[Answer]) -> Scores: ...
@@ -102,7 +139,7 @@ class JsonMatch(Scorer):
             parses and _is_json(answer.reference) and same_json(parse_json(answer.text), parse_json(answer.reference))
             for answer, parses in zip(answers, valid, strict=True)
         ]
-        return _averaged(matches, invalid_json=valid.count(False))
+        return _averaged(matches, invalid_json=[index for index, parses in enumerate(valid) if not parses])
 
     def _problem(self, references: Sequence[Answer]) -> str | None:
         return _lacking("JSON", references, _is_json)
@@ -113,25 +150,21 @@ class MacroF1(Scorer):
 
     def _score(self, answers: Sequence[Answer]) -> Scores:
         labels = Labels([answer.text for answer in answers], [answer.reference for answer in answers])
-        return Scores(
-            value=labels.macro_f1(np.ones(len(answers))),
-            per_example=labels.correct.astype(float).tolist(),
-            details={"invalid_labels": labels.invalid},
-            table=labels.table(),
-        )
+        faults = {"invalid_labels": np.flatnonzero(labels.invalid).tolist()}
+        return Scores(labels.macro_f1(np.ones(len(answers))), labels.correct.astype(float).tolist(), faults)
 
 
 class ToolCallMatch(Scorer):
     name = "tool_call_match"
 
     def _score(self, answers: Sequence[Answer]) -> Scores:
-        matches, invalid = [], 0
-        for answer in answers:
+        matches, invalid = [], []
+        for index, answer in enumerate(answers):
             try:
                 matches.append(same_calls(parse_tool_calls(answer.text), answer.tool_calls))
             except ValueError:
                 matches.append(False)
-                invalid += 1
+                invalid.append(index)
         return _averaged(matches, invalid_tool_calls=invalid)
 
     def _problem(self, references: Sequence[Answer]) -> str | None:
@@ -140,38 +173,88 @@ class ToolCallMatch(Scorer):
         return "needs rows whose last assistant turn calls a tool, and there are none"
 
 
-class FunctionScorer(Scorer):
-    mode = None
-
-    def __init__(self, function: ScoreFunction) -> None:
-        self.name = plugin_name(function)
-        self._function = function
+class WordOverlap(Scorer):
+    def __init__(self, name: str) -> None:
+        self.name = name
 
     def _score(self, answers: Sequence[Answer]) -> Scores:
-        return _averaged([self._score_row(row, answer) for row, answer in enumerate(answers)])
+        from crucible_hydra.evaluation import overlap  # Most runs need not import its libraries.
 
-    def _score_row(self, row: int, answer: Answer) -> float:
-        where = f"on held-out row {row} (answer {reprlib.repr(answer.text)})"
-        fix = "It must take (answer, reference) and return a finite number for any text."
-        try:
-            value = self._function(answer.text, answer.reference)
-        except Exception as error:
-            raise CrucibleError(f"The scorer {self.name} raised {error!r} {where}. {fix}") from error
+        return _averaged([getattr(overlap, self.name)(answer.text, answer.reference) for answer in answers])
+
+
+class Judge(Scorer):
+    """Asks a model on the service. With no payer, as in a free trial, it gives no verdict."""
+
+    name = JUDGE
+    needs_reference = False
+
+    def __init__(self, model: JudgeModel | None = None) -> None:
+        self._model = model
+
+    def configured(self, config: Config, max_tokens: int) -> Scorer:
+        return Judge(JudgeModel(config, max_tokens))
+
+    def usage(self, answers: Iterable[Answer]) -> Usage:
+        assert self._model
+        return sum((self._model.usage(answer.prompt, self._reference(answer)) for answer in answers), Usage())
+
+    def score(self, answers: Sequence[Answer], payer: Payer | None = None) -> Scores:
+        if payer is None:
+            return super().score(answers)
+        assert self._model
+        prompts = [self._model.prompt(a.prompt, self._reference(a), without_reasoning(a.text)) for a in answers]
+        verdicts = self._model.grade(*payer, prompts)
+        return _averaged(verdicts, **{UNREADABLE: [index for index, found in enumerate(verdicts) if found is None]})
+
+    def _score(self, answers: Sequence[Answer]) -> Scores:
+        return _averaged([None] * len(answers))
+
+    @staticmethod
+    def _reference(answer: Answer) -> str | None:
+        return without_reasoning(answer.reference) or None
+
+
+class FunctionScorer(Scorer):
+    """A user's function. Whatever goes wrong in it is an error that names the row."""
+
+    mode = None
+
+    def __init__(self, function: ScoringFunction, timeout_s: float = TrainerConfig().plugin_timeout_s) -> None:
+        self.name, self.needs_reference = plugin_name(function.function), function.takes("reference")
+        self._function, self._timeout_s = function, timeout_s
+
+    def configured(self, config: Config, max_tokens: int) -> Scorer:
+        return FunctionScorer(self._function, config.trainer.plugin_timeout_s)
+
+    def _score(self, answers: Sequence[Answer]) -> Scores:
+        return _averaged([self._score_one(answer) for answer in answers])
+
+    def _score_one(self, answer: Answer) -> float | None:
+        what, where = f"The scorer {self.name}", f"on {answer.place}, for the answer {reprlib.repr(answer.text)}"
+        row = deepcopy(answer.columns) if self._function.takes("row") else None  # The function may change it.
+        call = partial(self._function, answer=answer.text, reference=answer.reference, prompt=answer.prompt, row=row)
+        if (value := call_plugin(call, self._timeout_s, what, where)) is None:
+            return None
         if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
-            raise CrucibleError(f"The scorer {self.name} returned {reprlib.repr(value)} {where}. {fix}")
+            raise PluginError(f"{what} returned {reprlib.repr(value)} {where}. It must return a finite number or None.")
         return float(value)
 
 
 _BUILT_IN = {
-    scorer.name: scorer for scorer in (ExactMatch(), Contains(), Numeric(), JsonMatch(), MacroF1(), ToolCallMatch())
+    scorer.name: scorer
+    for scorer in (
+        *(ExactMatch(), Contains(), Numeric(), JsonMatch(), MacroF1(), ToolCallMatch()),
+        *(WordOverlap("rouge_l"), WordOverlap("token_f1"), Judge()),
+    )
 }
 BUILT_IN_SCORERS = tuple(_BUILT_IN)
 SCORER_DIRECTIONS: dict[str, Mode] = {"cut_off": "min", **{name: s.mode for name, s in _BUILT_IN.items() if s.mode}}
 # Other metrics and table columns have these names, and a comparison recomputes whatever is called macro_f1.
-_RESERVED = {*COLUMNS, "perplexity", "macro_f1", "invalid_labels", "invalid_json", "invalid_tool_calls"}
+_RESERVED = {*COLUMNS, "perplexity", "macro_f1", "invalid_labels", "invalid_json", "invalid_tool_calls", UNREADABLE}
 
 
-def load_scorers(specs: Sequence[str | ScoreFunction]) -> list[Scorer]:
+def load_scorers(specs: Sequence[str | Callable[..., Any]]) -> list[Scorer]:
     scorers = [_load_scorer(spec) for spec in specs]
     names = [scorer.name for scorer in scorers]
     for name in names:
@@ -180,7 +263,7 @@ def load_scorers(specs: Sequence[str | ScoreFunction]) -> list[Scorer]:
     return scorers
 
 
-def _load_scorer(spec: str | ScoreFunction) -> Scorer:
+def _load_scorer(spec: str | Callable[..., Any]) -> Scorer:
     if isinstance(spec, str) and "." not in spec:
         if spec in _BUILT_IN:
             return _BUILT_IN[spec]
@@ -189,10 +272,11 @@ def _load_scorer(spec: str | ScoreFunction) -> Scorer:
         raise ConfigError(
             f"eval.scorers: {spec!r} is unknown. Use one of {', '.join(_BUILT_IN)}, or your own as module.function."
         )
-    function = load_plugin(spec, "eval.scorers") if isinstance(spec, str) else spec
-    if not _takes_two_arguments(function):
+    function = ScoringFunction.of(load_plugin(spec, "eval.scorers") if isinstance(spec, str) else spec)
+    if function is None:
         raise ConfigError(
-            f"eval.scorers: {spec!r} is not a function that takes (answer, reference). Give one that does."
+            f"eval.scorers: {spec!r} is not a function that takes (answer, reference). Give one that does; it may "
+            "leave out the reference, and add parameters named prompt and row."
         )
     scorer = FunctionScorer(function)
     if scorer.name in _RESERVED:
@@ -200,30 +284,21 @@ def _load_scorer(spec: str | ScoreFunction) -> Scorer:
     return scorer
 
 
-def _takes_two_arguments(function: Any) -> bool:
-    try:
-        inspect.signature(function).bind("answer", "reference")
-    except TypeError:
-        return False
-    except ValueError:  # A compiled function may have no signature to check.
-        return True
-    return not isinstance(function, type)
-
-
 def _bare(answer: Answer) -> Answer:
     return replace(answer, text=without_reasoning(answer.text), reference=without_reasoning(answer.reference))
 
 
-def _averaged(values: Sequence[float], **details: float) -> Scores:
-    return Scores(fmean(values), [float(value) for value in values], details)
+def _averaged(values: Sequence[float | None], **faults: Sequence[int]) -> Scores:
+    given = [value for value in values if value is not None]
+    return Scores(fmean(given) if given else None, [None if x is None else float(x) for x in values], faults)
 
 
 def _lacking(needed: str, references: Sequence[Answer], has: Callable[[str], bool]) -> str | None:
-    rows = [row for row, answer in enumerate(references) if not has(answer.reference)]
-    if not rows:
+    lacking = [answer for answer in references if not has(answer.reference)]
+    if not lacking:
         return None
-    first = f"row {rows[0]}, {reprlib.repr(references[rows[0]].reference)}"
-    return f"needs {needed} in every reference, but {len(rows)} of {len(references)} have none (first: {first})"
+    first = f"row {lacking[0].row}, {reprlib.repr(lacking[0].reference)}"
+    return f"needs {needed} in every reference, but {len(lacking)} of {len(references)} have none (first: {first})"
 
 
 def _is_json(text: str) -> bool:

@@ -10,13 +10,14 @@ from crucible_hydra.tracking.runs import Runs
 
 
 def store_examples(recorder: Recorder, prefix: str, step: int, evaluation: Evaluation) -> None:
-    recorder.table(_path(prefix, step), to_table(evaluation.examples))
+    recorder.table(_path(prefix, step), to_table(evaluation.examples, step))
     store_tables(recorder, prefix, step, evaluation.tables)
 
 
 def store_tables(recorder: Recorder, prefix: str, step: int, tables: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
     for name, rows in tables.items():
-        table = {"columns": list(rows[0]), "data": [list(row.values()) for row in rows]}
+        stepped = [{"step": step, **row} for row in rows]
+        table = {"columns": list(stepped[0]), "data": [list(row.values()) for row in stepped]}
         recorder.table(_path(f"{prefix}/{name}", step), table)
 
 

@@ -36,6 +36,10 @@ class Distillation(OnPolicy):
         return [TEACHER] if config.method.teacher else []
 
     @classmethod
+    def measuring_keys(cls, config: Config) -> list[str]:
+        return [TEACHER]
+
+    @classmethod
     def price(cls, config: Config, weights: Mapping[str, SavedWeights]) -> Price:
         given, listed = config.method.teacher_price, price_of(config, weights[TEACHER].base_model).prefill
         return price_of(config).model_copy(update={"teacher": listed if given is None else given})

@@ -9,6 +9,7 @@ from crucible_hydra.config.schema import Config, Mode
 from crucible_hydra.data.prepare import PreparedData
 from crucible_hydra.data.split import Example, RowKind, Split
 from crucible_hydra.evaluation.evaluator import Evaluator
+from crucible_hydra.evaluation.judge import SET_JUDGE_PRICE, judge_is_priced
 from crucible_hydra.evaluation.materials import Materials, SavedWeights
 from crucible_hydra.prices import Meter, Price, Usage, price_of
 from crucible_hydra.tinker.session import Session
@@ -46,6 +47,11 @@ class Method(ABC):
         return []
 
     @classmethod
+    def measuring_keys(cls, config: Config) -> list[str]:
+        """The config keys that its held-out figures depend on. `compare` needs them equal on both sides."""
+        return [*(f"method.{key}" for key in cls.settings), *cls.weight_keys(config)]
+
+    @classmethod
     def price(cls, config: Config, weights: Mapping[str, SavedWeights]) -> Price:
         return price_of(config)
 
@@ -68,6 +74,12 @@ class Method(ABC):
     def problems(self) -> list[str]:
         """Why it cannot train on this data."""
         return []
+
+    def warnings(self) -> list[str]:
+        found = [warning for part in (self.held_out, self.test) if part for warning in part.warnings()]
+        if self.config.eval.judge.model and not judge_is_priced(self.config):
+            found.append(f"The cost is unknown without the judge's price. {SET_JUDGE_PRICE}")
+        return list(dict.fromkeys(found))
 
     def fingerprints(self) -> dict[str, str]:
         """What its stored state depends on beside the config and the data, by description. A resume compares them."""

@@ -1,12 +1,17 @@
+import functools
 import json
 import math
+import sys
+import threading
 from importlib.metadata import distribution
 
 import numpy as np
 import pytest
 from sklearn.metrics import f1_score
 
+from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import ConfigError, CrucibleError, DataError
+from crucible_hydra.evaluation.labels import Labels
 from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS, Answer, load_scorers
 from tests.data.families import deepseek
 
@@ -57,7 +62,7 @@ def test_one_answer(scorer, text, reference, expected):
     assert score(scorer, Answer(text, reference)).per_example == [expected]
 
 
-@pytest.mark.parametrize("scorer", BUILT_IN_SCORERS)
+@pytest.mark.parametrize("scorer", [name for name in BUILT_IN_SCORERS if name != "judge"])
 @pytest.mark.parametrize(
     "reasoning",
     [
@@ -92,8 +97,9 @@ def test_macro_f1_agrees_with_scikit_learn():
 
     per_class = f1_score(references, texts, labels=list("abcd"), average=None)
     assert scores.value == pytest.approx(per_class.mean())
-    assert [row["f1"] for row in scores.table] == pytest.approx(per_class)
-    assert scores.table[3] == {"label": "d", "precision": None, "recall": 0, "f1": 0, "support": references.count("d")}
+    table = Labels(texts, references).table()
+    assert [row["f1"] for row in table] == pytest.approx(sorted(per_class))
+    assert table[0] == {"label": "d", "precision": None, "recall": 0, "f1": 0, "support": references.count("d")}
     assert scores.details == {"invalid_labels": texts.count("no such label")}
     assert scores.per_example == [text == reference for text, reference in zip(texts, references, strict=True)]
 
@@ -161,11 +167,11 @@ def test_own_function(spec):
     [scorer] = load_scorers([spec])
     scores = scorer.score([Answer("<think>Hm.</think>a", "ab"), Answer("ab", "ab")])
     assert (scorer.name, scores.value, scores.per_example) == ("length_ratio", 0.75, [0.5, 1])
-    with pytest.raises(CrucibleError, match=r"length_ratio raised ZeroDivisionError.* row 1"):
-        scorer.score([Answer("a", "a"), Answer("a", "")])
+    with pytest.raises(CrucibleError, match=r"length_ratio raised ZeroDivisionError.* row 41 \('Why\?'\)"):
+        scorer.score([Answer("a", "a", row=7), Answer("a", "", row=41, prompt="Why?")])
 
 
-@pytest.mark.parametrize("result", [math.nan, math.inf, None, "1", [1]])
+@pytest.mark.parametrize("result", [math.nan, math.inf, "1", [1]])
 def test_own_function_must_return_a_finite_number(result):
     with pytest.raises(CrucibleError, match=r"lambda returned .* row 0"):
         score(lambda answer, reference: result, Answer("a", "a"))
@@ -174,6 +180,66 @@ def test_own_function_must_return_a_finite_number(result):
 @pytest.mark.parametrize("result", [True, np.True_, np.float32(1), 1])
 def test_own_function_may_return_any_kind_of_number(result):
     assert json.dumps(score(lambda answer, reference: result, Answer("a", "a")).per_example) == "[1.0]"
+
+
+@pytest.mark.parametrize(
+    ("function", "given"),
+    [
+        (lambda prediction, answer: (prediction, answer), ("text", "gold")),
+        (lambda text, expected=None, strict=False: (text, expected, strict), ("text", "gold", False)),
+        (lambda *texts, **others: (*texts, *others), ("text", "gold")),
+        (lambda answer: (answer,), ("text",)),
+        (lambda prompt, answer, strict=False: (prompt, answer, strict), ("Why?", "text", False)),
+        (lambda answer, row, gold: (answer, row, gold), ("text", {"id": 3}, "gold")),
+        (lambda answer, limit, strict=1, prompt="": (answer, limit, strict, prompt), ("text", "gold", 1, "Why?")),
+        (lambda *, row, reference, answer: (row, reference, answer), ({"id": 3}, "gold", "text")),
+    ],
+)
+def test_own_function_gets_what_its_parameters_ask_for(function, given):
+    @functools.wraps(function)
+    def gets_them(*arguments, **keywords):
+        return function(*arguments, **keywords) == given
+
+    [scorer] = load_scorers([gets_them])
+    assert scorer.score([Answer("text", "gold", prompt="Why?", columns={"id": 3})]).value == 1
+    assert bool(scorer.problem([Answer("", "", has_reference=False)])) == ("gold" in given)
+
+
+def test_none_means_that_a_scorer_does_not_apply():
+    scores = score(lambda answer: len(answer) or None, Answer("abc", ""), Answer("", ""), Answer("a", ""))
+    assert (scores.value, scores.per_example) == (2, [3, None, 1])
+    assert score(lambda answer: None, Answer("a", "")).value is None
+
+
+def test_a_scorer_that_hangs_or_exits_is_an_error():
+    released, config = threading.Event(), Config().with_values({"trainer.plugin_timeout_s": 0.01})
+    [hanging] = load_scorers([lambda answer: released.wait()])
+    with pytest.raises(CrucibleError, match=r"did not return .* row 5.*trainer.plugin_timeout_s"):
+        hanging.configured(config, 1).score([Answer("a", "a", row=5)])
+    released.set()
+    with pytest.raises(CrucibleError, match=r"raised SystemExit\(3\) on row 5"):
+        score(lambda answer: sys.exit(3), Answer("a", "a", row=5))
+
+
+@pytest.mark.parametrize(
+    ("text", "reference", "rouge_l", "token_f1"),
+    [
+        ("The cat sat, on the mat!", "the cat sat on the mat", 1, 1),
+        ("mat on cat", "cat on mat", 1 / 3, 1),
+        ("a a a b", "a c", 1 / 3, 1 / 3),
+        ("\u041a\u043e\u0442 \u0441\u043f\u0438\u0442", "\u043a\u043e\u0442 \u0435\u0441\u0442", 0.5, 0.5),
+        ("\u732b\u5728\u7761\u89c9", "\u72d7\u5728\u7761\u89c9", 0.75, 0.75),
+        ("\u0915\u093f\u0924\u093e\u092c", "\u0915\u093e\u0924\u093f\u092c", 0, 0),
+        ("cafe\u0301", "caf\u00e9", 1, 1),
+        ("caf\u00e8", "caf\u00e9", 0, 0),
+        ("", "anything", 0, 0),
+        ("+", "-", 0, 0),
+        ("+", "+", 1, 1),
+    ],
+)
+def test_word_overlap(text, reference, rouge_l, token_f1):
+    found = [score(name, Answer(text, reference)).value for name in ("rouge_l", "token_f1")]
+    assert found == pytest.approx([rouge_l, token_f1])
 
 
 def loss(answer, reference):
@@ -188,7 +254,7 @@ def loss(answer, reference):
         (["perplexity"], "always measured"),
         ([loss], "Rename"),
         (["math.pi"], "not a function"),
-        (["json.loads"], r"takes \(answer, reference\)"),
+        (["os.getcwd"], r"takes \(answer, reference\)"),
     ],
 )
 def test_bad_specs(specs, message):

@@ -14,6 +14,7 @@ from crucible_hydra.errors import ConfigError, PluginError
 from crucible_hydra.evaluation.evaluator import Evaluator
 from crucible_hydra.evaluation.materials import INIT_FROM, Materials
 from crucible_hydra.evaluation.results import Evaluation
+from crucible_hydra.evaluation.scorers import Payer
 from crucible_hydra.methods.method import loss_problems
 from crucible_hydra.methods.rl.environment import Environment
 from crucible_hydra.methods.rl.episodes import Episode, centred, penalize_drift, traces_of
@@ -23,12 +24,11 @@ from crucible_hydra.methods.rl.on_policy import (
     Lesson,
     OnPolicy,
     answer_figures,
-    cases_of,
     drifts_from,
     reading_tokens,
     shown_row,
 )
-from crucible_hydra.methods.rl.rewards import Rewards
+from crucible_hydra.methods.rl.rewards import Rewards, load_rewards
 from crucible_hydra.methods.rl.rollouts import Rollouts
 from crucible_hydra.prices import Meter, Usage
 from crucible_hydra.tinker.session import Sampler, Session
@@ -49,8 +49,12 @@ class Reinforcement(OnPolicy):
 
     @classmethod
     def metrics(cls, config: Config) -> list[str]:
-        rewards = Rewards(config, Environment(config) if config.method.environment else None)
-        return [*cls.directions, *(f"reward/{part.name}" for part in rewards.parts)]
+        rewards = load_rewards(config, Environment(config) if config.method.environment else None)
+        return [*cls.directions, *(f"reward/{part.name}" for part in rewards)]
+
+    @classmethod
+    def measuring_keys(cls, config: Config) -> list[str]:
+        return ["method.rewards", "method.environment", "method.max_turns"]
 
     @classmethod
     def weight_keys(cls, config: Config) -> list[str]:
@@ -62,15 +66,13 @@ class Reinforcement(OnPolicy):
 
     @cached_property
     def rewards(self) -> Rewards:
-        return Rewards(self.config, self.rollouts.environment)
-
-    @cached_property
-    def _survey(self) -> tuple[list[str], list[str]]:
-        cases = cases_of(self.data.train, range(len(self.data.train)))
-        return _columns(cases), _trial_problems(self.rollouts, self.rewards, cases)
+        return Rewards(self.config, self.rollouts.environment, self.data.train, self.config.method.max_tokens)
 
     def problems(self) -> list[str]:
-        return self._survey[1]
+        return _trial_problems(self.rollouts, self.rewards, self.data.train)
+
+    def warnings(self) -> list[str]:
+        return self.rewards.warnings() + super().warnings()
 
     def fingerprints(self) -> dict[str, str]:
         """Not the rewards' code: mending a reward that has stopped the run must not bar its resume."""
@@ -78,10 +80,11 @@ class Reinforcement(OnPolicy):
         return {"tools": hashlib.sha256(json.dumps(environment.schemas).encode()).hexdigest()} if environment else {}
 
     def judging_usage(self, cases: Sequence[Case], tokens: int) -> Usage:
-        return Usage(prefill=tokens if self.config.method.kl_coef else 0)
+        marking = self.rewards.usage(cases) * self.rollouts.group_size
+        return marking + Usage(prefill=tokens if self.config.method.kl_coef else 0)
 
     def judge(self, session: Session, groups: Sequence[Sequence[Episode]], step: int, meter: Meter) -> Lesson:
-        marks = self.rewards.mark(groups, self._survey[0], step, self.schedule.total_steps)
+        marks = self.rewards.mark(groups, step, self.schedule.total_steps, Payer(session, meter))
         episodes = [episode for group in groups for episode in group]
         spans = [range(end - len(group), end) for group, end in zip(groups, accumulate(map(len, groups)), strict=True)]
         advantages = [advantage for span in spans for advantage in centred([marks.totals[at] for at in span])]
@@ -112,39 +115,44 @@ class HeldOutRewards(Evaluator):
     def __init__(self, materials: Materials, split: Split) -> None:
         super().__init__(materials, split)
         self._rollouts = Rollouts(materials, 1, self.config.eval.max_tokens, temperature=0.0)
-        self._rewards = Rewards(self.config, self._rollouts.environment)
+        self._rewards = Rewards(self.config, self._rollouts.environment, split, self.config.eval.max_tokens)
 
     @cached_property
     def generation_usage(self) -> Usage:
-        return self._rollouts.longest([len(case.prompt_tokens) for case in self.cases])[0]
+        sampling = self._rollouts.longest([len(case.prompt_tokens) for case in self.cases])[0]
+        return sampling + self._rewards.usage(self.cases) + self.scoring_usage
 
     def problems(self) -> list[str]:
-        return super().problems() + _trial_problems(self._rollouts, self._rewards, self.cases)
+        return super().problems() + _trial_problems(self._rollouts, self._rewards, self.split)
+
+    def warnings(self) -> list[str]:
+        return super().warnings() + self._rewards.warnings()
+
+    def measures(self, set_name: str, metric: str) -> bool:
+        parts = [part.name for part in self._rewards.parts if metric in ("reward", f"reward/{part.name}")]
+        judging = (name not in self._rewards.scorers or self._rewards.scorers[name].judges(set_name) for name in parts)
+        return any(judging) if parts else super().measures(set_name, metric)
 
     def generate(self, session: Session, sampler: Sampler) -> Evaluation:
-        groups = self._rollouts.sample(session, sampler, self.cases, 0)
-        episodes, marks = [episode for [episode] in groups], self._rewards.mark(groups, _columns(self.cases), 0, 1)
+        groups, payer = self._rollouts.sample(session, sampler, self.cases, 0), Payer(session, Meter())
+        episodes, marks = [episode for [episode] in groups], self._rewards.mark(groups, 0, 1, payer)
         examples = []
         for at, (blank, episode) in enumerate(zip(self.blanks, episodes, strict=True)):
             scores = {name: value for name, values in marks.columns.items() if (value := values[at]) is not None}
             examples.append(replace(blank, scores=scores | {"answer_tokens": len(episode.answer_tokens)}))
-        usage = sum((episode.usage for episode in episodes), Usage())
+        usage = sum((episode.usage for episode in episodes), payer.meter.used)
         rewarded = Evaluation(marks.means() | answer_figures(episodes), examples, usage=usage)
-        return rewarded.joined(self.score([episode.turns[-1].answer for episode in episodes]))
+        return rewarded.joined(self.score(session, [episode.turns[-1].answer for episode in episodes]))
 
 
-def _columns(cases: Sequence[Case]) -> list[str]:
-    return list(dict.fromkeys(name for case in cases for name in case.columns))
-
-
-def _trial_problems(rollouts: Rollouts, rewards: Rewards, cases: Sequence[Case]) -> list[str]:
+def _trial_problems(rollouts: Rollouts, rewards: Rewards, split: Split) -> list[str]:
     """Tries the environment and each reward on the first row."""
-    if problems := rewards.problems(cases):
+    if (problems := rewards.problems()) or (case := split.case(0)) is None:
         return problems
     try:
-        rewards.mark([[rollouts.rehearsal(cases[0]) for _ in range(2)]], _columns(cases), 0, 1)
+        rewards.mark([[rollouts.rehearsal(case) for _ in range(2)]], 0, 1, None)
     except PluginError as error:
-        return [f"{error} This was a free trial; the row's columns are: {', '.join(_columns(cases)) or 'none'}."]
+        return [f"{error} This was a free trial; the row's columns are: {', '.join(rewards.columns) or 'none'}."]
     except ConfigError as error:
         return [str(error)]
     return []

@@ -12,12 +12,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from crucible_hydra.config.schema import Config, Plugin
-from crucible_hydra.data.split import Case
+from crucible_hydra.data.split import Case, Split
 from crucible_hydra.errors import ConfigError, PluginError
-from crucible_hydra.evaluation.scorers import Answer, Scorer, load_scorers
+from crucible_hydra.evaluation.scorers import UNREADABLE, Answer, Payer, Scorer, load_scorers
+from crucible_hydra.evaluation.sets import AppliedScorer, sets_by_row
 from crucible_hydra.methods.rl.environment import Environment, describe_row
 from crucible_hydra.methods.rl.episodes import Episode
 from crucible_hydra.plugins import build_plugin, call_plugin, plugin_name
+from crucible_hydra.prices import Usage
 from crucible_hydra.tinker.threads import Workers
 
 KEY = "method.rewards"
@@ -54,57 +56,67 @@ class Marks:
         return {name: fmean(values) for name, values in given.items() if values}
 
 
+def load_rewards(config: Config, environment: Environment | None) -> list[Reward]:
+    parts = [_load(spec, config) for spec in config.method.rewards]
+    if environment and environment.has_reward:
+        parts.append(Reward(environment.name, 1.0, _environments_own))
+    names = [part.name for part in parts]
+    if not names:
+        raise ConfigError("method=rl needs a reward. Add 'method.rewards=[exact_match]', or your own module.function.")
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ConfigError(f"{KEY}: two rewards are named {twice[0]}. Remove or rename one.")
+    return parts
+
+
 class Rewards:
-    def __init__(self, config: Config, environment: Environment | None) -> None:
-        self._timeout_s = config.trainer.plugin_timeout_s
-        self.parts = [_load(spec, config) for spec in config.method.rewards]
-        if environment and environment.has_reward:
-            self.parts.append(Reward(environment.name, 1.0, _environments_own))
-        names = [part.name for part in self.parts]
-        if not names:
-            raise ConfigError(
-                "method=rl needs a reward. Add 'method.rewards=[exact_match]', or your own module.function."
-            )
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise ConfigError(f"{KEY}: two rewards are named {twice[0]}. Remove or rename one.")
+    """The rewards on one split, for answers of up to `max_tokens`."""
 
-    def problems(self, cases: Sequence[Case]) -> list[str]:
-        """Why a scorer could not judge these rows."""
-        scorers = [part.source for part in self.parts if isinstance(part.source, Scorer)]
-        bare = next((case for case in cases if not case.has_reference), None)
-        if bare and (needy := [scorer.name for scorer in scorers if scorer.needs_reference]):
-            return [
-                f"{KEY}: {needy[0]} needs an answer to compare with, and there is none {describe_row(bare)}. "
-                "Name its column with data.completion_field, or use a reward function of your own."
-            ]
-        references = [Answer.of(case, "") for case in cases]
-        found = filter(None, (scorer.problem(references) for scorer in scorers))
-        return [problem.replace("eval.scorers", KEY, 1).replace("the held-out data", "the data") for problem in found]
+    def __init__(self, config: Config, environment: Environment | None, split: Split, max_tokens: int) -> None:
+        self._timeout_s, self.parts = config.trainer.plugin_timeout_s, load_rewards(config, environment)
+        cases, sets = split.cases(), sets_by_row(split)
+        self.columns = list(dict.fromkeys(name for case in cases for name in case.columns))
+        """Every function is given all of these, as None for a row that lacks one."""
+        self.scorers = {
+            part.name: AppliedScorer(part.source.configured(config, max_tokens), cases, sets, KEY)
+            for part in self.parts
+            if isinstance(part.source, Scorer)
+        }
 
-    def mark(self, groups: Groups, columns: Sequence[str], step: int, total_steps: int) -> Marks:
-        """`columns` are given to every function, as None for a row that lacks them."""
+    def problems(self) -> list[str]:
+        return [problem for scorer in self.scorers.values() for problem in scorer.problems()]
+
+    def warnings(self) -> list[str]:
+        return [warning for scorer in self.scorers.values() for warning in scorer.warnings()]
+
+    def usage(self, cases: Sequence[Case]) -> Usage:
+        """The most that marking one episode for each case can use."""
+        return sum((scorer.usage(cases) for scorer in self.scorers.values()), Usage())
+
+    def mark(self, groups: Groups, step: int, total_steps: int, payer: Payer | None) -> Marks:
+        """With no payer, the judge is not asked."""
         marks, episodes = Marks(), [episode for group in groups for episode in group]
         state = SimpleNamespace(global_step=max(step - 1, 0), max_steps=total_steps)
-        values: Sequence[float | None]
+        unjudged: set[int] = set()
         for part in self.parts:
-            if isinstance(part.source, Scorer):
-                values = part.source.score([Answer.of(found.case, found.text) for found in episodes]).per_example
+            if scorer := self.scorers.get(part.name):
+                scores = scorer.score([Answer.of(found.case, found.text) for found in episodes], payer)
+                marks.by_name[part.name] = list(scores.per_example)
+                if UNREADABLE in scores.faults:
+                    marks.logged[UNREADABLE] = [len(unjudged := set(scores.faults[UNREADABLE]))]
             else:
-                values = self._call_by_group(part, groups, columns, state, marks)
-            marks.by_name[part.name] = list(values)
+                marks.by_name[part.name] = self._call_by_group(part, groups, state, marks)
         for number in range(len(episodes)):
             weighted = [part.weight * x for part in self.parts if (x := marks.by_name[part.name][number]) is not None]
-            marks.totals.append(math.fsum(weighted) if weighted else None)
+            # The sum of the other rewards would count an unreadable verdict as 0.
+            marks.totals.append(math.fsum(weighted) if weighted and number not in unjudged else None)
         return marks
 
-    def _call_by_group(
-        self, part: Reward, groups: Groups, columns: Sequence[str], state: object, marks: Marks
-    ) -> list[float | None]:
+    def _call_by_group(self, part: Reward, groups: Groups, state: object, marks: Marks) -> list[float | None]:
         """One call for each prompt, so that a failure has a row. Only async functions run side by side."""
         function: Any = part.source
         calls, first = [], 0
         for group in groups:
-            arguments = _arguments(group, columns) | {
+            arguments = _arguments(group, self.columns) | {
                 "trainer_state": state,
                 "log_metric": lambda name, value: marks.logged.setdefault(str(name), []).append(float(value)),
                 "log_extra": lambda name, values, at=first: marks.extras.setdefault(str(name), {}).update(

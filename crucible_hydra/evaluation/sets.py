@@ -1,0 +1,63 @@
+"""Named sets of rows, and the scorers that can judge each of them."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from crucible_hydra.config.schema import DataConfig, source_list
+from crucible_hydra.data.split import Case, Split
+from crucible_hydra.evaluation.scorers import Answer, Payer, Scorer, Scores
+from crucible_hydra.prices import Usage
+
+
+def set_names(data: DataConfig) -> list[str]:
+    """The held-out sets that these settings can give. Rows that are split off a named training source keep its name."""
+    return [source.name for source in source_list(data.eval or data.train or []) if source.name]
+
+
+def sets_by_row(split: Split) -> dict[int, str]:
+    return {row: name for name, rows in split.sets.items() for row in rows.tolist()}
+
+
+class AppliedScorer:
+    """A scorer on one split. It leaves out each set whose references it cannot use, but must fit one."""
+
+    def __init__(self, scorer: Scorer, cases: Sequence[Case], sets: Mapping[int, str], key: str) -> None:
+        """`sets` names the set of each row that has one. `key` is the config key that chose the scorer."""
+        self.name, self._scorer, self._sets, self._key = scorer.name, scorer, sets, key
+        references = [Answer.of(case, "") for case in cases]
+        groups: dict[str | None, list[Answer]] = defaultdict(list)
+        if scorer.problem(references):
+            for reference in references:
+                groups[sets.get(reference.row)].append(reference)
+        self._misfits = {name: reason for name, group in groups.items() if (reason := scorer.problem(group))}
+        self._fits_none = bool(groups) and len(self._misfits) == len(groups)
+
+    def judges(self, set_name: str | None) -> bool:
+        return set_name not in self._misfits
+
+    def problems(self) -> list[str]:
+        if not self._fits_none:
+            return []
+        reasons = [f"{reason} in {name}" if name else reason for name, reason in self._misfits.items()]
+        return [f"{self._key}: {self.name} {'; it '.join(reasons)}. Fix the data, or choose another scorer."]
+
+    def warnings(self) -> list[str]:
+        return [
+            f"{self._key}: {self.name} leaves out {f'the set {name}' if name else 'the unnamed rows'}, as it {reason}."
+            for name, reason in self._misfits.items()
+        ]
+
+    def usage(self, cases: Sequence[Case]) -> Usage:
+        """The most that scoring one answer to each case can use."""
+        return self._scorer.usage(Answer.of(case, "") for case in cases if self.judges(self._sets.get(case.row)))
+
+    def score(self, answers: Sequence[Answer], payer: Payer | None) -> Scores:
+        """With an entry for every answer: None where it does not apply."""
+        places = [place for place, answer in enumerate(answers) if self.judges(self._sets.get(answer.row))]
+        if not places:
+            return Scores(None, [None] * len(answers))
+        scores = self._scorer.score([answers[place] for place in places], payer)
+        values = dict(zip(places, scores.per_example, strict=True))
+        faults = {name: [places[index] for index in found] for name, found in scores.faults.items()}
+        return replace(scores, per_example=[values.get(place) for place in range(len(answers))], faults=faults)
