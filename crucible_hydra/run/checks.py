@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from crucible_hydra.checkpoints.services import Services, address_of
-from crucible_hydra.config.schema import Config
+from crucible_hydra.config.schema import Config, source_list
 from crucible_hydra.data.chat.chat_format import ChatFormat, load_chat_format
 from crucible_hydra.data.prepare import prepare_data
 from crucible_hydra.data.split import Split
@@ -19,12 +19,14 @@ from crucible_hydra.methods.method import Method
 from crucible_hydra.plugins import build_plugin
 from crucible_hydra.prices import HOSTED_PRICES, Usage, price_of
 from crucible_hydra.run.settings import config_problems
+from crucible_hydra.run.sizing import cost_warnings, sized
 from crucible_hydra.run.start import models_of, other_weights
 from crucible_hydra.tinker.client import require_client
 from crucible_hydra.tinker.credentials import HOSTED_URL, find_api_key
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.training.callbacks import Callback
 from crucible_hydra.training.gradient_hooks import GradientHook, GradientHooks
+from crucible_hydra.training.schedule import MOST_LOOKAHEAD
 
 Rows = Sequence[Mapping[str, Any]]
 METHOD_TAG = "crucible.method."
@@ -49,6 +51,11 @@ def check(
     config: Config, additions: Additions = NO_ADDITIONS, *, will_train: bool = True
 ) -> tuple[list[Scorer], list[Callback], GradientHooks]:
     """The checks that read no data. Reports all of their problems together, or returns the plugins."""
+    if config.pipeline.stages:
+        raise ConfigError(
+            "This config is a pipeline of several runs. Give its overrides to crucible_hydra.run_pipeline, "
+            "or train one of its stages."
+        )
     problems = config_problems(config)
     if config.data.train is None and additions.rows is None:
         problems.append("There is no training data. Give data.train=FILE, or choose +experiment=NAME.")
@@ -75,16 +82,25 @@ def check(
 
 
 def prepare(
-    config: Config, scorers: Sequence[Scorer], additions: Additions = NO_ADDITIONS, services: Services | None = None
+    config: Config,
+    scorers: Sequence[Scorer],
+    additions: Additions = NO_ADDITIONS,
+    services: Services | None = None,
+    *,
+    size_evaluation: bool = False,
 ) -> Method:
-    """The run's method on its data, after the checks that need both. With no services, nothing is called."""
+    """The run's method on its data, after the checks that need both. With no services, nothing is called.
+
+    With `size_evaluation`, the method's config may have another `eval.every` and `eval.max_rows` than this one.
+    """
     kind, weights = method_of(config), other_weights(config, services)
     if services:
         services.endpoint(config, *models_of(config, weights))  # A local service loads them while the data is read.
     chat = load_chat_format(config.model)
     given = {"rows": additions.rows, "eval_rows": additions.eval_rows}
     data = prepare_data(config.data, chat, config.model.max_length, config.cache_dir, kind=kind.rows, **given)
-    method = kind(Materials(config, chat, scorers, weights), data)
+    method = kind(Materials(config, chat, scorers, weights), data.with_held_out_at_most(config.eval.max_rows))
+    method = sized(method) if size_evaluation else method
     problems = [problem for part in (method, method.held_out, method.test) if part for problem in part.problems()]
     raise_problems(list(dict.fromkeys(problems + _held_out_problems(method) + _budget_problems(method))))
     return method
@@ -104,11 +120,20 @@ def service_problems(config: Config) -> list[str]:
     return problems
 
 
-def warnings_of(method: Method) -> list[str]:
+def warnings_of(method: Method, *, resumed: bool = False) -> list[str]:
     warnings, warmup = list(method.data.report.warnings), method.config.optimizer.warmup_steps
     if warmup > method.schedule.total_steps:
         warnings.append(f"The run ends after {method.schedule.total_steps} of its {warmup} warm-up steps.")
-    return warnings
+    if (lookahead := method.config.trainer.lookahead) > MOST_LOOKAHEAD:
+        warnings.append(f"trainer.lookahead={lookahead} counts as {MOST_LOOKAHEAD}, so that checkpoints come in time.")
+    return warnings if resumed else warnings + cost_warnings(method)  # A resume cannot change how it is evaluated.
+
+
+def least_cost(method: Method) -> float | None:
+    """The cost of one step with its evaluations and the test scores. None if a price is unknown."""
+    evaluations = method.held_out.next_usage + method.held_out.usage if method.held_out else Usage()
+    usage = sum(method.once(1).values(), method.usage(1) + evaluations + method.test_usage)
+    return usage.cost(method.price(method.config, method.materials.weights))
 
 
 def fingerprints(method: Method) -> dict[str, str]:
@@ -150,7 +175,8 @@ def _metric_problems(config: Config, scorers: Sequence[Scorer]) -> list[str]:
         for scorer in scorers
         if scorer.name in own
     ]
-    available = [f"eval/{name}" for name in (*own, *(scorer.name for scorer in scorers))]
+    names = [*own, *(scorer.name for scorer in scorers)]
+    available = [f"eval/{part}{name}" for part in ("", *(f"{name}/" for name in _set_names(config))) for name in names]
     available += ["train/loss"] * ("loss" in own)
     if metric not in available:
         problems.append(
@@ -160,8 +186,17 @@ def _metric_problems(config: Config, scorers: Sequence[Scorer]) -> list[str]:
     return problems
 
 
+def _set_names(config: Config) -> list[str]:
+    """Rows that are split off a named training source form a held-out set of that name."""
+    sources = config.data.eval or config.data.train
+    return [source.name for source in source_list(sources) if source.name] if sources else []
+
+
 def _held_out_problems(method: Method) -> list[str]:
     config = method.config
+    ranked_set = config.checkpoint.metric.removeprefix("eval/").rpartition("/")[0].partition("/")[0]
+    if method.data.eval and ranked_set in _set_names(config) and ranked_set not in method.data.eval.sets:
+        return [f"checkpoint.metric needs held-out rows of {ranked_set}, and there are none. Give data.eval."]
     needs = {
         "trainer.patience": config.trainer.patience,
         "checkpoint.metric": config.checkpoint.metric != f"eval/{next(iter(method.directions))}",
@@ -182,9 +217,7 @@ def _budgets(config: Config) -> dict[str, float]:
 def _budget_problems(method: Method) -> list[str]:
     if not (budgets := _budgets(method.config)):
         return []
-    evaluations = method.held_out.next_usage + method.held_out.usage if method.held_out else Usage()
-    usage = sum(method.once(1).values(), method.usage(1) + evaluations + method.test_usage)
-    least = usage.cost(method.price(method.config, method.materials.weights))
+    least = least_cost(method)
     if least is None:
         return [f"A budget needs prices, and not all those of {method.config.model.name} are known. {_SET_PRICES}"]
     return [

@@ -13,14 +13,15 @@ from crucible_hydra.data.split import Example
 from crucible_hydra.methods.method import Method
 from crucible_hydra.prices import Usage, price_source
 from crucible_hydra.run.checks import check, prepare, warnings_of
+from crucible_hydra.run.sizing import choice, choice_notes
 from crucible_hydra.run.start import pinned, resolve_start
 
-PREVIEWED_ROWS = 2
+PURPOSES = ("training", "evaluation", "test")
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Generations count at their longest."""
+    """One run's work, with every generation counted at its longest."""
 
     method: Method
     training: Usage
@@ -36,30 +37,32 @@ class Plan:
         return self.method.held_out.usage * self.evaluations if self.method.held_out else Usage()
 
     @property
-    def once(self) -> Mapping[Hashable, Usage]:
-        return {**self.method.once(self.steps), **(self.method.held_out.once() if self.method.held_out else {})}
+    def once(self) -> Mapping[tuple[str, Hashable], Usage]:
+        """Work whose result all runs share, by its purpose and identity."""
+        held_out = self.method.held_out
+        parts = {"training": self.method.once(self.steps), "evaluation": held_out.once() if held_out else {}}
+        return {(purpose, identity): usage for purpose, part in parts.items() for identity, usage in part.items()}
 
     def cost(self, usage: Usage) -> float | None:
         return usage.cost(self.method.price(self.method.config, self.method.materials.weights))
 
 
-def make_plan(config: Config, *, will_train: bool = False) -> Plan:
+def make_plan(config: Config, *, will_train: bool = False, size_evaluation: bool = True) -> Plan:
+    """`size_evaluation` chooses `eval.every` and `eval.max_rows` as a new run would; see `plan.method.config`."""
     config, _, notes = resolve_start(pinned(config), None)
-    method = prepare(config, check(config, will_train=will_train)[0])
-    steps = range(method.schedule.total_steps + 1)
-    evaluations = sum(map(method.schedule.evaluates, steps)) if method.held_out else 0
-    return Plan(method, sum(map(method.usage, steps[1:]), Usage()), evaluations, [*notes, *warnings_of(method)])
+    method = prepare(config, check(config, will_train=will_train)[0], size_evaluation=size_evaluation)
+    training = sum(map(method.usage, range(1, method.schedule.total_steps + 1)), Usage())
+    warnings = [*notes, *choice_notes(choice(config, method.config)), *warnings_of(method)]
+    return Plan(method, training, method.schedule.evaluations if method.held_out else 0, warnings)
 
 
 def describe(plans: Sequence[Plan]) -> dict[str, Any]:
     """The totals of one run or of a sweep's trials. Rows and examples are those of the first."""
     first = plans[0].method
-    report = first.data.report
-    once = {identity: (plan, usage) for plan in plans for identity, usage in plan.once.items()}
-    parts = [(plans[0], first.test_usage), *((plan, plan.training + plan.evaluation) for plan in plans), *once.values()]
-    usage = sum((part for _, part in parts), Usage())
-    costs = [plan.cost(part) for plan, part in parts]
-    previews = [preview for row in range(min(PREVIEWED_ROWS, len(first.data.train))) for preview in first.preview(row)]
+    report, parts = first.data.report, _parts(plans)
+    usages = {purpose: sum((part for _, part in parts[purpose]), Usage()) for purpose in PURPOSES}
+    usage = sum(usages.values(), Usage())
+    costs = {purpose: _total([plan.cost(part) for plan, part in parts[purpose]]) for purpose in PURPOSES}
     lengths = np.percentile(first.data.train.sent_tokens, [0, 50, 95, 100], method="nearest").tolist()
     return {
         "model": first.config.model.name,
@@ -76,12 +79,44 @@ def describe(plans: Sequence[Plan]) -> dict[str, Any]:
         "teacher_tokens": usage.teacher,
         "prefill_tokens": usage.prefill,
         "max_sample_tokens": usage.sample,
-        "cost_usd": None if None in costs else sum(cost or 0.0 for cost in costs),
+        "cost_usd": _total(list(costs.values())),
+        "cost_by_purpose": costs,
+        "tokens_by_purpose": {purpose: sum(vars(part).values()) for purpose, part in usages.items()},
+        "eval_every": first.config.eval.every,
+        "eval_max_rows": first.config.eval.max_rows,
         "price_source": price_source(first.config),
         "budget_usd": _budget(plans),
         "warnings": list(dict.fromkeys(warning for plan in plans for warning in plan.warnings)),
-        "examples": [_stretches(first, example) for _, example in previews],
-        "example_labels": [label for label, _ in previews],
+        **_data(first),
+    }
+
+
+def _parts(plans: Sequence[Plan]) -> dict[str, list[tuple[Plan, Usage]]]:
+    """By purpose. Only the winner of several runs is tested."""
+    parts = {
+        "training": [(plan, plan.training) for plan in plans],
+        "evaluation": [(plan, plan.evaluation) for plan in plans],
+        "test": [(plans[0], plans[0].method.test_usage)],
+    }
+    for (purpose, _), part in {key: (plan, usage) for plan in plans for key, usage in plan.once.items()}.items():
+        parts[purpose].append(part)
+    return parts
+
+
+def _total(costs: Sequence[float | None]) -> float | None:
+    return None if None in costs else sum(cost or 0.0 for cost in costs)
+
+
+def _data(method: Method) -> dict[str, Any]:
+    data = method.data
+    previews = [(row, *preview) for row in data.preview_rows() for preview in method.preview(row)]
+    return {
+        "sources": [vars(source) | {"rows": len(source.rows)} for source in data.sources],
+        "eval_sets": {name: len(rows) for name, rows in data.eval.sets.items()} if data.eval else {},
+        "classes": {label: count._asdict() for label, count in data.report.classes.items()},
+        "examples": [_stretches(method, example) for _, _, example in previews],
+        "example_labels": [label for _, label, _ in previews],
+        "example_sources": [data.sources[data.train.source_numbers[row]].name for row, _, _ in previews],
     }
 
 

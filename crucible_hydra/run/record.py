@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import subprocess
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -22,9 +21,13 @@ from crucible_hydra.methods.catalog import criterion_of, directions_of
 from crucible_hydra.methods.method import Method
 from crucible_hydra.run.advice import command_for
 from crucible_hydra.run.checks import fingerprints
+from crucible_hydra.run.labels import git_tags, record_origin
 from crucible_hydra.run.scoring import TestScores
+from crucible_hydra.run.sizing import choice
+from crucible_hydra.run.start import resolve_start
 from crucible_hydra.tinker.client import Client
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
+from crucible_hydra.tracking.claim import Claim, ClaimLostError
 from crucible_hydra.tracking.connection import mlflow_key
 from crucible_hydra.tracking.inference import InferenceLog
 from crucible_hydra.tracking.recorder import Recorder
@@ -38,6 +41,9 @@ from crucible_hydra.training.updates import Totals
 
 UNFINISHED: tuple[Outcome, ...] = ("budget", "interrupted")
 HURRIED_DELIVERY_S = 1.0
+TOTAL_STEPS_TAG = "crucible.total_steps"
+CHOSEN_TAG = "crucible.chosen"
+"""A JSON object: the evaluation settings that the run chose for itself."""
 
 log = logging.getLogger(__name__)
 
@@ -48,11 +54,11 @@ class TrainResult:
     outcome: Outcome
     steps: int
     epochs: int
-    """Those begun, the last of which may be partial."""
+    """The epochs begun, the last of which may be partial."""
     mean_loss: float | None
     final_loss: float | None
     checkpoints: list[Checkpoint]
-    """Those that retention kept, highest step first."""
+    """The checkpoints that retention kept, highest step first."""
     best: Checkpoint | None
     baseline: Mapping[str, float]
     """The `eval/...` metrics of step 0."""
@@ -66,12 +72,18 @@ class TrainResult:
         return vars(self) | {"checkpoints": checkpoints, "best": self.best and self.best.to_json()}
 
 
+def store_for(config: Config) -> Store:
+    """The store that a new run goes to, created if need be."""
+    tracking = config.tracking
+    return Store(config.output_dir, tracking.uri, create=True, artifact_location=tracking.artifact_location)
+
+
 def sweep_folder(config: Config) -> Path:
     return Path(config.output_dir, "sweeps", config.sweep.name or "")
 
 
 def ranking_of(method: Method) -> Criterion | None:
-    """None with no held-out data, where the latest checkpoint counts as best."""
+    """What ranks the checkpoints. None with no held-out data, where the latest one counts as best."""
     return criterion_of(method.config) if method.held_out else None
 
 
@@ -84,24 +96,26 @@ def first_tags(method: Method, given: Config, repeats: Run | None) -> dict[str, 
         Tag.INIT_FROM: given.trainer.init_from,
         Tag.RERUN_OF: repeats and repeats.id,
         Tag.STEPS_PER_EPOCH: str(method.batches.steps_per_epoch),
-        Tag.GIT_COMMIT: _git_commit(),
+        CHOSEN_TAG: json.dumps(chosen) if (chosen := choice(given, method.config)) else None,
     }
-    return fingerprints(method) | {tag: value for tag, value in optional.items() if value}
+    own = fingerprints(method) | git_tags() | ownership_tags(Path(given.output_dir).expanduser().absolute())
+    return own | {tag: value for tag, value in optional.items() if value}
 
 
 class RunRecord:
-    """At step 0, until `restore` moves it to a resumed run's latest checkpoint."""
+    """A claimed run's state and records. It starts at step 0; `restore` moves it to the latest checkpoint."""
 
-    def __init__(self, store: Store, run: Run, method: Method, services: Services, hooks: GradientHooks) -> None:
-        self.store, self.run, self._method, self._services, self._hooks = store, run, method, services, hooks
+    def __init__(self, store: Store, claim: Claim, method: Method, services: Services, hooks: GradientHooks) -> None:
+        self.store, self._claim, self._method, self._services, self._hooks = store, claim, method, services, hooks
+        self.run = run = claim.run
         self._config = config = method.config
         self.totals = Totals(method.batches.steps_per_epoch)
         self.offered: dict[str, Checkpoint] = {}
         self.leftovers: list[Checkpoint] = []
         self.baseline: dict[str, float] = {}
         self.events = EventStream(run.id)
-        self.recorder = Recorder(store.connection, run, store.run_folder(run.id))
-        self._retention = Retention(store.records, services, self.events)
+        self.recorder = Recorder(store.connection, run, store.run_folder(run.id), claim)
+        self.retention = Retention(store.records, services, self.events)
         self._test = TestScores.stored(store.runs, run)
         # A trial shares its sweep's ledger, and leaves `data.test` to the sweep.
         is_trial = Tag.TRIAL in run.tags and config.sweep.name is not None
@@ -112,7 +126,8 @@ class RunRecord:
             method.price(config, method.materials.weights),
             limit=config.trainer.budget_usd,
             shared_limit=config.sweep.budget_usd if is_trial else None,
-            recorded_spending=run.metrics.get("cost/usd", 0.0),
+            recorded=run.metrics,
+            confirm=claim.confirm,
         )
 
     @property
@@ -133,9 +148,15 @@ class RunRecord:
         self.recorder.on_checkpoints_delivered = self._retain
         self.recorder.start()
         try:
+            self._hold_weights()
             for leftover in self.leftovers:
-                self._retention.remove(leftover, "pruned")
+                self.retention.remove(leftover, "pruned")
             yield
+            self._claim.confirm()
+        except ClaimLostError:  # The record is the new owner's now.
+            self.budget.release()
+            self.recorder.close(HURRIED_DELIVERY_S)
+            raise
         except BaseException as error:
             if isinstance(error, Exception):
                 self._end("FAILED", {Tag.OUTCOME: "failed", Tag.ERROR: f"{type(error).__name__}: {error}"})
@@ -148,15 +169,15 @@ class RunRecord:
             raise
 
     def discard(self, saves: Iterable[QueuedSave]) -> None:
-        """Saves queued behind a failure hold weights that nobody may use."""
+        """Deletes the saves that were queued behind a failure: nobody may use their weights."""
         with suppress(ServiceError):  # The records stay pending then, and the next prune or resume clears them.
             for save in saves:
-                self._retention.delete_weights(save.checkpoint)
+                self.retention.delete_weights(save.checkpoint)
                 if save.paths.exception() is None:  # Otherwise the service may yet write it.
                     self.recorder.forget(save.checkpoint.name)
 
     def score_test_data(self, client: Client) -> bool:
-        """Returns False if the budget does not cover it."""
+        """Scores `data.test`, if this run should. Returns False if the budget does not cover that."""
         best = self._best(self.offered.values())
         if not (self.scores_test_data and best):
             return True
@@ -182,6 +203,14 @@ class RunRecord:
             cost_usd=self.budget.spent,
         )
 
+    def _hold_weights(self) -> None:
+        """Keeps what the run leans on from being pruned or expiring until it has finished."""
+        needed = list(self._method.materials.weights.values())
+        if not self.latest or (self.scores_test_data and not self._test.base):
+            needed.append(resolve_start(self._config, self._services).weights)
+        for checkpoint in {found.checkpoint.name: found.checkpoint for found in needed if found.checkpoint}.values():
+            self.retention.hold(checkpoint, self.run.id)
+
     def _begin(self, tags: Mapping[str, str]) -> None:
         config, recorder, is_new = self._config, self.recorder, not self.run.params
         recorder.artifact(CONFIG_FILE, dump_config(config))
@@ -192,11 +221,14 @@ class RunRecord:
         settings = config.flatten().items()
         params = {key: value for key, value in settings if key in own or not is_under(key, "tracking", "method")}
         users_tags = {name: str(value) for name, value in config.tracking.tags.items()}
-        own_tags = {} if is_new else {Tag.OUTCOME: "running", Tag.ERROR: "", **ownership_tags(self.store.output_dir)}
+        own_tags = {} if is_new else {Tag.OUTCOME: "running", Tag.ERROR: ""}
+        own_tags[TOTAL_STEPS_TAG] = str(self._method.schedule.total_steps)
         recorder.describe({**users_tags, **tags, **own_tags}, params if is_new else {})
         recorder.status("RUNNING")
+        if is_new:
+            record_origin(recorder, self._method, self.run.id)
         if tags:
-            recorder.flush()  # Other hosts must see at once that the run has an owner again.
+            recorder.flush()  # Others must see at once that it runs again, or a prune could take what it holds.
 
     def _end(self, status: str, tags: Mapping[str, str], timeout: float | None = None) -> bool:
         self.budget.release()
@@ -217,8 +249,8 @@ class RunRecord:
         """Returns the checkpoints that are left. A failure only postpones the clean-up."""
         try:
             offered = self.store.offered(self.run)
-            kept = self._retention.apply(offered, self._config.checkpoint, ranking_of(self._method), finished=finished)
-            return self._retention.with_sizes(kept)
+            kept = self.retention.apply(offered, self._config.checkpoint, ranking_of(self._method), finished=finished)
+            return self.retention.with_sizes(kept)
         except CrucibleError as error:
             log.warning("Old checkpoints could not be cleaned up this time. %s", error)
             return None
@@ -229,11 +261,3 @@ class RunRecord:
 
     def _best(self, checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
         return next(iter(rank(checkpoints, ranking_of(self._method))), None)
-
-
-def _git_commit() -> str | None:
-    try:
-        found = subprocess.run(["git", "rev-parse", "--verify", "--quiet", "HEAD"], capture_output=True, text=True)
-    except OSError:
-        return None
-    return found.stdout.strip() or None

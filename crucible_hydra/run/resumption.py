@@ -2,16 +2,22 @@
 
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from crucible_hydra.config.hosted import with_started_rate
 from crucible_hydra.config.keys import Trait, differences, is_under
 from crucible_hydra.config.schema import Config, has_trait
-from crucible_hydra.errors import ConfigError, TrackingError, raise_problems
+from crucible_hydra.errors import ConfigError, DataError, TrackingError, raise_problems
+from crucible_hydra.evaluation.stored import stored_examples
 from crucible_hydra.methods.method import Method
 from crucible_hydra.run.checks import METHOD_TAG, fingerprints
-from crucible_hydra.run.record import RunRecord
+from crucible_hydra.run.record import CHOSEN_TAG, RunRecord
+from crucible_hydra.run.sizing import with_chosen
 from crucible_hydra.run.start import as_started, pinned
+from crucible_hydra.tracking.claim import StillRunningError, still_running
 from crucible_hydra.tracking.recorder import now_ms
-from crucible_hydra.tracking.run_folder import StillRunningError, is_alive
+from crucible_hydra.tracking.run_folder import is_alive
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Store
 from crucible_hydra.training.schedule import Schedule
@@ -27,21 +33,22 @@ log = logging.getLogger(__name__)
 
 
 def ended_run(store: Store, run_id: str) -> Run:
-    """The run with everything that it left on disk delivered."""
+    """A run that can be resumed, with everything that it left on disk delivered. `run_id` may be a prefix."""
     run = store.runs.get(run_id)
     if Tag.SWEEP_NAME in run.tags:
-        raise ConfigError(f"Run {run_id} is a sweep. Repeat its command with sweep.name={run.tags[Tag.SWEEP_NAME]}.")
+        raise ConfigError(f"Run {run.id} is a sweep. Repeat its command with sweep.name={run.tags[Tag.SWEEP_NAME]}.")
     if run.deleted:
-        raise TrackingError(f"Run {run_id} is deleted. Restore it in the MLflow UI first.")
+        raise TrackingError(f"Run {run.id} is deleted. Restore it in the MLflow UI first.")
     if is_alive(run):
-        raise StillRunningError(f"Run {run_id} is still running on {run.tags.get(Tag.HOST)}. Wait for it, or stop it.")
-    return store.runs.get(run_id) if store.deliver_waiting(run) else run
+        raise StillRunningError(still_running(run))
+    return store.runs.get(run.id) if store.deliver_waiting(run) else run
 
 
 def continued_config(config: Config, run: Run, stored: Config) -> Config:
     """The config, completed as it was when the run began. Raises if it would change what the run computes."""
     if config.trainer.init_from and config.trainer.init_from == run.tags.get(Tag.INIT_FROM):
         config = as_started(config, stored)
+    config = with_chosen(with_started_rate(config, stored.flatten()), json.loads(run.tags.get(CHOSEN_TAG, "{}")))
     config = pinned(
         config.with_values({"model.template_date": config.model.template_date or stored.model.template_date})
     )
@@ -71,12 +78,11 @@ def restore(record: RunRecord, method: Method, steering: Steering) -> dict[str, 
         raise ConfigError(
             f"Run {run.id} is a pruned trial, whose weights are deleted. Use `rerun` to train it in full."
         )
-    raise_problems([f"{line} Restore it, or use `rerun`." for line in changed_data(run, method)])
-    for checkpoint in store.records_in(store.run_scope(run)):
-        if checkpoint.state == "offered" and not checkpoint.expired:
-            record.offered[checkpoint.name] = checkpoint
-        else:
-            record.leftovers.append(checkpoint)
+    _require_same_data(store, run, method)
+    records = list(store.records_in(store.run_scope(run)))
+    live = [checkpoint for checkpoint in records if checkpoint.state == "offered" and not checkpoint.expired]
+    record.leftovers = [checkpoint for checkpoint in records if checkpoint not in live]
+    record.offered |= {checkpoint.name: checkpoint for checkpoint in record.retention.without_lost(live)}
     step = record.latest.step if record.latest else 0
     if step > method.schedule.total_steps:
         raise ConfigError(f"Run {run.id} is already at step {step}. Raise trainer.epochs or trainer.max_steps.")
@@ -96,6 +102,51 @@ def restore(record: RunRecord, method: Method, steering: Steering) -> dict[str, 
     histories = {name: store.runs.history(run, name) for name in run.metrics if name.startswith("eval/")}
     record.baseline = {name: values[0] for name, values in histories.items() if 0 in values}
     return _record_of_changes(run, store.runs.config(run), method, step)
+
+
+@contextmanager
+def explaining_refusals(run: Run | None) -> Iterator[None]:
+    """Around reading a resumed run's data, which release 1 may have accepted and this version may not."""
+    try:
+        yield
+    except DataError as error:
+        if run and _is_from_release_one(run):
+            error.add_note(f"Run {run.id} was begun by an earlier version, which checked data less. {_ways_on(run)}")
+        raise
+
+
+def _is_from_release_one(run: Run) -> bool:
+    return Tag.DIRECTIONS not in run.tags
+
+
+def _ways_on(run: Run) -> str:
+    return f"Use `rerun` to start again, or train with trainer.init_from={run.id} to build on its weights."
+
+
+def _require_same_data(store: Store, run: Run, method: Method) -> None:
+    if not (changed := changed_data(run, method)):
+        return
+    if not _is_from_release_one(run):
+        raise_problems([f"{line} Restore it, or use `rerun`." for line in changed])
+    cause = "If no file has changed, this version reads them differently from the one that began the run."
+    seen = [f"  - {line}" for line in (*_differences_in_rows(store, run, method), *method.data.report.warnings)]
+    raise ConfigError("\n".join([*changed, cause, *seen, f"Restore any file that has changed. {_ways_on(run)}"]))
+
+
+def _differences_in_rows(store: Store, run: Run, method: Method) -> Iterator[str]:
+    """The first of each kind that the run's records show: it kept token counts and held-out texts, but no rows."""
+    totals = store.runs.history(run, "tokens/train")
+    for step in range(1, min(max(totals, default=0), method.schedule.total_steps) + 1):
+        then, now = int(totals.get(step, 0) - totals.get(step - 1, 0)), method.usage(step).train
+        if then != now:
+            yield f"Step {step} had {then:,} tokens, and now has {now:,}."
+            break
+    stored = stored_examples(store.runs, run.id, 0) or []
+    for old, new in zip(stored, method.held_out.blanks if method.held_out else [], strict=False):
+        for part in ("prompt", "reference"):
+            if (was := getattr(old, part)) != (text := getattr(new, part)):
+                yield f"The {part} of held-out row {new.row} was {was!r:.200}, and is now {text!r:.200}."
+                return
 
 
 def _record_of_changes(run: Run, stored: Config, method: Method, step: int) -> dict[str, str]:

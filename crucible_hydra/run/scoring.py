@@ -24,7 +24,7 @@ from crucible_hydra.training.budget import Budget
 def score_weights(
     client: Client, config: Config, evaluator: Evaluator, weights: Checkpoint | SavedWeights | None, meter: Meter
 ) -> Evaluation:
-    """With no weights it scores a new adapter, which changes nothing: the base model."""
+    """Evaluates saved weights. With none it evaluates the base model, through a new adapter that changes nothing."""
     state_path, sampler_path = (weights.state_path, weights.sampler_path) if weights else (None, None)
     metadata = {TRAINED_LOGPROBS_ONLY: "1"}
     with Session(client, config.model.name, config.lora, state_path=state_path, user_metadata=metadata) as session:
@@ -37,7 +37,7 @@ class TestScores:
 
     __test__ = False  # Not a test case, whatever pytest makes of the name.
     base: dict[str, float]
-    """Of the weights that training started from."""
+    """The scores of the weights that training started from."""
     winner: dict[str, float]
     winner_name: str | None
 

@@ -3,9 +3,11 @@
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from crucible_hydra.config.hosted import hosted_problems
 from crucible_hydra.config.schema import CheckpointConfig, Config, MethodConfig
 from crucible_hydra.data.files.sources import missing_sources
 from crucible_hydra.errors import ConfigError
+from crucible_hydra.tinker.credentials import HOSTED_URL, default_base_url
 
 
 def config_problems(config: Config) -> list[str]:
@@ -18,6 +20,8 @@ def config_problems(config: Config) -> list[str]:
         problems.append("service.base_url has no effect on the local service. Add service=tinker.")
     elif service.base_url and not _is_plain_address(service.base_url):
         problems.append("service.base_url must look like https://host:port, with no user name, password or query.")
+    if service.kind == "tinker" and (service.base_url or default_base_url()).rstrip("/") == HOSTED_URL:
+        problems += hosted_problems(config)
     if service.device != "auto" and service.kind != "local":
         problems.append("service.device has no effect on a remote service. Remove it, or add service=local.")
     if not (lora.train_attn or lora.train_mlp or lora.train_unembed):

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM: the first asks for an orderly stop, and the second leaves at once."""
+"""Ctrl-C, SIGTERM and SIGHUP: the first asks for an orderly stop, and the second leaves at once."""
 
 import logging
 import signal
@@ -18,6 +18,8 @@ def handling_signals(stop: Callable[[], bool] = lambda: False) -> Iterator[list[
     received: list[int] = []
 
     def handle(number: int, _: FrameType | None) -> None:
+        if received and number == signal.SIGHUP:  # A closing terminal and its shell each send one.
+            return
         received.append(number)
         if len(received) > 1 or not stop():
             raise Interrupted(number)
@@ -26,7 +28,8 @@ def handling_signals(stop: Callable[[], bool] = lambda: False) -> Iterator[list[
         threading.Thread(target=log.warning, args=(message,), daemon=True).start()
 
     on_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    hangup = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)  # As under nohup.
+    numbers = (signal.SIGINT, signal.SIGTERM, *hangup) if on_main_thread else ()
     earlier = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield received

@@ -33,15 +33,18 @@ def pinned(config: Config) -> Config:
 
 
 def resolve_start(config: Config, services: Services | None) -> Start:
-    """Also names each checkpoint for good, since `best` moves. With no services, an unknown path is taken on trust."""
+    """The starting weights, and the config with what they bring and with `best` or `latest` replaced by a name.
+
+    With no services, a path that MLflow does not know is taken on trust.
+    """
     for key in {INIT_FROM, *method_of(config).weight_keys(config)}:
-        if checkpoint := _recorded(config, key):
+        if checkpoint := _recorded(config, key, services):
             config = config.with_values({key: checkpoint.name})
     if (source := config.trainer.init_from) is None:
         return Start(config, SavedWeights(config.model.name))
     weights = _weights(config, INIT_FROM, services)
     if weights.checkpoint:
-        parent = _settings(_store(config).config_as_trained(weights.checkpoint.run_id))
+        parent = _settings(_store(config, services).config_as_trained(weights.checkpoint.run_id))
     else:
         parse_path(source, "weights")
         parent = _from_service(config, services, source) if services else {}
@@ -63,26 +66,28 @@ def as_started(config: Config, stored: Config) -> Config:
     return _inherit(config.with_values({INIT_FROM: stored.trainer.init_from}), _settings(stored))[0]
 
 
-def _store(config: Config) -> Store:
-    return Store(config.output_dir, config.tracking.uri)
+def _store(config: Config, services: Services | None) -> Store:
+    """A run or a trial outwaits a short outage; a plan does not."""
+    return Store(config.output_dir, config.tracking.uri, patient=bool(services or config.sweep.name))
 
 
 def _names_a_model(key: str, source: str) -> bool:
     return key != INIT_FROM and (source == "base" or (":/" not in source and ("/" in source or Path(source).is_dir())))
 
 
-def _recorded(config: Config, key: str) -> Checkpoint | None:
+def _recorded(config: Config, key: str, services: Services | None) -> Checkpoint | None:
     """The checkpoint that the key names, unless that is a model, or a path that MLflow does not know."""
     source = config.flatten()[key]
     if source is None or _names_a_model(key, source):
         return None
     path = parse_path(source, "weights" if key == INIT_FROM else None) if source.startswith("tinker://") else None
     try:
-        with Services(config.weights_dir) as services:
-            checkpoint = CheckpointManager(_store(config), services, Selection()).get(path.name if path else source)
+        with Services(config.weights_dir) as idle:
+            manager = CheckpointManager(_store(config, services), idle, Selection())
+            checkpoint = manager.get(path.name if path else source)
             if path and source not in (checkpoint.state_path, checkpoint.sampler_path):
                 return None
-            _require_reachable(key, checkpoint, config, services)
+            _require_reachable(key, checkpoint, config, idle)
             return checkpoint
     except (CheckpointNotFoundError, TrackingError):
         if path is None:
@@ -92,7 +97,7 @@ def _recorded(config: Config, key: str) -> Checkpoint | None:
 
 def _weights(config: Config, key: str, services: Services | None) -> SavedWeights:
     source = config.flatten()[key]
-    if checkpoint := _recorded(config, key):
+    if checkpoint := _recorded(config, key, services):
         return SavedWeights(checkpoint.base_model, checkpoint.state_path, checkpoint.sampler_path, checkpoint)
     if _names_a_model(key, source):
         return SavedWeights(config.model.name if source == "base" else source)
@@ -131,6 +136,8 @@ def _inherit(config: Config, parent: dict[str, Any]) -> tuple[Config, tuple[str,
     """The weights fix the model and the LoRA shape. Prompt settings are inherited where the config leaves them open."""
     own, defaults = _settings(config), _settings(Config())
     values, problems = {}, []
+    # Rows over the parent's cap were trained on, so they must not be held out now.
+    capped = "eval.max_rows" if config.data.eval is None and parent.get("data.eval") is None else None
     for key, value in parent.items():
         if key not in defaults or own[key] == value:
             continue
@@ -138,7 +145,7 @@ def _inherit(config: Config, parent: dict[str, Any]) -> tuple[Config, tuple[str,
         if has_trait(key, Trait.BOUND_TO_WEIGHTS) and named:
             problems.append(f"{key}={own[key]} does not fit trainer.init_from, which has {value}. Remove the override.")
         elif has_trait(key, Trait.BOUND_TO_WEIGHTS) or (
-            has_trait(key, Trait.INHERITED) and not named and own[key] == defaults[key]
+            (has_trait(key, Trait.INHERITED) or key == capped) and not named and own[key] == defaults[key]
         ):
             values[key] = value
     raise_problems(problems)

@@ -58,7 +58,7 @@ class Conclusion:
         self._test = TestScores.stored(self.store.runs, self.parent)
 
     def settle(self) -> bool:
-        """For a sweep with no trial left to run. Returns whether the budget covered the test score."""
+        """Sets lifetimes and tests the winner, once no trial is left. Returns whether the budget covered the test."""
         if not (self._winner and self._checkpoint):
             return True
         # With several seeds the best single trial may not be the winner, and `best` must still find it.
@@ -68,7 +68,7 @@ class Conclusion:
             if row.run_id and self.trials[row.number].state != TrialState.RUNNING:  # The next attempt resumes those.
                 self._set_lifetimes(retention, row, lasting)
         config = self.store.config_as_trained(self._checkpoint.run_id)
-        method = make_plan(config.with_values({"tracking.uri": self.config.tracking.uri})).method
+        method = make_plan(config.with_values({"tracking.uri": self.config.tracking.uri}), size_evaluation=False).method
         models = models_of(config, method.materials.weights)
         client = self.services.client_for(self._checkpoint, with_model=True, others=models)
         return not method.test or self._test.complete(
@@ -82,7 +82,11 @@ class Conclusion:
             for row in self._rows
         ]
         columns = ["trial", *names, "state", metric, "train_tokens", "cost_usd", "run_id"]
-        self.recorder.table("trials.json", {"columns": columns, "data": data})
+        # The MLflow UI reads a dot in a column's name as a path, and shows the column blank.
+        self.recorder.table("trials.json", {"columns": [name.replace(".", "_") for name in columns], "data": data})
+        if self.test_budget.used:  # The trials record their own spending.
+            cost = {} if self.test_budget.spent is None else {"cost/usd": self.test_budget.spent}
+            self.recorder.metrics(0, cost | self.test_budget.token_counts())
         if self._winner and self._checkpoint and self._winner.value is not None:
             settings = {f"crucible.winner.{key}": value for key, value in self._winner.settings.items()}
             self.recorder.describe({Tag.WINNER: self._checkpoint.name, **settings})

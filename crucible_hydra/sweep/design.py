@@ -2,7 +2,9 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import optuna
@@ -10,6 +12,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from crucible_hydra.config.compose import Composer
+from crucible_hydra.config.hosted import with_started_rate
 from crucible_hydra.config.keys import Trait, differences, flatten
 from crucible_hydra.config.overrides import normalize
 from crucible_hydra.config.schema import Config, has_trait
@@ -17,9 +20,12 @@ from crucible_hydra.errors import ConfigError, DataError, raise_problems
 from crucible_hydra.evaluation.materials import INIT_FROM
 from crucible_hydra.methods.catalog import criterion_of, method_of
 from crucible_hydra.run.plan import Plan, make_plan
+from crucible_hydra.run.record import sweep_folder
+from crucible_hydra.run.sizing import EVERY, choice, choice_notes, is_open, with_chosen
 from crucible_hydra.run.start import resolve_start
 from crucible_hydra.sweep.search import next_point
 from crucible_hydra.sweep.space import Point, Space
+from crucible_hydra.sweep.state import stored_header
 
 DEFAULT_TRIALS = 16
 CHECKED_WHOLE_UP_TO = 64
@@ -49,16 +55,26 @@ class Design:
             min(self.space.size, sweep.trials or (self.space.size if sweep.method == "grid" else DEFAULT_TRIALS))
         )
 
+    @cached_property
+    def chosen(self) -> dict[str, int]:
+        """The evaluation settings that the user left open, chosen on the first trial for all of them."""
+        if self._header:
+            return dict(self._header.get("chosen", {}))
+        if is_open(self.first, EVERY):
+            with suppress(ConfigError, DataError):  # `check` reports these, together with the other trials'.
+                return choice(self.first, make_plan(self.first).method.config)
+        return {}
+
     def config(self, point: Point) -> Config:
         # All trials belong to one MLflow experiment, even when the experiment file is what varies.
-        return self.composer.load(self.space.overrides(point), trial=True).with_values({"name": self.first.name})
+        config = self.composer.load(self.space.overrides(point), trial=True).with_values({"name": self.first.name})
+        return self._as_started(config)
 
     def identity(self) -> dict[str, Any]:
         """What may not change when the sweep is continued."""
-        settings = {
-            key: value for key, value in self.first.flatten().items() if not has_trait(key, Trait.SWEEP_MAY_CHANGE)
-        }
-        return settings | self.space.identity()
+        settings = self._as_started(self.first).flatten()
+        kept = {key: value for key, value in settings.items() if not has_trait(key, Trait.SWEEP_MAY_CHANGE)}
+        return kept | self.space.identity()
 
     def check(self) -> Plan:
         """Check every trial, or in a large space every listed value and range end. Returns the plan of one."""
@@ -79,18 +95,25 @@ class Design:
             )
         return self._plans((trial.params for trial in trials), will_train=False, keep=len(trials))
 
+    @cached_property
+    def _header(self) -> dict[str, Any]:
+        return stored_header(sweep_folder(self.first)) if self.first.sweep.name else {}
+
+    def _as_started(self, config: Config) -> Config:
+        return with_chosen(with_started_rate(config, self._header.get("identity", {})), self.chosen)
+
     def _plans(self, points: Iterator[Point] | Sequence[Point], *, will_train: bool, keep: int) -> list[Plan]:
         plans: list[Plan] = []
         problems: dict[str, None] = {}
         for point in points:
             try:
-                plan = make_plan(_with_fixed_start(self.config(point)), will_train=will_train)
+                plan = make_plan(_with_fixed_start(self.config(point)), will_train=will_train, size_evaluation=False)
                 problems |= dict.fromkeys(_trial_problems(plan, plans[0] if plans else plan))
                 plans += [plan] if len(plans) < keep else []
             except (ConfigError, DataError) as error:
                 problems[str(error)] = None
         raise_problems(list(problems))
-        return plans
+        return [replace(plan, warnings=[*choice_notes(self.chosen), *plan.warnings]) for plan in plans]
 
     def _problems(self) -> list[str]:
         sweep = self.first.sweep
@@ -128,7 +151,7 @@ def _trial_problems(plan: Plan, first: Plan) -> list[str]:
     ]
     if config.sweep.method != "grid" and not evaluator:
         problems.append(f"sweep={config.sweep.method} ranks by held-out data. Give data.eval or data.eval_fraction.")
-    if config.sweep.method == "asha" and not 0 < config.eval.every < plan.steps - config.trainer.lookahead:
+    if config.sweep.method == "asha" and not 0 < config.eval.every < plan.steps - plan.method.schedule.lookahead:
         problems.append(f"sweep=asha prunes at evaluations, but {plan.steps} steps leave no room. Lower eval.every.")
     if _held_out(plan) != _held_out(first):
         problems.append("The trials would be ranked on different held-out rows. Give them all one data.eval=FILE.")

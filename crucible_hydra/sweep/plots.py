@@ -4,8 +4,9 @@ import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from crucible_hydra.run.labels import short_name
 from crucible_hydra.sweep.space import Dimension
-from crucible_hydra.sweep.standings import TrialRow, short_name
+from crucible_hydra.sweep.standings import TrialRow
 
 LABELLED_CURVES = 8
 

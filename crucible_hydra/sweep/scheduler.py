@@ -8,13 +8,13 @@ from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
 
-from crucible_hydra.errors import ConfigError, DataError
+from crucible_hydra.errors import CrucibleError
 from crucible_hydra.methods.catalog import criterion_of
 from crucible_hydra.prices import Usage
+from crucible_hydra.run.labels import short_name
 from crucible_hydra.run.plan import make_plan
 from crucible_hydra.sweep.design import Design
 from crucible_hydra.sweep.search import next_point
-from crucible_hydra.sweep.standings import short_name
 from crucible_hydra.sweep.state import SweepState
 from crucible_hydra.sweep.trial import Ending, Trial
 from crucible_hydra.training.steering import Requests
@@ -30,13 +30,15 @@ class Scheduler:
         parent_run_id: str,
         shared_values: dict[str, Any],
         run: Callable[[Trial, Requests], Ending],
+        stop_jobs: Callable[[], object],
     ) -> None:
-        """`shared_values` are settings that the sweep fixed for all its trials when it began."""
-        self._design, self._state, self._run = design, state, run
+        """`shared_values` are settings fixed for all trials. `stop_jobs` reaches trials in other processes."""
+        self._design, self._state, self._run, self._stop_jobs = design, state, run, stop_jobs
         self._parent_run_id, self._shared_values = parent_run_id, shared_values
         self._active: dict[int, Requests] = {}
         self._ended: queue.SimpleQueue[tuple[FrozenTrial, Ending]] = queue.SimpleQueue()
-        self._interrupted = False
+        self.interrupted = False
+        self.stopped_by_failure = False
         self.endings: dict[int, Ending] = {}
 
     @property
@@ -44,12 +46,23 @@ class Scheduler:
         return {ending.outcome for ending in self.endings.values()}
 
     def interrupt(self) -> bool:
-        self._interrupted = True
+        """Starts no more trials, and asks the running ones to save and stop."""
+        self.interrupted = True
         for requests in list(self._active.values()):
             requests.interrupt()
+        self._stop_jobs()
         return True
 
     def run(self) -> None:
+        try:
+            self._keep_going()
+        except Exception:  # The running trials still need the service, to save.
+            self.interrupt()
+            while self._active:
+                del self._active[self._ended.get()[0].number]
+            raise
+
+    def _keep_going(self) -> None:
         waiting = [trial for trial in self._state.trials if trial.state == TrialState.RUNNING]
         while True:
             while len(self._active) < self._design.first.sweep.parallel and not self._is_stopping():
@@ -64,7 +77,7 @@ class Scheduler:
     def _is_stopping(self) -> bool:
         # A trial's own budget stops that trial alone.
         shared_budget = self._design.first.sweep.budget_usd is not None
-        return self._interrupted or (shared_budget and "budget" in self.outcomes)
+        return self.interrupted or (shared_budget and "budget" in self.outcomes)
 
     def _new_trial(self) -> FrozenTrial | None:
         trials, config, space = self._state.trials, self._design.first, self._design.space
@@ -74,13 +87,11 @@ class Scheduler:
         return self._state.add(space, next_point(space, config.sweep.method, mode, config.seed, trials))
 
     def _start(self, frozen: FrozenTrial) -> None:
-        requests = self._active[frozen.number] = Requests()
-        if self._interrupted:
-            requests.interrupt()
         try:
             config = self._design.config(frozen.params).with_values(self._shared_values)
-            plan = make_plan(config)
-        except (ConfigError, DataError) as error:  # A large space is checked at its extremes only.
+            plan = make_plan(config, size_evaluation=False)
+        except CrucibleError as error:  # A large space is checked at its extremes only.
+            self._active[frozen.number] = Requests()
             self._ended.put((frozen, Ending("failed", error=str(error))))
             return
         live = self._state.live(frozen.number)
@@ -94,6 +105,9 @@ class Scheduler:
             overridden=config.overridden,
             ranked=plan.method.held_out is not None,
         )
+        requests = self._active[frozen.number] = Requests()
+        if self.interrupted:
+            requests.interrupt()
         log.info("Trial %d started: %s", trial.number, trial.name)
         threading.Thread(target=lambda: self._ended.put((frozen, self._run(trial, requests))), daemon=True).start()
 
@@ -102,13 +116,13 @@ class Scheduler:
         del self._active[trial.number]
         self.endings[trial.number] = ending
         if ending.outcome in ("completed", "stopped", "early_stopped"):
-            self._state.end(
-                trial.number, TrialState.COMPLETE, ending.value or 0.0
-            )  # Optuna wants a value even unranked.
+            self._state.end(trial.number, TrialState.COMPLETE, ending.value or 0.0)  # Optuna wants a value, always.
         elif ending.outcome in ("pruned", "unusable"):
             self._state.end(trial.number, TrialState.PRUNED if ending.outcome == "pruned" else TrialState.FAIL)
         if ending.error:
             log.error("Trial %d failed (%s). %s", trial.number, self._name(trial), ending.error)
+            if self._design.first.sweep.stop_on_failure and not self.interrupted:
+                self.stopped_by_failure = self.interrupt()
         else:
             value = "" if ending.value is None else f", {self._design.first.checkpoint.metric} {ending.value:.4f}"
             words = {"budget": "stopped by the budget", "early_stopped": "stopped early"}

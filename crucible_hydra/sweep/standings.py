@@ -6,6 +6,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from crucible_hydra.config.schema import Mode
+from crucible_hydra.run.labels import short_value as short_value
 from crucible_hydra.sweep.space import Point
 
 
@@ -65,17 +66,6 @@ def ranked_settings(rows: Sequence[TrialRow], mode: Mode) -> list[Setting]:
     ]
     sign = 1 if mode == "min" else -1
     return sorted(settings, key=lambda setting: (not setting.complete, sign * setting.mean))
-
-
-def short_name(settings: Mapping[str, str]) -> str:
-    return " ".join(f"{key.rpartition('.')[2]}={short_value(text)}" for key, text in settings.items())[:200]
-
-
-def short_value(text: str) -> str:
-    try:
-        return text if len(text) <= 8 else f"{float(text):.3g}"
-    except ValueError:
-        return text
 
 
 def _without_seed(row: TrialRow) -> dict[str, str]:

@@ -4,14 +4,13 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import optuna
-from filelock import FileLock
-from optuna.storages.journal import JournalFileBackend, JournalStorage
-from optuna.storages.journal._file import BaseJournalFileLock
+from optuna.storages.journal import JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from crucible_hydra.config.schema import Config
 from crucible_hydra.files import check_format
 from crucible_hydra.methods.catalog import criterion_of
+from crucible_hydra.sweep.journal import Journal, fullest, journal_in, keep_copy
 from crucible_hydra.sweep.search import direction
 from crucible_hydra.sweep.space import Point, Space
 from crucible_hydra.training.steering import Outcome
@@ -21,23 +20,17 @@ FORMAT = 1
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 
 
-class _ProcessLock(BaseJournalFileLock):
-    """Optuna's own lock is a file, which a killed process leaves behind."""
-
-    def __init__(self, path: Path) -> None:
-        self._lock = FileLock(path)
-
-    def acquire(self) -> bool:
-        return bool(self._lock.acquire())
-
-    def release(self) -> None:
-        self._lock.release()
+def stored_header(folder: Path) -> dict[str, Any]:
+    """What the sweep in this folder was started with; empty if there is none. It writes nothing."""
+    studies = JournalStorage(Journal(fullest(folder))).get_all_studies()
+    header = dict(studies[0].user_attrs.get("header", {})) if studies else {}
+    check_format(header.get("format", FORMAT), FORMAT, folder)
+    return header
 
 
 class SweepState:
     def __init__(self, folder: Path, config: Config) -> None:
-        journal = JournalFileBackend(str(folder / "journal.log"), _ProcessLock(folder / "journal.lock"))
-        self._storage = JournalStorage(journal)
+        self._folder, self._storage = folder, JournalStorage(Journal(journal_in(folder)))
         self._study = optuna.create_study(
             storage=self._storage,
             study_name="sweep",
@@ -56,6 +49,7 @@ class SweepState:
 
     def begin(self, header: dict[str, Any]) -> None:
         self._study.set_user_attr("header", {"format": FORMAT, **header})
+        keep_copy(self._folder)
 
     @property
     def trials(self) -> list[FrozenTrial]:
@@ -66,6 +60,7 @@ class SweepState:
             state=TrialState.RUNNING, params=dict(point), distributions=space.distributions
         )
         self._study.add_trial(trial)
+        keep_copy(self._folder)
         return self.trials[-1]
 
     def live(self, number: int) -> optuna.Trial:
@@ -74,6 +69,7 @@ class SweepState:
 
     def end(self, number: int, state: TrialState, value: float | None = None) -> None:
         self._study.tell(number, value, state)
+        keep_copy(self._folder)
 
 
 class Halving:

@@ -1,8 +1,9 @@
 """A sweep from its overrides to its report. Hydra's `-m` arrives here through the shim in hydra_plugins."""
 
 import logging
+import signal
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import date, datetime
 from typing import Any
@@ -11,27 +12,33 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
+from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.services import Endpoint, Services
 from crucible_hydra.commands.configure import checking_composer
 from crucible_hydra.config.keys import differences
 from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import BudgetError, ConfigError, CrucibleError, Interrupted
+from crucible_hydra.events import EventStream
 from crucible_hydra.run.checks import fingerprints
+from crucible_hydra.run.context import require_fit
+from crucible_hydra.run.labels import git_tags
 from crucible_hydra.run.plan import Plan
-from crucible_hydra.run.record import ranking_of, sweep_folder
+from crucible_hydra.run.record import ranking_of, store_for, sweep_folder
 from crucible_hydra.run.signals import handling_signals
-from crucible_hydra.run.start import models_of
+from crucible_hydra.run.start import models_of, resolve_start
 from crucible_hydra.sweep.conclusion import Conclusion
 from crucible_hydra.sweep.design import Design
+from crucible_hydra.sweep.journal import repair
 from crucible_hydra.sweep.launching import Launching, check_launcher, is_in_process
 from crucible_hydra.sweep.scheduler import Scheduler
 from crucible_hydra.sweep.state import SweepState
 from crucible_hydra.sweep.trial import Ending, Trial, run_trial, stop_file
+from crucible_hydra.tracking.claim import Claim
 from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.run_folder import ownership_tags, owning
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Store
-from crucible_hydra.training.budget import Budget, Ledger
+from crucible_hydra.training.budget import Account, Budget, Ledger
 from crucible_hydra.training.steering import Requests
 
 log = logging.getLogger(__name__)
@@ -66,48 +73,50 @@ class Sweep:
         self._name = design.first.sweep.name or f"{datetime.now():%Y%m%d-%H%M%S-%f}"[:19]
         self._config = design.first.with_values({"sweep.name": self._name})
         self._folder = sweep_folder(self._config)
+        self._again = f"Run the same command with sweep.name={self._name}"
         self._services = Services(self._config.weights_dir, self._config.service)
 
     def run(self) -> SweepResult:
-        config = self._config
         with owning(self._folder, f"Sweep {self._name}"), self._services:
-            state = SweepState(self._folder, config)
+            repair(self._folder)
+            state = SweepState(self._folder, self._config)
             self._require_same_design(state)
             self._endpoints()
-            store = Store(config.output_dir, config.tracking.uri, create=True)
-            parent = self._parent_run(store, state)
-            with owning(store.run_folder(parent.id), f"Sweep {self._name}"):
-                recorder = Recorder(store.connection, parent, store.run_folder(parent.id))
-                recorder.describe(ownership_tags(store.output_dir), self._design.space.identity())
+            require_fit(self._plan.method, self._services)
+            store = store_for(self._config)
+            with store.claim(self._parent_run(store, state)) as claim:
+                recorder = Recorder(store.connection, claim.run, store.run_folder(claim.run.id), claim)
+                recorder.describe({}, self._design.space.identity())
                 recorder.status("RUNNING")
+                recorder.flush()  # What a finished run holds is not protected.
                 recorder.start()
                 outcome = "interrupted"
                 try:
-                    result = self._run_trials(state, store, parent, recorder)
+                    self._hold_weights(store, claim.run)
+                    result = self._run_trials(state, store, claim, recorder)
                     outcome = _outcome(result.shortfall)
                     return result
-                except Exception:
+                except Exception as error:
                     outcome = "failed"
+                    error.add_note(f"{self._again} to continue.")
                     raise
                 finally:
                     recorder.describe({Tag.OUTCOME: outcome})
                     recorder.status({"completed": "FINISHED", "failed": "FAILED"}.get(outcome, "KILLED"))
                     recorder.close(1.0 if outcome == "interrupted" else None)
 
-    def _run_trials(self, state: SweepState, store: Store, parent: Run, recorder: Recorder) -> SweepResult:
-        log.info(
-            "Sweep %s: %d trials. The same command with sweep.name=%s continues it.",
-            self._name,
-            self._design.trial_count,
-            self._name,
-        )
-        test_budget = self._test_budget()
+    def _run_trials(self, state: SweepState, store: Store, claim: Claim, recorder: Recorder) -> SweepResult:
+        log.info("Sweep %s: %d trials. %s to continue it.", self._name, self._design.trial_count, self._again)
+        test_budget = self._test_budget(store, claim)
         shared = {"sweep.name": self._name, "model.template_date": state.header["template_date"]}
-        scheduler = Scheduler(self._design, state, parent.id, shared, self._run_trial)
+        scheduler = Scheduler(self._design, state, claim.run.id, shared, self._run_trial, self._stop_jobs)
         with ExitStack() as stack:
             if self._launching:
                 stack.enter_context(self._launching.started(self._config, self._endpoints()))
-            signals = stack.enter_context(handling_signals(lambda: self._interrupt(scheduler)))
+            signals = stack.enter_context(handling_signals(scheduler.interrupt))
+            recorder.on_stop_requested = scheduler.interrupt
+            if claim.stop_requested:
+                scheduler.interrupt()
             scheduler.run()
         conclusion = Conclusion(
             config=self._config,
@@ -115,29 +124,38 @@ class Sweep:
             objective=ranking_of(self._plan.method),
             store=store,
             services=self._services,
-            parent=parent,
+            parent=claim.run,
             recorder=recorder,
             folder=self._folder,
             test_budget=test_budget,
             trials=state.trials,
             failed={number for number, ending in scheduler.endings.items() if ending.error},
         )
-        interrupted = bool(signals) or "interrupted" in scheduler.outcomes
-        over_budget = "budget" in scheduler.outcomes or (not interrupted and not conclusion.settle())
+        cut_short = scheduler.interrupted or "interrupted" in scheduler.outcomes
+        over_budget = "budget" in scheduler.outcomes or (not cut_short and not conclusion.settle())
         conclusion.record()
         report = conclusion.report()
-        failures = sum(trial["state"] == "failed" for trial in report["trials"])
-        again = f"Run the same command with sweep.name={self._name}"
-        shortfall: CrucibleError | Interrupted | None = None
-        if interrupted:
-            shortfall = Interrupted(signals[0] if signals else 2, f"Interrupted. {again} to continue.")
-        elif failures:
-            shortfall = CrucibleError(
-                f"{failures} of {len(state.trials)} trials failed. {again} to retry any that can be."
-            )
-        elif over_budget:
-            shortfall = BudgetError(f"Stopped by the budget. {again} and a higher budget to continue.")
-        return SweepResult(self._config, report, shortfall)
+        if cut_short and not scheduler.stopped_by_failure:
+            number = signals[0] if signals else signal.SIGTERM
+            return SweepResult(self._config, report, Interrupted(number, f"Interrupted. {self._again} to continue."))
+        return SweepResult(self._config, report, self._shortfall(report, scheduler, over_budget))
+
+    def _shortfall(self, report: dict[str, Any], scheduler: Scheduler, over_budget: bool) -> CrucibleError | None:
+        if scheduler.stopped_by_failure:
+            return CrucibleError(f"A trial failed, and sweep.stop_on_failure is set. {self._again} to continue.")
+        if failures := sum(trial["state"] == "failed" for trial in report["trials"]):
+            count = len(report["trials"])
+            return CrucibleError(f"{failures} of {count} trials failed. {self._again} to retry any that can be.")
+        if over_budget:
+            return BudgetError(f"Stopped by the budget. {self._again} and a higher budget to continue.")
+        return None
+
+    def _hold_weights(self, store: Store, parent: Run) -> None:
+        """Later trials and the test score need them too, after the first trial has let go."""
+        method, retention = self._plan.method, Retention(store.records, self._services, EventStream())
+        for weights in (resolve_start(method.config, self._services).weights, *method.materials.weights.values()):
+            if weights.checkpoint:
+                retention.hold(weights.checkpoint, parent.id)
 
     def _endpoints(self) -> dict[str, Endpoint]:
         """The local service, by the models that it holds. It is started on the first call."""
@@ -145,23 +163,25 @@ class Sweep:
         models = models_of(config, self._plan.method.materials.weights)
         return dict.fromkeys(models, self._services.endpoint(config, *models)) if config.service.kind == "local" else {}
 
-    def _interrupt(self, scheduler: Scheduler) -> bool:
+    def _stop_jobs(self) -> None:
         if self._launching:
-            stop_file(self._config).touch()
-        return scheduler.interrupt()
+            with suppress(OSError):  # On a full disk they stop at their own next write.
+                stop_file(self._config).touch()
 
     def _run_trial(self, trial: Trial, requests: Requests) -> Ending:
         return self._launching.run(trial) if self._launching else run_trial(trial, self._services, requests)
 
-    def _test_budget(self) -> Budget:
-        """Reserved first, so that the trials cannot spend what the winner's test score will cost."""
-        ledger, config = Ledger(self._folder), self._plan.method.config
+    def _test_budget(self, store: Store, claim: Claim) -> Budget:
+        """The account for the winner's test score. It is reserved first, so that the trials cannot spend it."""
+        ledger, config, trials = Ledger(self._folder), self._plan.method.config, store.runs.children(claim.run)
         with ledger.edit() as accounts:
+            for run in trials:
+                accounts.setdefault(run.id, Account.recorded(run.metrics))  # In case the ledger was lost.
             for account in accounts.values():
                 account.reserved = 0.0  # Left by killed trials.
                 account.apply(config.model.price)
-        price = self._plan.method.price(config, self._plan.method.materials.weights)
-        budget = Budget(ledger, "test", price, shared_limit=config.sweep.budget_usd)
+        price, limit = self._plan.method.price(config, self._plan.method.materials.weights), config.sweep.budget_usd
+        budget = Budget(ledger, "test", price, shared_limit=limit, recorded=claim.run.metrics, confirm=claim.confirm)
         budget.reserve(self._plan.method.test_usage)
         return budget
 
@@ -184,13 +204,22 @@ class Sweep:
             if parent is None or parent.deleted:
                 raise ConfigError(f"This MLflow store has no record of sweep {self._name}. Choose another sweep.name.")
             return parent
-        ranking = ranking_of(self._plan.method)
-        tags = {Tag.SWEEP_NAME: self._name, **ownership_tags(store.output_dir)}
-        tags |= {Tag.OBJECTIVE: " ".join(reversed(ranking))} if ranking else {}
-        parent = store.runs.create(self._config.name, f"sweep {self._name}", tags)
+        parent = self._new_parent_run(store)
         template_date = (self._config.model.template_date or date.today()).isoformat()
-        state.begin({"identity": self._identity(), "parent_run_id": parent.id, "template_date": template_date})
+        began = {"identity": self._identity(), "chosen": self._design.chosen, "template_date": template_date}
+        state.begin({**began, "parent_run_id": parent.id})
         return parent
+
+    def _new_parent_run(self, store: Store) -> Run:
+        """An attempt that died before its journal began may have left one, and two would make the name ambiguous."""
+        ranking, owner = ranking_of(self._plan.method), ownership_tags(store.output_dir)
+        tags = {Tag.SWEEP_NAME: self._name} | ({Tag.OBJECTIVE: " ".join(reversed(ranking))} if ranking else {})
+        experiment = store.runs.ensure_experiment(self._config.name)
+        for run in store.runs.search([experiment], f"tags.`{Tag.SWEEP_NAME}` = '{self._name}'"):
+            expected = tags | {tag: owner[tag] for tag in (Tag.HOST, Tag.OUTPUT_DIR)}
+            if expected.items() <= run.tags.items() and Tag.CLAIM not in run.tags and not store.runs.children(run):
+                return run
+        return store.runs.create(self._config.name, f"sweep {self._name}", tags | owner | git_tags())
 
 
 def _outcome(shortfall: BaseException | None) -> str:

@@ -37,7 +37,7 @@ class Trial(Section):
     parent_run_id: str
     config: Config
     overridden: frozenset[str]
-    """The config's own, which its JSON leaves out."""
+    """`config.overridden`, which the config's JSON leaves out."""
     ranked: bool
     """Whether it has held-out data, and so must end with a value."""
 
@@ -79,7 +79,7 @@ def run_launched_trial(job: DictConfig) -> Ending:
 
 
 def stop_file(config: Config) -> Path:
-    """How an interrupted sweep reaches its jobs, on whatever host they are."""
+    """The file that an interrupted sweep creates to stop its jobs, on whatever host they are."""
     return sweep_folder(config) / "stop"
 
 
@@ -106,7 +106,7 @@ def trial_runs(store: Store, parent: Run) -> dict[int, Run]:
 
 def _run(trial: Trial, services: Services, requests: Requests) -> Ending:
     config = trial.config.model_copy(update={"overridden": trial.overridden})
-    store = Store(config.output_dir, config.tracking.uri)
+    store = Store(config.output_dir, config.tracking.uri, patient=True)
     earlier = trial_runs(store, store.runs.get(trial.parent_run_id)).get(trial.number)
     earlier = earlier and ended_run(store, earlier.id)
     if earlier and earlier.finished:  # The sweep died just before it could note that.
@@ -125,6 +125,7 @@ def _run(trial: Trial, services: Services, requests: Requests) -> Ending:
             name=trial.name,
             tags={Tag.PARENT_RUN: trial.parent_run_id, Tag.TRIAL: str(trial.number)},
             quiet=True,
+            size_evaluation=False,
         )
         outcome, checkpoints = result.outcome, result.checkpoints
     objective = criterion_of(config)

@@ -1,8 +1,9 @@
 """Spending, noted on disk before the work is sent, so that a crash cannot forget it."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
@@ -16,6 +17,8 @@ FORMAT = 2
 """Format 1 lacks `used`, and the kinds of token that only other methods than supervised training pay for."""
 ROUNDING_USD = 1e-12
 
+log = logging.getLogger(__name__)
+
 
 @dataclass
 class Account:
@@ -28,6 +31,13 @@ class Account:
     unpriced: Usage = field(default_factory=Usage)
     """Sent while its price was not known."""
     used: Usage = field(default_factory=Usage)
+
+    @classmethod
+    def recorded(cls, metrics: Mapping[str, float]) -> "Account":
+        """As far as a run's MLflow metrics show it."""
+        used = Usage(**{kind: int(metrics.get(f"tokens/{kind}", 0)) for kind in vars(Usage())})
+        unpriced = Usage() if "cost/usd" in metrics else used
+        return cls(metrics.get("cost/usd", 0.0), train_tokens=used.train, unpriced=unpriced, used=used)
 
     @property
     def cost(self) -> float | None:
@@ -50,33 +60,49 @@ class Account:
 
 
 class Ledger:
-    """One file of accounts: a single run's, or those of all the trials of a sweep."""
+    """One file of accounts: a single run's, or those of a sweep's trials. A copy stands in if it is damaged."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "spending.json"
+        self._path, self._copy = folder / "spending.json", folder / "spending.copy.json"
         self._lock = FileLock(folder / "spending.lock")
+        self._warned = False
 
     def read(self) -> dict[str, Account]:
-        if not self._path.exists():
-            return {}
-        stored = json.loads(self._path.read_text())
-        check_format(stored["format"], FORMAT, self._path)
-        return {
-            name: Account(**account | {key: Usage(**account.get(key, {})) for key in ("unpriced", "used")})
-            for name, account in stored["accounts"].items()
-        }
+        for path in (self._path, self._copy):
+            try:
+                return _accounts_in(path)
+            except FileNotFoundError:
+                pass
+            except (OSError, ValueError, LookupError, TypeError, AttributeError):
+                if not self._warned:
+                    log.warning("%s cannot be read. Spending is taken from its copy, or else from MLflow.", path)
+                self._warned = True
+        return {}
 
     @contextmanager
     def edit(self) -> Iterator[dict[str, Account]]:
         with self._lock:
             accounts = self.read()
             yield accounts
-            stored = {name: asdict(account) for name, account in accounts.items()}
-            write_atomically(self._path, json.dumps({"format": FORMAT, "accounts": stored}))
+            text = json.dumps({"format": FORMAT, "accounts": {name: asdict(one) for name, one in accounts.items()}})
+            write_atomically(self._copy, text)
+            write_atomically(self._path, text)
+
+
+def _accounts_in(path: Path) -> dict[str, Account]:
+    stored = json.loads(path.read_text())
+    check_format(stored["format"], FORMAT, path)
+    return {
+        name: Account(**account | {key: Usage(**account.get(key, {})) for key in ("unpriced", "used")})
+        for name, account in stored["accounts"].items()
+    }
 
 
 class Budget(Meter):
-    """One run's account. Generation is held at its longest until its real length is known."""
+    """One run's account. Generation is held at its longest until its real length is known.
+
+    Work that cannot be noted on disk is not sent. A correction that cannot be noted waits for the next write.
+    """
 
     def __init__(
         self,
@@ -86,18 +112,21 @@ class Budget(Meter):
         *,
         limit: float | None = None,
         shared_limit: float | None = None,
-        recorded_spending: float = 0.0,
+        recorded: Mapping[str, float] | None = None,
+        confirm: Callable[[], None] = lambda: None,
     ) -> None:
+        """`recorded` are the run's MLflow metrics. `confirm` raises if this process may no longer spend for the run."""
         super().__init__()
         self._ledger, self._name, self._price = ledger, name, price
-        self._limit, self._shared_limit = limit, shared_limit
-        with ledger.edit() as accounts:
-            left = accounts.get(name, Account())
-            # What a dead run still held may have been generated and billed.
-            spent = max(left.spent + left.held, recorded_spending)
-            self._account = accounts[name] = replace(left, spent=spent, held=0.0, reserved=0.0)
-            self._account.apply(price)
-        self.used = left.used
+        self._limit, self._shared_limit, self.confirm = limit, shared_limit, confirm
+        known = Account.recorded(recorded or {})
+        left = ledger.read().get(name, known)
+        # What a dead run still held may have been generated and billed. MLflow knows more if another host went on.
+        self._account = replace(left, spent=max(left.spent + left.held, known.spent), held=0.0, reserved=0.0)
+        self._account.apply(price)
+        self.used = Usage(*map(max, vars(left.used).values(), vars(known.used).values()))
+        with suppress(OSError), self._editing():
+            pass
 
     @property
     def spent(self) -> float | None:
@@ -119,6 +148,7 @@ class Budget(Meter):
             return True
 
     def charge(self, usage: Usage) -> None:
+        self.confirm()
         with self._editing():
             super().charge(usage)
             self._account.spend(usage, self._price)
@@ -126,6 +156,7 @@ class Budget(Meter):
             self._account.train_tokens += usage.train
 
     def hold(self, most: Usage) -> None:
+        self.confirm()
         with self._editing():
             if most.cost(self._price) is None:
                 self._account.unpriced += most
@@ -133,7 +164,7 @@ class Budget(Meter):
             self._account.reserved = max(0.0, self._account.reserved - self._cost(most))
 
     def settle(self, most: Usage, used: Usage) -> None:
-        with self._editing():
+        with suppress(OSError), self._editing():
             super().charge(used)
             if most.cost(self._price) is None:
                 self._account.unpriced += most * -1
@@ -141,18 +172,18 @@ class Budget(Meter):
             self._account.spend(used, self._price)
 
     def release(self) -> None:
-        """For the end of a run. What is still held may have been generated and billed."""
-        with self._editing():
+        """Frees the reservation when a run ends. What is still held may have been generated and billed."""
+        with suppress(OSError), self._editing():
             self._account.spent += self._account.held
             self._account.held = self._account.reserved = 0.0
 
     def token_counts(self) -> dict[str, float]:
-        """Those paid for so far, as metrics. Each step logs `tokens/train` itself."""
+        """The tokens paid for so far, as metrics. Each step logs `tokens/train` itself."""
         counts = vars(self.used).items()
         return {f"tokens/{kind}": n for kind, n in counts if kind in ("eval", "sample") or (n and kind != "train")}
 
     def _cost(self, usage: Usage) -> float:
-        """For limits, which are refused unless every price that the run needs is known."""
+        """An unknown cost counts as 0. A limit is refused unless every price that the run needs is known."""
         return usage.cost(self._price) or 0.0
 
     @contextmanager

@@ -25,6 +25,10 @@ from crucible_hydra.training.steering import SaveRequest
 from crucible_hydra.training.updates import Updates, require_finite
 
 Finish = Callable[[], None]
+MOST_GENERATING = 2
+"""Evaluations whose requests are in memory at once. One that waits its turn holds only a sampler."""
+MOST_AWAITING_SCORES = 4
+"""With more, training waits for the oldest. That changes when scores are recorded, never where they take effect."""
 
 
 def stored_state(runs: Runs, run_id: str, step: int) -> str | None:
@@ -63,6 +67,7 @@ class Inspections:
         self.unfinished_saves: dict[str, QueuedSave] = {}
         self._latest: Inspection | None = None
         self._scoring: deque[Inspection] = deque()
+        self._generators = Workers("generation", MOST_GENERATING)
 
     @property
     def usage(self) -> Usage:
@@ -70,6 +75,7 @@ class Inspections:
 
     def queue(self, step: int, saves: Sequence[SaveRequest] = ()) -> list[Finish]:
         """Evaluate the step, unless that is done, and save it as asked. Returns the functions that finish this."""
+        self.budget.confirm()
         if self._latest and self._latest.step == step:
             return list(self._queue_saves(self._latest, saves))
         inspection = self._latest = Inspection(step, learner_state=self.learner.state())
@@ -89,12 +95,14 @@ class Inspections:
                 inspection = Inspection(step, Evaluation(metrics, examples))
                 self._queue_generations(inspection, checkpoint.sampler_path)
                 self._scoring.extend([inspection] if inspection.generations else [])
+                self.collect_scores()
         self.collect_scores(wait_through_step=math.inf)
 
     def collect_scores(self, wait_through_step: float = -1) -> None:
         """Record, in order, the scores that have arrived, and wait for those up to the given step."""
         while self._scoring and (generations := self._scoring[0].generations):
-            if not generations.done() and self._scoring[0].step > wait_through_step:
+            can_wait = self._scoring[0].step > wait_through_step and len(self._scoring) <= MOST_AWAITING_SCORES
+            if can_wait and not generations.done():
                 return
             self._finish_scores(self._scoring.popleft(), generations.result())
 
@@ -113,12 +121,13 @@ class Inspections:
 
         def generate() -> Evaluation:
             try:
+                self.budget.confirm()  # Its turn may come long after it was charged.
                 return evaluator.generate(self.session, sampler.result())
             finally:
                 self.session.release(sampler.result())
 
-        # On a thread of its own, so that neither generating nor scoring holds up training.
-        inspection.generations = Workers("generation", 1).submit(generate)
+        # On another thread, so that neither generating nor scoring holds up training.
+        inspection.generations = self._generators.submit(generate)
 
     def _queue_saves(self, inspection: Inspection, requests: Sequence[SaveRequest]) -> Iterator[Finish]:
         for request in requests:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from crucible_hydra.errors import CrucibleError, DivergedError, ServiceError
 from crucible_hydra.prices import Usage
+from crucible_hydra.tracking.claim import ClaimLostError
 from crucible_hydra.training.inspections import Finish, Inspections
 from crucible_hydra.training.steering import Outcome, SaveRequest
 from crucible_hydra.training.updates import Updates
@@ -17,7 +18,7 @@ class TrainingLoop:
         """`afterwards` is work that the budget must still cover once the loop has ended."""
         self._updates, self._inspections, self._afterwards = updates, inspections, afterwards
         self._schedule, self._steering, self._budget = updates.schedule, updates.steering, updates.budget
-        self._lookahead = self._schedule.config.trainer.lookahead
+        self._lookahead = self._schedule.lookahead
         self._queued: deque[tuple[int, Finish]] = deque()
 
     def run(self) -> Outcome:
@@ -50,8 +51,8 @@ class TrainingLoop:
         except Exception as error:
             # The steps before it are paid for and sound, so they are finished, and saved if that can still be done.
             self._finish_through(step - 1)
-            if not isinstance(error, ServiceError | DivergedError):
-                with suppress(CrucibleError):
+            if not isinstance(error, ServiceError | DivergedError | ClaimLostError):
+                with suppress(CrucibleError, OSError):
                     self._close(step - 1, save=not is_first)
             raise
 

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from crucible_hydra.config.schema import Config
 from crucible_hydra.tinker.values import NO_CLIPPING, AdamParams
 
+MOST_LOOKAHEAD = 16
+"""A step's checkpoint is offered only when the step is finished, and a crash loses all that is queued."""
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -16,6 +19,17 @@ class Schedule:
     def total_steps(self) -> int:
         steps = self.config.trainer.epochs * self.steps_per_epoch
         return min(steps, self.config.trainer.max_steps or steps)
+
+    @property
+    def lookahead(self) -> int:
+        return min(self.config.trainer.lookahead, MOST_LOOKAHEAD)
+
+    @property
+    def evaluations(self) -> int:
+        """How many steps `evaluates` holds for, step 0 included."""
+        last = self.total_steps
+        first, second = (every or last for every in (self.config.eval.every, self.config.checkpoint.every))
+        return 2 + (last - 1) // first + (last - 1) // second - (last - 1) // math.lcm(first, second)
 
     def learning_rate(self, step: int) -> float:
         """The rate of the update that finishes `step`. A decay would reach 0 one step after the last."""
@@ -50,7 +64,7 @@ class Schedule:
 
     def landing(self, step: int, *, scored: bool) -> int:
         """The step at which a decision made from the result of `step` takes effect."""
-        earliest = step + self.config.trainer.lookahead
+        earliest = step + self.lookahead
         if not scored:
             return earliest
         later = range(max(earliest, step + 1), self.total_steps)

@@ -27,7 +27,7 @@ class SaveRequest:
 
 
 class Requests:
-    """The `Control` of one run."""
+    """Stops and saves that were asked for, from any thread. Callbacks get this as their `Control`."""
 
     def __init__(self) -> None:
         self.outcome: Outcome | None = None
@@ -41,7 +41,7 @@ class Requests:
         self.outcome = self.outcome or outcome
 
     def interrupt(self) -> bool:
-        """Stop for a signal. Returns False when no loop is running that could do so."""
+        """Stop for a signal or the `stop` command. Returns False when no loop is running that could do so."""
         self.stop("interrupted")
         return self._served
 

@@ -41,7 +41,7 @@ class RunningMean:
 
 @dataclass
 class Totals:
-    """Of the finished steps. Those with nothing to learn have no loss."""
+    """Running totals over the finished steps. A step with nothing to learn has no loss."""
 
     steps_per_epoch: int
     step: int = 0

@@ -1,0 +1,49 @@
+"""Whether a run's rows and generations fit the context length that its server reports."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from crucible_hydra.checkpoints.services import Services
+from crucible_hydra.data.split import Split
+from crucible_hydra.errors import raise_problems
+from crucible_hydra.methods.method import Method
+from crucible_hydra.run.start import models_of
+
+
+def require_fit(method: Method, services: Services) -> None:
+    """Asking is free. The local service cannot say until its model has loaded, and refuses a long row itself."""
+    config = method.config
+    if config.service.kind == "local":
+        return
+    with services.connect(config) as client:
+        told = {model: client.context_length(model) for model in models_of(config, method.materials.weights)}
+    if known := [(length, model) for model, length in told.items() if length]:
+        raise_problems(_problems(method, *min(known)))
+
+
+def _problems(method: Method, context: int, model: str) -> list[str]:
+    config, data = method.config, method.data
+    room, problems = f"this server gives {model} a context of {context:,} tokens", []
+    # A row's last token is only a target, and is not sent.
+    longest = max(_longest(split, context) for split in (data.train, data.eval, data.test) if split)
+    if longest - 1 > context:
+        problems.append(f"A row has {longest:,} tokens, but {room}. Set model.max_length={context} or less.")
+    generating = [evaluator for evaluator in (method.held_out, method.test) if evaluator and evaluator.generation_usage]
+    prompts: dict[str, Iterable[int]] = {
+        "eval.max_tokens": [len(case.prompt_tokens) for evaluator in generating for case in evaluator.cases]
+    }
+    if "max_tokens" in method.settings:
+        prompts["method.max_tokens"] = [_longest(data.train, context - config.method.max_tokens)]
+    for key, lengths in prompts.items():
+        prompt, most = max(lengths, default=None), config.flatten()[key]
+        if prompt is not None and prompt + most > context:
+            fix = f"Set {key}={context - prompt} or less, or lower" if prompt < context else f"Lower {key} and"
+            problems.append(f"{key}={most} does not fit after a prompt of {prompt:,}: {room}. {fix} model.max_length.")
+    return problems
+
+
+def _longest(split: Split, limit: int) -> int:
+    """The longest sequence, if any comes near the limit, and otherwise 0. Only such rows are read."""
+    suspects = np.flatnonzero(split.sent_tokens >= limit).tolist()
+    return max((len(example.tokens) for row in suspects for example in split.examples(row)), default=0)
