@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from crucible_hydra.checkpoints.manager import CheckpointManager
     from crucible_hydra.commands.configure import load_config
     from crucible_hydra.commands.connect import connect, open_checkpoints
+    from crucible_hydra.commands.predict import predict
+    from crucible_hydra.commands.prepare import prepare
     from crucible_hydra.commands.train import Trainer, train
     from crucible_hydra.config.schema import Config
     from crucible_hydra.errors import (
@@ -57,6 +59,8 @@ __all__ = [
     "connect",
     "load_config",
     "open_checkpoints",
+    "predict",
+    "prepare",
     "train",
 ]
 
@@ -64,7 +68,7 @@ __all__ = [
 _MODULES = (
     *("errors", "config.schema", "tinker.values", "tinker.session", "tracking.collector"),
     *("tracking.checkpoint_records", "training.callbacks", "checkpoints.manager"),
-    *("commands.configure", "commands.connect", "commands.train"),
+    *("commands.configure", "commands.connect", "commands.train", "commands.predict", "commands.prepare"),
 )
 
 

@@ -1,14 +1,13 @@
 """The entry point: parse, dispatch, and turn an expected error into a few lines and an exit status."""
 
 import gc
-import io
 import logging
-import os
 import sys
 from collections.abc import Sequence
 from pkgutil import resolve_name
 from typing import NoReturn
 
+from crucible_hydra.cli.output import lasting, printable
 from crucible_hydra.cli.parser import COMMANDS, parse
 from crucible_hydra.errors import BudgetError, CrucibleError, Interrupted
 from crucible_hydra.run.signals import handling_signals
@@ -19,7 +18,7 @@ class Stderr(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-        print(prefix + self.format(record), file=sys.stderr)
+        print(prefix + printable(self.format(record)), file=sys.stderr)
 
 
 def main(argv: Sequence[str]) -> int:
@@ -37,9 +36,6 @@ def main(argv: Sequence[str]) -> int:
     except CrucibleError as error:
         _explain(error, "" if isinstance(error, BudgetError) else "error: ")
         return error.exit_status
-    except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     except OSError as error:
         _explain(error, "error: ")
         return 1
@@ -54,10 +50,9 @@ def run() -> NoReturn:
     usual = gc.get_threshold()
     gc.set_threshold(1_000_000)
     gc.callbacks.append(lambda *_: gc.set_threshold(*usual))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Users' text may not fit the terminal's encoding.
+    sys.stdout, sys.stderr = lasting(sys.stdout), lasting(sys.stderr)
     sys.exit(main(sys.argv[1:]))
 
 
 def _explain(error: BaseException, prefix: str) -> None:
-    print(prefix + "\n".join([str(error), *getattr(error, "__notes__", [])]), file=sys.stderr)
+    print(prefix + printable("\n".join([str(error), *getattr(error, "__notes__", [])])), file=sys.stderr)

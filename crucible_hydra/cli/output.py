@@ -1,10 +1,13 @@
 """Printing. Users' text is never read as markup, and cannot send control sequences to the terminal."""
 
+import errno
+import io
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 from rich.cells import cell_len, set_cell_size
 
@@ -13,6 +16,25 @@ from crucible_hydra.files import finite_json
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 Shown = TypeVar("Shown")
+
+
+class _LastingFile(io.FileIO):
+    """Drops what it is given once its reader has gone, as after `| head` or when the terminal closes."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            return len(data)
+
+
+def lasting(stream: TextIO | None) -> TextIO:
+    """The stream, made unable to end a paid run: it outlives its reader, and escapes what it cannot encode."""
+    file = _LastingFile(stream.fileno(), "w", closefd=False) if stream else _LastingFile(os.devnull, "w")
+    encoding = stream.encoding if stream else "utf-8"
+    return io.TextIOWrapper(io.BufferedWriter(file), encoding, "backslashreplace", line_buffering=True)
 
 
 def print_json(value: Any) -> None:

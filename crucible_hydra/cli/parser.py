@@ -1,8 +1,8 @@
 """The commands and their flags. Flags may stand anywhere, also before the command."""
 
 import argparse
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from crucible_hydra.errors import ConfigError
@@ -16,10 +16,11 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--package -p": {"metavar": "KEY", "help": "with --cfg, show only this section"},
     "--info -i": {"nargs": "?", "const": "all", "metavar": "TOPIC", "help": "show Hydra's search path and defaults"},
     "--hydra-help": {"action": "store_true", "help": "show Hydra's own help"},
+    "--shell-completion -sc": {"metavar": "install=bash", "help": "print the script that turns on tab completion"},
     "--run": {"metavar": "ID", "help": "scope: one run"},
     "--sweep": {"metavar": "NAME", "help": "scope: one sweep"},
     "--experiment": {"metavar": "NAME", "help": "scope: one experiment (default: the one that you ran last)"},
-    "--output-dir": {"metavar": "DIR", "default": "outputs", "help": "where runs were written (default: outputs)"},
+    "--output-dir": {"metavar": "DIR", "default": "outputs", "help": "where runs are written (default: outputs)"},
     "--tracking-uri": {"metavar": "URI", "help": "the MLflow store, if it is not the one in the output folder"},
     "--base-url": {"metavar": "URL", "help": "the self-hosted server that may receive your API key"},
     "--client": {"choices": ["http", "sdk"], "default": "http", "help": "sdk goes through the official Tinker SDK"},
@@ -27,24 +28,37 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--mode": {"choices": ["min", "max"], "help": "whether lower or higher is better"},
     "--keep": {"type": int, "metavar": "N", "required": True, "help": "how many of the best to keep"},
     "--dry-run": {"action": "store_true", "help": "show what would go, and delete nothing"},
+    "--mixed-data": {"action": "store_true", "help": "rank together what was scored on different held-out data"},
+    "--alias": {"help": "also make models:/NAME@ALIAS mean this version"},
+    "--all": {"action": "store_true", "help": "scope: every experiment, with the total cost"},
+    "--since": {"metavar": "DATE", "help": "only what began or was spent since then, with the total cost"},
+    "--from": {"metavar": "RUN_ID", "dest": "from_run", "help": "write this run's settings, in place of a starter"},
     "--merge": {"action": "store_true", "help": "write a plain model in place of an adapter"},
-    "--overwrite": {"action": "store_true", "help": "replace files in a folder that is not empty"},
+    "--overwrite": {"action": "store_true", "help": "replace files that exist"},
     "--to-mlflow": {"action": "store_true", "help": "also store the folder among the run's artifacts"},
     "--local": {"action": "store_true", "help": "delete the downloaded copy too"},
-    "--temperature": {"type": float, "default": 0.7, "help": "0 is greedy (default: 0.7)"},
-    "--top-p": {"type": float, "default": 0.95, "help": "default: 0.95"},
-    "--max-tokens": {"type": int, "default": 512, "help": "default: 512"},
+    "--temperature": {"type": float, "default": 0.7, "help": "0 is greedy (default: %(default)s)"},
+    "--top-p": {"type": float, "default": 0.95, "help": "default: %(default)s"},
+    "--max-tokens": {"type": int, "default": 512, "help": "default: 512 in sample and chat, else eval.max_tokens"},
     "--messages": {"metavar": "FILE", "help": "a JSON chat to continue, in place of PROMPT"},
+    "--output -o": {"metavar": "OUT", "required": True, "help": "a .csv, .tsv, .jsonl, .json or .parquet file"},
+    "--column": {"metavar": "NAME", "default": "prediction", "help": "the new column (default: prediction)"},
+    "--budget-usd": {"type": float, "metavar": "USD", "help": "the most that answering this file may cost"},
     "--data": {"metavar": "FILE", "help": "score on this file in place of the run's held-out data"},
+    "--scorers": {"metavar": "A,B", "help": "score with these in place of the run's eval.scorers; '' for none"},
     "--name": {"help": "the experiment's name (default: the file's)"},
     "--model": {"action": "append", "required": True, "metavar": "NAME", "help": "a hub id or a folder; repeatable"},
     "--host": {"default": "127.0.0.1", "help": "any but a loopback address needs TINKER_API_KEY"},
+    "--device": {"choices": ["auto", "cpu", "cuda", "mps"], "default": "auto", "help": "default: auto"},
     "--port": {"type": int, "help": "default: 5000 for ui, 8000 for serve"},
 }
 
-COMPOSING = "--json --config-dir"
-STORE = "--json --output-dir --tracking-uri --base-url --client"
+PLACE = "--output-dir --tracking-uri --base-url"
+COMPOSING = f"--json --config-dir {PLACE}"
+STORE = f"--json {PLACE} --client"
 SCOPED = f"{STORE} --run --sweep --experiment"
+SCORING = f"{SCOPED} --data --scorers --max-tokens"
+SAMPLING = f"{SCOPED} --temperature --top-p --max-tokens"
 
 
 @dataclass(frozen=True)
@@ -54,45 +68,72 @@ class Command:
     arguments: str
     flags: str
     summary: str
+    defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
 COMMANDS = {
     "": Command(
-        "training:train", "OVERRIDES*", f"{COMPOSING} --multirun --cfg --resolve --package --info --hydra-help", ""
+        "training:train",
+        "OVERRIDES*",
+        f"{COMPOSING} --multirun --cfg --resolve --package --info --hydra-help --shell-completion",
+        "",
     ),
     "plan": Command(
         "training:plan", "OVERRIDES*", f"{COMPOSING} --multirun", "steps, tokens, cost and loss masks; spends nothing"
     ),
     "resume": Command("training:resume", "RUN_ID OVERRIDES*", COMPOSING, "continue a run from its latest checkpoint"),
     "rerun": Command("training:rerun", "RUN_ID OVERRIDES*", COMPOSING, "a new run from a stored config"),
-    "best": Command("stored:best", "", f"{SCOPED} --metric --mode", "the best live checkpoint"),
-    "checkpoints list": Command("stored:checkpoints_list", "", SCOPED, "live checkpoints, with sizes and storage cost"),
-    "checkpoints show": Command("stored:checkpoints_show", "CKPT", SCOPED, "all that is known about one"),
+    "stop": Command("runs:stop", "RUN_ID", STORE, "ask a live run to save and end"),
+    "best": Command("checkpoints:best", "", f"{SCOPED} --metric --mode", "the best live checkpoint"),
+    "checkpoints list": Command("checkpoints:listing", "", SCOPED, "live checkpoints, with sizes and storage cost"),
+    "checkpoints show": Command("checkpoints:details", "CKPT", SCOPED, "all that is known about one"),
     "checkpoints download": Command(
-        "stored:checkpoints_download", "CKPT DIR", f"{SCOPED} --merge --overwrite --to-mlflow", "as a PEFT adapter"
+        "checkpoints:download", "CKPT DIR", f"{SCOPED} --merge --overwrite --to-mlflow", "as a PEFT adapter"
     ),
-    "checkpoints delete": Command("stored:checkpoints_delete", "CKPT", f"{STORE} --local", "delete one, by name"),
+    "checkpoints register": Command("checkpoints:register", "CKPT NAME", f"{SCOPED} --alias", "to MLflow's registry"),
+    "checkpoints delete": Command("checkpoints:delete", "CKPT", f"{STORE} --local", "delete one, by name"),
     "checkpoints prune": Command(
-        "stored:checkpoints_prune", "", f"{SCOPED} --keep --metric --mode --dry-run", "keep only the best of a scope"
+        "checkpoints:prune",
+        "",
+        f"{SCOPED} --keep --metric --mode --mixed-data --dry-run",
+        "keep only the best of a scope",
     ),
-    "checkpoints pin": Command("stored:checkpoints_pin", "CKPT", SCOPED, "protect one from pruning and expiry"),
-    "checkpoints unpin": Command("stored:checkpoints_unpin", "CKPT", SCOPED, "lift that protection"),
-    "sample": Command(
-        "stored:sample", "CKPT PROMPT?", f"{SCOPED} --temperature --top-p --max-tokens --messages", "generate a reply"
+    "checkpoints pin": Command("checkpoints:pin", "CKPT", SCOPED, "protect one from pruning and expiry"),
+    "checkpoints unpin": Command("checkpoints:unpin", "CKPT", SCOPED, "lift that protection"),
+    "sample": Command("answers:sample", "CKPT PROMPT?", f"{SAMPLING} --messages", "generate a reply; reads stdin too"),
+    "chat": Command("answers:chat", "CKPT OVERRIDES*", SAMPLING, "a conversation in the terminal"),
+    "predict": Command(
+        "answers:predict",
+        "CKPT FILE OVERRIDES*",
+        f"{SAMPLING} --output --column --budget-usd --overwrite",
+        "write FILE's rows to --output, each with its answer",
+        {"temperature": 0.0, "top_p": 1.0, "max_tokens": None},
     ),
-    "evaluate": Command("scores:evaluate", "CKPT", f"{SCOPED} --data", "score on held-out or new data"),
+    "evaluate": Command(
+        "scores:evaluate", "CKPT OVERRIDES*", SCORING, "score on held-out or new data", {"max_tokens": None}
+    ),
     "compare": Command(
-        "scores:compare", "A B", f"{SCOPED} --data", "the paired difference of two CKPTs, with its interval"
+        "scores:compare",
+        "A B OVERRIDES*",
+        SCORING,
+        "the paired difference of two CKPTs, with its interval",
+        {"max_tokens": None},
     ),
-    "runs": Command("stored:runs", "", SCOPED, "what was trained"),
-    "summary": Command("stored:summary", "RUN_ID", STORE, "one run's figures"),
-    "sync": Command("stored:sync", "", STORE, "deliver records that waited for MLflow"),
-    "init": Command("training:init", "FILE", "--name", "write a starter experiment for a data file"),
-    "ui": Command(
-        "stored:ui", "", "--output-dir --tracking-uri --base-url --experiment --port", "the MLflow UI on this store"
+    "runs": Command("runs:runs", "", f"{SCOPED} --all --since", "what was trained, how far, and at what cost"),
+    "summary": Command("runs:summary", "RUN_ID", STORE, "one run's figures"),
+    "sync": Command("runs:sync", "", STORE, "deliver records that waited for MLflow"),
+    "init": Command(
+        "training:init",
+        "FILE? OVERRIDES*",
+        f"--name --from {PLACE}",
+        "write an experiment for a data file, or --from a run",
     ),
+    "ui": Command("servers:ui", "", f"{PLACE} --experiment --port", "the MLflow UI on this store"),
     "serve": Command(
-        "stored:serve", "", "--model --host --port --output-dir", "the local Tinker-compatible service alone"
+        "servers:serve",
+        "",
+        "--model --host --port --device --output-dir",
+        "the local service alone, for Tinker and OpenAI clients",
     ),
 }
 
@@ -105,7 +146,8 @@ LoRA fine-tuning on the Tinker API, tracked in MLflow.
 commands (each takes --help):
 {commands}
 
-CKPT is a checkpoint's name, a run id (its best), `best` or `base` (the untuned model)."""
+CKPT is a checkpoint's name, a run id (its best), `best`, `base` (the untuned model), a tinker:// path,
+models:/NAME/VERSION or models:/NAME@ALIAS. RUN_ID is a run's id, its first few characters, or `latest`."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -130,6 +172,11 @@ def parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
     return name, parser_of(name).parse_intermixed_args(rest)
 
 
+def flags_of(name: str) -> list[str]:
+    """Every spelling of the command's flags."""
+    return [flag for names in FLAGS if names.split()[0] in COMMANDS[name].flags.split() for flag in names.split()]
+
+
 def _positional_places(argv: Sequence[str]) -> list[int]:
     takes_a_value = {
         name for names, spec in FLAGS.items() for name in names.split() if spec.get("action") != "store_true"
@@ -146,7 +193,7 @@ def _positional_places(argv: Sequence[str]) -> list[int]:
 def parser_of(name: str) -> Parser:
     command = COMMANDS[name]
     listing = "\n".join(
-        f"  {f'{other} {found.arguments}'.replace('OVERRIDES*', '...').replace('?', ''):<32}{found.summary}"
+        f"  {f'{other} {found.arguments}'.replace('OVERRIDES*', '...').replace('?', ''):<33}{found.summary}"
         for other, found in COMMANDS.items()
         if other
     )
@@ -168,6 +215,9 @@ def parser_of(name: str) -> Parser:
     for names, spec in FLAGS.items():
         if names.split()[0] in command.flags.split():
             parser.add_argument(*names.split(), **spec)
+    parser.set_defaults(**command.defaults)
+    if "--config-dir" in command.flags:
+        parser.set_defaults(output_dir=None)  # There, the config has the default.
     if not name:
         parser.add_argument("--version", action="store_true", help="show the version and exit")
     return parser

@@ -29,6 +29,7 @@ def show_result(result: "TrainResult", config: Config) -> None:
     say(
         f"Best checkpoint: {result.best.name}",
         f"  {command_for(config, 'sample', result.best.name, 'Your prompt')}",
+        f"  {command_for(config, 'predict', result.best.name, 'FILE', '--output', 'answers.csv')}",
         f"  {command_for(config, 'ui')}",
     )
 
@@ -44,7 +45,10 @@ def show_plan(plan: Mapping[str, Any]) -> None:
         *([("trials", f"{plan['runs']}, totalled below with none pruned")] if plan["runs"] > 1 else []),
         ("steps", f"{plan['steps']:,}, with {plan['evaluations']:,} evaluations"),
         ("training tokens", plan["train_tokens"]),
+        *([("forward-only tokens", plan["forward_tokens"])] if plan["forward_tokens"] else []),
+        *([("teacher tokens", plan["teacher_tokens"])] if plan["teacher_tokens"] else []),
         ("evaluation tokens", plan["eval_tokens"]),
+        *([("judge tokens", plan["judge_tokens"])] if plan.get("judge_tokens") else []),
         *([("sampling tokens", sampled)] if plan["max_sample_tokens"] else []),
         ("cost", f"{money(plan['cost_usd'])} ({plan['price_source']})"),
     ]
@@ -54,9 +58,9 @@ def show_plan(plan: Mapping[str, Any]) -> None:
     table(["model", plan["model"]], lines)
     say(*(f"warning: {warning}" for warning in plan["warnings"]))
     print(f"Only {highlighted('marked text')} is trained:")
-    for example in plan["examples"]:
+    for label, example in zip(plan["example_labels"], plan["examples"], strict=True):
         parts = ((highlighted if part["trained"] else printable)(_shortened(part["text"])) for part in example)
-        print("\n" + "".join(parts))
+        print("\n" + (f"--- {printable(label)}\n" if label else "") + "".join(parts))
 
 
 def show_sweep(report: Mapping[str, Any], config: Config) -> None:

@@ -1,5 +1,6 @@
 """The commands that take Hydra overrides. Heavy modules are imported late, so that a bad override fails fast."""
 
+import shlex
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
@@ -8,10 +9,12 @@ from typing import Any
 
 from crucible_hydra.cli import reports
 from crucible_hydra.cli.output import print_json, say, table
-from crucible_hydra.cli.parser import parser_of
+from crucible_hydra.cli.parser import COMMANDS, flags_of, parser_of
 from crucible_hydra.commands.configure import checking_composer
 from crucible_hydra.config import app
+from crucible_hydra.config.completion import complete
 from crucible_hydra.config.compose import Composer
+from crucible_hydra.config.overrides import as_override
 from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import ConfigError
 
@@ -19,7 +22,9 @@ from crucible_hydra.errors import ConfigError
 def train(arguments: Namespace) -> None:
     if arguments.version:
         return say(f"crucible_hydra {version('crucible-hydra')}")
-    composer = checking_composer(arguments.config_dir)
+    if arguments.shell_completion:
+        return print(complete(arguments.shell_completion, {name: flags_of(name) for name in COMMANDS}))
+    composer = _composer(arguments)
     if arguments.cfg or arguments.info or arguments.hydra_help:
         return _show(composer, arguments)
     if arguments.resolve or arguments.package:
@@ -35,21 +40,23 @@ def train(arguments: Namespace) -> None:
 def resume(arguments: Namespace) -> None:
     from crucible_hydra.commands.resume import to_resume
 
-    config, run = to_resume(checking_composer(arguments.config_dir), arguments.run_id, arguments.overrides)
+    composer = _composer(arguments)
+    config, run = to_resume(composer, arguments.run_id, arguments.overrides)
     _run(arguments, config, resumes=run.id)
 
 
 def rerun(arguments: Namespace) -> None:
     from crucible_hydra.commands.resume import to_rerun
 
-    config, run = to_rerun(checking_composer(arguments.config_dir), arguments.run_id, arguments.overrides)
+    composer = _composer(arguments)
+    config, run = to_rerun(composer, arguments.run_id, arguments.overrides)
     _run(arguments, config, repeats=run)
 
 
 def plan(arguments: Namespace) -> None:
     from crucible_hydra.run.plan import describe, make_plan
 
-    composer = checking_composer(arguments.config_dir)
+    composer = _composer(arguments)
     if arguments.multirun:
         from crucible_hydra.sweep.design import Design
 
@@ -60,14 +67,37 @@ def plan(arguments: Namespace) -> None:
 
 
 def init(arguments: Namespace) -> None:
-    from crucible_hydra.commands.init import write_starter
+    from crucible_hydra.commands.init import write_from_run, write_starter
     from crucible_hydra.run.advice import PROGRAM
+    from crucible_hydra.tracking.store import Store
 
-    path = write_starter(arguments.file, arguments.name)
+    if (arguments.file is None) == (arguments.from_run is None):
+        raise ConfigError("Give either a data FILE or --from RUN_ID.")
+    if arguments.file is None:
+        path = write_from_run(Store(arguments.output_dir, arguments.tracking_uri), arguments.from_run, arguments.name)
+    else:
+        path = write_starter(arguments.file, arguments.name, arguments.overrides)
+    place = [word for word in _place(arguments) if word != "output_dir=outputs"]
     say(
         f"Wrote {path}. Check it, then train:",
-        *(f"  {PROGRAM} {verb}+experiment={path.stem}" for verb in ("plan ", "")),
+        *(f"  {PROGRAM} {shlex.join([*verb, f'+experiment={path.stem}', *place])}" for verb in (["plan"], [])),
     )
+
+
+def _composer(arguments: Namespace) -> Composer:
+    """Also adds the flags of `_place` to the overrides."""
+    arguments.overrides = [*arguments.overrides, *_place(arguments)]
+    return checking_composer(arguments.config_dir)
+
+
+def _place(arguments: Namespace) -> list[str]:
+    """The flags that say where the store and the server are, as the overrides that mean the same."""
+    given = {
+        "output_dir": arguments.output_dir,
+        "tracking.uri": arguments.tracking_uri,
+        "service.base_url": arguments.base_url,
+    }
+    return [as_override(key, value) for key, value in given.items() if value is not None]
 
 
 def _run(arguments: Namespace, config: Config, **options: Any) -> None:
@@ -76,7 +106,10 @@ def _run(arguments: Namespace, config: Config, **options: Any) -> None:
     from crucible_hydra.training.steering import Requests
 
     # Whatever users' callbacks print must not end up inside the JSON.
-    with training_progress() as progress, redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+    with (
+        training_progress(config.checkpoint.metric) as progress,
+        redirect_stdout(sys.stderr if arguments.json else sys.stdout),
+    ):
         result = run_to_end(config, Requests(), subscribers=[progress], **options)
     print_json(result.to_json()) if arguments.json else reports.show_result(result, config)
 

@@ -1,58 +1,166 @@
-"""`init`: a starter experiment for the user's data file."""
+"""`init`: an experiment file for the user's data, or for a run that they want to keep."""
 
-import json
+import logging
 import re
+import shlex
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from crucible_hydra.config.compose import PACKAGED_CONF
-from crucible_hydra.config.schema import DataConfig
+import yaml
+
+from crucible_hydra.config.compose import PACKAGED_CONF, Composer, with_absolute_paths
+from crucible_hydra.config.keys import Trait, by_key, is_under, nested
+from crucible_hydra.config.overrides import as_override, key_of, literal, normalize
+from crucible_hydra.config.schema import Config, keys_with, map_paths
 from crucible_hydra.data.files.sources import missing_sources
+from crucible_hydra.data.kinds import guess_rows
 from crucible_hydra.errors import ConfigError, raise_problems
 from crucible_hydra.run.advice import PROGRAM
+from crucible_hydra.tinker.credentials import HOSTED_URL
+from crucible_hydra.tracking.runs import Tag
+from crucible_hydra.tracking.store import Store
 
+HEADING = "# @package _global_\n# {purpose}: {program} +experiment={name}\n"
 STARTER = """\
-# @package _global_
-# Fine-tune on {file}: {program} +experiment={name}
 defaults:
   - override /service: local  # or tinker
   - override /model: smollm2-135m  # or qwen3-8b, on tinker
-
-data:
-  train: {train}
-  eval_fraction: 0.1
+{method}
+{data}\
   # system: Answer briefly.
-  # prompt_field: question  # Only if `plan` cannot tell which columns to use.
-  # completion_field: answer
 lora:
   rank: 16
-optimizer:
-  learning_rate: 5.0e-4
 trainer:
   epochs: 1
   batch_size: 8
-eval:
-  every: 20
-  scorers: []  # such as [exact_match], for short answers
 """
+FOR_PAIRS = "optimizer:\n  learning_rate: 2.0e-4\n"
+FOR_CLASSES = "eval:  # The answers are {count} labels.\n  scorers: [exact_match, macro_f1]\n  max_tokens: {tokens}\n"
+FOR_ANSWERS = "eval:\n  scorers: []  # such as [exact_match], for short answers\n"
+OF_ONE_PLACE = (
+    *("name", "output_dir", "tracking.uri", "tracking.artifact_location", "service.base_url", "service.device"),
+    *("sweep", "vars"),
+)
+
+log = logging.getLogger(__name__)
 
 
-def write_starter(data_file: str, name: str | None) -> Path:
-    name = name or re.sub(r"[^A-Za-z0-9_-]+", "_", Path(data_file).name.partition(".")[0]).strip("_-") or "mine"
-    name = name if name[0].isalpha() else f"data_{name}"
-    path = Path("conf", "experiment", f"{name}.yaml")
-    problems = missing_sources(
-        DataConfig(train=data_file if data_file.startswith("hf:") else str(Path(data_file).absolute()))
+class _Dumper(yaml.SafeDumper):
+    """Quotes all but plain words, since OmegaConf takes more texts for numbers than PyYAML does."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        plain = re.fullmatch(r"[A-Za-z_][\w./-]*", text, re.ASCII)
+        return self.represent_scalar("tag:yaml.org,2002:str", literal(text), None if plain else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def write_starter(data_file: str, name: str | None, overrides: Sequence[str] = ()) -> Path:
+    """`overrides` say how to read the file, where that cannot be guessed."""
+    path = _free_path(name, Path(data_file).name.partition(".")[0])
+    keys = map(key_of, normalize(overrides, sweeping=False))
+    raise_problems(
+        [
+            f"`init` takes only data.* settings. Set {key} in the file that it writes."
+            for key in keys
+            if not is_under(key, "data")
+        ]
     )
+    config = with_absolute_paths(Config().with_values({"data.train": data_file}), Path.cwd())
+    config = Composer().amend(config, overrides) if overrides else config
+    raise_problems(missing_sources(config.data))
+    guess = guess_rows(str(config.data.train), config.data)
+    if guess.kind == "prompts":
+        train = f"{PROGRAM} {shlex.quote(as_override('data.train', data_file))}"
+        raise ConfigError(
+            f"{data_file} has prompts but no answers. If a column holds them, add data.completion_field=COLUMN. "
+            f"Otherwise, learn from rewards or from a teacher:\n  {train} method=rl 'method.rewards=[MODULE.FUNCTION]'"
+            f"\n  {train} method=distill method.teacher=MODEL"
+        )
+    if guess.completion_field:
+        log.info("Taking %r as the prompt and %r as the answer.", guess.prompt_field, guess.completion_field)
+        config = config.with_values(
+            {"data.prompt_field": guess.prompt_field, "data.completion_field": guess.completion_field}
+        )
+    data = _yaml({"data.train": None, "data.eval_fraction": config.data.eval_fraction} | _portable(config))
+    if guess.kind == "pairs":
+        body = (
+            STARTER.format(method="  - override /method: dpo  # The rows are preference pairs.\n", data=data)
+            + FOR_PAIRS
+        )
+    else:
+        scoring = (
+            FOR_CLASSES.format(count=len(guess.labels), tokens=_room_for(guess.labels)) if guess.labels else FOR_ANSWERS
+        )
+        body = STARTER.format(method="", data=data) + scoring
+    shown = "".join(filter(str.isprintable, Path(data_file).name))
+    return _write(path, f"Fine-tune on {shown}", body)
+
+
+def write_from_run(store: Store, run_id: str, name: str | None) -> Path:
+    """Every setting that is not a default, apart from those that belong to one machine or one store."""
+    run = store.runs.get(run_id)
+    if {Tag.SWEEP_NAME, Tag.PIPELINE} & run.tags.keys():
+        raise ConfigError(
+            f"Run {run.id} is a sweep or a pipeline. Give one of its runs; `runs --run {run.id}` lists them."
+        )
+    path = _free_path(name, f"{store.runs.experiment_name(run)}_{run.id[:6]}")
+    store.deliver_waiting(run)
+    config = store.runs.config(run)
+    if config.data.train is None:
+        log.warning("The run's rows were given in Python. Add data.train to %s.", path)
+    if config.service.base_url not in (None, HOSTED_URL):  # An address from the store must not get the key unasked.
+        log.warning("The run used the server %s. Give it with --base-url or TINKER_BASE_URL.", config.service.base_url)
+    if parent := run.tags.get(Tag.PARENT_CHECKPOINT):
+        log.warning("The run started from %s, so the experiment needs the store or service that has it.", parent)
+    return _write(path, f"The settings of run {run.id}", _yaml(_portable(config)))
+
+
+def _portable(config: Config) -> dict[str, Any]:
+    """Paths inside the current folder become relative to it."""
+
+    def relative(text: str) -> str:
+        if Path(text).is_relative_to(Path.cwd()):
+            return str(Path(text).relative_to(Path.cwd()))
+        if Path(text).is_absolute():
+            log.warning("%s is outside this folder, so the experiment names it by its whole path.", text)
+        return text
+
+    own, defaults = (by_key(Config, each.model_dump(mode="json")) for each in (config, Config()))
+    paths = (*keys_with(Trait.PATH), "model.name", "model.tokenizer")
+    return {
+        key: map_paths(value, relative) if key in paths and value else value
+        for key, value in own.items()
+        if value != defaults[key] and not is_under(key, *OF_ONE_PLACE)
+    }
+
+
+def _yaml(values: Mapping[str, Any]) -> str:
+    return yaml.dump(nested(values), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=float("inf"))
+
+
+def _room_for(labels: Sequence[str]) -> int:
+    """Tokens for the longest label, judged without a tokenizer: three letters or any other byte to a token."""
+    return max(len(re.findall(rb"[a-z]{1,3}|.", label.encode())) for label in labels) + 4
+
+
+def _free_path(name: str | None, fallback: str) -> Path:
+    name = name or re.sub(r"[^A-Za-z0-9_-]+", "_", fallback).strip("_-") or "mine"
+    name = name if name[0].isalpha() else f"data_{name}"
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", name):
-        problems.append(f"{name!r} cannot name an experiment. Use letters, digits, _ and -.")
-    elif path.exists() or (PACKAGED_CONF / "experiment" / path.name).exists():
-        problems.append(f"There is already an experiment named {name}. Choose another with --name.")
-    raise_problems(problems)
-    train = json.dumps(data_file.replace("${", "\\${"), ensure_ascii=False)
+        raise ConfigError(f"{name!r} cannot name an experiment. Use letters, digits, _ and -.")
+    path = Path("conf", "experiment", f"{name}.yaml")
+    if path.exists() or (PACKAGED_CONF / "experiment" / path.name).exists():
+        raise ConfigError(f"There is already an experiment named {name}. Choose another with --name.")
+    return path
+
+
+def _write(path: Path, purpose: str, body: str) -> Path:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        text = STARTER.format(file=" ".join(Path(data_file).name.split()), program=PROGRAM, name=name, train=train)
-        path.write_text(text, encoding="utf-8")
+        path.write_text(HEADING.format(purpose=purpose, program=PROGRAM, name=path.stem) + body, encoding="utf-8")
     except OSError as error:
         raise ConfigError(f"{path} cannot be written ({error.strerror}). Run `init` in a folder of your own.") from None
     return path

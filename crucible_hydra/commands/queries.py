@@ -2,11 +2,12 @@
 
 import logging
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from crucible_hydra.checkpoints.ranking import Ranking, Verdict
+from crucible_hydra.checkpoints.ranking import Ranking, Verdict, rank
 from crucible_hydra.config.schema import Mode
 from crucible_hydra.errors import CrucibleError
 from crucible_hydra.evaluation.comparison import compare_results
@@ -16,13 +17,15 @@ from crucible_hydra.tracking.collector import MetricsCollector
 from crucible_hydra.tracking.inference import stored_inference_calls
 from crucible_hydra.tracking.run_folder import is_alive
 from crucible_hydra.tracking.runs import Run, Tag
-from crucible_hydra.tracking.store import Selection, Store
+from crucible_hydra.tracking.store import Scope, Store
+
+TOTAL_STEPS = "crucible.total_steps"
 
 log = logging.getLogger(__name__)
 
 
-def best(store: Store, selection: Selection, metric: str | None, mode: Mode | None) -> Checkpoint:
-    verdict = Ranking(store, store.scope(selection)).verdict(metric, mode)
+def best(store: Store, scope: Scope, metric: str | None, mode: Mode | None) -> Checkpoint:
+    verdict = Ranking(store, scope).verdict(metric, mode)
     if verdict.objective is None:
         log.warning("These runs have no held-out data, so the latest checkpoint counts as best.")
     elif verdict.runner_up and _within_noise(store, verdict):
@@ -30,23 +33,34 @@ def best(store: Store, selection: Selection, metric: str | None, mode: Mode | No
     return verdict.best
 
 
-def list_runs(store: Store, selection: Selection) -> list[dict[str, Any]]:
-    scope = store.scope(selection)
-    return [_describe(run, scope.experiment) for run in store.runs_in(scope)]
+def list_runs(store: Store, scope: Scope) -> list[dict[str, Any]]:
+    return _described(store, list(store.runs_in(scope)), {scope.experiment_id: scope.experiment}, scope.run_ids)
+
+
+def runs_since(store: Store, scope: Scope | None, since: float) -> dict[str, Any]:
+    """The runs of an experiment, or of all, that began or spent since then, and all that was spent in that time."""
+    experiments = {scope.experiment_id: scope.experiment} if scope else store.runs.experiments()
+    expenses = [one for one in store.spending_since(since) if scope is None or one.experiment == scope.experiment]
+    paying = {expense.run_id for expense in expenses}
+    runs = [run for run in store.runs.search(list(experiments)) if run.started_at >= since or run.id in paying]
+    return {
+        "runs": _described(store, runs, experiments, None),
+        "expenses": [vars(expense) | {"started_at": _iso(expense.started_at)} for expense in expenses],
+        "cost_usd": sum(expense.cost_usd for expense in expenses),
+    }
 
 
 def summary(store: Store, run_id: str) -> dict[str, Any]:
     """The figures that the run's `MetricsCollector` gave, rebuilt from MLflow."""
     run = store.runs.get(run_id)
+    scope = store.run_scope(run)
     histories = {name: store.runs.history(run, name) for name in sorted(run.metrics)}
     collector = MetricsCollector()
     steps_per_epoch = int(run.tags.get(Tag.STEPS_PER_EPOCH, 1))
     for step in histories.get("tokens/train", {}):
-        collector.record_step(
-            step, histories.get("train/loss", {}).get(step, math.nan), math.ceil(step / steps_per_epoch)
-        )
+        collector.record_step(step, histories.get("train/loss", {}).get(step), math.ceil(step / steps_per_epoch))
     return {
-        **_describe(run, store.run_scope(run).experiment),
+        **_described(store, [run], {scope.experiment_id: scope.experiment}, scope.run_ids)[0],
         **collector.training_summary(),
         "checkpoints": run.checkpoints_created,
         "metrics": {name: _aggregate(history.values()) for name, history in histories.items()},
@@ -68,6 +82,37 @@ def _inference_stats(store: Store, run: Run) -> dict[str, dict[str, float]]:
     return collector.inference_stats()
 
 
+def _described(
+    store: Store, runs: Sequence[Run], experiments: Mapping[str, str], run_ids: Sequence[str] | None
+) -> list[dict[str, Any]]:
+    """A sweep's best checkpoint is the best of its trials', and a pipeline's that of its last stage."""
+    sweeps = {run.id: run.tags[Tag.PARENT_RUN] for run in runs if Tag.TRIAL in run.tags}
+    live: defaultdict[str, list[Checkpoint]] = defaultdict(list)
+    for found in store.records.search(experiments, run_ids):
+        if found.state == "offered" and not found.expired:
+            for owner in filter(None, (found.run_id, sweeps.get(found.run_id))):
+                live[owner].append(found)
+    by_id = {run.id: run for run in runs}
+    rankers = (by_id.get(run.tags.get(Tag.LAST_STAGE_RUN, ""), run) for run in runs)
+    return [
+        _describe(run, experiments[run.experiment_id]) | _standing(ranker, live[ranker.id])
+        for run, ranker in zip(runs, rankers, strict=True)
+    ]
+
+
+def _standing(run: Run, live: Sequence[Checkpoint]) -> dict[str, Any]:
+    best, metric = next(iter(rank(live, run.objective)), None), run.objective and run.objective[0]
+    return {
+        "metric": metric,
+        "best": best and best.name,
+        "best_value": best.metric(metric) if best and metric else None,
+    }
+
+
+def _iso(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
 def _describe(run: Run, experiment: str) -> dict[str, Any]:
     died = run.status == "RUNNING" and not is_alive(run)
     return {
@@ -76,8 +121,10 @@ def _describe(run: Run, experiment: str) -> dict[str, Any]:
         "experiment": experiment,
         "status": run.status,
         "outcome": "died" if died else run.tags.get(Tag.OUTCOME, "running"),
-        "started_at": datetime.fromtimestamp(run.started_at, UTC).isoformat(timespec="seconds"),
+        "started_at": _iso(run.started_at),
         "model": run.params.get("model.name"),
+        "step": run.step,
+        "total_steps": int(run.tags.get(TOTAL_STEPS, 0)) or None,
         "latest": dict(sorted(run.metrics.items())),
     }
 

@@ -25,7 +25,7 @@ def to_rerun(composer: Composer, run_id: str, overrides: Sequence[str]) -> tuple
     store, place = _store(composer, overrides)
     run = store.runs.get(run_id)
     if Tag.SWEEP_NAME in run.tags:
-        raise ConfigError(f"Run {run_id} is a sweep. Give the id of one of its trials.")
+        raise ConfigError(f"Run {run.id} is a sweep. Give the id of one of its trials.")
     _refuse_sweep_keys(overrides)
     store.deliver_waiting(run)
     config = _amended(composer, store, run, place, overrides)
@@ -41,7 +41,7 @@ def _refuse_sweep_keys(overrides: Sequence[str], but: str | None = None) -> None
 
 def _store(composer: Composer, overrides: Sequence[str]) -> tuple[Store, Config]:
     place = composer.load([override for override in overrides if key_of(override) in ("output_dir", "tracking.uri")])
-    return Store(place.output_dir, place.tracking.uri), place
+    return Store(place.output_dir, place.tracking.uri, patient=True), place
 
 
 def _amended(composer: Composer, store: Store, run: Run, place: Config, overrides: Sequence[str]) -> Config:

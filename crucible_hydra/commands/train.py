@@ -1,5 +1,6 @@
 """Training, as Python callers and the command line start it."""
 
+import signal
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -86,10 +87,13 @@ def run_to_end(config: Config, requests: Requests, **options: Any) -> TrainResul
         requests.close()
     if result.outcome == "interrupted":
         resume = command_for(config, "resume", result.run_id)
-        raise Interrupted(signals[0], f"Interrupted at step {result.steps}. Continue with: {resume}")
+        number = signals[0] if signals else signal.SIGTERM  # `stop` sends none.
+        raise Interrupted(number, f"Interrupted at step {result.steps}. Continue with: {resume}")
     if result.outcome == "budget":
+        budgets = {"trainer.budget_usd": config.trainer.budget_usd, "sweep.budget_usd": config.sweep.budget_usd}
+        doubled = [f"{key}={2 * usd:g}" for key, usd in budgets.items() if usd]
         raise BudgetError(
             f"Stopped by the budget at step {result.steps}, after an estimated ${result.cost_usd or 0:.4f}. "
-            f"Continue with: {command_for(config, 'resume', result.run_id, 'trainer.budget_usd=MORE')}"
+            f"Continue with a higher one, such as: {command_for(config, 'resume', result.run_id, *doubled)}"
         )
     return result

@@ -5,20 +5,39 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from crucible_hydra.errors import ConfigError, TrackingError
+import httpx
+
+from crucible_hydra.checkpoints.manager import CheckpointManager
+from crucible_hydra.checkpoints.services import Services
+from crucible_hydra.errors import ConfigError, CrucibleError, TrackingError
 from crucible_hydra.tracking.connection import without_password
 from crucible_hydra.tracking.store import Selection, Store
 
+TIDY_EVERY_S = 10.0
+POLL_S = 0.2
+# Without this, MLflow opens its GenAI view, which has no curves.
+TRAINING_VIEW = "?workflowType=machine_learning"
 
-def serve_ui(store: Store, selection: Selection, port: int, announce: Callable[[str], None]) -> None:
-    """Announces the address, and runs until a signal. A store that is a server already has its own UI."""
-    page = "/#/experiments"
-    with suppress(TrackingError):
-        # Without the parameter, MLflow opens its GenAI view, which has no curves.
-        page += f"/{store.scope(selection).experiment_id}/runs?workflowType=machine_learning"
+
+def serve_ui(
+    store: Store,
+    open_services: Callable[[], Services],
+    selection: Selection,
+    port: int,
+    announce: Callable[[str], None],
+) -> None:
+    """Announces the address once it answers, and runs until a signal. A store that is a server has its own UI."""
+
+    def tidy() -> None:
+        with suppress(CrucibleError), open_services() as services:
+            CheckpointManager(store, services, selection).tidy()
+
+    page = _page(store, selection)
+    tidy()
     uri = store.connection.uri
     if uri.startswith(("http://", "https://")):
         announce(without_password(uri.rstrip("/")) + page)
@@ -34,9 +53,36 @@ def serve_ui(store: Store, selection: Selection, port: int, announce: Callable[[
     command += [*artifacts, "--uvicorn-opts", "--log-level warning"]
     with subprocess.Popen(command, env=os.environ | settings, stdout=sys.stderr, start_new_session=True) as server:
         try:
-            announce(f"http://127.0.0.1:{port}{page}")
-            if server.wait():
+            while server.poll() is None and not _answers(port):
+                time.sleep(POLL_S)
+            if server.poll() is None:
+                announce(f"http://127.0.0.1:{port}{page}")
+            while _outlasts(server, TIDY_EVERY_S):
+                tidy()
+            if server.returncode:
                 raise TrackingError(f"The MLflow server exited with status {server.returncode}; its output says why.")
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(server.pid, signal.SIGTERM)  # Its worker is a grandchild.
+
+
+def _page(store: Store, selection: Selection) -> str:
+    try:
+        return f"/#/experiments/{store.scope(selection).experiment_id}/runs{TRAINING_VIEW}"
+    except TrackingError:
+        if selection.experiment is not None:
+            raise
+        return f"/#/experiments{TRAINING_VIEW}"
+
+
+def _answers(port: int) -> bool:
+    try:
+        return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
+    except httpx.HTTPError:
+        return False
+
+
+def _outlasts(server: subprocess.Popen[bytes], seconds: float) -> bool:
+    with suppress(subprocess.TimeoutExpired):
+        server.wait(seconds)
+    return server.returncode is None

@@ -1,4 +1,5 @@
 import importlib.util
+import io
 import json
 import os
 import shlex
@@ -140,7 +141,7 @@ def test_summary_gives_the_collectors_figures(lab):
         assert run_id[:10] in command(*words).out
 
 
-def test_sample_uses_the_runs_prompt_settings(lab):
+def test_sample_uses_the_runs_prompt_settings(lab, monkeypatch):
     lab.train("data.system=Name the animal.", "trainer.max_steps=1")
     greedy = ("--temperature", 0, "--max-tokens", 5)
     replies = {}
@@ -150,6 +151,8 @@ def test_sample_uses_the_runs_prompt_settings(lab):
         replies[system] = reported("sample", "best", "--messages", "chat.json", *greedy)
     plain = json.loads(command("--json", *greedy, "sample", "best", "--", "-1").out)
     assert plain == replies["Name the animal."] != replies["Another one."]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("-1\n"))
+    assert reported("sample", "best", *greedy) == plain
     assert command("sample", "best").status == command("sample", "best", "Hi", "--top-p", 0).status == 2
 
 

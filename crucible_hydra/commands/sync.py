@@ -1,32 +1,15 @@
-"""`checkpoints prune` and `sync`."""
+"""`sync`: deliver the records that waited on disk for MLflow."""
 
 import logging
 from typing import Any
 
-from crucible_hydra.checkpoints.pruning import plan_pruning
 from crucible_hydra.checkpoints.retention import Retention
-from crucible_hydra.config.schema import Mode
 from crucible_hydra.errors import CrucibleError
-from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.outbox import Outbox
 from crucible_hydra.tracking.runs import Run, Tag
-from crucible_hydra.tracking.store import Selection, Store
+from crucible_hydra.tracking.store import Store
 
 log = logging.getLogger(__name__)
-
-
-def prune(
-    store: Store,
-    retention: Retention,
-    selection: Selection,
-    keep: int,
-    metric: str | None,
-    mode: Mode | None,
-    *,
-    dry_run: bool,
-) -> list[Checkpoint]:
-    plan = plan_pruning(store, selection, keep, metric, mode)
-    return plan.losers if dry_run else retention.prune(plan)
 
 
 def sync(store: Store, retention: Retention) -> list[dict[str, Any]]:

@@ -1,0 +1,1 @@
+"""Asking a trained model: one reply, or an answer for every row of a file."""

@@ -1,0 +1,131 @@
+"""From rows to prompt tokens, written as the run's evaluation wrote them."""
+
+import logging
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from crucible_hydra.config.schema import DataConfig
+from crucible_hydra.data.chat.chat_format import ChatFormat
+from crucible_hydra.data.chat.encoder import unpack
+from crucible_hydra.data.chat.messages import is_messages
+from crucible_hydra.data.conversations import Conversation, read_row
+from crucible_hydra.data.fields import Fields, as_text
+from crucible_hydra.data.files.rows import BrokenRowError, Record, check_limits, plain_name
+from crucible_hydra.data.files.sources import Source, locate
+from crucible_hydra.data.prompts import messages_for_prompt
+from crucible_hydra.data.row_tokens import RowTokenizer
+from crucible_hydra.data.shapes import Shape, UnknownShapeError, find_shape
+from crucible_hydra.errors import DataError
+
+_ROWS_THAT_DECIDE_THE_SHAPE = 20
+
+log = logging.getLogger(__name__)
+
+
+class Question(NamedTuple):
+    row: Mapping[Any, Any]
+    """As written; empty if it could not be read."""
+    prompt: list[int]
+    problem: str | None = None
+    """Why it has no prompt."""
+
+
+def questions_in(source: Source, data: DataConfig, chat: ChatFormat) -> Iterator[Question]:
+    """One for every row. Raises if the first rows have no column that could be the prompt."""
+
+    def warn(text: str) -> None:
+        log.warning("%s %s", source.name, text)
+
+    records = (
+        Record(position, {"messages": value} if is_messages(value) else value)
+        for position, value in source.records(lambda columns: _shape(columns, data) is not None, warn)
+    )
+    first = list(islice(records, _ROWS_THAT_DECIDE_THE_SHAPE))
+    shape = _usual_shape(source, first, data) if first else None
+    tokenizer = _tokenizer(data, chat)
+    for position, value in chain(first, records):
+        assert shape
+        row: Mapping[Any, Any] = {}
+        try:
+            if isinstance(value, BrokenRowError):
+                raise BrokenRowError(f"{'line' if position > 0 else 'row'} {abs(position)}: {value}")
+            check_limits(value)
+            row = value if isinstance(value, Mapping) else {}
+            yield _question(row, _conversation(shape, value, data), tokenizer)
+        except BrokenRowError as error:
+            yield Question(row, [], str(error))
+
+
+def questions_for(texts: Iterable[Any], data: DataConfig, chat: ChatFormat) -> Iterator[Question]:
+    tokenizer = _tokenizer(data, chat)
+    for text in texts:
+        try:
+            check_limits(text)
+            yield _question({}, Conversation(_messages(text, data)), tokenizer)
+        except BrokenRowError as error:
+            yield Question({}, [], str(error))
+
+
+def _tokenizer(data: DataConfig, chat: ChatFormat) -> RowTokenizer:
+    """The limit on training rows does not bind answers. The service refuses what its model cannot hold."""
+    return RowTokenizer(data, chat, sys.maxsize // 1024, "prompts")
+
+
+def _question(row: Mapping[Any, Any], conversation: Conversation, tokenizer: RowTokenizer) -> Question:
+    outcome = tokenizer(Record(0, conversation))
+    if outcome.stored is None:
+        return Question(row, [], outcome.detail or outcome.drop_reason)
+    return Question(row, unpack(outcome.stored.tokens))
+
+
+def _messages(value: Any, data: DataConfig) -> list[Any]:
+    if not (text := as_text(value, "the prompt")).strip():
+        raise BrokenRowError("empty prompt")
+    return messages_for_prompt(text, data)
+
+
+def _conversation(shape: Shape, value: Any, data: DataConfig) -> Conversation:
+    row = Fields(value, "the row")
+    for name in data.ignore_fields:
+        row.pop(plain_name(name), None)
+    conversation = read_row(shape, row, passes_columns_on=True)
+    if data.prompt_template and not shape.template and not conversation.conversational:
+        asked = next(message for message in reversed(conversation.messages) if message["role"] == "user")
+        asked["content"] = _messages(asked["content"], data)[-1]["content"]
+    return conversation
+
+
+def _shape(columns: Sequence[str], data: DataConfig) -> Shape | None:
+    """By the run's settings, or else by the usual names. The columns that held its answers need not be there."""
+    answer = [data.completion_field] if data.completion_field and data.completion_field not in columns else []
+    own = data.model_copy(update={"chosen_field": None, "rejected_field": None})
+    with suppress(UnknownShapeError):
+        return find_shape([*columns, *answer], own, "prompts")
+    with suppress(UnknownShapeError):
+        return find_shape(columns, DataConfig(ignore_fields=data.ignore_fields), "prompts")
+    return None
+
+
+def _usual_shape(source: Source, first: Sequence[Record], data: DataConfig) -> Shape:
+    rows = [value for _, value in first if isinstance(value, Mapping)]
+    if not rows:
+        position, value = first[0]
+        cause = value if isinstance(value, BrokenRowError) else "the row must be an object with named fields"
+        raise DataError(f"{locate(source, position)}: {cause}.")
+    shapes = [shape for row in rows if (shape := _shape(list(row), data))]
+    if not shapes:
+        wanted = data.prompt_field or data.prompt_template
+        raise DataError(
+            f"{source.name} has the columns {', '.join(repr(str(name)[:40]) for name in list(rows[0])[:20])}"
+            f"{f', and the run was trained on {wanted!r}' if wanted else ''}. "
+            "Say which holds the prompt with data.prompt_field=COLUMN."
+        )
+    shape = max(shapes, key=lambda one: [other.columns for other in shapes].count(one.columns))
+    if not shape.picked and (wanted := data.prompt_field or data.prompt_template):
+        log.warning(
+            "The run was trained on %r, which %s lacks. The prompts are its %r.", wanted, source.name, shape.prompt
+        )
+    return shape

@@ -1,0 +1,122 @@
+"""Writes rows with added columns, in the format that the file's name asks for."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from crucible_hydra.data.fields import is_null
+from crucible_hydra.data.files.json_rows import WrittenNumber, written_json
+from crucible_hydra.data.files.rows import BrokenRowError
+from crucible_hydra.data.files.sources import FileSource, Source
+from crucible_hydra.data.files.text_files import open_bytes
+from crucible_hydra.errors import ConfigError, DataError
+from crucible_hydra.files import finite_json, replacing
+
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+_FORMULA = re.compile(r"(?!-?\d*\.?\d+\Z)(\s*[=+@\-\uff1d\uff0b\uff20\uff0d]|[\t\r])")
+_ROWS_A_GROUP = 4096
+
+AnyRow = Mapping[Any, Any]
+Cells = Sequence[str | None]
+
+
+def check_output(path: Path) -> None:
+    if path.suffix.lower() not in SUFFIXES or path.is_dir():
+        raise ConfigError(f"--output must name a file that ends in one of {', '.join(SUFFIXES)}, and {path} does not.")
+
+
+class TableWriter:
+    def __init__(self, path: Path, columns: Iterable[Any], rows: Iterable[AnyRow], sources: Sequence[Source]) -> None:
+        """Raises now, before anything is paid for, if the format cannot hold these rows."""
+        self._path, self._columns, self._suffix = path, list(columns), path.suffix.lower()
+        self._original = self._schema = None
+        if self._suffix == ".parquet":
+            only = sources[0] if len(sources) == 1 else None
+            self._original = only.path if isinstance(only, FileSource) and only.format() == "parquet" else None
+            self._schema = None if self._original else _arrow_schema(rows, self._columns)
+
+    def write(self, rows: Iterable[AnyRow], names: Sequence[str], added: Iterable[Cells]) -> None:
+        """`added` has the cells of the columns `names`, row by row. The file appears whole or not at all."""
+        with replacing(self._path) as partial:
+            if self._suffix == ".parquet":
+                return self._write_parquet(partial, rows, names, iter(added))
+            with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+                pairs = zip(rows, added, strict=True)
+                if self._suffix in (".csv", ".tsv"):
+                    return self._write_delimited(file, names, pairs)
+                lines = (_json({**row, **dict(zip(names, cells, strict=True))}) for row, cells in pairs)
+                if self._suffix != ".json":
+                    return file.writelines(f"{line}\n" for line in lines)
+                file.write("[")
+                file.writelines(f"{',' * bool(number)}\n{line}" for number, line in enumerate(lines))
+                file.write("\n]\n")
+                return None
+
+    def _write_delimited(self, file: TextIO, names: Sequence[str], pairs: Iterable[tuple[AnyRow, Cells]]) -> None:
+        writer = csv.writer(file, delimiter="\t" if self._suffix == ".tsv" else ",")
+        writer.writerow([*self._columns, *names])
+        for row, cells in pairs:
+            writer.writerow([*(_cell(row.get(column)) for column in self._columns), *map(_inert, cells)])
+
+    def _write_parquet(self, path: Path, rows: Iterable[AnyRow], names: Sequence[str], added: Iterator[Cells]) -> None:
+        import pyarrow
+        import pyarrow.parquet
+
+        with path.open("wb") as file, open_bytes(self._original or path) as raw:
+            if self._original:  # Copied as Arrow holds it, so that every type stays.
+                original = pyarrow.parquet.ParquetFile(raw)
+                schema, groups = original.schema_arrow, original.iter_batches(_ROWS_A_GROUP)
+            else:
+                schema = self._schema
+                groups = (pyarrow.RecordBatch.from_pylist(group, self._schema) for group in _groups(rows))
+            for name in names:
+                schema = schema.append(pyarrow.field(name, pyarrow.string()))
+            with pyarrow.parquet.ParquetWriter(file, schema) as writer:
+                for group in groups:
+                    new = (
+                        pyarrow.array(cells, pyarrow.string()) for cells in zip(*islice(added, len(group)), strict=True)
+                    )
+                    writer.write_batch(pyarrow.RecordBatch.from_arrays([*group.columns, *new], schema=schema))
+
+
+def _arrow_schema(rows: Iterable[AnyRow], columns: Sequence[Any]) -> Any:
+    import pyarrow
+
+    schema = pyarrow.schema([])
+    try:
+        for group in _groups(rows):
+            found = pyarrow.table({name: [row.get(name) for row in group] for name in columns}).schema
+            schema = pyarrow.unify_schemas([schema, found], promote_options="permissive")
+    except (pyarrow.ArrowException, ValueError, OverflowError) as error:
+        raise DataError(
+            f"Parquet cannot hold these rows ({error}). Give --output a name that ends in .jsonl."
+        ) from None
+    return schema
+
+
+def _groups(rows: Iterable[AnyRow]) -> Iterator[list[AnyRow]]:
+    remaining = iter(rows)
+    while group := list(islice(remaining, _ROWS_A_GROUP)):
+        yield group
+
+
+def _json(value: Any) -> str:
+    try:
+        return written_json(finite_json(value))
+    except BrokenRowError:  # Parquet has dates, decimals and bytes.
+        return json.dumps(finite_json(value), ensure_ascii=False, default=str)
+
+
+def _cell(value: Any) -> str:
+    return (
+        "" if is_null(value) else _json(value) if isinstance(value, WrittenNumber | bool | list | dict) else str(value)
+    )
+
+
+def _inert(text: str | None) -> str | None:
+    """A spreadsheet shows a cell that starts with an apostrophe as text. A negative number is no formula."""
+    return f"'{text}" if text and _FORMULA.match(text) else text

@@ -1,0 +1,118 @@
+"""`runs`, `summary`, `stop` and `sync`."""
+
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from crucible_hydra.checkpoints.manager import CheckpointManager
+from crucible_hydra.checkpoints.retention import Retention
+from crucible_hydra.cli.flags import selection_of, services_of, store_of
+from crucible_hydra.cli.output import figure, money, report, say, table
+from crucible_hydra.commands import queries
+from crucible_hydra.commands.connect import open_events
+from crucible_hydra.commands.stop import stop as stop_run
+from crucible_hydra.commands.sync import sync as deliver
+from crucible_hydra.errors import ConfigError
+from crucible_hydra.run.advice import command_for
+from crucible_hydra.tracking.runs import Tag
+from crucible_hydra.tracking.store import Selection
+
+LABELS = {"final_loss": "last batch's loss", "best_loss": "lowest loss of a batch", "best": "best checkpoint"}
+RUNNING_TOTALS = ("tokens/", "cost/")
+
+
+def runs(arguments: Namespace) -> None:
+    selection = selection_of(arguments)
+    if arguments.all and selection != Selection():
+        raise ConfigError("--all covers every experiment. Remove it, or remove --run, --sweep and --experiment.")
+    if arguments.since and (selection.run or selection.sweep):
+        raise ConfigError("--since totals whole experiments. Use it with --all or --experiment.")
+    since, store = _moment(arguments.since), store_of(arguments)
+    scope = None if arguments.all else store.scope(selection)
+    if scope and not arguments.since:
+        label = f"{scope.label} (--all lists every experiment)"
+        return report(arguments.json, queries.list_runs(store, scope), lambda found: _show_runs(found, label))
+    label = (scope.label if scope else "every experiment") + (f" since {arguments.since}" if arguments.since else "")
+    return report(arguments.json, queries.runs_since(store, scope, since), lambda found: _show_spending(found, label))
+
+
+def summary(arguments: Namespace) -> None:
+    report(arguments.json, queries.summary(store_of(arguments), arguments.run_id), _show_summary)
+
+
+def stop(arguments: Namespace) -> None:
+    store = store_of(arguments)
+    run = stop_run(store, arguments.run_id)
+    outcome = run.tags.get(Tag.OUTCOME)
+
+    def show(_: object) -> None:
+        if {Tag.SWEEP_NAME, Tag.PIPELINE, Tag.PARENT_RUN} & run.tags.keys() or outcome != "interrupted":
+            return say(f"Run {run.id} has ended ({outcome or 'died'}).")
+        place = {"output_dir": arguments.output_dir, "tracking.uri": arguments.tracking_uri}
+        resume = command_for(store.runs.config(run).with_values(place), "resume", run.id)
+        return say(f"Run {run.id} is saved at step {run.step}. Continue with: {resume}")
+
+    report(arguments.json, {"run_id": run.id, "outcome": outcome, "step": run.step}, show)
+
+
+def sync(arguments: Namespace) -> None:
+    store = store_of(arguments)
+    with services_of(arguments) as services:
+        events = open_events(store)
+        delivered = deliver(store, Retention(store.records, services, events))
+        CheckpointManager(store, services, Selection(), events).tidy()
+    lines = [f"Delivered {run['records']:,} records of run {run['run_id']}." for run in delivered]
+    report(arguments.json, delivered, lambda _: say(*lines or [f"Nothing waits in {store.output_dir}."]))
+
+
+def _moment(text: str | None) -> float:
+    """In local time, unless the text has an offset."""
+    try:
+        return datetime.fromisoformat(text).timestamp() if text else 0.0
+    except (ValueError, OverflowError):
+        raise ConfigError(f"--since {text} is no date. Write it like 2026-03-31 or 2026-03-31T14:00.") from None
+
+
+def _show_runs(found: Sequence[Mapping[str, Any]], label: str) -> None:
+    say(f"Runs of {label}: {len(found):,}.")
+    several = len({run["experiment"] for run in found}) > 1
+    columns = ("run_id", *["experiment"] * several, "name", "started_at", "outcome", "model")
+    rows = [
+        [
+            *map(run.get, columns),
+            f"{run['step']}/{run['total_steps']}" if run["total_steps"] else run["step"] or None,
+            None if run["best_value"] is None else f"{run['metric']} {figure(run['best_value'])}",
+            run["best"],
+            money(run["latest"]["cost/usd"]) if "cost/usd" in run["latest"] else None,
+        ]
+        for run in found
+    ]
+    if rows:
+        table([*columns, "step", "ranked by", "best checkpoint", "cost"], rows)
+
+
+def _show_spending(found: Mapping[str, Any], label: str) -> None:
+    _show_runs(found["runs"], label)
+    parts: defaultdict[str, float] = defaultdict(float)
+    for expense in found["expenses"]:
+        parts["deleted runs" if expense["deleted"] else expense["command"]] += expense["cost_usd"]
+    split = f" ({', '.join(f'{name} {money(usd)}' for name, usd in parts.items())})" if parts else ""
+    say("", f"Spent in {label}: an estimated {money(found['cost_usd'])}{split}.")
+    if unpriced := sum(bool(run["step"]) and "cost/usd" not in run["latest"] for run in found["runs"]):
+        say(f"That leaves out {unpriced:,} of these runs, whose prices are not known.")
+
+
+def _show_summary(found: Mapping[str, Any]) -> None:
+    totals = {name: value for name, value in found["latest"].items() if name.startswith(RUNNING_TOTALS)}
+    shown = {name: value for name, value in found.items() if not isinstance(value, Mapping) and name != "step"}
+    facts = [(LABELS.get(name, name), value) for name, value in shown.items()]
+    facts += [(name, money(value) if name == "cost/usd" else round(value)) for name, value in totals.items()]
+    table(facts[0], facts[1:])
+    metrics = {name: figures for name, figures in found["metrics"].items() if name not in totals}
+    for title, figures in (("metric", metrics), ("model", found["inference"])):
+        if figures:
+            columns = list(max(figures.values(), key=len))
+            say("")
+            table([title, *columns], [[name, *map(row.get, columns)] for name, row in figures.items()])

@@ -1,0 +1,172 @@
+import csv
+import io
+import json
+import signal
+import sys
+from datetime import date
+
+import pandas
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from crucible_hydra import BudgetError, Session, predict
+from crucible_hydra.answering.batch import AT_ONCE
+from crucible_hydra.answering.journal import open_journal
+from crucible_hydra.data.chat.chat_format import ChatFormat
+from tests.commands.conftest import write_table
+from tests.lab import command, reported
+
+SHORT = ("--max-tokens", 2)
+
+
+def read_table(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def asked(lab):
+    return [call.json for call in lab.proxy.seen("asample")]
+
+
+def test_a_csv_goes_through_training_predict_and_the_registry_with_equal_answers(router):
+    evaluated = reported("evaluate", "best")["examples"]
+    prompts = [example["prompt"] for example in evaluated]
+    write_table(
+        router.folder / "new.csv",
+        ["id", "body", "note"],
+        [[f"00{n}", text, 'a,"b"\nc'] for n, text in enumerate(prompts)],
+    )
+    printed = command("predict", "best", "new.csv", "--output", "labelled.jsonl")
+    assert printed.status == 0 and printed.err.index("Cost at most $") < printed.err.index("Used ")
+    written = [json.loads(line) for line in (router.folder / "labelled.jsonl").read_text().splitlines()]
+    answers = [row.pop("prediction") for row in written]
+    assert written == read_table(router.folder / "new.csv") and answers == [example["answer"] for example in evaluated]
+
+    address = reported("checkpoints", "register", "best", "router", "--alias", "live")["address"]
+    assert address == "models:/router/1" and predict("models:/router@live", prompts) == answers
+    script = "import json, sys, mlflow; mlflow.set_tracking_uri('sqlite:///outputs/mlflow.db');"
+    script += "print(json.dumps(list(mlflow.pyfunc.load_model(sys.argv[1]).predict(sys.argv[2:]))))"
+    out, errors = router.start(address, *prompts, program=("-c", script)).communicate()
+    assert json.loads(out or "null") == answers, errors
+
+
+def test_a_killed_predict_ends_with_the_same_file_and_does_not_pay_again(router):
+    count, kept = AT_ONCE + 30, 40
+    write_table(router.folder / "many.csv", ["body"], [[f"Ticket {number}"] for number in range(count)])
+    words = ("predict", "best", "many.csv", *SHORT, "--temperature", 1, "--output")
+    assert command(*words, "unbroken.csv").status == 0
+    killer = [str(__file__).replace("test_answers", "killed_run"), "answering.journal:Journal.put", str(kept), "after"]
+    assert router.start(*words, "killed.csv", program=killer).wait() == -signal.SIGKILL
+    assert not (router.folder / "killed.csv").exists()
+    router.proxy.calls.clear()
+    assert command(*words, "killed.csv").status == 0 and len(asked(router)) == count - kept
+    assert (router.folder / "killed.csv").read_bytes() == (router.folder / "unbroken.csv").read_bytes()
+    assert len({row["prediction"] for row in read_table(router.folder / "killed.csv")}) > 1
+    assert not list(router.folder.glob(".*.csv*"))
+    assert "--overwrite" in command(*words, "killed.csv").err
+
+
+def test_a_row_that_cannot_be_answered_stays_in_place_with_the_reason(router):
+    lines = [
+        '{"body": "Hi", "price": 1.10}',
+        "{broken",
+        '{"body": " "}',
+        '{"id": 4}',
+        json.dumps({"body": "a " * 5000}),
+    ]
+    (router.folder / "odd.jsonl").write_text("\n".join([*lines, '{"body": "Hi"}']))
+    found = reported("predict", "best", "odd.jsonl", "--output", "odd.json", *SHORT)
+    assert (found["answered"], found["unreadable"], found["refused"]) == (2, 3, 1) and len(asked(router)) == 2
+    text = (router.folder / "odd.json").read_text()
+    reasons = ["line 2", "empty prompt", "'body' is missing", "the service refused"]
+    first, *others, last = json.loads(text)
+    assert all(reason in row["prediction_error"] for reason, row in zip(reasons, others, strict=True))
+    assert first["prediction"] == last["prediction"] is not None and '"price": 1.10' in text and others[2]["id"] == 4
+
+
+def test_a_budget_holds_across_repeats_and_the_spending_is_recorded(router):
+    write_table(router.folder / "some.csv", ["body"], [[f"Case {number}"] for number in range(8)])
+    words = ("predict", "best", "some.csv", "--output", "some.tsv", *SHORT, "--budget-usd")
+    before = reported("runs", "--all")["cost_usd"]
+    for _ in range(2):
+        printed = command(*words, 0.1)
+        assert printed.status == 3 and "--budget-usd" in printed.err
+    paid = len(asked(router))
+    assert 0 < paid < 8 and 0.05 < reported("runs", "--all")["cost_usd"] - before <= 0.1
+    assert (router.folder / "some.tsv").read_text().count("the budget ran out") == 8 - paid
+    assert reported(*words, 10)["answered"] == len(asked(router)) == 8
+
+    prompts = [f"Case {number}" for number in range(8)]
+    with pytest.raises(BudgetError):
+        predict("best", prompts, max_tokens=2, budget_usd=0.1)
+    assert None not in predict("best", prompts, max_tokens=2, budget_usd=10) and len(asked(router)) == 16
+
+
+def test_no_generated_cell_becomes_a_formula(router, monkeypatch):
+    texts = ["=1+1", " @SUM(A1)", "-2+3", "+cmd", "\t=1", "-5", "a=b"]
+    answers = iter(texts)
+    monkeypatch.setattr(ChatFormat, "decode_answer", lambda *_: next(answers))
+    write_table(router.folder / "cells.csv", ["body"], [[f"={number}"] for number in range(len(texts))])
+    assert command("predict", "best", "cells.csv", "-o", "cells_out.csv", *SHORT).status == 0
+    written = read_table(router.folder / "cells_out.csv")
+    assert {row["prediction"] for row in written} == {*(f"'{text}" for text in texts[:5]), "-5", "a=b"}
+    assert written[1]["body"] == "=1"
+
+
+def test_parquet_and_data_frames_keep_their_types(router):
+    table = pyarrow.table({"body": ["A", None], "n": pyarrow.array([1, None], "int8"), "day": [date(2026, 1, 2)] * 2})
+    pyarrow.parquet.write_table(table, "typed.parquet")
+    for source, name in (("typed.parquet", "typed_out.parquet"), ("typed.parquet", "typed.jsonl")):
+        assert command("predict", "best", source, "-o", name, *SHORT).status == 0
+    written = pyarrow.parquet.read_table("typed_out.parquet")
+    assert written.select(table.column_names).equals(table)
+    assert command("predict", "best", "typed.jsonl", "-o", "again.parquet", "--column", "second", *SHORT).status == 0
+    assert pyarrow.parquet.read_table("again.parquet")["second"].equals(written["prediction"])
+
+    frame = pandas.DataFrame({"body": ["A", None], "n": [1.5, 2]}, index=[7, 3])
+    answered = predict("best", frame, max_tokens=2)
+    assert answered[["body", "n"]].equals(frame) and answered["prediction"][7] == written["prediction"][0].as_py()
+    assert predict("best", [{"body": "A"}], max_tokens=2) == [{"body": "A", "prediction": answered["prediction"][7]}]
+    assert predict("best", ["A", "", None], max_tokens=2) == [answered["prediction"][7], None, None]
+
+
+def test_predict_refuses_before_it_pays_and_its_advice_works(router):
+    write_table(router.folder / "other.csv", ["message", "prediction"], [["Hello", "old"]])
+    words = ["predict", "best", "other.csv", *SHORT, "-o"]
+    named = [*words, "other.jsonl", "data.prompt_field=message"]
+    for given, fix in (
+        ([*words, "other.xlsx"], ".csv"),
+        ([*words, "other.csv", "--overwrite"], "another file"),
+        ([*words, "other.jsonl"], "data.prompt_field=COLUMN"),
+        ([*words, "other.jsonl", "lora.rank=2"], "no effect"),
+        (named, "--column NAME"),
+    ):
+        printed = command(*given)
+        assert printed.status == 2 and fix in printed.err
+    with open_journal(router.folder / ".other.jsonl.answers"):
+        assert "Another process" in command(*named, "--column", "new").err
+    assert not asked(router) and reported(*named, "--column", "new")["answered"] == 1
+
+
+def test_chat_sends_the_conversation_so_far(router, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("One\n\nTwo\n/new\nOne\n/exit\nNever\n"))
+    printed = command("chat", "best", "--temperature", 0, *SHORT, "--json")
+    first, _, again = (json.loads(line)["text"] for line in printed.out.splitlines())
+    one, two, _ = (request["prompt"]["chunks"][0]["tokens"] for request in asked(router))
+    assert first == again == predict("best", ["One"], max_tokens=2)[0] and "greedy" not in printed.err
+    assert two[: len(one)] == one and len(two) > len(one) + 4
+    assert "Evaluation is greedy" in command("sample", "best", "One", *SHORT).err
+
+
+def test_weights_that_another_tool_saved_answer_and_download_with_no_store(router, tmp_path):
+    with Session(router.client, router.model) as session:
+        paths = session.save_checkpoint("theirs").result()
+    nowhere = ("--output-dir", tmp_path / "none")
+    reply = reported("sample", paths.sampler_path, "Hi", "--temperature", 0, *SHORT, *nowhere)
+    assert predict(paths.sampler_path, ["Hi"], max_tokens=2) == [reply["text"]] and reply["cost_usd"] is None
+    assert paths.sampler_path in command("sample", paths.state_path, "Hi").err
+    assert command("checkpoints", "download", paths.sampler_path, tmp_path / "theirs", *nowhere).status == 0
+    assert (tmp_path / "theirs" / "adapter_model.safetensors").exists() and not (tmp_path / "none").exists()
+    own = router.result["best"]
+    assert reported("sample", own["sampler_path"], "Hi", *SHORT)["checkpoint"] == own["name"]
