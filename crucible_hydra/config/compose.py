@@ -19,11 +19,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from crucible_hydra.config.conf_files import PACKAGED_CONF, Layer, first_comment
 from crucible_hydra.config.hosted import retirement_warning
-from crucible_hydra.config.hydra_internals import BASE, FileLoader
+from crucible_hydra.config.hydra_internals import BASE, FileLoader, chosen_groups
 from crucible_hydra.config.keys import Trait, is_under, nested
 from crucible_hydra.config.overrides import key_of, normalize, parse, quoted, screen, spelled, suggestion, unknown_key
 from crucible_hydra.config.presets import giving_way, restart, value_without_presets
-from crucible_hydra.config.schema import Config, SweepConfig, keys_with, map_paths
+from crucible_hydra.config.schema import Config, PipelineConfig, SweepConfig, keys_with, map_paths
 from crucible_hydra.config.validation import validated
 from crucible_hydra.errors import ConfigError, raise_problems
 
@@ -71,14 +71,23 @@ class Composer:
         problems += unknown.values()
         tree = self.composition([override for override in readable if override not in unknown]).tree
         sweep_keys = [override for override in readable if is_under(key_of(override), "sweep")]
-        in_files = tree.hydra.sweeper.get("params") or tree.get("sweep") != SweepConfig().model_dump()
-        if not trial and (sweep_keys or in_files or tree.hydra.mode == RunMode.MULTIRUN):
+        if not trial and (sweep_keys or _describes_sweep(tree)):
             problems.append(f"{sweep_keys[0] if sweep_keys else 'This experiment'} describes a sweep. Add -m.")
         if outside_hydra and tree.hydra.callbacks:
             problems.append("hydra.callbacks are called only on the command line. Here, use trainer.callbacks.")
         return self._validated(tree, readable, problems)
 
-    def amend(self, stored: Config, overrides: Sequence[str]) -> Config:
+    def load_stage(self, overrides: Sequence[str]) -> tuple[Config, set[str]]:
+        """One stage of a pipeline, and the keys that its experiment or the overrides state. `check` is left out."""
+        found = self.composition(overrides := normalize(overrides, sweeping=False))
+        config = self._validated(found.tree, overrides, checked=False)
+        if _describes_sweep(found.tree) or config.pipeline != PipelineConfig():
+            raise ConfigError("A stage is one run. Remove its sweep or pipeline settings.")
+        chosen = chosen_groups(self.loader, found.overrides)
+        layers = [layer for layer in found.layers if layer.group in chosen or not layer.packaged]
+        return config, {key for layer in layers for key in layer.values} | config.overridden
+
+    def amend(self, stored: Config, overrides: Sequence[str], *, checked: bool = True) -> Config:
         """A stored config with overrides on top. Choosing from a group replaces that group's whole section."""
         overrides = normalize(overrides, sweeping=False)
         keys = [key_of(override) for override in overrides]
@@ -92,7 +101,7 @@ class Composer:
         values, dropped = restart(stored, chosen, keys)
         self._note_dropped(dropped)
         tree, _ = self._load(_replacing_sources(single), RunMode.RUN, nested(values))
-        return self._validated(tree, overrides)
+        return self._validated(tree, overrides, checked=checked)
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> tuple[DictConfig, list[str]]:
         """The Hydra config for normalized overrides, and the overrides as Hydra must be given them."""
@@ -199,13 +208,24 @@ class Composer:
             self._noted.add(message)
             log.warning("%s", message)
 
-    def _validated(self, tree: DictConfig, overrides: Sequence[str], earlier: Sequence[str] = ()) -> Config:
+    def _validated(
+        self, tree: DictConfig, overrides: Sequence[str], earlier: Sequence[str] = (), *, checked: bool = True
+    ) -> Config:
         values = _resolved(tree, leaving=("hydra", *self._own_groups))
         config, problems = validated(values | {"overridden": {key_of(override) for override in overrides}})
         config = with_absolute_paths(config, self.cwd)
-        raise_problems([*earlier, *problems, *self._check(config)])
+        if checked and not config.pipeline.stages:  # A pipeline's settings mean something only within its stages.
+            problems += self._check(config)
+            if config.pipeline.budget_usd:
+                problems.append("pipeline.budget_usd has no effect without pipeline.stages. Use trainer.budget_usd.")
+        raise_problems([*earlier, *problems])
         self._note(retirement_warning(config))
         return config
+
+
+def _describes_sweep(tree: DictConfig) -> bool:
+    in_files = tree.hydra.sweeper.get("params") or tree.get("sweep") != SweepConfig().model_dump()
+    return bool(in_files or tree.hydra.mode == RunMode.MULTIRUN)
 
 
 def _replacing_sources(overrides: Sequence[str]) -> list[str]:

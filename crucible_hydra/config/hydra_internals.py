@@ -1,5 +1,6 @@
 """Every private name of Hydra that we use. Its public API keeps global state, which a caller's own app needs."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,6 +15,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.default_element import ResultDefault
 from hydra.core.utils import setup_globals
 from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from crucible_hydra.config.conf_files import PACKAGED_CONF, Layer, read_config_file
@@ -42,6 +44,17 @@ class FileLoader(ConfigLoaderImpl):
             values = by_key(Config, cast(dict[str, Any], OmegaConf.to_container(result.config)))
             self.layers.append(Layer(str(default.config_path), result.provider == "main", values))
         return result
+
+
+def chosen_groups(loader: FileLoader, overrides: Sequence[str]) -> dict[str, str]:
+    """The file of each group that the overrides or their experiment chose, even if that is the usual one."""
+    found = loader.compute_defaults_list("config", list(overrides), RunMode.MULTIRUN).overrides
+    return {
+        group: choice
+        for group, choice in found.known_choices.items()
+        if choice and not group.startswith("hydra/")
+        if group == "experiment" or group in found.override_metadata or not (PACKAGED_CONF / group).is_dir()
+    }
 
 
 def hydra_app(loader: FileLoader) -> Hydra:

@@ -1,0 +1,215 @@
+"""A pipeline's stages as plain configs, composed from files or read back from its parent run."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from crucible_hydra.checkpoints.services import Services, address_of
+from crucible_hydra.config.compose import Composer
+from crucible_hydra.config.keys import Trait, differences, is_under
+from crucible_hydra.config.overrides import as_override, key_of
+from crucible_hydra.config.schema import Config, StageConfig, has_trait
+from crucible_hydra.config.stages import from_command_line, from_pipeline_file
+from crucible_hydra.errors import ConfigError, DataError, TrackingError, raise_problems
+from crucible_hydra.evaluation.materials import INIT_FROM
+from crucible_hydra.files import check_format
+from crucible_hydra.methods.catalog import method_of
+from crucible_hydra.run.start import as_started
+from crucible_hydra.tracking.runs import Run, Tag
+from crucible_hydra.tracking.store import Store
+
+FORMAT = 1
+DEFINITION_FILE = "pipeline.json"
+SHARED_KEYS = ("output_dir", "tracking.uri", "service.kind", "service.base_url", "service.device")
+
+
+@dataclass(frozen=True)
+class Stage:
+    number: int
+    experiment: str
+    config: Config
+    """After the first stage, `trainer.init_from` is still to be filled in."""
+    overrides: Sequence[str] = ()
+    """Those that make it a run of its own. A stored stage has none."""
+
+    def __str__(self) -> str:
+        return f"Stage {self.number} ({self.experiment})"
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    stages: Sequence[Stage]
+    budget_usd: float | None
+    notes: Sequence[str] = ()
+
+    @property
+    def first(self) -> Config:
+        """Stands for the name, the store and the service, which all stages share."""
+        return self.stages[0].config
+
+    def dump(self) -> str:
+        """The tracking URI is left out, as it may hold a password."""
+        stages = [
+            {
+                "experiment": stage.experiment,
+                "config": stage.config.with_values({"tracking.uri": None}).model_dump(mode="json")
+                | {"overridden": sorted(stage.config.overridden)},
+            }
+            for stage in self.stages
+        ]
+        return json.dumps({"format": FORMAT, "budget_usd": self.budget_usd, "stages": stages}, indent=2)
+
+
+class _Draft(NamedTuple):
+    """A stage before the overrides that are meant for all stages have been shared out."""
+
+    experiment: str
+    overrides: list[str]
+    shared: list[bool]
+    """For each override, whether every stage is offered it."""
+    compose: Callable[[Sequence[str]], tuple[Config, set[str]]]
+
+
+def compose_pipeline(composer: Composer, overrides: Sequence[str], whole: Config) -> Pipeline:
+    """`whole` is what the overrides load as.
+
+    The command line beats a stage's `overrides`, which beat the pipeline's file, which beats the stage's file.
+    """
+    if not whole.pipeline.stages:
+        raise ConfigError("There are no stages. Choose an experiment that sets pipeline.stages.")
+    in_file, typed, drafts = from_pipeline_file(composer, overrides), from_command_line(overrides), []
+    for entry in whole.pipeline.stages:
+        own = StageConfig(experiment=entry) if isinstance(entry, str) else entry
+        if taken := [word for word in own.overrides if word not in from_command_line(own.overrides)]:
+            raise ConfigError(f"{taken[0]} cannot be set for the stage {own.experiment} alone. Remove it.")
+        lead = [as_override("+experiment", own.experiment), as_override("name", whole.name)]
+        parts = [(lead, False), (in_file, True), (own.overrides, False), (typed, True)]
+        words, shared = zip(*((word, for_all) for part, for_all in parts for word in part), strict=True)
+        drafts.append(_Draft(own.experiment, list(words), list(shared), composer.load_stage))
+    return _completed(drafts, whole.pipeline.budget_usd)
+
+
+def stored_pipeline(composer: Composer, run_id: str, overrides: Sequence[str]) -> tuple[Pipeline, Run] | None:
+    """The pipeline as its parent run last ran it, with overrides on top. None if the run is no pipeline's parent."""
+    place = composer.load([word for word in overrides if key_of(word) in ("output_dir", "tracking.uri")])
+    store = Store(place.output_dir, place.tracking.uri, patient=True)
+    if Tag.PIPELINE not in (parent := store.runs.get(run_id)).tags:
+        return None
+    store.run_scope(parent)  # Refuses a deleted one.
+    store.deliver_waiting(parent)
+    if (text := store.runs.read_artifact(parent.id, DEFINITION_FILE)) is None:
+        raise TrackingError(f"Pipeline {parent.id} ended before it had stored its stages. Repeat its command.")
+    stored, typed = json.loads(text), from_command_line(overrides)
+    check_format(stored["format"], FORMAT, f"Pipeline {parent.id}")
+    own = [word for word in overrides if word not in typed]
+    if fixed := [word for word in overrides if word in own and key_of(word) != "pipeline.budget_usd"]:
+        raise ConfigError(f"{fixed[0]} cannot change in a stored pipeline. Run it from its experiment file.")
+    budget = composer.amend(place.with_values({"pipeline.budget_usd": stored["budget_usd"]}), own, checked=False)
+
+    def draft(experiment: str, config: Config) -> _Draft:
+        # A store elsewhere says nothing about where the files are, but the stored config does.
+        here = "output_dir" in place.overridden or store.connection.file == store.output_dir / "mlflow.db"
+        values = {"output_dir": place.output_dir if here else config.output_dir, "tracking.uri": place.tracking.uri}
+
+        def compose(words: Sequence[str]) -> tuple[Config, set[str]]:
+            amended = composer.amend(config.with_values(values), words, checked=False)
+            if "service.base_url" not in amended.overridden:
+                Services(amended.weights_dir).require_trusted(address_of(amended.service), f"Pipeline {parent.id}")
+            return amended.model_copy(update={"overridden": amended.overridden | config.overridden}), set()
+
+        return _Draft(experiment, typed, [True] * len(typed), compose)
+
+    drafts = [draft(stage["experiment"], Config.model_validate(stage["config"])) for stage in stored["stages"]]
+    pipeline = _completed(drafts, budget.pipeline.budget_usd)
+    return replace(pipeline, stages=[replace(stage, overrides=()) for stage in pipeline.stages]), parent
+
+
+@contextmanager
+def noting_problems(stage: object, problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, DataError) as error:
+        problems.append(f"{stage}: {error}")
+
+
+def reads(config: Config, key: str) -> bool:
+    """Whether the stage's method has a use for the key."""
+    section, _, setting = key.partition(".")
+    return section != "method" or setting.partition(".")[0] in ("", "name", *method_of(config).settings)
+
+
+def _completed(drafts: Sequence[_Draft], budget_usd: float | None) -> Pipeline:
+    problems: list[str] = []
+    offered = []
+    for number, draft in enumerate(drafts, 1):
+        with noting_problems(f"Stage {number} ({draft.experiment})", problems):
+            offered.append(draft.compose(draft.overrides))
+            method_of(offered[-1][0])
+    raise_problems(problems)
+    keys = [key_of(word) for word, shared in zip(drafts[0].overrides, drafts[0].shared, strict=True) if shared]
+    takers = {key: _takers(key, [config for config, _ in offered]) for key in keys}
+    notes = [
+        f"{key} applies only to stage {' and '.join(map(str, numbers))}."
+        for key, numbers in takers.items()
+        if len(numbers) < len(drafts)
+    ]
+    stages: list[Stage] = []
+    for number, (draft, (config, stated)) in enumerate(zip(drafts, offered, strict=True), 1):
+        pairs = zip(draft.overrides, draft.shared, strict=True)
+        words = [word for word, shared in pairs if not shared or number in takers[key_of(word)]]
+        if words != draft.overrides:
+            config, stated = draft.compose(words)
+        stage = Stage(number, draft.experiment, config, words)
+        if stages:
+            misfits = _misfits(stage, stated, stages[-1])
+            problems += [f"{stage}: {misfit}" for misfit in misfits]
+            stage = stage if misfits else _inheriting(stage, stages[-1], notes)
+        stages.append(stage)
+    raise_problems(problems)
+    return Pipeline(stages, budget_usd, notes)
+
+
+def _takers(key: str, configs: Sequence[Config]) -> list[int]:
+    """The stages that get a shared override. If none has a use for it all do, so that their checks say why."""
+    if key == INIT_FROM:
+        return [1]
+    everyone = dict(enumerate(configs, 1))
+    readers = {number: config for number, config in everyone.items() if reads(config, key)} or everyone
+    return [number for number, config in readers.items() if not _rejects(config, key)] or list(readers)
+
+
+def _rejects(config: Config, key: str) -> bool:
+    """Whether this value is what the method objects to, as with another method's `method.loss`."""
+    defaults = Config().flatten()
+    if not is_under(key, "method") or key == "method.name" or key not in defaults:
+        return False
+    problems = method_of(config).setting_problems
+    return not set(problems(config)) <= set(problems(config.with_values({key: defaults[key]})))
+
+
+def _misfits(stage: Stage, stated: set[str], before: Stage) -> list[str]:
+    own, earlier = stage.config.flatten(), before.config.flatten()
+    fix = "Set it once, in the pipeline's file or on the command line."
+    problems = [
+        f"{key} must be the same as in stage {before.number}, whose weights it continues"
+        + ("" if key == "tracking.uri" else f", but is {own[key]} and not {earlier[key]}")  # It may hold a password.
+        + f". {fix}"
+        for key in differences(earlier, own)
+        if key in SHARED_KEYS or (has_trait(key, Trait.BOUND_TO_WEIGHTS) and is_under(key, *stated))
+    ]
+    if stage.config.trainer.init_from:
+        problems.append(
+            f"It starts from the best checkpoint of stage {before.number}, so {INIT_FROM} has no effect. Remove it."
+        )
+    return problems
+
+
+def _inheriting(stage: Stage, before: Stage, notes: list[str]) -> Stage:
+    """With what `trainer.init_from` will bring, so that the stage can be checked before that checkpoint exists."""
+    config = as_started(stage.config, before.config).with_values({INIT_FROM: None})
+    values = config.flatten()
+    if inherited := [f"{key}={values[key]}" for key in differences(stage.config.flatten(), values)]:
+        notes.append(f"{stage} inherits from stage {before.number}: {', '.join(inherited)}.")
+    return replace(stage, config=config)

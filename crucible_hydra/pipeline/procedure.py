@@ -1,0 +1,150 @@
+"""A pipeline from top to bottom: check every stage, then reuse, resume or train each in turn under one parent run."""
+
+import logging
+import signal
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+from crucible_hydra.checkpoints.services import Services
+from crucible_hydra.commands.configure import checking_composer
+from crucible_hydra.config.schema import Config
+from crucible_hydra.errors import CheckpointError, ConfigError, Interrupted
+from crucible_hydra.evaluation.materials import INIT_FROM
+from crucible_hydra.events import Subscriber
+from crucible_hydra.pipeline.definition import Pipeline, compose_pipeline
+from crucible_hydra.pipeline.parent import ParentRun, parent_run
+from crucible_hydra.pipeline.results import PipelineResult, StageResult, stored_result, total_cost
+from crucible_hydra.pipeline.survey import TEST_DATA_TAG, Standing, fingerprint_of_test_data, least_cost, survey_of
+from crucible_hydra.run.procedure import run_experiment
+from crucible_hydra.run.record import TrainResult
+from crucible_hydra.run.signals import handling_signals
+from crucible_hydra.tracking.runs import Run, Tag
+from crucible_hydra.training.steering import Requests
+
+Watcher = Callable[[Config], AbstractContextManager[Subscriber]]
+"""Gives the subscriber that follows one stage."""
+
+log = logging.getLogger(__name__)
+
+
+def run_pipeline(*overrides: str, config_dir: str | None = None) -> PipelineResult:
+    """Run a pipeline as the command line would: `run_pipeline("+experiment=router", "seed=1")`.
+
+    Raises `BudgetError` or `KeyboardInterrupt` after saving, if the budget or a signal stopped it.
+    """
+    composer = checking_composer(config_dir)
+    pipeline = compose_pipeline(composer, overrides, composer.load(overrides, outside_hydra=True))
+    return run_stages(pipeline, lambda _: nullcontext(lambda _: None))
+
+
+def run_stages(
+    pipeline: Pipeline, watcher: Watcher, *, within: Run | None = None, anew: bool = False
+) -> PipelineResult:
+    """`within` and `anew` are as for `survey_of`."""
+    survey = survey_of(pipeline, will_train=True, within=within, anew=anew)
+    if all(standing.run is None for standing in survey.standings) and not _affordable(
+        survey.standings[0], pipeline.budget_usd
+    ):
+        raise ConfigError(f"pipeline.budget_usd={pipeline.budget_usd} does not cover the first step. Raise it.")
+    for note in pipeline.notes:
+        log.info("%s", note)
+    for standing in survey.standings:
+        for warning in standing.plan.warnings if standing.action != "reuse" else ():
+            log.warning("%s: %s", standing.stage, warning)
+    stopping = _Stopping()
+    with (
+        Services(pipeline.first.weights_dir, pipeline.first.service) as services,
+        parent_run(survey, services, stopping.interrupt) as parent,
+        handling_signals(stopping.interrupt) as stopping.signals,
+    ):
+        done: list[StageResult] = []
+        for standing in survey.standings:
+            stage = standing.stage
+            log.info("%s", _announcement(standing))
+            if standing.action == "reuse":
+                result = stored_result(parent.store, standing)
+            else:
+                with watcher(standing.config) as subscriber:
+                    result = _train(standing, [one.result for one in done], parent, services, stopping, subscriber)
+            done.append(StageResult(stage.number, stage.experiment, standing.action, standing.reasons, result))
+            cost = total_cost([one.result.cost_usd for one in done])
+            if result.best is None:
+                raise CheckpointError(f"{stage} left no checkpoint that can be ranked. Check its checkpoint.metric.")
+            parent.stage_finished(stage, result.best, cost)
+        return PipelineResult(run_id=parent.run.id, stages=done, best=result.best, cost_usd=cost)
+
+
+class _Stopping:
+    """Passes a signal or a `stop` on to the stage that is running, and remembers it for the next."""
+
+    def __init__(self) -> None:
+        self.signals: list[int] = []
+        self._requests, self._asked = Requests(), False
+
+    def interrupt(self) -> bool:
+        self._asked = True
+        return self._requests.interrupt()
+
+    def next_requests(self) -> Requests | None:
+        self._requests = Requests()
+        return None if self._asked else self._requests
+
+    def error(self, where: str) -> Interrupted:
+        return Interrupted(self.signals[0] if self.signals else signal.SIGINT, f"Interrupted {where}.")
+
+
+def _train(
+    standing: Standing,
+    earlier: Sequence[TrainResult],
+    parent: ParentRun,
+    services: Services,
+    stopping: _Stopping,
+    subscriber: Subscriber,
+) -> TrainResult:
+    stage, limit, spent = standing.stage, parent.pipeline.budget_usd, sum(one.cost_usd or 0.0 for one in earlier)
+    left, own = None if limit is None else limit - spent, standing.config.trainer.budget_usd
+    if (requests := stopping.next_requests()) is None:
+        raise stopping.error(f"before stage {stage.number}")
+    if not _affordable(standing, left):
+        raise parent.over_budget(f"before stage {stage.number}", spent + standing.spent_usd, "pipeline")
+    capped = left is not None and (own is None or left < own)
+    config = _config(standing, earlier, parent).with_values({"trainer.budget_usd": left if capped else own})
+    tags = {Tag.PARENT_RUN: parent.run.id, Tag.STAGE: str(stage.number)}
+    try:
+        parent.claim.confirm()
+        result = run_experiment(
+            config,
+            services,
+            requests,
+            resumes=standing.run.id if standing.run else None,
+            name=f"{stage.number} {stage.experiment}",
+            tags=tags | {TEST_DATA_TAG: fingerprint_of_test_data(standing.plan.method)},
+            subscribers=[subscriber, parent.follower(stage)],
+            quiet=True,
+        )
+    finally:
+        requests.close()
+    where = f"at step {result.steps} of stage {stage.number}"
+    if result.outcome == "interrupted":
+        raise stopping.error(where)
+    if result.outcome == "budget":
+        raise parent.over_budget(where, spent + (result.cost_usd or 0.0), "pipeline" if capped else "trainer")
+    return result
+
+
+def _config(standing: Standing, earlier: Sequence[TrainResult], parent: ParentRun) -> Config:
+    values = {INIT_FROM: earlier[-1].best.name} if earlier and earlier[-1].best else {}
+    # A resume would refuse changed `vars`, though what the stage made of them is the same.
+    kept = {"vars": parent.store.runs.config(standing.run).vars} if standing.run else {}
+    return standing.config.with_values(values | kept)
+
+
+def _affordable(standing: Standing, budget_usd: float | None) -> bool:
+    return budget_usd is None or (budget_usd > 0 and budget_usd >= (least_cost(standing.plan.method) or 0.0))
+
+
+def _announcement(standing: Standing) -> str:
+    if standing.run:
+        return f"{standing.stage}: {'reusing' if standing.run.finished else 'resuming'} run {standing.run.id}."
+    again = f" again, because {'; '.join(standing.reasons)}" if standing.reasons else ""
+    return f"{standing.stage}: training{again}."
