@@ -1,7 +1,9 @@
 """llama.cpp as a peer: a model in its format, and the times of its own batched benchmark."""
 
 import json
+import os
 import subprocess
+import sys
 
 import gguf
 
@@ -30,10 +32,19 @@ def write_gguf(model, file):
     writer.close()
 
 
-def time_llama_cpp(program, file, settings, *, rows, prompt_tokens, new_tokens, threads):
+def time_llama_cpp(folder, file, settings, *, native, rows, prompt_tokens, new_tokens, threads):
     """The shortest time for each count in `rows`, which may repeat. Loading and a warm-up are not counted."""
     work = f"-npp {prompt_tokens} -ntg {new_tokens} -npl {','.join(map(str, rows))} -t {threads} -tb {threads}"
-    command = [program, "-m", file, "--output-format", "jsonl", *work.split(), *settings.split()]
-    output = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, check=True).stdout
-    runs = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    context = f"-c {max(rows) * 256}"  # The least that it gives a row.
+    command = [folder / "bin/llama-batched-bench", "-m", file, "--output-format", "jsonl"]
+    libraries = " ".join(
+        str(folder.absolute() / f"native/lib{name}.so.0") for name in ("ggml-base", "ggml-cpu", "ggml")
+    )
+    environment = os.environ | ({"LD_PRELOAD": libraries} if native else {})
+    done = subprocess.run(
+        [*command, *f"{work} {context} {settings}".split()], env=environment, capture_output=True, text=True
+    )
+    if done.returncode or "LD_PRELOAD" in done.stderr:
+        sys.exit(f"llama.cpp failed:\n{done.stderr[-2000:]}")
+    runs = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
     return {count: min(run["t"] for run in runs if run["pl"] == count) for count in rows}

@@ -1,10 +1,15 @@
-"""Local generation for 120 held-out prompts, against batched transformers `generate`.
+"""Local generation, against llama.cpp and against batched transformers `generate`.
 
-    python -m benchmarks.local_generation [--data-dir DIR]
+    benchmarks/install_llama_cpp.sh
+    python -m benchmarks.local_generation [--data-dir DIR] [--llama-cpp DIR]
 
-A rank-16 adapter for SmolLM2-135M is trained for a few steps, and both sides answer greedily with it in float32. The
-peer gets its best case: the adapter merged, prompts sorted by length, and the faster of two batch sizes. Ours
-goes through Session, HTTP and the local service, one request per prompt.
+A rank-16 adapter for SmolLM2-135M is trained for a few steps, and every side runs it in float32. The peers get it
+merged. Ours applies it unmerged, and goes through Session, HTTP and the local service, one request per prompt.
+
+Beside llama.cpp, 1, 8 and 64 rows each read 32 random tokens of their own and add 64. Ours draws them at temperature 1
+and returns their log-probabilities; llama.cpp's own benchmark only computes logits. Each line takes the best of several
+of its settings. Beside transformers, 120 held-out prompts are answered greedily, sorted by length, in the faster of two
+batch sizes.
 """
 
 import argparse
@@ -21,6 +26,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
+from benchmarks.llama_cpp import time_llama_cpp, write_gguf
 from benchmarks.local_training import BATCH, IGNORED, MODEL, RANK, as_data
 from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.local.launcher import LocalService
@@ -32,6 +38,10 @@ from crucible_hydra.tinker.values import TRAINED_LOGPROBS_ONLY, AdamParams, Samp
 TRAINING_STEPS = 12
 MAX_TOKENS = 16
 PEER_BATCH_SIZES = (30, 120)
+ROWS, PROMPT_TOKENS, NEW_TOKENS = (1, 8, 64), 32, 64
+REPEATED_ROWS = (1, 1, 8, 64)  # The shortest run is the noisiest.
+PACKAGED_SETTINGS = "-fa off -ctk f32 -ctv f32"
+NATIVE_SETTINGS = ("-fa off", "-fa on", "-fa off -ctk f32 -ctv f32")
 
 
 def read_rows(file, tokenizer):
@@ -56,11 +66,19 @@ def train(session, rows):
     return session.save_checkpoint("trained").result()
 
 
-def generate_with_service(session, checkpoint, prompts):
-    sampler = session.create_sampler(checkpoint).result()
-    params = SamplingParams(max_tokens=MAX_TOKENS, temperature=0)
-    futures = [session.sample(prompt, params, sampler=sampler) for prompt in prompts]
+def generate_with_service(session, prompts, params):
+    futures = [session.sample(prompt, params) for prompt in prompts]
     return [list(future.result()[0].tokens) for future in futures]
+
+
+def time_rows(session, count, vocabulary):
+    generator = random.Random(count)
+    prompts = [generator.choices(range(vocabulary), k=PROMPT_TOKENS) for _ in range(count)]
+    params = SamplingParams(max_tokens=NEW_TOKENS, temperature=1, top_p=1, stop=[])
+    seconds, answers = timed(generate_with_service, session, prompts, params)
+    if any(len(answer) != NEW_TOKENS for answer in answers):
+        sys.exit("An answer ended early, so the two sides did not do the same work.")
+    return seconds
 
 
 def generate_with_transformers(model, tokenizer, prompts, batch_size):
@@ -82,42 +100,72 @@ def timed(function, *arguments):
     return time.perf_counter() - started, result
 
 
-def measure_service(training_rows, prompts, folder):
-    """Also leaves the adapter in `folder`."""
+def measure_service(training_rows, prompts, vocabulary, folder):
+    """The time for each count of rows, and the time and answers for the prompts. Leaves the adapter in `folder`."""
     with (
-        LocalService([MODEL], folder / "weights") as service,
+        LocalService([MODEL], folder / "weights", device="cpu") as service,
         open_client(service.base_url, service.api_key) as client,
         Session(client, MODEL, LoraConfig(rank=RANK), seed=0, user_metadata={TRAINED_LOGPROBS_ONLY: "1"}) as session,
     ):
         paths = train(session, training_rows)
         fetch_adapter(client, MODEL, paths, folder)
-        return timed(generate_with_service, session, paths.sampler_path, prompts)
+        session.create_sampler(paths.sampler_path).result()
+        greedy = SamplingParams(max_tokens=MAX_TOKENS, temperature=0)
+        generate_with_service(session, prompts[:4], greedy)  # Warms up, as the peers do.
+        by_rows = {count: min(time_rows(session, count, vocabulary) for _ in range(2)) for count in ROWS}
+        return by_rows, timed(generate_with_service, session, prompts, greedy)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data-dir", type=Path, default=Path("../shared/data"))
-    data_dir = parser.parse_args().data_dir
-    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")
-    logging.disable_progress_bar()
-    logging.set_verbosity_error()
-    tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
-    prompts = [prompt for prompt, _ in read_rows(data_dir / "banking6_test.jsonl", tokenizer)]
-    with tempfile.TemporaryDirectory() as folder:
-        ours, answers = measure_service(read_rows(data_dir / "banking6_train.jsonl", tokenizer), prompts, Path(folder))
-        base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-        model = PeftModel.from_pretrained(base, folder).merge_and_unload()
-    generate_with_transformers(model, tokenizer, prompts[:4], 4)  # Warms up, as training did for the service.
+def compare_with_llama_cpp(ours, installed, file):
+    work = {"prompt_tokens": PROMPT_TOKENS, "new_tokens": NEW_TOKENS, "threads": torch.get_num_threads()}
+    packaged = time_llama_cpp(installed, file, PACKAGED_SETTINGS, native=False, rows=REPEATED_ROWS, **work)
+    native = {
+        each: time_llama_cpp(installed, file, each, native=True, rows=REPEATED_ROWS, **work) for each in NATIVE_SETTINGS
+    }
+    print(f"{PROMPT_TOKENS} + {NEW_TOKENS} tokens a row; llama.cpp from conda-forge, and with ggml built for this CPU")
+    print(
+        f"{'rows':>4}{'ours':>10}{'conda-forge':>13}{'our speed':>11}{'built here':>13}{'our speed':>11}  its settings"
+    )
+    for count in ROWS:
+        best, settings = min((times[count], each) for each, times in native.items())
+        peers = "".join(f"{seconds:11.2f} s{seconds / ours[count]:10.2f}x" for seconds in (packaged[count], best))
+        print(f"{count:4}{ours[count]:8.2f} s{peers}  {settings}", flush=True)
+
+
+def compare_with_transformers(ours, answers, model, tokenizer, prompts):
+    generate_with_transformers(model, tokenizer, prompts[:4], 4)
     runs = {size: timed(generate_with_transformers, model, tokenizer, prompts, size) for size in PEER_BATCH_SIZES}
     theirs, their_answers = min(runs.values())
     same = sum(mine == other for mine, other in zip(answers, their_answers, strict=True))
-    print(f"{len(prompts)} prompts, {sum(map(len, prompts)):,} prompt tokens, {sum(map(len, answers)):,} generated")
+    print(f"\n{len(prompts)} prompts, {sum(map(len, prompts)):,} prompt tokens, {sum(map(len, answers)):,} generated")
     for size, (seconds, _) in runs.items():
         print(f"{f'transformers, batches of {size}':32}{seconds:7.2f} s")
     print(f"{'crucible-hydra':32}{ours:7.2f} s\n{'ratio to the faster':32}{theirs / ours:7.2f}x")
     print(f"{same} of {len(prompts)} answers are identical")
     if same < len(prompts):
         sys.exit("The answers differ, so the two sides did not do the same work.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data-dir", type=Path, default=Path("../shared/data"))
+    parser.add_argument("--llama-cpp", type=Path, default=Path(".venv-llama-cpp"))
+    options = parser.parse_args()
+    if not (options.llama_cpp / "native").is_dir():
+        sys.exit(f"{options.llama_cpp} holds no build of llama.cpp. Run benchmarks/install_llama_cpp.sh.")
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
+    tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+    prompts = [prompt for prompt, _ in read_rows(options.data_dir / "banking6_test.jsonl", tokenizer)]
+    training_rows = read_rows(options.data_dir / "banking6_train.jsonl", tokenizer)
+    with tempfile.TemporaryDirectory() as folder:
+        by_rows, (seconds, answers) = measure_service(training_rows, prompts, len(tokenizer), Path(folder))
+        base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+        model = PeftModel.from_pretrained(base, folder).merge_and_unload()
+        write_gguf(model, file := Path(folder, "model.gguf"))
+        compare_with_llama_cpp(by_rows, options.llama_cpp, file)
+    compare_with_transformers(seconds, answers, model, tokenizer, prompts)
 
 
 if __name__ == "__main__":

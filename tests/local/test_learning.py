@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import torch
 
+from crucible_hydra.errors import ConfigError
 from crucible_hydra.local.engine import passes, products
 from crucible_hydra.local.engine.adapter import Adapter
 from crucible_hydra.local.engine.engine import Engine
 from crucible_hydra.local.engine.learner import Learner
 from crucible_hydra.local.engine.model import BaseModel, choose_device
+from crucible_hydra.local.launcher import LocalService
 from crucible_hydra.local.values import LoraShape, RefusedError, SampleJob, SamplerWeights
 from crucible_hydra.tinker.codec import LossRequest
 from crucible_hydra.tinker.values import GRADIENT_STATISTICS, TRAINED_LOGPROBS_ONLY, AdamParams, Datum, SamplingParams
@@ -282,6 +284,11 @@ def test_a_device_that_is_not_there_is_refused(small_models, monkeypatch, device
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     with pytest.raises(RefusedError, match=f"finds no {device} device"):
         Engine(device).base_model(small_models("llama"))
+
+
+def test_an_unknown_device_is_refused_before_the_service_starts(tmp_path):
+    with pytest.raises(ConfigError, match="auto, cpu, cuda, mps"):
+        LocalService([], tmp_path, device="gpu")
 
 
 def test_a_models_own_code_is_never_run(small_models, tmp_path):

@@ -49,10 +49,11 @@ def load_library() -> ctypes.CDLL | None:
     """None where it cannot be built, which is said once."""
     try:
         library = ctypes.CDLL(str(_build()))
-    except (OSError, subprocess.CalledProcessError) as error:
+    except (OSError, RuntimeError, subprocess.CalledProcessError) as error:
         reason = error.stderr.decode(errors="replace") if isinstance(error, subprocess.CalledProcessError) else error
         print(
             "Sampling will be slower, since its kernel could not be built. That takes a CPU with AVX2, "
+            "a cache folder that can be written (XDG_CACHE_HOME), "
             f"and a C compiler with OpenMP, such as gcc, as `cc` or in CC. {str(reason).strip()[:300]}",
             flush=True,
         )
