@@ -39,7 +39,7 @@ TRAINING_STEPS = 12
 MAX_TOKENS = 16
 PEER_BATCH_SIZES = (30, 120)
 ROWS, PROMPT_TOKENS, NEW_TOKENS = (1, 8, 64), 32, 64
-REPEATED_ROWS = (1, 1, 8, 64)  # The shortest run is the noisiest.
+REPEATED_ROWS = (*ROWS, 1)  # The shortest run is the noisiest, and llama.cpp can exit before printing its last line.
 PACKAGED_SETTINGS = "-fa off -ctk f32 -ctv f32"
 NATIVE_SETTINGS = ("-fa off", "-fa on", "-fa off -ctk f32 -ctv f32")
 
