@@ -60,7 +60,7 @@ def _run(pipeline: "Pipeline", arguments: Namespace, **options: Any) -> None:
 
     # Whatever users' callbacks print must not end up inside the JSON.
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-        result = run_stages(pipeline, lambda config: training_progress(), **options)
+        result = run_stages(pipeline, lambda config: training_progress(config.checkpoint.metric), **options)
     print_json(result.to_json()) if arguments.json else _show_result(result, pipeline)
 
 

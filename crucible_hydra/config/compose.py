@@ -69,18 +69,19 @@ class Composer:
         readable, problems = screen(overrides, sweeping=False)
         unknown = self._unknown_keys(readable)
         problems += unknown.values()
-        tree = self.composition([override for override in readable if override not in unknown]).tree
+        found = self.composition([override for override in readable if override not in unknown])
+        tree = found.tree
         sweep_keys = [override for override in readable if is_under(key_of(override), "sweep")]
         if not trial and (sweep_keys or _describes_sweep(tree)):
             problems.append(f"{sweep_keys[0] if sweep_keys else 'This experiment'} describes a sweep. Add -m.")
         if outside_hydra and tree.hydra.callbacks:
             problems.append("hydra.callbacks are called only on the command line. Here, use trainer.callbacks.")
-        return self._validated(tree, readable, problems)
+        return _with_stated_sizes(self._validated(tree, readable, problems), found.layers)
 
     def load_stage(self, overrides: Sequence[str]) -> tuple[Config, set[str]]:
         """One stage of a pipeline, and the keys that its experiment or the overrides state. `check` is left out."""
         found = self.composition(overrides := normalize(overrides, sweeping=False))
-        config = self._validated(found.tree, overrides, checked=False)
+        config = _with_stated_sizes(self._validated(found.tree, overrides, checked=False), found.layers)
         if _describes_sweep(found.tree) or config.pipeline != PipelineConfig():
             raise ConfigError("A stage is one run. Remove its sweep or pipeline settings.")
         chosen = chosen_groups(self.loader, found.overrides)
@@ -221,6 +222,13 @@ class Composer:
         raise_problems([*earlier, *problems])
         self._note(retirement_warning(config))
         return config
+
+
+def _with_stated_sizes(config: Config, layers: Sequence[Layer]) -> Config:
+    """A long run sizes its own evaluation unless the user has, which a file can do by stating the default."""
+    keys = {"eval.every", "eval.max_rows"} | (set() if config.data.eval else {"data.eval_fraction"})
+    stated = {key for layer in layers if not layer.packaged for key in keys.intersection(layer.values)}
+    return config.model_copy(update={"overridden": config.overridden | stated})
 
 
 def _describes_sweep(tree: DictConfig) -> bool:

@@ -11,9 +11,10 @@ from crucible_hydra.events import Event, EventStream, SessionStarted, Subscriber
 from crucible_hydra.pipeline.definition import DEFINITION_FILE, FORMAT, Pipeline, Stage
 from crucible_hydra.pipeline.survey import SUPERSEDED_TAG, Survey
 from crucible_hydra.run.advice import command_for
-from crucible_hydra.run.record import HURRIED_DELIVERY_S
+from crucible_hydra.run.labels import git_tags
+from crucible_hydra.run.record import HURRIED_DELIVERY_S, store_for
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
-from crucible_hydra.tracking.claim import Claim
+from crucible_hydra.tracking.claim import Claim, ClaimLostError
 from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.run_folder import ownership_tags
 from crucible_hydra.tracking.runs import Run, Tag
@@ -70,9 +71,14 @@ class ParentRun:
         if cost_usd is not None:  # Not as `cost/usd`, or a sum over runs would count the stages twice.
             self.recorder.metrics(0, {"pipeline/cost_usd": cost_usd})
 
-    def over_budget(self, where: str, spent_usd: float, section: str) -> BudgetError:
-        command = command_for(self.pipeline.first, "resume", self.run.id, f"{section}.budget_usd=MORE")
-        return BudgetError(f"Stopped by the budget {where}, after an estimated ${spent_usd:.4f}. {CONTINUE}: {command}")
+    def over_budget(self, where: str, spent_usd: float, stage_budget: float | None = None) -> BudgetError:
+        """`stage_budget` is the stage's own, if that is what ran out."""
+        section, usd = ("trainer", stage_budget) if stage_budget else ("pipeline", self.pipeline.budget_usd or 0.0)
+        doubled = f"{section}.budget_usd={2 * max(usd, 0 if stage_budget else spent_usd):g}"
+        return BudgetError(
+            f"Stopped by the budget {where}, after an estimated ${spent_usd:.4f}. Continue with a higher one, "
+            f"such as: {command_for(self.pipeline.first, 'resume', self.run.id, doubled)}"
+        )
 
     def end(self, error: BaseException | None) -> None:
         status, tags = "FINISHED", {Tag.OUTCOME: "completed"}
@@ -85,7 +91,7 @@ class ParentRun:
         self.recorder.describe(tags)
         self.recorder.status(status)
         self.recorder.close(HURRIED_DELIVERY_S if tags[Tag.OUTCOME] == "interrupted" else None)
-        if error and not isinstance(error, BudgetError | DivergedError):
+        if error and not isinstance(error, BudgetError | DivergedError | ClaimLostError):
             # A stage's own advice would finish that stage and none after it.
             error.__notes__ = [note for note in getattr(error, "__notes__", []) if not note.startswith(CONTINUE)]
             error.add_note(f"{CONTINUE}: {command_for(self.pipeline.first, 'resume', self.run.id)}")
@@ -95,10 +101,8 @@ class ParentRun:
 def parent_run(survey: Survey, services: Services, on_stop: Callable[[], object]) -> Iterator[ParentRun]:
     """Creates or claims it, and records how the block ends."""
     config = survey.pipeline.first
-    store = Store(
-        config.output_dir, config.tracking.uri, create=True, artifact_location=config.tracking.artifact_location
-    )
-    tags = {Tag.PIPELINE: f"format {FORMAT}", **ownership_tags(store.output_dir)}
+    store = store_for(config)
+    tags = {Tag.PIPELINE: f"format {FORMAT}", **git_tags(), **ownership_tags(store.output_dir)}
     run = survey.parent or store.runs.create(config.name, f"pipeline {config.name}", tags)
     with store.claim(run) as claim:
         recorder = Recorder(store.connection, claim.run, store.run_folder(run.id), claim)

@@ -8,13 +8,15 @@ from contextlib import AbstractContextManager, nullcontext
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.commands.configure import checking_composer
 from crucible_hydra.config.schema import Config
-from crucible_hydra.errors import CheckpointError, ConfigError, Interrupted
+from crucible_hydra.errors import CheckpointError, ConfigError, Interrupted, raise_problems
 from crucible_hydra.evaluation.materials import INIT_FROM
 from crucible_hydra.events import Subscriber
-from crucible_hydra.pipeline.definition import Pipeline, compose_pipeline
+from crucible_hydra.pipeline.definition import Pipeline, compose_pipeline, noting_problems
 from crucible_hydra.pipeline.parent import ParentRun, parent_run
 from crucible_hydra.pipeline.results import PipelineResult, StageResult, stored_result, total_cost
-from crucible_hydra.pipeline.survey import TEST_DATA_TAG, Standing, fingerprint_of_test_data, least_cost, survey_of
+from crucible_hydra.pipeline.survey import TEST_DATA_TAG, Standing, Survey, fingerprint_of_test_data, survey_of
+from crucible_hydra.run.checks import least_cost
+from crucible_hydra.run.context import require_fit
 from crucible_hydra.run.procedure import run_experiment
 from crucible_hydra.run.record import TrainResult
 from crucible_hydra.run.signals import handling_signals
@@ -41,37 +43,48 @@ def run_stages(
     pipeline: Pipeline, watcher: Watcher, *, within: Run | None = None, anew: bool = False
 ) -> PipelineResult:
     """`within` and `anew` are as for `survey_of`."""
-    survey = survey_of(pipeline, will_train=True, within=within, anew=anew)
-    if all(standing.run is None for standing in survey.standings) and not _affordable(
-        survey.standings[0], pipeline.budget_usd
-    ):
-        raise ConfigError(f"pipeline.budget_usd={pipeline.budget_usd} does not cover the first step. Raise it.")
-    for note in pipeline.notes:
+    survey, stopping = survey_of(pipeline, will_train=True, within=within, anew=anew), _Stopping()
+    with Services(pipeline.first.weights_dir, pipeline.first.service) as services:
+        _last_checks(survey, services)
+        with (
+            parent_run(survey, services, stopping.interrupt) as parent,
+            handling_signals(stopping.interrupt) as stopping.signals,
+        ):
+            done: list[StageResult] = []
+            for standing in survey.standings:
+                stage, earlier = standing.stage, [one.result for one in done]
+                log.info("%s", _announcement(standing))
+                if standing.action == "reuse":
+                    result = stored_result(parent.store, standing)
+                else:
+                    with watcher(standing.config) as subscriber:
+                        result = _train(standing, earlier, parent, services, stopping, subscriber)
+                if result.best is None:
+                    raise CheckpointError(
+                        f"{stage} left no checkpoint that can be ranked. Check its checkpoint.metric."
+                    )
+                done.append(StageResult(stage.number, stage.experiment, standing.action, standing.reasons, result))
+                cost = total_cost([one.result.cost_usd for one in done])
+                parent.stage_finished(stage, result.best, cost)
+            return PipelineResult(run_id=parent.run.id, stages=done, best=result.best, cost_usd=cost)
+
+
+def _last_checks(survey: Survey, services: Services) -> None:
+    """Also gives every stage's warnings, while there is still time to act on them."""
+    first, budget = survey.standings[0], survey.pipeline.budget_usd
+    if first.run is None and not _affordable(first, budget):
+        raise ConfigError(f"pipeline.budget_usd={budget} does not cover the first step. Raise it.")
+    problems: list[str] = []
+    for standing in survey.standings:
+        if standing.action == "train":
+            with noting_problems(standing.stage, problems):
+                require_fit(standing.plan.method, services)
+    raise_problems(problems)
+    for note in survey.pipeline.notes:
         log.info("%s", note)
     for standing in survey.standings:
         for warning in standing.plan.warnings if standing.action != "reuse" else ():
             log.warning("%s: %s", standing.stage, warning)
-    stopping = _Stopping()
-    with (
-        Services(pipeline.first.weights_dir, pipeline.first.service) as services,
-        parent_run(survey, services, stopping.interrupt) as parent,
-        handling_signals(stopping.interrupt) as stopping.signals,
-    ):
-        done: list[StageResult] = []
-        for standing in survey.standings:
-            stage = standing.stage
-            log.info("%s", _announcement(standing))
-            if standing.action == "reuse":
-                result = stored_result(parent.store, standing)
-            else:
-                with watcher(standing.config) as subscriber:
-                    result = _train(standing, [one.result for one in done], parent, services, stopping, subscriber)
-            done.append(StageResult(stage.number, stage.experiment, standing.action, standing.reasons, result))
-            cost = total_cost([one.result.cost_usd for one in done])
-            if result.best is None:
-                raise CheckpointError(f"{stage} left no checkpoint that can be ranked. Check its checkpoint.metric.")
-            parent.stage_finished(stage, result.best, cost)
-        return PipelineResult(run_id=parent.run.id, stages=done, best=result.best, cost_usd=cost)
 
 
 class _Stopping:
@@ -90,7 +103,7 @@ class _Stopping:
         return None if self._asked else self._requests
 
     def error(self, where: str) -> Interrupted:
-        return Interrupted(self.signals[0] if self.signals else signal.SIGINT, f"Interrupted {where}.")
+        return Interrupted(self.signals[0] if self.signals else signal.SIGTERM, f"Interrupted {where}.")
 
 
 def _train(
@@ -106,7 +119,7 @@ def _train(
     if (requests := stopping.next_requests()) is None:
         raise stopping.error(f"before stage {stage.number}")
     if not _affordable(standing, left):
-        raise parent.over_budget(f"before stage {stage.number}", spent + standing.spent_usd, "pipeline")
+        raise parent.over_budget(f"before stage {stage.number}", spent + standing.spent_usd)
     capped = left is not None and (own is None or left < own)
     config = _config(standing, earlier, parent).with_values({"trainer.budget_usd": left if capped else own})
     tags = {Tag.PARENT_RUN: parent.run.id, Tag.STAGE: str(stage.number)}
@@ -128,7 +141,7 @@ def _train(
     if result.outcome == "interrupted":
         raise stopping.error(where)
     if result.outcome == "budget":
-        raise parent.over_budget(where, spent + (result.cost_usd or 0.0), "pipeline" if capped else "trainer")
+        raise parent.over_budget(where, spent + (result.cost_usd or 0.0), None if capped else own)
     return result
 
 

@@ -1,8 +1,8 @@
 """Which stages are done, which can go on and which must be trained. Each is checked here, before any is paid for."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import date
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -15,10 +15,12 @@ from crucible_hydra.evaluation.materials import INIT_FROM
 from crucible_hydra.methods.catalog import method_of
 from crucible_hydra.methods.method import Method
 from crucible_hydra.pipeline.definition import Pipeline, Stage, noting_problems
-from crucible_hydra.prices import Usage
+from crucible_hydra.run.checks import least_cost
 from crucible_hydra.run.plan import Plan, make_plan
+from crucible_hydra.run.record import CHOSEN_TAG
 from crucible_hydra.run.resumption import changed_data
-from crucible_hydra.run.start import pinned, resolve_start
+from crucible_hydra.run.sizing import with_chosen
+from crucible_hydra.run.start import as_started, pinned, resolve_start
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.connection import SQLITE, tracking_uri
 from crucible_hydra.tracking.runs import Run, Tag
@@ -40,6 +42,8 @@ class Standing:
     """Where one stage stands."""
 
     stage: Stage
+    config: Config
+    """To start or resume it with. The plan's also has what a run chooses for itself."""
     plan: Plan
     run: Run | None = None
     """The earlier run that serves it."""
@@ -51,10 +55,6 @@ class Standing:
     @property
     def action(self) -> Action:
         return "train" if self.run is None else "reuse" if self.run.finished else "resume"
-
-    @property
-    def config(self) -> Config:
-        return self.plan.method.config
 
     @property
     def step(self) -> int:
@@ -99,13 +99,6 @@ def survey_of(pipeline: Pipeline, *, will_train: bool, within: Run | None = None
     return survey
 
 
-def least_cost(method: Method) -> float | None:
-    """Of one step with its evaluations."""
-    evaluations = method.held_out.next_usage + method.held_out.usage if method.held_out else Usage()
-    usage = sum(method.once(1).values(), method.usage(1) + evaluations + method.test_usage)
-    return usage.cost(method.price(method.config, method.materials.weights))
-
-
 def fingerprint_of_test_data(method: Method) -> str:
     return method.data.test.fingerprint if method.data.test else "none"
 
@@ -119,9 +112,12 @@ def _placed(stage: Stage, before: Standing | None) -> Config:
             raise ConfigError(f"The {settings[key]} checkpoint changes as stages end. Name today's with {key}={name}.")
     if stage.number == 1:
         return config
-    start = before.best.name if before and before.best else NOT_YET_TRAINED
-    day = config.model.template_date or (before.config.model.template_date if before else None)
-    return config.with_values({INIT_FROM: start, DATE: day})
+    if before:
+        earlier = before.plan.method.config
+        config = as_started(config, earlier).with_values(
+            {DATE: config.model.template_date or earlier.model.template_date}
+        )
+    return config.with_values({INIT_FROM: before.best.name if before and before.best else NOT_YET_TRAINED})
 
 
 def _decisive(config: Config) -> dict[str, Any]:
@@ -153,24 +149,23 @@ class _History:
             self.parents = [run for run in self._store.runs.own(ids) if Tag.PIPELINE in run.tags]
 
     def standing(self, stage: Stage, config: Config, parents: Sequence[Run], will_train: bool) -> Standing:
-        @cache
-        def plan_on(day: date | None) -> Plan:
-            return make_plan(config.with_values({DATE: day}), will_train=will_train)
-
+        """From the first of those parents' runs that has the same settings, data and starting weights."""
         runs = [run for parent in parents for run in self._children(parent.id) if _is_stage(run, stage.number)]
-        resolved = resolve_start(pinned(config), None).config if runs else config
+        resolved = resolve_start(config, None).config if runs else config
         reasons: list[str] = []
         for run in sorted(runs, key=lambda run: run.tags.get(SUPERSEDED_TAG) == "true"):
-            stored = self._store.runs.config(run)
+            stored, chosen = self._store.runs.config(run), json.loads(run.tags.get(CHOSEN_TAG, "{}"))
             day = config.model.template_date or stored.model.template_date  # A new day is no change.
-            changes = _changed_settings(stage, stored, resolved.with_values({DATE: day}))
-            if not changes and not (changes := _changed_data(run, plan_on(day).method)):
+            as_then = pinned(with_chosen(resolved, chosen).with_values({DATE: day}))
+            if not (changes := _changed_settings(stage, stored, as_then)):
+                plan = make_plan(as_then, will_train=will_train, size_evaluation=False)
                 live = [checkpoint for checkpoint in self._store.offered(run) if not checkpoint.expired]
-                if rank(live, run.objective) or not run.finished:
-                    return Standing(stage, plan_on(day), run, live, self._spent(run, plan_on(day).method))
-                changes = [f"run {run.id} has no checkpoint left"]
+                lost = [f"run {run.id} has no checkpoint left"] * (run.finished and not rank(live, run.objective))
+                if not (changes := _changed_data(run, plan.method) or lost):
+                    return Standing(stage, as_then, plan, run, live, self._spent(run, plan.method))
             reasons = reasons or changes
-        return Standing(stage, plan_on(config.model.template_date), reasons=reasons)
+        plan = make_plan(config := pinned(config), will_train=will_train)
+        return Standing(stage, config, plan, reasons=reasons)
 
     def parent_of(self, first: Standing) -> Run | None:
         if first.run:
