@@ -25,6 +25,8 @@ if TYPE_CHECKING:
         ServiceError,
         TrackingError,
     )
+    from crucible_hydra.pipeline.procedure import run_pipeline
+    from crucible_hydra.pipeline.results import PipelineResult
     from crucible_hydra.run.record import TrainResult
     from crucible_hydra.tinker.session import Session
     from crucible_hydra.tinker.values import AdamParams, Datum, SamplingParams
@@ -50,6 +52,7 @@ __all__ = [
     "NoCheckpointsError",
     "NoSamplerError",
     "NotDownloadedError",
+    "PipelineResult",
     "SamplingParams",
     "ServiceError",
     "Session",
@@ -61,6 +64,7 @@ __all__ = [
     "open_checkpoints",
     "predict",
     "prepare",
+    "run_pipeline",
     "train",
 ]
 
@@ -69,6 +73,7 @@ _MODULES = (
     *("errors", "config.schema", "tinker.values", "tinker.session", "tracking.collector"),
     *("tracking.checkpoint_records", "training.callbacks", "checkpoints.manager"),
     *("commands.configure", "commands.connect", "commands.train", "commands.predict", "commands.prepare"),
+    *("pipeline.results", "pipeline.procedure"),
 )
 
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 OUTCOMES = {"stopped": ", stopped on request", "early_stopped": ", stopped early by trainer.patience"}
 PREVIEW_CHARACTERS = 600
+SHOWN_CLASSES = 10
 
 
 def show_result(result: "TrainResult", config: Config) -> None:
@@ -35,32 +36,73 @@ def show_result(result: "TrainResult", config: Config) -> None:
 
 
 def show_plan(plan: Mapping[str, Any]) -> None:
-    rows, lengths = plan["rows"], plan["row_tokens"]
-    sampled = f"{plan['prefill_tokens']:,} in prompts, at most {plan['max_sample_tokens']:,} generated"
-    lines = [
-        ("rows", "{read:,} read = {train:,} train + {eval:,} held out + {dropped:,} dropped".format(**rows)),
+    table(["model", plan["model"]], [*_data_lines(plan), *_work_lines(plan)])
+    if len(sources := plan["sources"]) > 1:
+        say("")
+        table(
+            ["source", "rows", "tokens", "share", "passes an epoch"],
+            [
+                [one["name"], one["rows"], one["tokens"], f"{one['share']:.0%}", f"{one['repeats']:.2f}"]
+                for one in sources
+            ],
+        )
+    if classes := [[label, count["train"], count["eval"]] for label, count in plan["classes"].items()]:
+        ends = [
+            *classes[: SHOWN_CLASSES // 2],
+            [f"({len(classes) - SHOWN_CLASSES} more)", "", ""],
+            *classes[-SHOWN_CLASSES // 2 :],
+        ]
+        say("")
+        table(
+            [f"{len(classes):,} classes", "train", "held out"], classes if len(classes) <= SHOWN_CLASSES + 1 else ends
+        )
+    say("", *(f"warning: {warning}" for warning in plan["warnings"]))
+    _show_examples(plan)
+
+
+def _data_lines(plan: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    optional = {
+        "held-out sets": ", ".join(f"{name} {rows:,}" for name, rows in plan["eval_sets"].items()),
+        "test rows": plan["test_rows"],
+    }
+    return [
+        ("rows", "{read:,} read = {train:,} train + {eval:,} held out + {dropped:,} dropped".format(**plan["rows"])),
         *(("", f"{count:,} dropped: {reason}") for reason, count in plan["drops"].items()),
-        *([("test rows", plan["test_rows"])] if plan["test_rows"] else []),
-        ("tokens a row", ", ".join(f"{name} {value:,}" for name, value in lengths.items())),
-        *([("trials", f"{plan['runs']}, totalled below with none pruned")] if plan["runs"] > 1 else []),
-        ("steps", f"{plan['steps']:,}, with {plan['evaluations']:,} evaluations"),
-        ("training tokens", plan["train_tokens"]),
-        *([("forward-only tokens", plan["forward_tokens"])] if plan["forward_tokens"] else []),
-        *([("teacher tokens", plan["teacher_tokens"])] if plan["teacher_tokens"] else []),
-        ("evaluation tokens", plan["eval_tokens"]),
-        *([("judge tokens", plan["judge_tokens"])] if plan.get("judge_tokens") else []),
-        *([("sampling tokens", sampled)] if plan["max_sample_tokens"] else []),
-        ("cost", f"{money(plan['cost_usd'])} ({plan['price_source']})"),
+        *((name, value) for name, value in optional.items() if value),
+        ("tokens a row", ", ".join(f"{name} {value:,}" for name, value in plan["row_tokens"].items())),
     ]
-    if plan["budget_usd"]:
-        is_short = plan["cost_usd"] > plan["budget_usd"]
-        lines.append(("budget", money(plan["budget_usd"]) + (", which may end it early" if is_short else "")))
-    table(["model", plan["model"]], lines)
-    say(*(f"warning: {warning}" for warning in plan["warnings"]))
-    print(f"Only {highlighted('marked text')} is trained:")
-    for label, example in zip(plan["example_labels"], plan["examples"], strict=True):
+
+
+def _work_lines(plan: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    every = f" (eval.every={plan['eval_every']})" if plan["evaluations"] > 2 and plan["runs"] == 1 else ""
+    sampled = f"{plan['prefill_tokens']:,} in prompts, at most {plan['max_sample_tokens']:,} generated"
+    purposes = {name: usd for name, usd in plan["cost_by_purpose"].items() if usd}
+    may_end = plan["budget_usd"] and (plan["cost_usd"] or 0) > plan["budget_usd"]
+    lines = {
+        "trials": plan["runs"] > 1 and f"{plan['runs']}, totalled below with none pruned",
+        "steps": f"{plan['steps']:,}, with {plan['evaluations']:,} evaluations{every}",
+        "training tokens": plan["train_tokens"],
+        "forward-only tokens": plan["forward_tokens"],
+        "teacher tokens": plan["teacher_tokens"],
+        "evaluation tokens": plan["eval_tokens"],
+        "judge tokens": plan.get("judge_tokens"),
+        "sampling tokens": plan["max_sample_tokens"] and sampled,
+        "cost": f"{money(plan['cost_usd'])} ({plan['price_source']})",
+        "": ", ".join(f"{name} {money(usd)}" for name, usd in purposes.items()),
+        "budget": plan["budget_usd"] and money(plan["budget_usd"]) + (", which may end it early" if may_end else ""),
+    }
+    return [(name, value) for name, value in lines.items() if value]
+
+
+def _show_examples(plan: Mapping[str, Any]) -> None:
+    if any(part["trained"] for example in plan["examples"] for part in example):
+        print(f"Only {highlighted('marked text')} is trained:")
+    else:
+        say("The model answers prompts such as these:")
+    for source, label, example in zip(plan["example_sources"], plan["example_labels"], plan["examples"], strict=True):
+        title = ", ".join(filter(None, (len(plan["sources"]) > 1 and source, label)))
         parts = ((highlighted if part["trained"] else printable)(_shortened(part["text"])) for part in example)
-        print("\n" + (f"--- {printable(label)}\n" if label else "") + "".join(parts))
+        print("\n" + (f"--- {printable(title)}\n" if title else "") + "".join(parts))
 
 
 def show_sweep(report: Mapping[str, Any], config: Config) -> None:

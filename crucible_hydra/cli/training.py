@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from importlib.metadata import version
 from typing import Any
 
-from crucible_hydra.cli import reports
+from crucible_hydra.cli import pipeline, reports
 from crucible_hydra.cli.output import print_json, say, table
 from crucible_hydra.cli.parser import COMMANDS, flags_of, parser_of
 from crucible_hydra.commands.configure import checking_composer
@@ -30,8 +30,13 @@ def train(arguments: Namespace) -> None:
     if arguments.resolve or arguments.package:
         raise ConfigError("--resolve and --package go with --cfg. Add --cfg job.")
     if arguments.multirun:
+        pipeline.refuse_sweep(composer, arguments.overrides)
         return _sweep(composer, arguments)
     config = composer.load(arguments.overrides)
+    if config.pipeline.stages:
+        return app.run_task(
+            composer, arguments.overrides, lambda: pipeline.train(composer, arguments.overrides, arguments)
+        )
     if config.data.train is None:
         return _list_experiments(composer, arguments)
     return app.run_task(composer, arguments.overrides, lambda: _run(arguments, config))
@@ -41,6 +46,8 @@ def resume(arguments: Namespace) -> None:
     from crucible_hydra.commands.resume import to_resume
 
     composer = _composer(arguments)
+    if pipeline.continued(composer, arguments.overrides, arguments, anew=False):
+        return
     config, run = to_resume(composer, arguments.run_id, arguments.overrides)
     _run(arguments, config, resumes=run.id)
 
@@ -49,6 +56,8 @@ def rerun(arguments: Namespace) -> None:
     from crucible_hydra.commands.resume import to_rerun
 
     composer = _composer(arguments)
+    if pipeline.continued(composer, arguments.overrides, arguments, anew=True):
+        return
     config, run = to_rerun(composer, arguments.run_id, arguments.overrides)
     _run(arguments, config, repeats=run)
 
@@ -60,10 +69,13 @@ def plan(arguments: Namespace) -> None:
     if arguments.multirun:
         from crucible_hydra.sweep.design import Design
 
+        pipeline.refuse_sweep(composer, arguments.overrides)
         plans = Design.of(composer, arguments.overrides).plans()
+    elif (config := composer.load(arguments.overrides)).pipeline.stages:
+        return pipeline.plan(composer, arguments.overrides, arguments)
     else:
-        plans = [make_plan(composer.load(arguments.overrides))]
-    (print_json if arguments.json else reports.show_plan)(describe(plans))
+        plans = [make_plan(config)]
+    return (print_json if arguments.json else reports.show_plan)(describe(plans))
 
 
 def init(arguments: Namespace) -> None:

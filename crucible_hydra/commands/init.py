@@ -84,7 +84,7 @@ def write_starter(data_file: str, name: str | None, overrides: Sequence[str] = (
         config = config.with_values(
             {"data.prompt_field": guess.prompt_field, "data.completion_field": guess.completion_field}
         )
-    data = _yaml({"data.train": None, "data.eval_fraction": config.data.eval_fraction} | _portable(config))
+    data = _yaml(_portable(config))
     if guess.kind == "pairs":
         body = (
             STARTER.format(method="  - override /method: dpo  # The rows are preference pairs.\n", data=data)
@@ -100,7 +100,7 @@ def write_starter(data_file: str, name: str | None, overrides: Sequence[str] = (
 
 
 def write_from_run(store: Store, run_id: str, name: str | None) -> Path:
-    """Every setting that is not a default, apart from those that belong to one machine or one store."""
+    """Every setting that was given or is not a default, apart from those that belong to one machine or one store."""
     run = store.runs.get(run_id)
     if {Tag.SWEEP_NAME, Tag.PIPELINE} & run.tags.keys():
         raise ConfigError(
@@ -133,7 +133,7 @@ def _portable(config: Config) -> dict[str, Any]:
     return {
         key: map_paths(value, relative) if key in paths and value else value
         for key, value in own.items()
-        if value != defaults[key] and not is_under(key, *OF_ONE_PLACE)
+        if (value != defaults[key] or key in config.overridden) and not is_under(key, *OF_ONE_PLACE)
     }
 
 

@@ -55,7 +55,7 @@ def prepare(config: Config, *, rows: Any = None, eval_rows: Any = None) -> Token
     chat, kind = load_chat_format(config.model), method_of(config).rows
     data = prepare_data(
         config.data, chat, config.model.max_length, config.cache_dir, rows=rows, eval_rows=eval_rows, kind=kind
-    )
+    ).with_held_out_at_most(config.eval.max_rows)
     for warning in data.report.warnings:
         log.warning("%s", warning)
     held_out, test = (TokenizedRows(split) if split else None for split in (data.eval, data.test))
