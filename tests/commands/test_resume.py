@@ -13,7 +13,7 @@ RUN = (
     *("trainer.epochs=3", "optimizer.schedule=cosine", "optimizer.warmup_steps=2", "eval.scorers=[exact_match]"),
     *("checkpoint.keep_best=1", "model.price.train=1e6", "model.price.prefill=0", "model.price.sample=0"),
 )
-ENDLESS = ("trainer.epochs=9999", "eval.every=1000")
+ENDLESS = ("trainer.epochs=500", "eval.every=1000")
 seeded = random.Random(4).randint
 MOMENTS = {
     "before the first checkpoint": ("training.updates:Updates._finish", 1, "after"),

@@ -42,7 +42,8 @@ def test_a_grid_names_its_winner_and_lets_the_losers_expire(lab):
     assert "learning_rate=0.001 lora=small" in {child.name for child in children}
     assert lab.history(parent.id, "test/loss")[6] == report["test"]["best"]["test/loss"]
     assert not any("test/loss" in child.metrics for child in children)
-    assert len(json.loads(lab.store.runs.read_artifact(parent.id, "trials.json"))["data"]) == 6
+    table = json.loads(lab.store.runs.read_artifact(parent.id, "trials.json"))
+    assert len(table["data"]) == 6 and table["columns"][:3] == ["trial", "optimizer_learning_rate", "lora"]
     assert lab.store.runs.artifacts(parent.id, "plots") == ["plots/curves.png", "plots/parameters.png"]
     assert [found["name"] for found in reported("checkpoints", "list") if not found["expires_at"]] == [best["name"]]
     assert reported(*report["repeat"].split()[3:])["best"]["metrics"] == best["metrics"]
@@ -99,7 +100,7 @@ def test_a_killed_sweep_sends_nothing_again_for_finished_trials(lab):
 def test_ctrl_c_saves_every_running_trial_and_they_share_one_local_server(lab):
     import psutil
 
-    words = sweep(lab, RATES, "sweep.parallel=2", "trainer.epochs=9999", "eval.every=1000", "service=local")
+    words = sweep(lab, RATES, "sweep.parallel=2", "trainer.epochs=500", "eval.every=1000", "service=local")
     process = lab.start(*words)
     wait_until(lambda: len({event["run_id"] for event in lab.events(kind="step")}) == 2)
     assert len(psutil.Process(process.pid).children(recursive=True)) == 1
@@ -207,7 +208,7 @@ def test_submitit_runs_trials_as_jobs(lab):
 
 
 def test_a_signal_reaches_launched_jobs(lab):
-    process = lab.start(*sweep(lab, RATES, "hydra/launcher=submitit_local", "trainer.epochs=9999", "eval.every=1000"))
+    process = lab.start(*sweep(lab, RATES, "hydra/launcher=submitit_local", "trainer.epochs=500", "eval.every=1000"))
     run_id = wait_until(lambda: lab.events(kind="step"))[0]["run_id"]
     process.send_signal(signal.SIGTERM)
     assert process.wait(120) == 143
