@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from crucible_hydra.checkpoints.services import Services, address_of
-from crucible_hydra.config.schema import Config, source_list
+from crucible_hydra.config.schema import Config
 from crucible_hydra.data.chat.chat_format import ChatFormat, load_chat_format
 from crucible_hydra.data.prepare import prepare_data
 from crucible_hydra.data.split import Split
 from crucible_hydra.errors import ConfigError, raise_problems
+from crucible_hydra.evaluation.judge import judge_problems
 from crucible_hydra.evaluation.materials import Materials
 from crucible_hydra.evaluation.scorers import Scorer, load_scorers
+from crucible_hydra.evaluation.sets import set_names
 from crucible_hydra.local.launcher import require_local_extra
 from crucible_hydra.methods.catalog import method_of
 from crucible_hydra.methods.method import Method
@@ -56,7 +58,7 @@ def check(
             "This config is a pipeline of several runs. Give its overrides to crucible_hydra.run_pipeline, "
             "or train one of its stages."
         )
-    problems = config_problems(config)
+    problems = config_problems(config) + judge_problems(config)
     if config.data.train is None and additions.rows is None:
         problems.append("There is no training data. Give data.train=FILE, or choose +experiment=NAME.")
     for key, rows in (("train", additions.rows), ("eval", additions.eval_rows)):
@@ -121,7 +123,7 @@ def service_problems(config: Config) -> list[str]:
 
 
 def warnings_of(method: Method, *, resumed: bool = False) -> list[str]:
-    warnings, warmup = list(method.data.report.warnings), method.config.optimizer.warmup_steps
+    warnings, warmup = [*method.data.report.warnings, *method.warnings()], method.config.optimizer.warmup_steps
     if warmup > method.schedule.total_steps:
         warnings.append(f"The run ends after {method.schedule.total_steps} of its {warmup} warm-up steps.")
     if (lookahead := method.config.trainer.lookahead) > MOST_LOOKAHEAD:
@@ -176,7 +178,8 @@ def _metric_problems(config: Config, scorers: Sequence[Scorer]) -> list[str]:
         if scorer.name in own
     ]
     names = [*own, *(scorer.name for scorer in scorers)]
-    available = [f"eval/{part}{name}" for part in ("", *(f"{name}/" for name in _set_names(config))) for name in names]
+    prefixes = ["eval", *(f"eval/{name}" for name in set_names(config.data))]
+    available = [f"{prefix}/{name}" for prefix in prefixes for name in names]
     available += ["train/loss"] * ("loss" in own)
     if metric not in available:
         problems.append(
@@ -186,17 +189,10 @@ def _metric_problems(config: Config, scorers: Sequence[Scorer]) -> list[str]:
     return problems
 
 
-def _set_names(config: Config) -> list[str]:
-    """Rows that are split off a named training source form a held-out set of that name."""
-    sources = config.data.eval or config.data.train
-    return [source.name for source in source_list(sources) if source.name] if sources else []
-
-
 def _held_out_problems(method: Method) -> list[str]:
     config = method.config
-    ranked_set = config.checkpoint.metric.removeprefix("eval/").rpartition("/")[0].partition("/")[0]
-    if method.data.eval and ranked_set in _set_names(config) and ranked_set not in method.data.eval.sets:
-        return [f"checkpoint.metric needs held-out rows of {ranked_set}, and there are none. Give data.eval."]
+    if method.held_out:
+        return method.held_out.ranking_problems()
     needs = {
         "trainer.patience": config.trainer.patience,
         "checkpoint.metric": config.checkpoint.metric != f"eval/{next(iter(method.directions))}",
@@ -205,7 +201,7 @@ def _held_out_problems(method: Method) -> list[str]:
     return [
         f"{key} needs held-out data, and there is none. Give data.eval=FILE, raise data.eval_fraction, or unset it."
         for key, is_set in needs.items()
-        if is_set and not method.held_out
+        if is_set
     ]
 
 

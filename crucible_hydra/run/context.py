@@ -8,7 +8,6 @@ from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.data.split import Split
 from crucible_hydra.errors import raise_problems
 from crucible_hydra.methods.method import Method
-from crucible_hydra.run.start import models_of
 
 
 def require_fit(method: Method, services: Services) -> None:
@@ -16,8 +15,9 @@ def require_fit(method: Method, services: Services) -> None:
     config = method.config
     if config.service.kind == "local":
         return
+    readers = {config.model.name, *(weights.base_model for weights in method.materials.weights.values())}
     with services.connect(config) as client:
-        told = {model: client.context_length(model) for model in models_of(config, method.materials.weights)}
+        told = {model: client.context_length(model) for model in readers}
     if known := [(length, model) for model, length in told.items() if length]:
         raise_problems(_problems(method, *min(known)))
 

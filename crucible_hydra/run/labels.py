@@ -18,6 +18,8 @@ from crucible_hydra.tracking.runs import Run, Tag
 GIT_DIRTY = "mlflow.source.git.dirty"
 LONGEST_NAME, LONGEST_VALUE = 200, 40
 _UNTELLING = ("name", "service.base_url")
+_STATED_BY_FILES = ("eval.every", "eval.max_rows", "data.eval_fraction")
+"""These count as overridden when a file states their default."""
 
 
 def run_name(config: Config, repeats: Run | None = None) -> str:
@@ -25,6 +27,7 @@ def run_name(config: Config, repeats: Run | None = None) -> str:
     values, defaults = config.flatten(), Config().flatten()
     telling = [key for key in values if key not in _UNTELLING and not has_trait(key, Trait.SWEEP_MAY_CHANGE)]
     shown = {key for key in telling for given in config.overridden if is_under(given, key)}
+    shown -= {key for key in _STATED_BY_FILES if values[key] == defaults[key]}
     for given in config.overridden:
         changed = (key for key in telling if is_under(key, given) and values[key] != defaults.get(key))
         shown.update(islice(changed, 1))

@@ -77,6 +77,7 @@ def describe(plans: Sequence[Plan]) -> dict[str, Any]:
         "forward_tokens": usage.forward,
         "eval_tokens": usage.eval,
         "teacher_tokens": usage.teacher,
+        "judge_tokens": usage.judge_prefill + usage.judge_sample,
         "prefill_tokens": usage.prefill,
         "max_sample_tokens": usage.sample,
         "cost_usd": _total(list(costs.values())),

@@ -58,7 +58,8 @@ def other_weights(config: Config, services: Services | None) -> dict[str, SavedW
 
 def models_of(config: Config, weights: Mapping[str, SavedWeights]) -> list[str]:
     """The base models that the service must hold for this run."""
-    return list(dict.fromkeys([config.model.name, *(found.base_model for found in weights.values())]))
+    models = [config.model.name, *(found.base_model for found in weights.values()), config.eval.judge.model]
+    return list(dict.fromkeys(filter(None, models)))
 
 
 def as_started(config: Config, stored: Config) -> Config:

@@ -13,7 +13,7 @@ from crucible_hydra.errors import CrucibleError
 from crucible_hydra.evaluation.evaluator import Evaluator
 from crucible_hydra.evaluation.results import Evaluation
 from crucible_hydra.evaluation.stored import store_examples, store_tables, stored_examples
-from crucible_hydra.events import CheckpointChanged, Evaluated
+from crucible_hydra.events import CheckpointChanged, Evaluated, Event
 from crucible_hydra.prices import Usage
 from crucible_hydra.tinker.threads import Workers
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
@@ -29,6 +29,14 @@ MOST_GENERATING = 2
 """Evaluations whose requests are in memory at once. One that waits its turn holds only a sampler."""
 MOST_AWAITING_SCORES = 4
 """With more, training waits for the oldest. That changes when scores are recorded, never where they take effect."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringStarted(Event):
+    """The step's `Evaluated` event will come late, once its generations are scored."""
+
+    type = "scoring"
+    step: int
 
 
 def stored_state(runs: Runs, run_id: str, step: int) -> str | None:
@@ -150,6 +158,7 @@ class Inspections:
             self.steering.observe(step, metrics | evaluation.named("eval"))
             if inspection.generations:
                 self._scoring.append(inspection)
+                self.events.emit(ScoringStarted(step=step))
             else:
                 self.steering.hold(self.events.emit(Evaluated(step=step, metrics=evaluation.named("eval"))))
                 self.steering.deliver(step)
