@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from crucible_hydra.checkpoints.services import Services, address_of
-from crucible_hydra.config.schema import Config
+from crucible_hydra.config.schema import Config, source_list
 from crucible_hydra.data.chat.chat_format import ChatFormat, load_chat_format
 from crucible_hydra.data.prepare import prepare_data
 from crucible_hydra.data.split import Split
@@ -14,7 +14,6 @@ from crucible_hydra.errors import ConfigError, raise_problems
 from crucible_hydra.evaluation.judge import judge_problems
 from crucible_hydra.evaluation.materials import Materials
 from crucible_hydra.evaluation.scorers import Scorer, load_scorers
-from crucible_hydra.evaluation.sets import set_names
 from crucible_hydra.local.launcher import require_local_extra
 from crucible_hydra.methods.catalog import method_of
 from crucible_hydra.methods.method import Method
@@ -178,7 +177,7 @@ def _metric_problems(config: Config, scorers: Sequence[Scorer]) -> list[str]:
         if scorer.name in own
     ]
     names = [*own, *(scorer.name for scorer in scorers)]
-    prefixes = ["eval", *(f"eval/{name}" for name in set_names(config.data))]
+    prefixes = ["eval", *(f"eval/{name}" for name in _set_names(config))]
     available = [f"{prefix}/{name}" for prefix in prefixes for name in names]
     available += ["train/loss"] * ("loss" in own)
     if metric not in available:
@@ -189,8 +188,16 @@ def _metric_problems(config: Config, scorers: Sequence[Scorer]) -> list[str]:
     return problems
 
 
+def _set_names(config: Config) -> list[str]:
+    """Rows that are split off a named training source form a held-out set of that name."""
+    return [source.name for source in source_list(config.data.eval or config.data.train or []) if source.name]
+
+
 def _held_out_problems(method: Method) -> list[str]:
     config = method.config
+    ranked_set = config.checkpoint.metric.removeprefix("eval/").rpartition("/")[0].partition("/")[0]
+    if method.data.eval and ranked_set in _set_names(config) and ranked_set not in method.data.eval.sets:
+        return [f"checkpoint.metric: no row of {ranked_set} is held out. Raise data.eval_fraction, or give data.eval."]
     if method.held_out:
         return method.held_out.ranking_problems()
     needs = {

@@ -19,7 +19,7 @@ GIT_DIRTY = "mlflow.source.git.dirty"
 LONGEST_NAME, LONGEST_VALUE = 200, 40
 _UNTELLING = ("name", "service.base_url")
 _STATED_BY_FILES = ("eval.every", "eval.max_rows", "data.eval_fraction")
-"""These count as overridden when a file states their default."""
+"""These count as overridden also when a file states them."""
 
 
 def run_name(config: Config, repeats: Run | None = None) -> str:
