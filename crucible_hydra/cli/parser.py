@@ -44,7 +44,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--output -o": {"metavar": "OUT", "required": True, "help": "a .csv, .tsv, .jsonl, .json or .parquet file"},
     "--column": {"metavar": "NAME", "default": "prediction", "help": "the new column (default: prediction)"},
     "--budget-usd": {"type": float, "metavar": "USD", "help": "the most that answering this file may cost"},
-    "--data": {"metavar": "FILE", "help": "score on this file in place of the run's held-out data"},
+    "--data": {"action": "append", "metavar": "[NAME=]FILE", "help": "in place of the held-out rows; repeatable"},
     "--scorers": {"metavar": "A,B", "help": "score with these in place of the run's eval.scorers; '' for none"},
     "--name": {"help": "the experiment's name (default: the file's)"},
     "--model": {"action": "append", "required": True, "metavar": "NAME", "help": "a hub id or a folder; repeatable"},

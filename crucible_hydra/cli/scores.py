@@ -1,44 +1,74 @@
 """`evaluate` and `compare`."""
 
+import json
 from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
+from crucible_hydra.checkpoints.foreign import is_foreign
+from crucible_hydra.checkpoints.targets import find_target
 from crucible_hydra.cli.flags import selection_of, services_of, store_of
-from crucible_hydra.cli.output import clipped, figure, report, say, table
+from crucible_hydra.cli.output import clipped, figure, money, report, say, table
+from crucible_hydra.commands import compare as comparison
 from crucible_hydra.commands import evaluate as evaluation
 
-SHOWN_CHANGES = 10
+SHOWN_ROWS = 10
+TITLES = {
+    "macro_f1": "Classes, the worst first",
+    "classes": "Classes, the worst first",
+    "confusions": "Confusions, the commonest first",
+    "mistakes": "Mistakes",
+}
 
 
 def evaluate(arguments: Namespace) -> None:
+    name, data, overrides = arguments.ckpt, arguments.data or (), _overrides(arguments)
     with services_of(arguments) as services:
-        found = evaluation.evaluate(
-            store_of(arguments), services, selection_of(arguments), arguments.ckpt, arguments.data
-        )
+        if is_foreign(arguments.output_dir, arguments.tracking_uri, services, name):
+            place = (arguments.output_dir, arguments.base_url)
+            found = evaluation.evaluate_foreign(*place, services, name, data, overrides)
+        else:
+            store = store_of(arguments)
+            target = find_target(store, services, selection_of(arguments), name)
+            found = evaluation.evaluate(store, services, target, data, overrides)
     report(arguments.json, found, _show_evaluation)
 
 
 def compare(arguments: Namespace) -> None:
-    store, selection = store_of(arguments), selection_of(arguments)
+    store, selection, data = store_of(arguments), selection_of(arguments), arguments.data or ()
     with services_of(arguments) as services:
-        found = evaluation.compare(store, services, selection, arguments.a, arguments.b, arguments.data)
+        found = comparison.compare(store, services, selection, arguments.a, arguments.b, data, _overrides(arguments))
     report(arguments.json, found, _show_comparison)
+
+
+def _overrides(arguments: Namespace) -> list[str]:
+    """With those that --scorers and --max-tokens stand for."""
+    overrides = list(arguments.overrides)
+    if arguments.scorers is not None:
+        names = [name.strip() for name in arguments.scorers.strip("[]").split(",") if name.strip()]
+        overrides.append(f"eval.scorers={json.dumps(names, ensure_ascii=False)}")
+    return overrides + ([] if arguments.max_tokens is None else [f"eval.max_tokens={arguments.max_tokens}"])
 
 
 def _show_evaluation(found: Mapping[str, Any]) -> None:
     table([found["checkpoint"], f"{found['rows']:,} rows"], found["metrics"].items())
-    for rows in found["tables"].values():
-        say("")
-        table(list(rows[0]), [list(row.values()) for row in rows])
+    for name, rows in found["tables"].items():
+        set_name, _, kind = name.rpartition("/")
+        more = f" ({SHOWN_ROWS} of {len(rows):,}; --json has all)" if len(rows) > SHOWN_ROWS else ""
+        say("", f"{TITLES.get(kind, kind)}{f', in {set_name}' if set_name else ''}{more}:")
+        cells = [[clipped(x, 64) if isinstance(x, str) else x for x in row.values()] for row in rows[:SHOWN_ROWS]]
+        table(list(rows[0]), cells)
+    _show_spending(found)
 
 
 def _show_comparison(found: Mapping[str, Any]) -> None:
+    if found["note"]:
+        say(found["note"], "")
     table(
         [f"{found['rows']:,} rows", found["a"], found["b"], "difference", "95% interval", ""],
         [
             [
-                name,
+                name if row["rows"] == found["rows"] else f"{name} ({row['rows']:,} rows)",
                 row["a"],
                 row["b"],
                 f"{row['difference']:+.4f}",
@@ -48,6 +78,10 @@ def _show_comparison(found: Mapping[str, Any]) -> None:
             for name, row in found["differences"].items()
         ],
     )
+    if found["settings"]:
+        say("")
+        settings = [[key, *map(_setting, sides.values())] for key, sides in found["settings"].items()]
+        table(["settings that differ", found["a"], found["b"]], settings)
     changed = [(pair["a"], pair["b"]) for pair in found["changed"]]
     if changed:
         say("", f"{len(changed):,} examples changed; the first of them (--json has all):")
@@ -55,9 +89,24 @@ def _show_comparison(found: Mapping[str, Any]) -> None:
             ["row", "prompt", "reference", found["a"], found["b"]],
             [
                 [a["row"], clipped(a["prompt"]), clipped(a["reference"], 20), _outcome(a), _outcome(b)]
-                for a, b in changed[:SHOWN_CHANGES]
+                for a, b in changed[:SHOWN_ROWS]
             ],
         )
+    _show_spending(found)
+
+
+def _show_spending(found: Mapping[str, Any]) -> None:
+    if not found["tokens"]:
+        say("", "These are the runs' own results, so nothing was spent.")
+        return
+    tokens = ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in found["tokens"].items())
+    say("", f"Tokens: {tokens}. Cost {money(found['cost_usd'])} ({found['price_source']}).")
+
+
+def _setting(value: Any) -> str:
+    """A long value keeps both ends, since paths differ at the end and prompts at the start."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 60 else f"{text[:22]}...{text[-35:]}"
 
 
 def _outcome(example: Mapping[str, Any]) -> str:

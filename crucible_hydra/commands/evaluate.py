@@ -1,130 +1,227 @@
-"""`evaluate` and `compare`. Neither writes to MLflow, so neither can disturb a ranking."""
+"""`evaluate`. It records only what it spends, so it cannot disturb a ranking."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from crucible_hydra.checkpoints.foreign import foreign_weights
 from crucible_hydra.checkpoints.services import Services
-from crucible_hydra.checkpoints.targets import BASE, Target, find_target
+from crucible_hydra.checkpoints.targets import Target
+from crucible_hydra.config.keys import is_under
+from crucible_hydra.config.schema import Config, JudgeConfig, SourceConfig
 from crucible_hydra.data.chat.chat_format import ChatFormat, load_chat_format
 from crucible_hydra.data.prepare import prepare_data, prepare_split
 from crucible_hydra.data.split import RowKind, Split
-from crucible_hydra.errors import CheckpointNotFoundError, DataError, raise_problems
-from crucible_hydra.evaluation.comparison import compare_results, metrics_of
+from crucible_hydra.errors import CheckpointNotFoundError, ConfigError, DataError, raise_problems
 from crucible_hydra.evaluation.evaluator import Evaluator
-from crucible_hydra.evaluation.materials import Materials
-from crucible_hydra.evaluation.results import Evaluation, ExampleResult
+from crucible_hydra.evaluation.judge import judge_problems, uses_judge
+from crucible_hydra.evaluation.materials import Materials, SavedWeights
+from crucible_hydra.evaluation.results import Evaluation
 from crucible_hydra.evaluation.scorers import load_scorers
-from crucible_hydra.evaluation.stored import stored_examples
 from crucible_hydra.methods.catalog import method_of
-from crucible_hydra.prices import Meter
+from crucible_hydra.prices import Meter, Price, Usage, price_of, price_source
 from crucible_hydra.run.checks import held_out_identity
 from crucible_hydra.run.scoring import score_weights
 from crucible_hydra.run.start import models_of, other_weights
-from crucible_hydra.tracking.runs import Tag
-from crucible_hydra.tracking.store import Selection, Store
+from crucible_hydra.tinker.client import Client
+from crucible_hydra.tinker.paths import parse_path
+from crucible_hydra.tracking.runs import Run, Tag
+from crucible_hydra.tracking.spending import SpendingEntry
+from crucible_hydra.tracking.store import Store
+
+ROW_KEYS = (
+    "data",
+    "eval.max_rows",
+    "model.max_length",
+    "model.tokenizer",
+    "model.chat_template",
+    "model.template_args",
+)
+SCORING_KEYS = (
+    *("eval.scorers", "eval.max_tokens", "eval.judge", "model.price"),
+    *("trainer.plugin_timeout_s", "service.allow_large_model"),
+)
+_IDLE_KEYS = ("data.test", "data.shuffle")
 
 log = logging.getLogger(__name__)
 
 
-def evaluate(store: Store, services: Services, selection: Selection, name: str, data: str | None) -> dict[str, Any]:
-    target = find_target(store, services, selection, name)
-    evaluation = _score(services, target, *_evaluator(store, target, data))
+class RecordedMeter(Meter):
+    """Tells MLflow before each paid call, so that a killed command is counted too. Free work leaves no record."""
+
+    def __init__(self, price: Price, entry: SpendingEntry | None) -> None:
+        super().__init__()
+        self._price, self._entry = price, entry
+
+    @property
+    def cost(self) -> float | None:
+        return self.used.cost(self._price)
+
+    def charge(self, usage: Usage) -> None:
+        super().charge(usage)
+        if self._entry and self.cost != 0:
+            self._entry.update(token_counts(self.used), self.cost)
+
+    def hold(self, most: Usage) -> None:
+        self.charge(most)
+
+    def settle(self, most: Usage, used: Usage) -> None:
+        self.charge(used + most * -1)
+
+
+@dataclass(frozen=True)
+class Examinee:
+    """Weights to measure."""
+
+    name: str
+    weights: SavedWeights
+    client: Callable[..., Client]
+    """Takes the base models that the service must hold."""
+    entry: SpendingEntry | None = None
+    """None for weights that belong to no run."""
+    has_expired: bool = False
+
+    @classmethod
+    def of(cls, store: Store, services: Services, target: Target, command: str) -> "Examinee":
+        found, model = target.checkpoint, target.config.model.name
+        weights = SavedWeights(model, found.state_path, found.sampler_path) if found else SavedWeights(model)
+        entry = store.spending(target.run, command, target.name)
+        return cls(target.name, weights, partial(target.client, services), entry, bool(found and found.expired))
+
+
+class Measurement:
+    """Making one reads the data and runs the free checks. Only `take` costs anything."""
+
+    def __init__(
+        self, examinee: Examinee, config: Config, data: Sequence[str], run: Run | None, *, only_scorers: bool = False
+    ) -> None:
+        """`run` is the run whose held-out rows these should be, if they should."""
+        if examinee.has_expired:
+            raise CheckpointNotFoundError(f"{examinee.name} has expired. Pin checkpoints that must last.")
+        scorers, method, chat = load_scorers(config.eval.scorers), method_of(config), load_chat_format(config.model)
+        split = _given_rows(config, chat, method.rows, data) if data else _held_out(config, chat, method.rows)
+        if run and not data and held_out_identity(split, chat) != run.tags.get(Tag.HELD_OUT):
+            log.warning("The held-out data has changed since run %s, so these figures differ from its own.", run.id)
+        others = {} if only_scorers else other_weights(config, None)
+        self.evaluator = (Evaluator if only_scorers else method.evaluator)(
+            Materials(config, chat, scorers, others), split
+        )
+        raise_problems(self.evaluator.problems())
+        self.meter = RecordedMeter(price_of(config) if only_scorers else method.price(config, others), examinee.entry)
+        self._examinee, self._config, self._models = examinee, config, models_of(config, others)
+
+    def take(self) -> Evaluation:
+        client = self._examinee.client(*self._models)
+        return score_weights(client, self._config, self.evaluator, self._examinee.weights, self.meter)
+
+
+def evaluate(
+    store: Store, services: Services, target: Target, data: Sequence[str] = (), overrides: Sequence[str] = ()
+) -> dict[str, Any]:
+    """`data` holds FILE or NAME=FILE. With none, the rows are the run's held-out ones."""
+    config = adjusted(target.config.with_values({"tracking.uri": store.connection.uri}), overrides)
+    run = target.run if has_same_rows(config, target.config) else None
+    return _report(target.name, Measurement(Examinee.of(store, services, target, "evaluate"), config, data, run))
+
+
+def evaluate_foreign(
+    output_dir: str, base_url: str | None, services: Services, path: str, data: Sequence[str], overrides: Sequence[str]
+) -> dict[str, Any]:
+    """For a `tinker://` path that no run in the store saved."""
+    if not data:
+        raise DataError(f"No run here saved {path}, so it has no held-out rows. Give --data FILE.")
+    config = adjusted(foreign_weights(output_dir, base_url, services, path)[0], overrides)
+    only_samples = parse_path(path).kind != "weights"
+    if only_samples and not config.eval.scorers:
+        raise ConfigError(f"{path} only samples. Add --scorers exact_match, or give a weights/ path for the loss.")
+    weights = SavedWeights(config.model.name, *((None, path) if only_samples else (path, None)))
+    examinee = Examinee(path, weights, partial(services.client_for_stored, config, path))
+    return _report(path, Measurement(examinee, config, data, None, only_scorers=only_samples))
+
+
+def adjusted(config: Config, overrides: Sequence[str]) -> Config:
+    """A run's config with a command's overrides. The run's budget, and a judge that is not used, no longer apply."""
+    config = config.with_values({"trainer.budget_usd": None, "sweep.budget_usd": None})
+    config = config.model_copy(update={"overridden": frozenset()})
+    if overrides:
+        from crucible_hydra.config.compose import Composer  # Hydra is slow to import.
+
+        own = [key for key in method_of(config).measuring_keys(config) if is_under(key, "method")]
+        config, allowed = Composer().amend(config, overrides), (*ROW_KEYS, *SCORING_KEYS, *own)
+        idle = [key for key in sorted(config.overridden) if not is_under(key, *allowed) or is_under(key, *_IDLE_KEYS)]
+        raise_problems([f"{key} has no effect on an evaluation. These do: {', '.join(allowed)}." for key in idle])
+    if not uses_judge(config) and not any(is_under(key, "eval.judge") for key in config.overridden):
+        config = config.with_values({"eval.judge": JudgeConfig()})
+    raise_problems(judge_problems(config) + method_of(config).setting_problems(config))
+    return config
+
+
+def has_same_rows(config: Config, other: Config) -> bool:
+    first, second = config.flatten(), other.flatten()
+    return all(first.get(key) == second.get(key) for key in first | second if is_under(key, *ROW_KEYS))
+
+
+def token_counts(usage: Usage) -> dict[str, int]:
+    return {kind: count for kind, count in vars(usage).items() if count}
+
+
+def spending(config: Config, meters: Sequence[RecordedMeter]) -> dict[str, Any]:
+    costs = [meter.cost for meter in meters]
     return {
-        "checkpoint": target.name,
+        "tokens": token_counts(sum((meter.used for meter in meters), Usage())),
+        "cost_usd": None if None in costs else sum(cost or 0.0 for cost in costs),
+        "price_source": price_source(config),
+    }
+
+
+def _report(name: str, measurement: Measurement) -> dict[str, Any]:
+    for warning in measurement.evaluator.warnings():
+        log.warning("%s", warning)
+    evaluation = measurement.take()
+    return {
+        "checkpoint": name,
         "rows": len(evaluation.examples),
         "metrics": evaluation.named("eval"),
         "tables": evaluation.tables,
         "examples": [asdict(example) for example in evaluation.examples],
+        **spending(measurement.evaluator.config, [measurement.meter]),
     }
 
 
-def compare(
-    store: Store, services: Services, selection: Selection, first: str, second: str, data: str | None
-) -> dict[str, Any]:
-    if first == BASE:
-        b = find_target(store, services, selection, second)
-        a = find_target(store, services, selection, first, like=b)
-    else:
-        a = find_target(store, services, selection, first)
-        b = find_target(store, services, selection, second, like=a)
-    results_a, results_b = _paired_results(store, services, a, b, data)
-    shared = [name for name in metrics_of(results_a) if name in metrics_of(results_b) and name != "perplexity"]
-    differences = [compare_results(results_a, results_b, metric) for metric in shared]
-    changed = differences[1 if len(differences) > 1 else 0].changed  # By the first scorer, or else by the loss.
-    return {
-        "a": a.name,
-        "b": b.name,
-        "rows": len(results_a),
-        "differences": {
-            found.metric: {
-                **{name: getattr(found, name) for name in ("a", "b", "difference", "low", "high", "within_noise")},
-                "changed": len(found.changed),
-            }
-            for found in differences
-        },
-        "changed": [{"a": asdict(results_a[row]), "b": asdict(results_b[row])} for row in changed],
-    }
+def _given_rows(config: Config, chat: ChatFormat, kind: RowKind, data: Sequence[str]) -> Split:
+    """All of them: the run's `eval.max_rows` was chosen for other rows."""
+    if "data.eval" in config.overridden:
+        raise ConfigError("Both --data and data.eval are given. Leave one out.")
+    sources: list[str | SourceConfig] = [_source(text, needs_name=len(data) > 1) for text in data]
+    names = [source.name for source in sources if isinstance(source, SourceConfig)]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ConfigError(f"--data: two sets would be named {twice[0]}. Name each one, as in --data NAME=FILE.")
+    split = prepare_split(sources, config.data, chat, config.model.max_length, config.cache_dir, kind=kind)
+    for warning in split.warnings:
+        log.warning("%s", warning)
+    return split.at_most(config.eval.max_rows or len(split)) if "eval.max_rows" in config.overridden else split
 
 
-def recorded_results(store: Store, target: Target) -> Sequence[ExampleResult] | None:
-    """What the run measured on these weights. Its step 0 is the base model unless it began from a checkpoint."""
-    if target.checkpoint is None and target.config.trainer.init_from:
-        return None
-    return stored_examples(store.runs, target.run.id, target.checkpoint.step if target.checkpoint else 0)
+def _source(text: str, *, needs_name: bool) -> SourceConfig:
+    named = None if Path(text).exists() else re.fullmatch(r"([^=/\\]+)=(.+)", text)
+    name, path = named.groups() if named else (None, text)
+    if name is None and needs_name:
+        name = re.sub(r"[^\w-]+", "_", Path(path).name.partition(".")[0], flags=re.ASCII).strip("_-")[:64] or "data"
+    return SourceConfig(path=path if path.startswith("hf:") else str(Path(path).expanduser().absolute()), name=name)
 
 
-def _paired_results(
-    store: Store, services: Services, a: Target, b: Target, data: str | None
-) -> tuple[Sequence[ExampleResult], Sequence[ExampleResult]]:
-    if data is None and a.run.tags.get(Tag.HELD_OUT) == b.run.tags.get(Tag.HELD_OUT):
-        recorded_a, recorded_b = recorded_results(store, a), recorded_results(store, b)
-        if recorded_a and recorded_b and metrics_of(recorded_a) == metrics_of(recorded_b):
-            return recorded_a, recorded_b
-    if a.run.tags.get(Tag.HELD_OUT, "").partition("/")[2] != b.run.tags.get(Tag.HELD_OUT, "").partition("/")[2]:
-        log.warning("The two sides may use different tokenizers, and then their losses are not comparable.")
-    scorers = {"eval.scorers": list(dict.fromkeys([*a.config.eval.scorers, *b.config.eval.scorers]))}
-    a, b = (replace(side, config=side.config.with_values(scorers)) for side in (a, b))
-    evaluators = [_evaluator(store, side, data) for side in (a, b)]
-    if len({tuple(case.reference for case in evaluator.cases) for evaluator, _ in evaluators}) > 1:
-        raise DataError(f"{a.name} and {b.name} have different held-out rows. Score both on one file with --data FILE.")
-    return _score(services, a, *evaluators[0]).examples, _score(services, b, *evaluators[1]).examples
-
-
-def _score(services: Services, target: Target, evaluator: Evaluator, models: Sequence[str]) -> Evaluation:
-    if target.checkpoint and target.checkpoint.expired:
-        raise CheckpointNotFoundError(f"{target.name} has expired. Pin checkpoints that must last.")
-    return score_weights(target.client(services, *models), target.config, evaluator, target.checkpoint, Meter())
-
-
-def _evaluator(store: Store, target: Target, data: str | None) -> tuple[Evaluator, list[str]]:
-    """Also gives the base models that it needs."""
-    config = target.config.with_values({"tracking.uri": store.connection.uri})
-    method, chat = method_of(config), load_chat_format(config.model)
-    if data is None:
-        split = _held_out(target, chat, method.rows)
-    else:
-        source = data if data.startswith("hf:") else str(Path(data).expanduser().absolute())
-        split = prepare_split(source, config.data, chat, config.model.max_length, config.cache_dir, kind=method.rows)
-        for warning in split.warnings:
-            log.warning("%s", warning)
-    weights = other_weights(config, None)
-    evaluator = method.evaluator(Materials(config, chat, load_scorers(config.eval.scorers), weights), split)
-    raise_problems(evaluator.problems())
-    return evaluator, models_of(config, weights)
-
-
-def _held_out(target: Target, chat: ChatFormat, kind: RowKind) -> Split:
-    config, split = target.config, None
-    if config.data.eval:
-        split = prepare_split(config.data.eval, config.data, chat, config.model.max_length, config.cache_dir, kind=kind)
-    elif config.data.train:
-        without_test = config.data.model_copy(update={"test": None})
-        split = prepare_data(without_test, chat, config.model.max_length, config.cache_dir, kind=kind).eval
+def _held_out(config: Config, chat: ChatFormat, kind: RowKind) -> Split:
+    data, limit, split = config.data.model_copy(update={"test": None}), config.eval.max_rows, None
+    if data.eval:
+        split = prepare_split(data.eval, data, chat, config.model.max_length, config.cache_dir, kind=kind)
+        split = split.at_most(limit or len(split))
+    elif data.train:
+        prepared = prepare_data(data, chat, config.model.max_length, config.cache_dir, kind=kind)
+        split = prepared.with_held_out_at_most(limit).eval
     if split is None:
-        raise DataError(f"Run {target.run.id} has no held-out file to score on. Give --data FILE.")
-    if held_out_identity(split, chat) != target.run.tags.get(Tag.HELD_OUT):
-        log.warning("The held-out data has changed since run %s, so these figures differ from its own.", target.run.id)
+        raise DataError("The run has no held-out file to score on. Give --data FILE.")
     return split

@@ -1,19 +1,19 @@
 """Where a classifier goes wrong: its worst classes, its commonest confusions, and the mistakes themselves."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from crucible_hydra.data.classes import are_classes, as_label
 from crucible_hydra.evaluation.labels import Labels
-from crucible_hydra.evaluation.results import ExampleResult, label_of
+from crucible_hydra.evaluation.results import ExampleResult, label_of, scorer_names
 
 # Held-out data has fewer rows a class than training data, for which `are_classes` is made.
 _ROWS_COUNT_AS = 2
 
 
-def classifier_tables(examples: Sequence[ExampleResult], scorers: Collection[str]) -> dict[str, list[dict[str, Any]]]:
+def classifier_tables(examples: Sequence[ExampleResult]) -> dict[str, list[dict[str, Any]]]:
     """By name, for each set whose references are class labels. The table of classes is named after `macro_f1`."""
-    scorer = "macro_f1" if "macro_f1" in scorers else "exact_match"
+    scorer = "macro_f1" if "macro_f1" in scorer_names(examples) else "exact_match"
     tables = {}
     for name in dict.fromkeys(example.set for example in examples):
         rows = [example for example in examples if example.set == name and scorer in example.scores]

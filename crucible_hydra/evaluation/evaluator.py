@@ -11,7 +11,7 @@ from crucible_hydra.evaluation.classifier import classifier_tables
 from crucible_hydra.evaluation.materials import Materials
 from crucible_hydra.evaluation.results import Evaluation, ExampleResult
 from crucible_hydra.evaluation.scorers import Answer, Payer
-from crucible_hydra.evaluation.sets import AppliedScorer, set_names, sets_by_row
+from crucible_hydra.evaluation.sets import AppliedScorer, sets_by_row
 from crucible_hydra.prices import Meter, Usage
 from crucible_hydra.tinker.session import Sampler, Session
 from crucible_hydra.tinker.values import SampledSequence, SamplingParams
@@ -86,13 +86,9 @@ class Evaluator:
         """Why the set that `checkpoint.metric` names would never get that figure."""
         metric = self.config.checkpoint.metric
         name, _, bare = metric.removeprefix("eval/").partition("/")
-        if not bare or name not in set_names(self.config.data):
+        if not bare or name not in self.split.sets or self.measures(name, bare):
             return []
-        if name not in self.split.sets:
-            return [f"checkpoint.metric={metric}: no row of {name} is held out. Raise data.eval_fraction."]
-        if not self.measures(name, bare):
-            return [f"checkpoint.metric={metric}: {bare} cannot judge the set {name}. Choose another metric."]
-        return []
+        return [f"checkpoint.metric={metric}: {bare} cannot judge the set {name}. Choose another metric."]
 
     def measures(self, set_name: str, metric: str) -> bool:
         scorers = [scorer for scorer in self.scorers if scorer.name == metric]
@@ -134,7 +130,7 @@ class Evaluator:
                 cut_off=sequences[index].stop_reason == "length",
                 scores={name: x for name, found in scores.items() if (x := found.per_example[index]) is not None},
             )
-        return Evaluation(metrics, examples, classifier_tables(examples, scores), payer.meter.used)
+        return Evaluation(metrics, examples, classifier_tables(examples), payer.meter.used)
 
     def evaluate(self, session: Session, meter: Meter, sampler_path: str | None = None) -> Evaluation:
         """The pass and the generations together, on the session's model."""

@@ -4,15 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from crucible_hydra.config.schema import DataConfig, source_list
 from crucible_hydra.data.split import Case, Split
 from crucible_hydra.evaluation.scorers import Answer, Payer, Scorer, Scores
 from crucible_hydra.prices import Usage
-
-
-def set_names(data: DataConfig) -> list[str]:
-    """The held-out sets that these settings can give. Rows that are split off a named training source keep its name."""
-    return [source.name for source in source_list(data.eval or data.train or []) if source.name]
 
 
 def sets_by_row(split: Split) -> dict[int, str]:
