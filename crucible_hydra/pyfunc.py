@@ -16,9 +16,7 @@ class CheckpointModel:
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[str | None]:
         """MLflow has checked the input against the signature, and made it a DataFrame of one column."""
-        prompts = model_input.iloc[:, 0].tolist()
-        with crucible_hydra.open_checkpoints(**self._place) as manager, manager.load_for_sampling(self._name) as model:
-            return [model.sample(prompt, temperature=0).text for prompt in prompts]
+        return list(crucible_hydra.predict(self._name, model_input.iloc[:, 0].tolist(), **self._place))
 
 
 def _load_pyfunc(path: str) -> CheckpointModel:

@@ -19,7 +19,6 @@ QUEUE, CURSOR, REFUSED = "outbox.jsonl", "outbox.cursor", "outbox.refused.jsonl"
 LINE_START = b'{"format": 1, "kind": "'
 
 OutboxRecord = dict[str, Any]
-Record = OutboxRecord
 
 log = logging.getLogger(__name__)
 

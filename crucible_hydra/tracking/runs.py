@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any, cast
@@ -95,8 +95,13 @@ class Run:
     """Of every checkpoint that it ever offered."""
     claim: int = 0
     """How often it has been claimed since its creation."""
-    step: int = 0
-    """The highest step that it has recorded."""
+    _data: Any = field(default=None, repr=False, compare=False)
+
+    @property
+    def step(self) -> int:
+        """The highest step that it has recorded."""
+        points = self._data.to_proto().metrics if self._data else ()
+        return max((point.step for point in points if point.key == "tokens/train"), default=0)
 
     @property
     def claimed(self) -> bool:
@@ -186,7 +191,7 @@ class Runs:
     def find(self, run_id: str) -> Run | None:
         """By its id, a unique start of its id, or `latest`: this user's newest run that is no trial or stage."""
         if run_id == LATEST:
-            return next((run for run in self.own() if Tag.PARENT_RUN not in run.tags), None)
+            return self.newest_own(list(self.experiments()), top_level=True)
         if not re.fullmatch("[0-9a-f]{1,32}", run_id):
             return None
         if len(run_id) < 32:
@@ -222,12 +227,23 @@ class Runs:
         )
         return {run.info.run_id for run in found} if run_ids else set()
 
-    def own(self, experiment_ids: Sequence[str] | None = None) -> Iterator[Run]:
+    def own(self, experiment_ids: Sequence[str]) -> Iterator[Run]:
         """This user's runs, newest first."""
-        user = current_user()
-        ours = f"tags.`{Tag.FORMAT}` != ''"  # A shared store may hold a great many others.
-        found = self.search(experiment_ids or list(self.experiments()), ours, page_size=1)
-        return (run for run in found if run.tags.get(Tag.USER) == user)
+        found = self.search(experiment_ids, f"tags.`{Tag.FORMAT}` != ''", page_size=20)
+        return (run for run in found if run.tags.get(Tag.USER) == current_user())
+
+    def newest_own(self, experiment_ids: Sequence[str], *, top_level: bool = False) -> Run | None:
+        """This user's newest run; with `top_level`, one that is no trial or stage."""
+
+        def fits(tags: Mapping[str, str]) -> bool:
+            ours = Tag.FORMAT in tags and tags.get(Tag.USER) == current_user()
+            return ours and not (top_level and Tag.PARENT_RUN in tags)
+
+        with self._connection.client() as client:  # It is usually the newest of all, which needs no filter.
+            for run in client.search_runs(list(experiment_ids), max_results=1) if experiment_ids else ():
+                if fits(run.data.tags):
+                    return _run(run)
+        return next((run for run in self.own(experiment_ids) if fits(run.tags)), None)
 
     def tag(self, run_id: str, name: str, value: str) -> None:
         """Sets a tag at once, past the outbox."""
@@ -297,7 +313,7 @@ def _run(run: Any) -> Run:
         params={key: value for key, value in data.params.items() if not key.startswith(CLAIM_PARAM)},
         tags=tags,
         claim=claim,
-        step=max((point.step for point in data.to_proto().metrics if point.key == "tokens/train"), default=0),
+        _data=data,
         metrics=data.metrics,
         record_ids=[output.model_id for output in run.outputs.model_outputs] if run.outputs else [],
     )

@@ -110,7 +110,7 @@ class Store:
             return self.sweep_scope(self._sweep(sweep, candidates), experiments)
         if experiment is not None:
             return Scope(f"experiment {experiment!r}", candidates[0], experiment)
-        last = next(self.runs.own(candidates), None)
+        last = self.runs.newest_own(candidates)
         if last is None:
             raise TrackingError(f"You have no runs in this store. Give --experiment; it has: {_listed(experiments)}.")
         name = experiments[last.experiment_id]

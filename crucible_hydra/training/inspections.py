@@ -17,7 +17,7 @@ from crucible_hydra.events import CheckpointChanged, Evaluated, Event
 from crucible_hydra.prices import Usage
 from crucible_hydra.tinker.threads import Workers
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
-from crucible_hydra.tracking.outbox import Record
+from crucible_hydra.tracking.outbox import OutboxRecord
 from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.runs import Runs
 from crucible_hydra.training.learner import Table
@@ -55,7 +55,7 @@ class Inspection:
     evaluation: Evaluation | None = None
     learner_state: Callable[[], str | None] = lambda: None
     generations: Future[Evaluation] | None = None
-    records: list[Record] = field(default_factory=list)
+    records: list[OutboxRecord] = field(default_factory=list)
     saves: dict[str | None, QueuedSave] = field(default_factory=dict)
 
 

@@ -1,10 +1,18 @@
+import os
 import shutil
+import signal
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
 
+import httpx
 import pandas as pd
 import pytest
 
-from crucible_hydra import ConfigError, open_checkpoints
+from crucible_hydra import ConfigError, open_checkpoints, predict
 from crucible_hydra.tracking.runs import Tag
+from tests.lab import wait_until
 
 PROMPTS = ["Which animal is number 1", "007"]
 
@@ -27,8 +35,8 @@ def test_every_checkpoint_loads_as_a_pyfunc_model_even_from_a_moved_folder(lab, 
         for _ in range(2):
             assert manager.register(earlier.name, "router", "champion") == "models:/router/1"
         assert manager.get("models:/router@champion").pinned and manager.get(earlier.name).expires_at is None
-        with manager.load_for_sampling(earlier.name) as model:
-            answers = [model.sample(prompt, temperature=0, max_tokens=3).text for prompt in PROMPTS]
+    answers = predict("models:/router/1", PROMPTS)
+    assert all(answers)
 
     moved = lab.outputs.rename(lab.folder / "moved")
     with open_checkpoints(moved) as manager:
@@ -37,6 +45,29 @@ def test_every_checkpoint_loads_as_a_pyfunc_model_even_from_a_moved_folder(lab, 
     assert by_path.predict(pd.DataFrame({"ticket": PROMPTS})) == by_path.predict(PROMPTS)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{moved / 'mlflow.db'}")
     registered = mlflow.pyfunc.load_model("models:/router@champion")
-    assert [found[: len(start)] for found, start in zip(registered.predict(PROMPTS), answers, strict=True)] == answers
+    assert registered.predict(PROMPTS) == answers
     assert str(registered.metadata.signature.inputs) == "[string (required)]"
     assert earlier.name in mlflow.get_logged_model(earlier.record_id).tags[Tag.NOTE]
+
+
+@pytest.mark.peers
+def test_mlflow_models_serve_answers_as_predict_does(lab, monkeypatch):
+    lab.train("trainer.max_steps=2")
+    with lab.checkpoints() as manager:
+        address = manager.register("best", "router")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", lab.store.connection.uri)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    words = ("models", "serve", "-m", address, "--env-manager", "local", "--host", "127.0.0.1", "--port", port)
+    server = lab.start(*words, program=("-m", "mlflow"), start_new_session=True)
+
+    def answers():
+        assert server.poll() is None, server.stderr.read()
+        with suppress(httpx.ConnectError):
+            return httpx.post(f"http://127.0.0.1:{port}/invocations", json={"inputs": PROMPTS}, timeout=120).json()
+
+    try:
+        assert wait_until(answers) == {"predictions": predict(address, PROMPTS)}
+    finally:
+        os.killpg(server.pid, signal.SIGKILL)

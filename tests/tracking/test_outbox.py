@@ -183,7 +183,7 @@ def test_a_patient_store_rides_out_a_short_outage_but_not_a_long_one(store, monk
 
 def test_spending_is_totalled_since_a_date_and_disturbs_no_run(store):
     run, recorder = begin(store)
-    recorder.metrics(9, {"cost/usd": 2.0})
+    recorder.metrics(9, {"cost/usd": 2.0, "tokens/train": 90})
     assert recorder.flush()
     time.sleep(0.01)
     midnight = time.time()
@@ -198,7 +198,7 @@ def test_spending_is_totalled_since_a_date_and_disturbs_no_run(store):
     store.spending(other, "sample", "base").update({"sample": 1}, 0.1)
     store.spending(other, "sample", "free").update({"sample": 1}, None)
     assert store.runs.get(run.id) == before and store.runs.get("latest").id == other.id
-    assert store.runs.children(run) == []
+    assert store.runs.children(run) == [] and (before.step, other.step) == (9, 0)
     with store.connection.client() as client:
         client.delete_experiment(other.experiment_id)
 
