@@ -1,4 +1,4 @@
-"""What a method trains and measures with, whichever rows it is given."""
+"""What a method and its evaluators need beside the rows: config, chat format, scorers and other weights."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Materials:
     chat: ChatFormat
     scorers: Sequence[Scorer]
     weights: Mapping[str, SavedWeights]
-    """For each of the method's `weight_keys`."""
+    """By config key, for each of the method's `weight_keys`."""
 
     @property
     def start(self) -> SavedWeights:

@@ -68,6 +68,7 @@ def test_a_classifier_shows_its_worst_first():
     ("override", "message"),
     [
         ("eval.scorers=[json_match]", "json_match needs JSON.* in animals; it needs JSON.* in sums"),
+        ("checkpoint.metric=eval/animals/numeric", "numeric cannot judge the set animals"),
         ("checkpoint.metric=eval/plants/loss", "not measured"),
     ],
 )
