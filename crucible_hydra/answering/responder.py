@@ -57,8 +57,9 @@ class Responder:
             finally:
                 self.record()
 
-    def spending(self) -> dict[str, float | None]:
-        used = self.meter.used
+    def spending(self, usage: Usage | None = None) -> dict[str, float | None]:
+        """So far, or what `usage` would come to."""
+        used = self.meter.used if usage is None else usage
         return {"prefill_tokens": used.prefill, "sample_tokens": used.sample, "cost_usd": used.cost(self.price)}
 
     def record(self) -> None:

@@ -1,6 +1,7 @@
 """The entry point: parse, dispatch, and turn an expected error into a few lines and an exit status."""
 
 import gc
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -51,6 +52,8 @@ def run() -> NoReturn:
     gc.set_threshold(1_000_000)
     gc.callbacks.append(lambda *_: gc.set_threshold(*usual))
     sys.stdout, sys.stderr = lasting(sys.stdout), lasting(sys.stderr)
+    if isinstance(sys.stdin, io.TextIOWrapper):  # A prompt that is not valid text then gets its own error.
+        sys.stdin.reconfigure(errors="surrogateescape", newline=None)
     sys.exit(main(sys.argv[1:]))
 
 

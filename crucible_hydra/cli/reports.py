@@ -85,7 +85,7 @@ def _work_lines(plan: Mapping[str, Any]) -> list[tuple[str, Any]]:
         "forward-only tokens": plan["forward_tokens"],
         "teacher tokens": plan["teacher_tokens"],
         "evaluation tokens": plan["eval_tokens"],
-        "judge tokens": plan.get("judge_tokens"),
+        "judge tokens": plan["judge_tokens"],
         "sampling tokens": plan["max_sample_tokens"] and sampled,
         "cost": f"{money(plan['cost_usd'])} ({plan['price_source']})",
         "": ", ".join(f"{name} {money(usd)}" for name, usd in purposes.items()),

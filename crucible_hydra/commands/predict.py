@@ -15,7 +15,7 @@ from crucible_hydra.answering.questions import questions_for, questions_in
 from crucible_hydra.answering.responder import Responder, find_responder
 from crucible_hydra.answering.tables import TableWriter, check_output
 from crucible_hydra.commands.connect import open_services
-from crucible_hydra.data.files.objects import is_instance, python_row
+from crucible_hydra.data.files.objects import is_instance
 from crucible_hydra.data.files.sources import FileSource, idle_settings, open_sources, rows_source
 from crucible_hydra.errors import BudgetError, ConfigError, raise_problems
 from crucible_hydra.prices import Usage
@@ -50,25 +50,31 @@ def predict(
     is_frame = is_instance(rows, "pandas", "DataFrame")
     rows = rows if hasattr(rows, "column_names") or is_frame else list(rows)
     are_texts = isinstance(rows, list) and not any(isinstance(row, Mapping | list) for row in rows)
+    source = rows_source("The list of rows", rows)
     with open_services(output_dir, base_url) as services, TemporaryFile() as scratch:
-        responder = find_responder(
-            output_dir, tracking_uri, base_url, services, Selection(), checkpoint, "predict", overrides
-        )
+        place = (output_dir, tracking_uri, base_url)
+        responder = find_responder(*place, services, Selection(), checkpoint, "predict", overrides)
         params, data = responder.params(temperature, top_p, max_tokens), responder.config.data
         check_budget(budget_usd, responder)
-        if are_texts:
-            questions = questions_for(map(python_row, rows), data, responder.chat)
-        else:
-            questions = questions_in(rows_source("The list of rows", rows), data, responder.chat)
-        batch = Batch(responder, params, questions, scratch)
+        asked = (
+            questions_for(source.rows, data, responder.chat)
+            if are_texts
+            else questions_in(source, data, responder.chat)
+        )
+        # The caller has the cells, which may be objects that cannot be pickled.
+        batch = Batch(responder, params, (one._replace(row=dict.fromkeys(one.row)) for one in asked), scratch)
         _require_free(column, batch, "column=NAME")
-        found = _answer_in_memory(batch, Path(output_dir).expanduser(), budget_usd)
-        if are_texts:
-            return [prediction.text for prediction in found]
-        names = _added_columns(column, any(prediction.problem for prediction in found))
-        if is_frame:
-            return rows.assign(**{name: [one[place] for one in found] for place, name in enumerate(names)})
-        return [{**row, **dict(zip(names, one, strict=False))} for row, one in zip(batch.rows(), found, strict=True)]
+        found = _answer_in_memory(responder, batch, Path(output_dir).expanduser(), budget_usd)
+    if are_texts:
+        return [prediction.text for prediction in found]
+    names = _added_columns(column, any(prediction.problem for prediction in found))
+    if is_frame:
+        return rows.assign(**{name: [one[index] for one in found] for index, name in enumerate(names)})
+    given = rows if isinstance(rows, list) else (row for _, row in source.records(None, log.warning))
+    return [
+        {**(row if isinstance(row, Mapping) else {"messages": row}), **dict(zip(names, one, strict=False))}
+        for row, one in zip(given, found, strict=True)
+    ]
 
 
 def predict_file(
@@ -113,7 +119,9 @@ def predict_file(
     return {"checkpoint": responder.name, "output": str(output), "rows": batch.count, **tally, **responder.spending()}
 
 
-def _answer_in_memory(batch: Batch, output_dir: Path, budget_usd: float | None) -> list[Prediction]:
+def _answer_in_memory(
+    responder: Responder, batch: Batch, output_dir: Path, budget_usd: float | None
+) -> list[Prediction]:
     """The same call finds the same journal. A short list needs none, and a read-only or busy folder gets none."""
     with ExitStack() as stack:
         journal = None
@@ -124,8 +132,9 @@ def _answer_in_memory(batch: Batch, output_dir: Path, budget_usd: float | None) 
         journal = journal or stack.enter_context(open_journal(None))
         count, most = batch.remaining(journal)
         if count:
-            log.info("Asking %d rows: %d prompt tokens, and at most %d generated.", count, most.prefill, most.sample)
+            log.info("Asking %d rows. At most: %s", count, responder.spending(most))
             batch.answer(journal, budget_usd, lambda *_: None)
+            log.info("Used: %s", responder.spending())
         tally = _tally(batch, journal)
         if tally["over_budget"]:
             raise BudgetError(

@@ -1,7 +1,7 @@
 """`resume` and `rerun`: a run's stored config, with overrides on top."""
 
+import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from crucible_hydra.checkpoints.services import Services, address_of
 from crucible_hydra.config.compose import Composer
@@ -48,7 +48,7 @@ def _amended(composer: Composer, store: Store, run: Run, place: Config, override
     stored = store.runs.config(run)
     # A store elsewhere says nothing about where the run's files are, but the run does.
     store_is_elsewhere = store.connection.file != store.output_dir / "mlflow.db"
-    keeps_folder = "output_dir" not in place.overridden and store_is_elsewhere and Path(stored.output_dir).is_dir()
+    keeps_folder = "output_dir" not in place.overridden and store_is_elsewhere and os.access(stored.output_dir, os.W_OK)
     output_dir = stored.output_dir if keeps_folder else place.output_dir
     config = composer.amend(
         stored.with_values({"output_dir": output_dir, "tracking.uri": place.tracking.uri}), overrides

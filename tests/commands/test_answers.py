@@ -128,6 +128,7 @@ def test_parquet_and_data_frames_keep_their_types(router):
     answered = predict("best", frame, max_tokens=2)
     assert answered[["body", "n"]].equals(frame) and answered["prediction"][7] == written["prediction"][0].as_py()
     assert predict("best", [{"body": "A"}], max_tokens=2) == [{"body": "A", "prediction": answered["prediction"][7]}]
+    assert predict("best", [{"body": "A", "open": sys.stdin}], max_tokens=2)[0]["open"] is sys.stdin
     assert predict("best", ["A", "", None], max_tokens=2) == [answered["prediction"][7], None, None]
 
 

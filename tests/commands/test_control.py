@@ -10,7 +10,10 @@ import sys
 import pytest
 
 from crucible_hydra import AdamParams, Session, load_config, prepare
+from crucible_hydra.cli.progress import training_progress
 from crucible_hydra.config.keys import differences
+from crucible_hydra.events import Evaluated, StepEnded
+from crucible_hydra.training.inspections import ScoringStarted
 from tests.commands.conftest import PRICES, advised
 from tests.lab import command, reported, rows, wait_until, write_rows
 
@@ -107,6 +110,19 @@ def test_init_recognises_classes_and_pairs_and_takes_the_settings_that_it_asks_f
     assert "data.completion_field=COLUMN" in command("init", "q.jsonl").err
     assert command("init", "q.jsonl", "data.completion_field=id").status == 0
     assert load_config("+experiment=q").data.completion_field == "id"
+
+
+def test_progress_lines_come_in_step_order_and_show_the_ranked_figure(capsys):
+    def step(number):
+        facts = {"total_steps": 4, "epoch": 1, "loss": None, "grad_norm": None, "seconds": 1.0, "hooks": {}}
+        return StepEnded(step=number, metrics={"train/reward": 0.5}, **facts)
+
+    scored = [Evaluated(step=number, metrics={"eval/reward": 0.25}) for number in (0, 2, 4)]
+    with training_progress("eval/math/reward") as show:
+        for event in (ScoringStarted(step=0), step(1), ScoringStarted(step=2), step(4), *scored):
+            show(event)
+    lines = capsys.readouterr().err.splitlines()
+    assert [line.split()[1] for line in lines] == ["0", "1/4", "2", "4/4", "4"] and "reward 0.5000" in lines[1]
 
 
 def test_control_characters_in_errors_are_shown_escaped(tmp_path, monkeypatch):
