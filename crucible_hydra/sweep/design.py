@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -37,6 +37,8 @@ class Design:
     space: Space
     first: Config
     """The config of one trial, which stands for the settings that all share."""
+    _composed: dict[tuple[str, ...], Config] = field(default_factory=dict, repr=False, compare=False)
+    """By overrides. Composing is slow, and a trial must run as it was checked even if a file changes meanwhile."""
 
     @classmethod
     def of(cls, composer: Composer, overrides: Sequence[str]) -> "Design":
@@ -44,7 +46,8 @@ class Design:
         master, _ = composer.compose(overrides, RunMode.MULTIRUN)
         given = [override for override in overrides if not override.lstrip("+~").startswith("hydra")]
         space = Space.parse([*normalize(_from_files(master), sweeping=True), *given], composer.loader)
-        design = cls(composer, space, composer.load(space.overrides(space.extremes()[0]), trial=True))
+        first = composer.load(words := space.overrides(space.extremes()[0]), trial=True)
+        design = cls(composer, space, first, {tuple(words): first})
         raise_problems(design._problems())
         return design
 
@@ -66,9 +69,10 @@ class Design:
         return {}
 
     def config(self, point: Point) -> Config:
+        if (words := tuple(self.space.overrides(point))) not in self._composed:
+            self._composed[words] = self.composer.load(words, trial=True)
         # All trials belong to one MLflow experiment, even when the experiment file is what varies.
-        config = self.composer.load(self.space.overrides(point), trial=True).with_values({"name": self.first.name})
-        return self._as_started(config)
+        return self._as_started(self._composed[words].with_values({"name": self.first.name}))
 
     def identity(self) -> dict[str, Any]:
         """What may not change when the sweep is continued."""

@@ -23,7 +23,7 @@ Point = Mapping[str, Any]
 @dataclass(frozen=True)
 class Dimension:
     key: str
-    """As the override spells it, with any `+`."""
+    """The key as the override spells it, with any `+`."""
     distribution: BaseDistribution
     choices: Sequence[str] = ()
     """Listed values. Numbers are sorted and searched by their place, so that TPE can use their order."""
@@ -37,7 +37,7 @@ class Dimension:
         return not isinstance(self.distribution, CategoricalDistribution)
 
     def values(self) -> Sequence[Any] | None:
-        """All of them, or None when there is no end to them."""
+        """Every value, or None for an interval of real numbers."""
         if isinstance(self.distribution, IntDistribution):
             return range(self.distribution.low, self.distribution.high + 1)
         return None if self.is_numeric else self.choices

@@ -17,7 +17,7 @@ _BLOCK_NUMBER = re.compile(r"(?:^|\.)(\d+)\.")
 
 @dataclass(frozen=True)
 class LayerStatistics:
-    """Over the A and B of one adapted module together, since A's gradient starts at zero."""
+    """One adapted module's gradient figures. A and B count together, since A's gradient starts at zero."""
 
     norm: float
     mean: float
@@ -31,9 +31,9 @@ class LayerStatistics:
 class Gradients:
     step: int
     norm: float | None
-    """Before clipping; None when the service did not return it."""
+    """The norm before clipping; None when the service did not return it."""
     layers: Mapping[str, LayerStatistics]
-    """By module path. Empty on a service that gives only the global norm."""
+    """The figures of each module, by its path. Empty on a service that gives only the global norm."""
 
     @classmethod
     def from_output(cls, step: int, output: OptimOutput) -> Self:

@@ -1,10 +1,12 @@
 """Runs the command line, and dies by SIGKILL just before or after the Nth call of a function.
 
 Usage: killed_run.py module:Class.method N before|after ARGUMENTS...
+`killed(...)` does the same in a fork of a process that has the slow imports behind it.
 """
 
 import importlib
 import itertools
+import multiprocessing
 import os
 import signal
 import sys
@@ -12,8 +14,29 @@ import sys
 from crucible_hydra.cli.main import main
 from crucible_hydra.tracking.recorder import Recorder
 
-if __name__ == "__main__":
-    place, fatal_call, moment, *arguments = sys.argv[1:]
+PRELOADED = ["crucible_hydra.sweep.sweeper", "crucible_hydra.cli.training", "mlflow.store.tracking.sqlalchemy_store"]
+
+
+def killed(*words):
+    """Whether it died as planned."""
+    forks = multiprocessing.get_context("forkserver")
+    forks.set_forkserver_preload(PRELOADED)
+    process = forks.Process(target=_forked, args=(dict(os.environ), [str(word) for word in words]))
+    process.start()
+    try:
+        process.join()
+    finally:
+        process.kill()
+    return process.exitcode == -signal.SIGKILL
+
+
+def _forked(environment, words):
+    os.environ.clear()
+    os.environ.update(environment)
+    _run(*words)
+
+
+def _run(place, fatal_call, moment, *arguments):
     module, _, name = place.partition(":")
     owner = getattr(importlib.import_module(f"crucible_hydra.{module}"), name.split(".")[0])
     real, calls = getattr(owner, name.split(".")[1]), itertools.count(1)
@@ -32,3 +55,7 @@ if __name__ == "__main__":
     scores = Recorder.scores
     Recorder.scores = lambda self, *found: (scores(self, *found), self.flush())
     sys.exit(main(arguments))
+
+
+if __name__ == "__main__":
+    _run(*sys.argv[1:])

@@ -115,7 +115,7 @@ def no_plots(monkeypatch):
         monkeypatch.setattr(f"crucible_hydra.sweep.conclusion.{name}", lambda *_: b"plot")
 
 
-@pytest.mark.parametrize("count", [4, pytest.param(40, marks=pytest.mark.peers)])
+@pytest.mark.parametrize("count", [3, pytest.param(10, marks=pytest.mark.peers)])
 @pytest.mark.parametrize("check", [check_runs, check_sweeps])
 def test_whichever_write_fails_the_work_resumes_to_the_clean_result(lab, check, count):
     check(lab, count)

@@ -6,6 +6,7 @@ import pytest
 
 from crucible_hydra import Callback
 from crucible_hydra.tracking.runs import Tag
+from tests.commands.killed_run import killed
 from tests.lab import command, reported, rows, wait_until, write_rows
 
 KILLER = str(Path(__file__).with_name("killed_run.py"))
@@ -45,8 +46,7 @@ def unbroken(lab):
 
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_a_killed_run_resumes_to_the_same_adapter(lab, unbroken, moment):
-    process = lab.start(*MOMENTS[moment], *lab.base, *RUN, program=[KILLER])
-    assert process.wait() == -signal.SIGKILL, process.stderr.read()
+    assert killed(*MOMENTS[moment], *lab.base, *RUN)
     run = lab.all_runs()[0]
     held = lab.on_service(run.id)
     assert all({found.state_path, found.sampler_path} <= set(held) for found in lab.store.offered(run))

@@ -7,7 +7,7 @@ import pytest
 
 from crucible_hydra.sweep.standings import TrialRow, ranked_settings
 from crucible_hydra.tracking.runs import Tag
-from tests.commands.test_resume import KILLER
+from tests.commands.killed_run import killed
 from tests.lab import command, reported, wait_until
 
 PRICES = ("model.price.train=1e6", "model.price.prefill=1e6", "model.price.sample=1e6")
@@ -86,7 +86,7 @@ def test_a_sweep_from_an_experiment_file_extends_and_refuses_another_space(lab):
 
 def test_a_killed_sweep_sends_nothing_again_for_finished_trials(lab):
     words = sweep(lab, RATES, "trainer.epochs=2")
-    assert lab.start("checkpoints.saving:Saver.offer", 9, "after", *words, program=[KILLER]).wait() == -signal.SIGKILL
+    assert killed("checkpoints.saving:Saver.offer", 9, "after", *words)
     before = requests_by_run(lab)
     finished, interrupted = sorted(before, key=lambda run_id: lab.run(run_id).started_at)
 
@@ -163,7 +163,7 @@ def test_trials_start_from_one_named_checkpoint_and_resume_with_its_settings(lab
 
 def test_a_trial_with_no_value_fails_instead_of_winning(lab):
     words = sweep(lab, "optimizer.learning_rate=1e-3,1e-2", "trainer.max_steps=1")
-    assert lab.start("sweep.state:SweepState.end", 1, "before", *words, program=[KILLER]).wait() == -signal.SIGKILL
+    assert killed("sweep.state:SweepState.end", 1, "before", *words)
     assert command("checkpoints", "prune", "--sweep", "s", "--keep", 0).status == 0
     printed = command(*words, "--json")
     assert printed.status == 1 and "cannot be ranked" in printed.err

@@ -174,7 +174,7 @@ def test_callbacks_hear_everything_in_order(lab):
         "sampler_created",
         "sample",
     }
-    assert {event["type"] for event in events} == kinds | {"checkpoint"}
+    assert {event["type"] for event in events} == kinds | {"checkpoint", "scoring"}
     assert all(event["run_id"] == result.run_id and event["status"] and event["timestamp"] for event in events)
     assert len(lab.history(result.run_id, "grad/norm/global")) == 6
     assert "gradient_flow.png" in lab.store.runs.artifacts(result.run_id, "")
