@@ -7,6 +7,7 @@ from crucible_hydra.config.schema import LoraConfig, ServiceConfig
 from crucible_hydra.errors import CheckpointNotFoundError, ConfigError, ServiceError
 from crucible_hydra.tinker.client import open_client
 from crucible_hydra.tinker.download import fetch_adapter
+from crucible_hydra.tinker.failures import UnknownRunError
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import AdamParams
@@ -70,6 +71,20 @@ def test_samplers_and_sessions_give_back_their_slots_and_files(client, server):
     assert client.list_checkpoints() == before
 
 
+def test_released_samplers_give_back_their_slots_and_score_as_the_trainer_does(client, server):
+    datum = batch(rows=1)[0]
+    tokens = [*datum.tokens, datum.loss_inputs["target_tokens"][-1]]
+    with Session(client, server.model, LORA) as session:
+        queue_steps(session, 1)
+        kept = []
+        for _ in range(ADAPTER_SLOTS):
+            kept.append(session.create_sampler().result())
+            scored = session.logprobs(tokens)
+            session.release(kept[-1])
+            scored.result()
+        assert scored.result()[1:] == pytest.approx(logprobs(session.forward([datum])), abs=0.1)  # It uses bfloat16.
+
+
 def test_a_checkpoint_is_listed_downloaded_and_deleted(client, server, tmp_path):
     with Session(client, server.model, LORA) as session:
         queue_steps(session, 1)
@@ -88,6 +103,8 @@ def test_a_checkpoint_is_listed_downloaded_and_deleted(client, server, tmp_path)
     for path in [*both, *both]:
         client.delete_checkpoint(path)
     assert client.list_checkpoints(parse_path(paths.state_path).model_id) == []
+    with pytest.raises(UnknownRunError):
+        client.delete_checkpoint("tinker://model_00000000/weights/kept")
     with pytest.raises(CheckpointNotFoundError), Session(client, server.model, state_path=paths.state_path):
         pass
     with pytest.raises(CheckpointNotFoundError), Session(client, server.model, None) as session:
