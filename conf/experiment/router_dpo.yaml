@@ -9,7 +9,7 @@ method:
 optimizer:
   learning_rate: 3.0e-4
 trainer:
-  max_steps: 20
+  max_steps: 10
 eval:
   scorers: [exact_match]
   max_tokens: 12

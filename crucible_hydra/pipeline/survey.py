@@ -22,7 +22,9 @@ from crucible_hydra.run.resumption import changed_data
 from crucible_hydra.run.sizing import with_chosen
 from crucible_hydra.run.start import as_started, pinned, resolve_start
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
+from crucible_hydra.tracking.claim import StillRunningError, still_running
 from crucible_hydra.tracking.connection import SQLITE, tracking_uri
+from crucible_hydra.tracking.run_folder import is_alive
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Store
 from crucible_hydra.training.budget import Account, Ledger
@@ -89,6 +91,8 @@ def survey_of(pipeline: Pipeline, *, will_train: bool, within: Run | None = None
             survey.standings.append(standing)
             if stage.number == 1:
                 survey.parent = history.parent_of(standing)
+                if will_train and survey.parent and is_alive(survey.parent):  # What is found here would not last.
+                    raise StillRunningError(still_running(survey.parent))
             if pipeline.budget_usd and least_cost(standing.plan.method) is None:
                 raise ConfigError(
                     "pipeline.budget_usd needs all of its prices. Set model.price.train, model.price.prefill and "
@@ -171,7 +175,7 @@ class _History:
         if first.run:
             return next(parent for parent in self.parents if parent.id == first.run.tags[Tag.PARENT_RUN])
         # One that was killed before its first stage had begun.
-        return next((parent for parent in self.parents[:1] if not self._children(parent.id)), None)
+        return next((one for one in self.parents[:1] if not (self._children(one.id) or is_alive(one))), None)
 
     def _delivered_children(self, parent_id: str) -> list[Run]:
         """Without those that were killed before they had stored their settings, and so had done nothing."""
