@@ -4,8 +4,10 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 ISOLATED := tests/peers/loopback_only.sh
 # The folder with the benchmarks' public data files; docs/performance.md names them.
 DATA ?= ../shared/data
+# These import tinker-cookbook, which has an environment of its own.
+COOKBOOK_TESTS := tests/peers/test_cookbook_data.py
 
-.PHONY: install quickstart test lint test-peers bench models
+.PHONY: install quickstart test lint test-peers bench-peers bench models
 
 install: .venv/installed
 
@@ -35,15 +37,13 @@ test-peers: models
 	$(PIP) --editable '.[ray]'
 	tests/peers/install_skyrl.sh
 	tests/peers/install_sdk_latest.sh
-	$(ISOLATED) $(BIN)/python -m pytest -m peers
+	tests/peers/install_cookbook.sh
+	$(ISOLATED) $(BIN)/python -m pytest -m peers --ignore $(COOKBOOK_TESTS)
+	$(ISOLATED) .venv-cookbook/bin/python -m pytest -m peers $(COOKBOOK_TESTS)
 
-bench: models
-	$(PIP) tinker-cookbook==0.6.1
-	$(ISOLATED) $(BIN)/python -m benchmarks.pipeline
-	$(ISOLATED) $(BIN)/python -m benchmarks.client_cpu
-	$(ISOLATED) $(BIN)/python -m benchmarks.local_training --data-dir $(DATA)
-	$(ISOLATED) $(BIN)/python -m benchmarks.local_generation --data-dir $(DATA)
-	$(ISOLATED) $(BIN)/python -m benchmarks.data_preparation
-	$(ISOLATED) $(BIN)/python -m benchmarks.best_query
-	$(ISOLATED) $(BIN)/python -m benchmarks.long_run_memory
-	$(ISOLATED) $(BIN)/python -m benchmarks.sweep_pruning $(DATA)/alpaca_instruction_data.json
+bench-peers: models
+	tests/peers/install_cookbook.sh
+	benchmarks/install_llama_cpp.sh
+
+bench: bench-peers
+	$(ISOLATED) $(BIN)/python -m benchmarks --data-dir $(DATA) $(if $(FULL),--full) $(BENCHMARKS)

@@ -1,6 +1,6 @@
 """The client's CPU time per step of 128 x 2,048 tokens, against the official SDK with tinker-cookbook's loop.
 
-python -m benchmarks.client_cpu
+.venv-cookbook/bin/python -m benchmarks.client_cpu
 
 Each side starts from tokenized examples, builds its datums, sends the step, decodes the result and computes the mean
 loss. The server is another process that computes nothing. The peer is spared the cookbook's rendering, its

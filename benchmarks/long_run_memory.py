@@ -1,10 +1,11 @@
 """How much the runner's memory grows with each step of a long run.
 
-python -m benchmarks.long_run_memory [STEPS]
+python -m benchmarks.long_run_memory [--steps N]
 
 A whole `Trainer` run with its collector, MLflow store and events file, against a simulated service that takes no time.
 """
 
+import argparse
 import multiprocessing
 import os
 import sys
@@ -40,7 +41,9 @@ def measure(url, steps):
 
 
 def main():
-    steps = int(sys.argv[1]) if len(sys.argv) > 1 else 100_000
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=100_000)
+    steps = parser.parse_args().steps
     with simulated_service() as service:
         runner = multiprocessing.get_context("spawn").Process(target=measure, args=(service.url, steps))
         runner.start()

@@ -1,13 +1,14 @@
-"""A Tinker server that computes nothing and takes set times, and notes when it was busy."""
+"""A Tinker server that computes nothing and takes set times, and notes when each model was busy."""
 
 import itertools
 import json
 import threading
 import time
-from concurrent.futures import Future, TimeoutError
+from concurrent.futures import Future, ThreadPoolExecutor, TimeoutError
 from contextlib import contextmanager
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,64 +16,92 @@ from crucible_hydra.tinker.codec import SampleOutput, decode_loss_request, encod
 from crucible_hydra.tinker.values import LossOutput, SampledSequence
 
 MODEL, KEY = "HuggingFaceTB/SmolLM2-135M-Instruct", "tml-simulated"
-CANNED = {
-    "get_server_capabilities": {"supported_models": [{"model_name": MODEL}]},
-    "create_session": {"type": "create_session", "session_id": "session"},
-    "create_sampling_session": {"sampling_session_id": "sampler"},
-    "samplers/sampler": {"sampler_id": "sampler", "base_model": MODEL},
-    "get_info": {"model_id": "session:train:0", "model_data": {"model_name": MODEL}},
-}
+ANSWER = [100, 2]
 
 
 @dataclass(frozen=True)
 class Times:
-    step: float = 0.0
+    row: float = 0.0
+    """For a pass over one sequence, so that splitting a batch into more requests gains no busy time."""
     save: float = 0.0
     sample: float = 0.0
     round_trip: float = 0.0
 
 
+class Work(NamedTuple):
+    kind: str
+    rows: int
+    began: float
+    ended: float
+
+
+class Model:
+    """Runs its requests one at a time, in `seq_id` order."""
+
+    def __init__(self):
+        self.work, self._waiting, self._arrived = [], {}, threading.Condition()
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def queue(self, seq_id, kind, seconds, result, rows=0):
+        with self._arrived:
+            self._waiting[seq_id] = (kind, rows, seconds, result, future := Future())
+            self._arrived.notify()
+        return future
+
+    def _run(self):
+        for seq_id in itertools.count(1):
+            with self._arrived:
+                while seq_id not in self._waiting:
+                    self._arrived.wait()
+                kind, rows, seconds, result, future = self._waiting.pop(seq_id)
+            began = time.perf_counter()
+            time.sleep(seconds)
+            self.work.append(Work(kind, rows, began, time.perf_counter()))
+            future.set_result(result)
+
+    def done(self, kind):
+        return [work for work in self.work if work.kind == kind]
+
+    def busy_share(self, start, end):
+        return sum(work.ended - work.began for work in self.work if start <= work.began < end) / (end - start)
+
+
 class Simulation(ThreadingHTTPServer):
-    """It holds one model, whose requests run in `seq_id` order. Samples run beside them and do not count as busy."""
+    """Models run beside each other and beside the samplers. Any number of answers are sampled at once.
+
+    Prompt log-probabilities wait in one queue, at a pass's time a row, so a reference model takes equally long through
+    a sampler and through a second training client.
+    """
 
     request_queue_size = 1024
 
     def __init__(self, times):
         super().__init__(("127.0.0.1", 0), Handler)
         self.times, self.url = times, f"http://127.0.0.1:{self.server_port}"
-        self.results, self.work = {}, []
-        self.first_training_request = Future()
-        self._ids, self._waiting, self._arrived = itertools.count(), {}, threading.Condition()
+        self.results, self.models, self.ids = {}, {}, map(str, itertools.count())
+        self.reader = ThreadPoolExecutor(1)
 
     def handle_error(self, request, client_address):
         pass  # Clients drop their connections when they exit.
 
-    def promise(self, result, seconds=0.0, seq_id=None, kind=None):
-        request_id, future = str(next(self._ids)), Future()
-        self.results[request_id] = future
-        if seq_id is None:
-            threading.Timer(seconds, future.set_result, [result]).start()
-        else:
-            with self._arrived:
-                self._waiting[seq_id] = (kind, seconds, future, result)
-                self._arrived.notify()
+    def promise(self, future):
+        self.results[request_id := next(self.ids)] = future
         return {"request_id": request_id}
 
-    def run_in_order(self):
-        for seq_id in itertools.count(1):
-            with self._arrived:
-                while seq_id not in self._waiting:
-                    self._arrived.wait()
-                kind, seconds, future, result = self._waiting.pop(seq_id)
-            began = time.perf_counter()
-            time.sleep(seconds)
-            self.work.append((kind, began, time.perf_counter()))
-            future.set_result(result)
+    def trained_model(self):
+        [model] = [model for model in self.models.values() if model.done("update")]
+        return model
 
-    def busy_share(self):
-        steps = [(began, ended) for kind, began, ended in self.work if kind == "step"]
-        first, last = steps[0][0], steps[-1][1]
-        return sum(ended - began for _, began, ended in self.work if first <= began < last) / (last - first)
+
+def later(seconds, result):
+    future = Future()
+    threading.Timer(seconds, future.set_result, [result]).start()
+    return future
+
+
+def logprobs_of(tokens):
+    """Made from the tokens, so that equal losses show that two clients sent the same ones."""
+    return (-(np.asarray(tokens) % 97) / 10).astype(np.float32)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -99,44 +128,66 @@ class Handler(BaseHTTPRequestHandler):
     do_GET = do_PUT = do_DELETE = do_POST
 
     def answer(self, route, body):
-        server, times = self.server, self.server.times
+        server = self.server
         if route == "forward_backward":
-            return self.loss(decode_loss_request(body))
+            return server.promise(self.loss(decode_loss_request(body)))
         fields = json.loads(body or "{}")
         if route == "retrieve_future":
             result = server.results[fields["request_id"]].result(30)
             del server.results[fields["request_id"]]
             return result
         if route == "create_model":
-            return server.promise({"model_id": "session:train:0"})
+            server.models[name := f"{fields['session_id']}:train:{fields['model_seq_id']}"] = Model()
+            return server.promise(later(0, {"model_id": name}))
         if route == "optim_step":
-            return server.promise({"metrics": {"unclipped_grad_l2:mean": 1.0}}, 0, fields["seq_id"], "step")
+            result = {"metrics": {"unclipped_grad_l2:mean": 1.0}}
+            return server.promise(server.models[fields["model_id"]].queue(fields["seq_id"], "update", 0, result))
         if route in ("save_weights", "save_weights_for_sampler"):
-            kind = "weights" if route == "save_weights" else "sampler_weights"
-            named = {"path": f"tinker://session:train:0/{kind}/{fields.get('path')}"}
-            result = named if fields.get("path") else {"sampling_session_id": "sampler"}
-            return server.promise(result, times.save, fields["seq_id"], "save")
+            return server.promise(self.save("weights" if route == "save_weights" else "sampler_weights", fields))
         if route == "asample":
-            output = encode_sample_output(SampleOutput([SampledSequence([100, 2], [-1.0, -1.0], "stop")]))
-            return server.promise(output, times.sample) | {"sample_sequence_ids": ["0"]}
-        return {"checkpoints": []} if route.endswith("checkpoints") else CANNED.get(route, {})
+            ids = [next(server.ids) for _ in range(fields.get("num_samples", 1))]
+            return server.promise(self.sample(fields, len(ids))) | {"sample_sequence_ids": ids}
+        if route.startswith("samplers/"):
+            return {"sampler_id": route.removeprefix("samplers/"), "base_model": MODEL}
+        return {
+            "get_server_capabilities": {"supported_models": [{"model_name": MODEL}]},
+            "create_session": {"type": "create_session", "session_id": f"session{next(server.ids)}"},
+            "create_sampling_session": {"sampling_session_id": f"sampler{next(server.ids)}"},
+            "get_info": {"model_id": fields.get("model_id"), "model_data": {"model_name": MODEL}},
+            "checkpoints": {"checkpoints": []},
+        }.get(route.rpartition("/")[2], {})
 
     def loss(self, request):
-        if not request.forward_only and not self.server.first_training_request.done():
-            self.server.first_training_request.set_result(time.perf_counter())
-        # Made from the request, so that equal losses show that two clients sent the same tokens.
-        targets = [datum.loss_inputs["target_tokens"] for datum in request.data]
-        outputs = [{"logprobs": (-(tokens % 97) / 10).astype(np.float32)} for tokens in targets]
-        result = encode_loss_output(LossOutput(outputs, {"loss:sum": 1.0}))
-        kind = "evaluation" if request.forward_only else "step"
-        return self.server.promise(result, self.server.times.step, request.seq_id, kind)
+        outputs = [{"logprobs": logprobs_of(datum.loss_inputs["target_tokens"])} for datum in request.data]
+        result, rows = encode_loss_output(LossOutput(outputs, {"loss:sum": 1.0})), len(request.data)
+        kind = "forward" if request.forward_only else "gradient"
+        model = self.server.models[request.model_id]
+        return model.queue(request.seq_id, kind, rows * self.server.times.row, result, rows)
+
+    def save(self, kind, fields):
+        server, name = self.server, fields.get("path")
+        named = {"path": f"tinker://{fields['model_id']}/{kind}/{name}"}
+        result = named if name else {"sampling_session_id": f"sampler{next(server.ids)}"}
+        return server.models[fields["model_id"]].queue(fields["seq_id"], "save", server.times.save, result)
+
+    def sample(self, fields, count):
+        times, answers = self.server.times, [SampledSequence(ANSWER, logprobs_of(ANSWER).tolist(), "stop")] * count
+        if not fields.get("prompt_logprobs"):
+            return later(times.sample, encode_sample_output(SampleOutput(answers)))
+        logprobs = logprobs_of([token for chunk in fields["prompt"]["chunks"] for token in chunk["tokens"]])
+        logprobs[0] = np.nan
+
+        def read():
+            time.sleep(times.row)
+            return encode_sample_output(SampleOutput(answers, logprobs))
+
+        return self.server.reader.submit(read)
 
 
 @contextmanager
 def simulated_service(**times):
     with Simulation(Times(**times)) as server:
-        for work in (server.serve_forever, server.run_in_order):
-            threading.Thread(target=work, daemon=True).start()
+        threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server
         finally:

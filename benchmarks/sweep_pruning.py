@@ -1,26 +1,29 @@
 """`sweep=asha` against the full grid: 16 settings of learning rate and rank, on the real local service.
 
-python -m benchmarks.sweep_pruning ALPACA_JSON
+python -m benchmarks.sweep_pruning [--data-dir DIR] [--seeds N] [--steps N]
 
-The file is `instruction-data.json` from Sebastian Raschka's LLMs-from-scratch; the model is distilgpt2.
+The data is `instruction-data.json` from Sebastian Raschka's LLMs-from-scratch; the model is distilgpt2.
 """
 
+import argparse
 import json
 import statistics
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 SPACE = ("optimizer.learning_rate=1e-4,5e-4,2e-3,1e-2", "lora.rank=2,8,16,32")
-RUN = ("model.name=distilbert/distilgpt2", "trainer.batch_size=4", "trainer.max_steps=48", "data.eval_fraction=0.04")
-# The grid needs no early evaluations, which would only cost time. Both sides are judged at the same steps.
-SIDES = {"grid": ("eval.every=24",), "asha": ("eval.every=3", "checkpoint.every=24")}
-SEEDS = (0, 1, 2)
+RUN = ("model.name=distilbert/distilgpt2", "trainer.batch_size=4", "data.eval_fraction=0.04")
+EVALUATIONS = 16  # asha compares trials at their 1st, 4th and 16th evaluations.
 
 
-def sweep(data, method, seed):
+def sweep(data, method, seed, steps):
+    # The grid needs no early evaluations, which would only cost time. Both sides are judged at the same steps.
+    every = steps // (EVALUATIONS if method == "asha" else 2)
+    length = (f"trainer.max_steps={steps}", f"eval.every={every}", f"checkpoint.every={steps // 2}")
     with tempfile.TemporaryDirectory() as folder:
-        settings = (f"data.train='{data}'", f"output_dir={folder}", f"sweep={method}", f"seed={seed}", *SIDES[method])
+        settings = (f"data.train='{data}'", f"output_dir={folder}", f"sweep={method}", f"seed={seed}", *length)
         command = [sys.executable, "-m", "crucible_hydra", "-m", "--json", *SPACE, *RUN, *settings]
         ended = subprocess.run(command, capture_output=True, text=True)
     if ended.returncode:
@@ -29,10 +32,15 @@ def sweep(data, method, seed):
 
 
 def main():
-    gaps, shares = [], []
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data-dir", type=Path, default=Path("../shared/data"))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=48, choices=(16, 32, 48))
+    options = parser.parse_args()
+    data, gaps, shares = options.data_dir / "alpaca_instruction_data.json", [], []
     print("seed  grid's best  asha's best     gap  share of tokens")
-    for seed in SEEDS:
-        grid, asha = (sweep(sys.argv[1], method, seed) for method in SIDES)
+    for seed in range(options.seeds):
+        grid, asha = (sweep(data, method, seed, options.steps) for method in ("grid", "asha"))
         best, found = grid["winner"]["value"], asha["winner"]["value"]
         gaps.append(found / best - 1)
         shares.append(asha["train_tokens"] / grid["train_tokens"])
