@@ -1,0 +1,94 @@
+import pytest
+
+from crucible_hydra import ConfigError, load_config, train
+from crucible_hydra.commands.configure import checking_composer
+from crucible_hydra.pipeline.definition import compose_pipeline
+from crucible_hydra.pipeline.procedure import run_pipeline
+from crucible_hydra.run.sizing import is_open
+from tests.pipeline.conftest import experiment
+
+BOTH = "+experiment=both"
+
+
+def composed(*overrides):
+    composer = checking_composer()
+    return compose_pipeline(composer, overrides, composer.load(overrides))
+
+
+def values(pipeline, key):
+    return [stage.config.flatten()[key] for stage in pipeline.stages]
+
+
+def test_each_layer_of_settings_beats_the_one_below(lab):
+    experiment("own", {"seed": 1, "optimizer": {"beta1": 0.1, "beta2": 0.1, "eps": 0.1}, "lora": {"rank": 2}})
+    stage = {"experiment": "own", "overrides": ["optimizer.beta2=0.3", "optimizer.eps=0.3"]}
+    shared = {"optimizer": {"beta1": "${vars.x}", "beta2": 0.2, "eps": 0.2}, "vars": {"x": 0.2}}
+    shared |= {"data": {"system": 'Say "a, b"\nand \\${stop}.'}}
+    experiment("both", lab.shared | shared | {"pipeline": {"stages": [stage, "choices"]}})
+    pipeline = composed(BOTH, "optimizer.eps=0.4", "trainer.init_from=tinker://a/weights/b")
+    expected = {
+        "seed": [1, 0],
+        "optimizer.beta1": [0.2, 0.2],
+        "optimizer.beta2": [0.3, 0.2],
+        "optimizer.eps": [0.4, 0.4],
+        "data.system": ['Say "a, b"\nand ${stop}.'] * 2,
+        "service.kind": ["tinker"] * 2,
+        "name": ["both"] * 2,
+        "lora.rank": [2, 2],
+        "trainer.init_from": ["tinker://a/weights/b", None],
+    }
+    assert {key: values(pipeline, key) for key in expected} == expected
+    assert "Stage 2 (choices) inherits from stage 1: lora.rank=2." in pipeline.notes
+
+
+def test_a_method_setting_goes_to_the_stages_that_can_use_it(lab):
+    stages = "pipeline.stages=[answers,choices,{experiment:answers,overrides:['method=rl']}]"
+    pipeline = composed(BOTH, stages, "method.beta=0.3", "method.loss=ppo")
+    assert values(pipeline, "method.beta") == [0.1, 0.3, 0.1]
+    assert values(pipeline, "method.loss") == [None, "dpo", "ppo"]
+    assert "method.beta applies only to stage 2." in pipeline.notes
+
+
+@pytest.mark.parametrize(
+    ("second", "override", "message"),
+    [
+        (
+            {"lora": {"rank": 16}},
+            "seed=0",
+            r"Stage 2 \(second\): lora.rank must be the same as in stage 1.*16 and not 2",
+        ),
+        ({"output_dir": "elsewhere"}, "seed=0", "output_dir must be the same"),
+        ({"trainer": {"init_from": "best"}}, "seed=0", "trainer.init_from has no effect"),
+        ({"pipeline": {"stages": ["answers"]}}, "seed=0", "A stage is one run"),
+        ({"data": {"train": "absent.jsonl"}}, "seed=0", r"Stage 2 \(second\).*absent.jsonl"),
+        ({"data": {"train": "pairs.jsonl"}}, "seed=0", r"(?s)Stage 2 \(second\).*method=dpo"),
+        ({}, "method.beta=0.3", "method.beta has no effect with method=sft"),
+        ({}, "pipeline.budget_usd=1", "does not cover the first step"),
+        ({}, "pipeline.stages=[answers,secnod]", "Did you mean second"),
+    ],
+)
+def test_no_stage_starts_unless_all_pass_their_checks(lab, second, override, message):
+    experiment("second", {"data": {"train": "train.jsonl"}} | second)
+    with pytest.raises(ConfigError, match=message):
+        run_pipeline(BOTH, "pipeline.stages=[answers,second]", override)
+    assert not lab.all_runs()
+
+
+def test_a_pipeline_and_a_run_are_not_mistaken_for_each_other(lab):
+    with pytest.raises(ConfigError, match="run_pipeline"):
+        train(load_config(BOTH))
+    with pytest.raises(ConfigError, match=r"Use trainer\.budget_usd"):
+        load_config("+experiment=answers", "pipeline.budget_usd=1")
+
+
+def test_a_file_that_states_the_default_evaluation_interval_has_set_it(lab):
+    experiment("answers", {"eval": {"every": 20}})
+    assert not is_open(load_config("+experiment=answers"), "eval.every")
+    assert is_open(load_config("+experiment=choices"), "eval.every")
+
+
+def test_the_packaged_stages_share_their_model_and_their_scorer():
+    pipeline = composed("+experiment=router")
+    assert values(pipeline, "method.name") == ["sft", "dpo"]
+    assert values(pipeline, "eval.scorers") == [["exact_match"]] * 2
+    assert not pipeline.notes

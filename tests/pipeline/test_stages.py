@@ -1,0 +1,178 @@
+import random
+import shlex
+import signal
+from datetime import date
+
+import pytest
+
+from crucible_hydra import Callback
+from crucible_hydra.pipeline.procedure import run_pipeline
+from crucible_hydra.pipeline.survey import SUPERSEDED_TAG
+from crucible_hydra.run import start
+from crucible_hydra.run.advice import PROGRAM
+from crucible_hydra.tracking import claim, recorder
+from crucible_hydra.tracking.runs import Tag
+from crucible_hydra.tracking.store import Store
+from tests.commands.test_resume import KILLER
+from tests.lab import command, reported, wait_until, write_rows
+from tests.pipeline.conftest import pairs
+
+BOTH = "+experiment=both"
+seeded = random.Random(13).randint
+MOMENTS = [
+    pytest.param("training.updates:Updates._finish", seeded(7, 8), "after", id="in the second stage"),
+    *(
+        pytest.param(*moment, id=name, marks=pytest.mark.peers)
+        for name, moment in {
+            "before the parent is described": ("pipeline.parent:ParentRun.begin", 1, "before"),
+            "in the first stage": ("training.updates:Updates._finish", seeded(1, 4), "after"),
+            "as the first stage ends": ("run.record:RunRecord._end", 1, "before"),
+            "between the stages": ("pipeline.parent:ParentRun.stage_finished", 1, "before"),
+            "as the second stage is created": ("tracking.runs:Runs.create", 3, "after"),
+            "during a save": ("checkpoints.saving:Saver.offer", seeded(3, 4), "before"),
+            "before the parent ends": ("pipeline.parent:ParentRun.end", 1, "before"),
+        }.items()
+    ),
+]
+_unbroken = {}
+
+
+def adapters(lab, result):
+    return [lab.adapter(stage["result"]["checkpoints"][0]["name"]) for stage in result["stages"]]
+
+
+def actions(result):
+    return [stage["action"] for stage in result["stages"]]
+
+
+def advised(printed):
+    """The commands that a message recommends, as arguments."""
+    return [shlex.split(line.partition(PROGRAM)[2]) for line in printed.err.splitlines() if PROGRAM in line]
+
+
+@pytest.fixture
+def unbroken(lab):
+    """The same two runs, chained by hand."""
+    if not _unbroken:
+        prices = [f"model.price.{kind}=1e6" for kind in ("train", "prefill", "sample")]
+        shared = [*prices, "trainer.batch_size=2", "trainer.max_steps=4", "name=by-hand"]
+        first = lab.train(*shared)
+        data = ["method=dpo", "data.train=pairs.jsonl", "data.eval=pairs_eval.jsonl"]
+        second = lab.train(*shared, *data, f"trainer.init_from={first.best.name}")
+        _unbroken["adapters"] = [lab.adapter(run.checkpoints[0].name) for run in (first, second)]
+        _unbroken["costs"] = [first.cost_usd, second.cost_usd]
+    return _unbroken
+
+
+def test_stages_are_chained_recorded_and_reused_until_they_change(lab, unbroken, monkeypatch):
+    plan, result = reported("plan", BOTH), reported(BOTH)
+    first, second = (stage["result"] for stage in result["stages"])
+    assert plan["cost_usd"] == pytest.approx(result["cost_usd"]) == sum(unbroken["costs"])
+    parent = lab.run(result["run_id"])
+    assert [child.id for child in lab.store.runs.children(parent)] == [second["run_id"], first["run_id"]]
+    assert lab.run(second["run_id"]).tags[Tag.PARENT_CHECKPOINT] == first["best"]["name"]
+    assert parent.finished and reported("best", "--run", parent.id)["name"] == result["best"]["name"]
+
+    class Tomorrow(date):
+        today = staticmethod(lambda: date.fromordinal(date.today().toordinal() + 1))
+
+    monkeypatch.setattr(start, "date", Tomorrow)
+    sent = len(lab.events())
+    again = reported(BOTH, "trainer.lookahead=0", "checkpoint.keep_best=1")
+    assert (again["run_id"], actions(again), len(lab.events())) == (parent.id, ["reuse", "reuse"], sent)
+    assert [stage["result"] for stage in again["stages"]] == [first, second]
+    assert adapters(lab, result) == unbroken["adapters"]
+
+    with lab.store.claim(parent):
+        assert "still running" in command(BOTH).err
+
+    write_rows(lab.folder / "pairs.jsonl", pairs(500, 12))
+    plan = reported("plan", BOTH)
+    assert [stage["reasons"] for stage in plan["stages"]] == [[], ["the training data has changed"]]
+    assert (actions(plan), plan["cost_usd"]) == (["reuse", "train"], plan["stages"][1]["plan"]["cost_usd"])
+    assert "trained again because seed: 0 -> 1" in (shown := command("plan", BOTH, "seed=1").out)
+    assert "it starts from other weights of stage 1" in shown
+
+    printed = command(BOTH, "method.beta=0.2")
+    assert "Stage 2 (choices): training again, because method.beta: 0.1 -> 0.2." in printed.err
+    best = reported("best", "--run", parent.id)
+    assert best["run_id"] != second["run_id"] and best["name"] in printed.out
+    assert lab.run(second["run_id"]).tags[SUPERSEDED_TAG] == "true"
+    with lab.checkpoints(run=parent.id) as manager:
+        manager.prune(0)
+        assert [checkpoint.name for checkpoint in manager.list()] == [first["best"]["name"]]
+
+
+def test_the_budget_caps_all_stages_across_attempts(lab, unbroken):
+    first, second = unbroken["costs"]
+    budget = f"pipeline.budget_usd={first + 0.7 * second}"
+    for _ in range(2):
+        printed = command(BOTH, budget)
+        assert printed.status == 3 and "stage 2" in printed.err
+    plan = reported("plan", BOTH, budget)
+    assert first < plan["spent_usd"] <= plan["budget_usd"]
+    assert actions(plan) == ["reuse", "resume"] and 0 < plan["steps"] < 4
+    [words] = advised(printed)
+    result = reported(*words)
+    assert (actions(result), adapters(lab, result)) == (["reuse", "resume"], unbroken["adapters"])
+    assert result["cost_usd"] == pytest.approx(plan["spent_usd"] + plan["cost_usd"])
+
+
+@pytest.mark.parametrize(("place", "call", "moment"), MOMENTS)
+def test_a_killed_pipeline_continues_to_the_same_weights(lab, unbroken, place, call, moment):
+    process = lab.start(place, call, moment, BOTH, program=[KILLER])
+    assert process.wait() == -signal.SIGKILL, process.stderr.read()
+    [parent] = [run for run in lab.all_runs() if Tag.PIPELINE in run.tags]
+    result = reported(BOTH)
+    assert (result["run_id"], adapters(lab, result)) == (parent.id, unbroken["adapters"])
+    assert len([child for child in lab.store.runs.children(parent) if child.params]) == 2
+    assert lab.run(parent.id).finished
+
+
+class StopParent(Callback):
+    stops = True
+
+    def on_step_end(self, event, control):
+        if StopParent.stops and event.step == 1:
+            store = Store()
+            store.request_stop(store.runs.get("latest"))
+            wait_until(lambda: control.outcome)
+
+
+@pytest.mark.peers
+def test_stopping_the_parent_stops_its_stage_and_resume_finishes_all(lab, unbroken, monkeypatch):
+    monkeypatch.setattr(claim, "POLL_S", 0.05)
+    monkeypatch.setattr(recorder, "INTERVAL_S", 0.05)
+    printed = command(BOTH, f"trainer.callbacks=[{__name__}.StopParent]", "trainer.lookahead=0")
+    assert printed.status == 143 and "of stage 1" in printed.err
+    monkeypatch.setattr(StopParent, "stops", False)
+    [words] = advised(printed)
+    result = reported(*words)
+    assert (actions(result), adapters(lab, result)) == (["resume", "train"], unbroken["adapters"])
+
+
+def test_rewards_and_distillation_follow_supervised_training(lab):
+    own = ["method=rl", "method.rewards=[tests.methods.player.vowels]"], ["method=distill", "method.teacher=base"]
+    later = ",".join(f"{{experiment:answers,overrides:{overrides}}}" for overrides in own)
+    settings = ["method.group_size=2", "method.max_tokens=3", "trainer.max_steps=1"]
+    result = run_pipeline(BOTH, f"pipeline.stages=[answers,{later}]", *settings)
+    runs = [lab.run(stage.result.run_id) for stage in result.stages]
+    assert [run.params["method.name"] for run in runs] == ["sft", "rl", "distill"]
+    assert [run.tags[Tag.PARENT_CHECKPOINT] for run in runs[1:]] == [one.result.best.name for one in result.stages[:2]]
+    again = reported("rerun", result.run_id)
+    assert again["run_id"] != result.run_id and actions(again) == ["train"] * 3
+
+
+def test_the_advice_against_a_sweep_works(lab):
+    sweep = ["-m", BOTH, "method.beta=0.1,0.2", "trainer.max_steps=1"]
+    refused = command(*sweep)
+    assert refused.status == 2 and not lab.all_runs()
+    before, template = advised(refused)
+    start = reported(*before)["best"]["name"]
+    [words] = advised(command("plan", *sweep))
+    assert words == [word.replace("CKPT", start) for word in template]
+    trials = [lab.run(trial["run_id"]) for trial in reported(*words)["trials"]]
+    assert sorted((run.params["method.beta"], run.tags[Tag.PARENT_CHECKPOINT]) for run in trials) == [
+        ("0.1", start),
+        ("0.2", start),
+    ]
