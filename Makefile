@@ -19,7 +19,9 @@ install: .venv/installed
 quickstart: install
 	$(BIN)/python -m crucible_hydra +experiment=quickstart
 
+# Compiled first, since under PYTHONDONTWRITEBYTECODE each process that a test starts would compile it again.
 test: install
+	$(BIN)/python -m compileall -q crucible_hydra
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: install

@@ -44,7 +44,8 @@ def test_the_readmes_commands_run(lab):
     assert len(found) >= 8
     for words in found:
         trains = parse(words)[0] in ("", "plan")
-        cheap = [*small(lab), "model.price.train=1", *["sweep.trials=2"] * ("-m" in words)] if trains else []
+        prices = [f"model.price.{kind}=1" for kind in ("train", "prefill", "sample")]
+        cheap = [*small(lab), *prices, *["sweep.trials=2"] * ("-m" in words)] if trains else []
         printed = command(*words, *cheap)
         assert printed.status == 0 and printed.out, (words, printed.err)
 

@@ -100,7 +100,7 @@ def _show_examples(plan: Mapping[str, Any]) -> None:
     else:
         say("The model answers prompts such as these:")
     for source, label, example in zip(plan["example_sources"], plan["example_labels"], plan["examples"], strict=True):
-        title = ", ".join(filter(None, (len(plan["sources"]) > 1 and source, label)))
+        title = ", ".join(filter(None, (source if len(plan["sources"]) > 1 else None, label)))
         parts = ((highlighted if part["trained"] else printable)(_shortened(part["text"])) for part in example)
         print("\n" + (f"--- {printable(title)}\n" if title else "") + "".join(parts))
 

@@ -10,7 +10,7 @@ from crucible_hydra.tinker.download import fetch_adapter
 from crucible_hydra.tinker.failures import UnknownRunError
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tinker.session import Session
-from crucible_hydra.tinker.values import AdamParams
+from crucible_hydra.tinker.values import AdamParams, Datum
 from tests.peers.skyrl import ADAPTER_SLOTS, skyrl  # noqa: F401
 from tests.tinker.fault_proxy import Proxy, drop_after_delivery
 from tests.tinker.helpers import GREEDY, LORA, PROMPT, batch, logprobs, queue_steps, train
@@ -131,6 +131,10 @@ def test_settings_that_it_would_ignore_are_refused(client, server):
         pass
     with pytest.raises(ConfigError, match="grad_clip_norm=0"), Session(client, server.model, LORA) as session:
         session.optim_step(AdamParams(grad_clip_norm=1.0))
+    [datum] = batch(rows=1)
+    rejected = Datum(datum.tokens, {**datum.loss_inputs, "weights": -datum.loss_inputs["weights"]})
+    with pytest.raises(ConfigError, match="method=dpo"), Session(client, server.model, LORA) as session:
+        session.forward_backward([rejected]).result()
 
 
 def test_its_refusals_name_the_cause(client, server):

@@ -183,7 +183,9 @@ def test_records_wait_for_a_stopped_server_and_arrive_once(lab, server, monkeypa
         assert points(result.run_id, "eval/exact_match") == list(range(0, 13, 2))
         assert sorted(record.step for record in lab.records(result.run_id)) == [10, 12]
         assert (lab.run(result.run_id).status, lab.run(result.run_id).checkpoints_created) == ("FINISHED", 6)
-        assert len(json.loads(lab.run(result.run_id).tags["mlflow.loggedArtifacts"])) == 7
+        tables = [table["path"] for table in json.loads(lab.run(result.run_id).tags["mlflow.loggedArtifacts"])]
+        folders = ("eval", "eval/classes", "eval/confusions", "eval/mistakes")
+        assert sorted(tables) == sorted(f"{one}/step-{step:06}.json" for one in folders for step in range(0, 13, 2))
         lab.assert_agreement(result.run_id)
     assert reported("compare", "base", "best", "--tracking-uri", server.url)["rows"] == 8
 

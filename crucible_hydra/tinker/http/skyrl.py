@@ -6,7 +6,7 @@ import shutil
 import tarfile
 import uuid
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
@@ -24,10 +24,10 @@ from crucible_hydra.tinker.http.polling import Submission
 from crucible_hydra.tinker.http.rest import PAGE_SIZE, Rest, segment
 from crucible_hydra.tinker.http.session import HttpSession
 from crucible_hydra.tinker.http.transport import FIRST_CONTACT_PATIENCE_S, Pool, Request, Transport
-from crucible_hydra.tinker.interface import RemoteCheckpoint, RemoteModel, Sampler, WeightsInfo
+from crucible_hydra.tinker.interface import LossConfig, RemoteCheckpoint, RemoteModel, Sampler, WeightsInfo
 from crucible_hydra.tinker.paths import TinkerPath, check_file_name, parse_path
 from crucible_hydra.tinker.threads import Workers, then
-from crucible_hydra.tinker.values import NO_CLIPPING, AdamParams, OptimOutput
+from crucible_hydra.tinker.values import NO_CLIPPING, AdamParams, Datum, LossOutput, OptimOutput
 
 ARCHIVE = "checkpoint.tar.gz"
 _FRONT_PAGE_NAME = b'"Tinker API Mock"'
@@ -175,6 +175,16 @@ class _SkyRLModel(HttpModel):
     def __init__(self, session: SkyRLSession, model_id: str, base_model: str) -> None:
         super().__init__(model_id, base_model, session.channel, session.rest, session.sampling)
         self._session = session
+
+    def compute_loss(
+        self, data: Sequence[Datum], loss_fn: str, config: LossConfig, forward_only: bool
+    ) -> Future[LossOutput]:
+        if any((datum.loss_inputs["weights"] < 0).any() for datum in data if "weights" in datum.loss_inputs):
+            raise ConfigError(
+                "SkyRL divides a sequence's loss by the sum of its weights, so it cannot apply the negative weights "
+                "that method=dpo sends. Use service=local or hosted Tinker."
+            )
+        return super().compute_loss(data, loss_fn, config, forward_only)
 
     def optim_step(self, params: AdamParams) -> Future[OptimOutput]:
         if 0 < params.grad_clip_norm < NO_CLIPPING:
