@@ -298,3 +298,24 @@ def test_a_models_own_code_is_never_run(small_models, tmp_path):
     with pytest.raises(RefusedError, match="needs no remote code"):
         BaseModel(str(tmp_path))
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_forward_pass_is_reused_for_its_gradient_and_changes_no_bit(llama, monkeypatch):
+    data = random_batch(0)
+    signed = [Datum(one.tokens, {**one.loss_inputs, "weights": -one.loss_inputs["weights"]}) for one in data]
+    computed, compute = [], llama.hidden_states
+    monkeypatch.setattr(llama, "hidden_states", lambda *given: computed.append(1) or compute(*given))
+
+    def three_steps(*, scores_first):
+        learner, scores = Learner(random_adapter(llama), {}), []
+        for _ in range(3):
+            early = run(learner, data, forward_only=True) if scores_first else None
+            late = run(learner, signed)
+            scores += [own["logprobs"].tolist() for own in (early or late).outputs]
+            run(learner, data, forward_only=True)  # The update makes this one stale.
+            learner.optim_step(AdamParams(0.01))
+        return scores, [each.b.tolist() for each in learner.adapter.factors.values()]
+
+    plain, passes_made = three_steps(scores_first=False), len(computed)
+    assert three_steps(scores_first=True) == plain
+    assert len(computed) - passes_made == passes_made + 1

@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 from crucible_hydra.local.engine.adapter import Adapter
 from crucible_hydra.local.engine.losses import make_loss
 from crucible_hydra.local.engine.optimizer import AdamW
-from crucible_hydra.local.engine.passes import run_passes
+from crucible_hydra.local.engine.passes import KeptPasses, run_passes
 from crucible_hydra.local.engine.products import fastest_linear
 from crucible_hydra.local.values import RefusedError
 from crucible_hydra.tinker.codec import LossRequest
@@ -24,6 +24,7 @@ class Learner:
         self._trained_logprobs_only = user_metadata.get(TRAINED_LOGPROBS_ONLY) == "1"
         self._gradient_statistics = user_metadata.get(GRADIENT_STATISTICS) == "1"
         self._gradients_are_partial = False
+        self._kept = KeptPasses()
 
     def forward_backward(self, request: LossRequest) -> LossOutput:
         model = self.adapter.model
@@ -34,7 +35,12 @@ class Learner:
         try:
             with torch.set_grad_enabled(not request.forward_only):
                 logprobs, total = run_passes(
-                    model, request.data, loss, trained_only=self._trained_logprobs_only, stretch=not supervised
+                    model,
+                    request.data,
+                    loss,
+                    trained_only=self._trained_logprobs_only,
+                    stretch=not supervised,
+                    kept=None if supervised else self._kept,
                 )
         except Exception:
             self._gradients_are_partial |= not request.forward_only
@@ -44,6 +50,7 @@ class Learner:
         return LossOutput([{"logprobs": values} for values in logprobs], {"loss:sum": total})
 
     def optim_step(self, params: AdamParams) -> dict[str, float]:
+        self._kept.clear()
         if self._gradients_are_partial:
             self.optimizer.gradients.zero_()
             self._gradients_are_partial = False

@@ -69,7 +69,9 @@ class LoraLayer:
 
     def forward(self, states: Tensor) -> Tensor:
         if (factors := self.factors) is None:
-            return (linear if states.requires_grad else self.product)(states, self.weight, self.bias)
+            # The faster product has no gradient, and the blocks must round alike with and without one.
+            is_fast = self.group == "unembed" and not states.requires_grad
+            return (self.product if is_fast else linear)(states, self.weight, self.bias)
         return _adapted_linear(states, factors.a, factors.b, factors.scale, self)
 
 

@@ -1,7 +1,8 @@
 """Forward and backward passes over a batch, in micro-batches that bound the memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,8 +31,44 @@ def logits_rows(model: BaseModel) -> int:
     return max(64, LOGITS_BYTES // (4 * model.limits.vocabulary))
 
 
+class KeptPasses:
+    """The activations of recent forward passes, for a client that sends the same tokens again with a gradient.
+
+    DPO and the SDK's custom losses do. Nothing is kept until that has been seen once, and no result depends on it.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, tuple[int, Tensor | None]] = {}
+        self._pays = False
+
+    def clear(self) -> None:
+        """Call when the weights change."""
+        self._kept.clear()
+
+    def states(self, key: Hashable, tokens: int, room: int, compute: Callable[[], Tensor]) -> Tensor:
+        """`room` is the most tokens to keep, and 0 for a request whose activations would not all fit."""
+        if torch.is_grad_enabled():
+            self._pays |= key in self._kept
+            _, kept = self._kept.pop(key, (0, None))
+            return compute() if kept is None else kept
+        if tokens > room:
+            return compute()
+        while tokens + sum(size for size, _ in self._kept.values()) > room:
+            del self._kept[next(iter(self._kept))]
+        with torch.set_grad_enabled(self._pays):
+            states = compute()
+        self._kept[key] = tokens, states if self._pays else None
+        return states.detach()
+
+
 def run_passes(
-    model: BaseModel, data: Sequence[Datum], loss: Loss | None, *, trained_only: bool = False, stretch: bool = True
+    model: BaseModel,
+    data: Sequence[Datum],
+    loss: Loss | None,
+    *,
+    trained_only: bool = False,
+    stretch: bool = True,
+    kept: KeptPasses | None = None,
 ) -> tuple[list[NDArray[np.float32]], float]:
     """Each datum's log-probabilities, and the summed loss. Gradients accumulate unless torch has them turned off.
 
@@ -41,7 +78,7 @@ def run_passes(
     scored = [_trained_positions(datum) if trained_only else np.arange(len(datum.tokens)) for datum in data]
     logprobs = [np.zeros(len(datum.tokens), np.float32) for datum in data]
     total = 0.0
-    parts = _packed_states(model, data, scored, stretch) if model.packs else _plain_logits(model, data, scored)
+    parts = _packed_states(model, data, scored, stretch, kept) if model.packs else _plain_logits(model, data, scored)
     for members, states in parts:
         inputs = {
             name: model.tensor(np.concatenate([data[index].loss_inputs[name][scored[index]] for index in members]))
@@ -62,17 +99,21 @@ def _trained_positions(datum: Datum) -> Indices:
 
 
 def _packed_states(
-    model: BaseModel, data: Sequence[Datum], scored: Sequence[Indices], stretch: bool
+    model: BaseModel, data: Sequence[Datum], scored: Sequence[Indices], stretch: bool, kept: KeptPasses | None
 ) -> Iterator[tuple[list[int], Tensor]]:
     """The data of each micro-batch, and the hidden states at their scored positions."""
     needed = [index for index, positions in enumerate(scored) if len(positions)]
     # Tokens after the last scored position cannot affect it.
     sequences = [data[index].tokens[: scored[index][-1] + 1] for index in needed]
-    for pack in pack_sequences(sequences, micro_batch_tokens(model), stretch=stretch):
+    packs = list(pack_sequences(sequences, micro_batch_tokens(model), stretch=stretch))
+    room = micro_batch_tokens(model) if len(packs) == 1 else 0
+    for pack in packs:
         members = [needed[member] for member in pack.members]
         wanted = np.concatenate([path[scored[index]] for index, path in zip(members, pack.paths, strict=True)])
+        compute = partial(model.hidden_states, pack.tokens, pack.positions, PackLayout(pack, model.device), wanted)
+        key = tuple(part.tobytes() for part in (pack.tokens, wanted, *pack.paths))
         with _within_memory(model, len(pack.tokens)):
-            states = model.hidden_states(pack.tokens, pack.positions, PackLayout(pack, model.device), wanted)
+            states = kept.states(key, len(pack.tokens), room, compute) if kept else compute()
         yield members, states
 
 
