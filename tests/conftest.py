@@ -1,5 +1,6 @@
 """Fixtures that every test folder shares: a tiny random model and a real local service."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +16,8 @@ os.environ.update(
 )
 for name in ("TINKER_API_KEY", "TINKER_PROJECT_ID", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)
+# With torch and MLflow loaded, each full collection takes half a second.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,4 @@
-"""Runs the command line, and dies by SIGKILL just before or after the Nth call of a function.
-
-Usage: killed_run.py module:Class.method N before|after ARGUMENTS...
-`killed(...)` does the same in a fork of a process that has the slow imports behind it.
-"""
+"""Runs the command line in a fork that has the slow imports behind it, and kills it at a chosen call."""
 
 import importlib
 import itertools
@@ -18,7 +14,7 @@ PRELOADED = ["crucible_hydra.sweep.sweeper", "crucible_hydra.cli.training", "mlf
 
 
 def killed(*words):
-    """Whether it died as planned."""
+    """Takes `module:Class.method`, N, `before` or `after`, and the arguments. Says whether the Nth call killed it."""
     forks = multiprocessing.get_context("forkserver")
     forks.set_forkserver_preload(PRELOADED)
     process = forks.Process(target=_forked, args=(dict(os.environ), [str(word) for word in words]))
@@ -55,7 +51,3 @@ def _run(place, fatal_call, moment, *arguments):
     scores = Recorder.scores
     Recorder.scores = lambda self, *found: (scores(self, *found), self.flush())
     sys.exit(main(arguments))
-
-
-if __name__ == "__main__":
-    _run(*sys.argv[1:])

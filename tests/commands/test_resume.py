@@ -1,6 +1,5 @@
 import random
 import signal
-from pathlib import Path
 
 import pytest
 
@@ -9,7 +8,6 @@ from crucible_hydra.tracking.runs import Tag
 from tests.commands.killed_run import killed
 from tests.lab import command, reported, rows, wait_until, write_rows
 
-KILLER = str(Path(__file__).with_name("killed_run.py"))
 RUN = (
     *("trainer.epochs=3", "optimizer.schedule=cosine", "optimizer.warmup_steps=2", "eval.scorers=[exact_match]"),
     *("checkpoint.keep_best=1", "model.price.train=1e6", "model.price.prefill=0", "model.price.sample=0"),
@@ -44,7 +42,9 @@ def unbroken(lab):
     return _unbroken
 
 
-@pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize(
+    "moment", [pytest.param(name, marks=[pytest.mark.peers] * (place % 2 == 0)) for place, name in enumerate(MOMENTS)]
+)
 def test_a_killed_run_resumes_to_the_same_adapter(lab, unbroken, moment):
     assert killed(*MOMENTS[moment], *lab.base, *RUN)
     run = lab.all_runs()[0]

@@ -1,7 +1,5 @@
 import math
-import signal
 from collections import defaultdict
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,9 +7,9 @@ import pytest
 
 from crucible_hydra.config.schema import MethodConfig
 from crucible_hydra.methods.dpo.losses import pair_losses
+from tests.commands.killed_run import killed
 from tests.lab import ANIMALS, command, reported, rows, write_rows
 
-KILLER = str(Path(__file__).parents[1] / "commands" / "killed_run.py")
 DPO = ("method=dpo", "model.price.train=1e6")
 
 
@@ -121,8 +119,7 @@ def test_the_reference_is_the_checkpoint_that_training_starts_from(lab):
 def test_a_killed_run_and_the_official_sdk_end_in_the_same_weights(lab):
     overrides = (*DPO, "trainer.epochs=3", "method.sft_weight=0.1")
     # The 11th request is the first half of step 6, so the kill leaves half a gradient behind.
-    process = lab.start("tinker.session:Session.forward_backward", 11, "after", *lab.base, *overrides, program=[KILLER])
-    assert process.wait() == -signal.SIGKILL, process.stderr.read()
+    assert killed("tinker.session:Session.forward_backward", 11, "after", *lab.base, *overrides)
     resumed = reported("resume", lab.all_runs()[0].id)["checkpoints"][0]["name"]
     for file in (lab.outputs / "cache").glob("*.reference"):
         file.unlink()

@@ -1,7 +1,5 @@
 import json
 import logging
-import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,9 +10,9 @@ from crucible_hydra.methods.rl.episodes import Episode, Turn, centred, penalize_
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.threads import transform
 from crucible_hydra.tinker.values import SampledSequence
+from tests.commands.killed_run import killed
 from tests.lab import command, reported
 from tests.methods import player
-from tests.methods.test_dpo import KILLER
 from tests.tinker.fault_proxy import FaultProxy
 
 PRICES = ("model.price.train=1e6", "model.price.prefill=1e6", "model.price.sample=1e6")
@@ -113,16 +111,14 @@ def test_equal_rewards_send_nothing_and_say_so(lab, sent, caplog):
 
 
 @pytest.mark.parametrize("lag", [0, 1])
-def test_kills_budgets_and_spoiled_requests_change_no_weight(lab, lag, monkeypatch):
+def test_kills_budgets_and_spoiled_requests_change_no_weight(lab, lag):
     overrides = (*RL, rewards("vowels"), f"method.lag={lag}")
     clean = lab.train(*overrides)
     expected = last_adapter(lab, clean.run_id)
 
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
-    process = lab.start("training.updates:Updates._finish", 3 + lag, "after", *lab.base, *overrides, program=[KILLER])
-    assert process.wait() == -signal.SIGKILL, process.stderr.read()
-    killed = lab.all_runs()[0].id
-    assert "from step 2" in command("resume", killed).err and last_adapter(lab, killed) == expected
+    assert killed("training.updates:Updates._finish", 3 + lag, "after", *lab.base, *overrides)
+    cut = lab.all_runs()[0].id
+    assert "from step 2" in command("resume", cut).err and last_adapter(lab, cut) == expected
 
     with pytest.raises(BudgetError, match="at step 3"):
         lab.train(*overrides, f"trainer.budget_usd={clean.cost_usd * (0.66 + 0.05 * lag)}")

@@ -1,6 +1,5 @@
 import random
 import shlex
-import signal
 from datetime import date
 
 import pytest
@@ -13,7 +12,7 @@ from crucible_hydra.run.advice import PROGRAM
 from crucible_hydra.tracking import claim, recorder
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Store
-from tests.commands.test_resume import KILLER
+from tests.commands.killed_run import killed
 from tests.lab import command, reported, wait_until, write_rows
 from tests.pipeline.conftest import pairs
 
@@ -120,8 +119,7 @@ def test_the_budget_caps_all_stages_across_attempts(lab, unbroken):
 
 @pytest.mark.parametrize(("place", "call", "moment"), MOMENTS)
 def test_a_killed_pipeline_continues_to_the_same_weights(lab, unbroken, place, call, moment):
-    process = lab.start(place, call, moment, BOTH, program=[KILLER])
-    assert process.wait() == -signal.SIGKILL, process.stderr.read()
+    assert killed(place, call, moment, BOTH)
     [parent] = [run for run in lab.all_runs() if Tag.PIPELINE in run.tags]
     result = reported(BOTH)
     assert (result["run_id"], adapters(lab, result)) == (parent.id, unbroken["adapters"])

@@ -198,6 +198,7 @@ def test_a_bad_sweep_is_refused_before_any_trial(lab, overrides, message):
     assert printed.status == 2 and message in printed.err and lab.all_runs() == []
 
 
+@pytest.mark.peers
 def test_submitit_runs_trials_as_jobs(lab):
     launched = ("hydra/launcher=submitit_local", "sweep.parallel=2", "sweep=asha", "service=local")
     process = lab.start(*sweep(lab, "optimizer.learning_rate=1e-3,1e-2", *launched), "--json")
@@ -207,6 +208,7 @@ def test_submitit_runs_trials_as_jobs(lab):
     assert len(list(lab.outputs.glob("launcher/.submitit/*/*_result.pkl"))) == 2
 
 
+@pytest.mark.peers
 def test_a_signal_reaches_launched_jobs(lab):
     process = lab.start(*sweep(lab, RATES, "hydra/launcher=submitit_local", "trainer.epochs=500", "eval.every=1000"))
     run_id = wait_until(lambda: lab.events(kind="step"))[0]["run_id"]

@@ -20,6 +20,7 @@ from tests.tracking.test_outbox import begin
 CREATE = "from crucible_hydra.tracking.store import Store; Store('fresh', create=True).runs.create('one', None, {})"
 
 
+@pytest.mark.peers
 def test_a_kill_during_creation_and_then_eight_processes_at_once(lab):
     victim = lab.start(program=["-c", CREATE])
     wait_until(lambda: any(file.stat().st_size > 50_000 for file in lab.folder.glob("fresh/.mlflow-new-*[!l]")))
@@ -150,6 +151,7 @@ def server(lab):
     running.stop()
 
 
+@pytest.mark.peers
 def test_records_wait_for_a_stopped_server_and_arrive_once(lab, server, monkeypatch):
     monkeypatch.setattr(connection, "PATIENCE_S", 2.0)
 
