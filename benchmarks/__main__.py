@@ -26,7 +26,6 @@ def arguments_by_name(data, full):
     }
     shorter = {
         "local_training": ["--messages-steps=2", "--gsm8k-steps=1"],
-        "data_preparation": ["--rows=30000"],
         "long_run_memory": ["--steps=10000"],
         "sweep_pruning": ["--seeds=1", "--steps=16"],
     }
@@ -37,7 +36,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help="the benchmarks to run; all by default")
     parser.add_argument("--data-dir", default="../shared/data")
-    parser.add_argument("--full", action="store_true", help="run the four longest at their full sizes")
+    parser.add_argument("--full", action="store_true", help="run the three longest at their full sizes")
     options = parser.parse_args()
     known, failed, start = arguments_by_name(options.data_dir, options.full), [], time.monotonic()
     if unknown := [name for name in options.names if name not in known]:

@@ -1,5 +1,6 @@
 """The model that `sample`, `chat` and `predict` talk to, and the account of what they spend."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -25,6 +26,8 @@ ADJUSTABLE = (
     *(f"data.{key}" for key in ("system", "prompt_field", "prompt_template", "encoding", "delimiter", "ignore_fields")),
     *(f"model.{key}" for key in ("tokenizer", "chat_template", "template_args", "price")),
 )
+
+log = logging.getLogger(__name__)
 
 
 class Responder:
@@ -90,6 +93,12 @@ def find_responder(
     store = Store(output_dir, tracking_uri)
     target = find_target(store, services, selection, name)
     config = _amended(_with_source_settings(target.config), overrides)
+    if config.method.environment:
+        log.warning(
+            "%s was trained with method.environment, whose tools are neither offered nor run here. "
+            "`evaluate` plays whole episodes.",
+            target.name,
+        )
     entry = store.spending(target.run, command, target.name)
     return Responder(target.name, config, partial(_load, services, target), entry)
 

@@ -19,7 +19,7 @@ from crucible_hydra.cli.progress import row_progress
 from crucible_hydra.commands import sample as replies
 from crucible_hydra.commands.predict import predict_file
 from crucible_hydra.data.files.rows import MAX_ROW_CHARS
-from crucible_hydra.errors import BudgetError, ConfigError, ServiceError
+from crucible_hydra.errors import BudgetError, ConfigError, DataError, ServiceError
 from crucible_hydra.prices import Usage
 from crucible_hydra.tinker.values import SamplingParams
 
@@ -87,6 +87,8 @@ def predict(arguments: Namespace) -> None:
         )
     if done["refused"] and not done["answered"]:
         raise ServiceError("The service refused every row. Repeating the command asks again.")
+    if done["unreadable"] and not done["answered"]:
+        raise DataError("No row could be asked. Check that the checkpoint was trained on rows like these.")
 
 
 @contextmanager

@@ -150,7 +150,7 @@ def _before_and_after(before: Mapping[str, float], after: Mapping[str, float], l
     names = [name for name in before if not name.endswith(("/perplexity", "/cut_off"))]
     if names:
         say("")
-        table(["", "before", label], [[name, before[name], after.get(name)] for name in names])
+        table(["", "before", label], [[name, float(before[name]), after.get(name)] for name in names])
         say("")
 
 
