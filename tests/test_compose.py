@@ -10,7 +10,7 @@ from hydra.core.config_store import ConfigStore
 
 import crucible_hydra
 from crucible_hydra import Config, ConfigError, load_config
-from crucible_hydra.config.app import run_task, show_config
+from crucible_hydra.config.app import run_task
 from crucible_hydra.config.completion import candidates, complete
 from crucible_hydra.config.compose import PACKAGED_CONF, Composer
 from crucible_hydra.config.hosted import hosted_problems, with_started_rate
@@ -341,12 +341,11 @@ def test_hydra_callbacks_in_a_file_are_called_or_refused(folder, monkeypatch):
 
 
 @pytest.mark.parametrize("override", ["lora.rank=0", "+nothing=1", "sweep=asha"])
-def test_showing_a_config_refuses_what_loading_it_would(override, capsys):
+def test_showing_a_config_refuses_what_loading_it_would(override):
     with pytest.raises(ConfigError) as loading:
         Composer().load([override])
-    with pytest.raises(ConfigError) as showing:
-        show_config(Composer(), [override], "job", None, False)
-    assert str(showing.value) == str(loading.value) and "rank:" in capsys.readouterr().out
+    shown = command(override, "--cfg", "job")
+    assert (shown.status, shown.err) == (2, f"error: {loading.value}\n") and "rank:" in shown.out
 
 
 FLAGS = {"": ["--json", "--config-dir"], "plan": ["--config-dir"], "checkpoints pin": ["--run"], "best": ["--metric"]}

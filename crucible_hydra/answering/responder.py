@@ -11,7 +11,7 @@ from crucible_hydra.checkpoints.sampling import LoadedModel, check_sampling, loa
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.checkpoints.targets import Target, find_target
 from crucible_hydra.config.keys import is_under
-from crucible_hydra.config.schema import Config, source_list
+from crucible_hydra.config.schema import Config
 from crucible_hydra.data.chat.chat_format import load_chat_format
 from crucible_hydra.errors import raise_problems
 from crucible_hydra.prices import Meter, Usage, price_of, price_source
@@ -21,7 +21,6 @@ from crucible_hydra.tinker.values import SamplingParams
 from crucible_hydra.tracking.spending import SpendingEntry
 from crucible_hydra.tracking.store import Selection, Store
 
-PROMPT_SETTINGS = ("system", "prompt_field", "prompt_template", "completion_field")
 ADJUSTABLE = (
     *(f"data.{key}" for key in ("system", "prompt_field", "prompt_template", "encoding", "delimiter", "ignore_fields")),
     *(f"model.{key}" for key in ("tokenizer", "chat_template", "template_args", "price")),
@@ -92,7 +91,8 @@ def find_responder(
         return Responder(name, _amended(config, overrides), lambda given: on_service(client, given, name), None)
     store = Store(output_dir, tracking_uri)
     target = find_target(store, services, selection, name)
-    config = _amended(_with_source_settings(target.config), overrides)
+    of_one_file = {"data.encoding": None, "data.delimiter": None}
+    config = _amended(target.config.as_one_source().with_values(of_one_file), overrides)
     if config.method.environment:
         log.warning(
             "%s was trained with method.environment, whose tools are neither offered nor run here. "
@@ -107,14 +107,6 @@ def _load(services: Services, target: Target, config: Config) -> AbstractContext
     if target.checkpoint:
         return load_checkpoint(services, target.checkpoint, config)
     return on_service(target.client(services), config, None)
-
-
-def _with_source_settings(config: Config) -> Config:
-    """What all the training sources share is the model's own, wherever it was written. A file's encoding is not."""
-    sources = [config.data.for_source(source) for source in source_list(config.data.train or [])]
-    values = {key: {getattr(source, key) for source in sources} for key in PROMPT_SETTINGS}
-    shared = {f"data.{key}": found.pop() for key, found in values.items() if len(found) == 1}
-    return config.with_values({**shared, "data.encoding": None, "data.delimiter": None})
 
 
 def _amended(config: Config, overrides: Sequence[str]) -> Config:

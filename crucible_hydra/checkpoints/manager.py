@@ -160,7 +160,7 @@ class CheckpointManager:
         if merge:
             require_local_extra()
         found = self._with_weights(checkpoint)
-        config = self._store.config_as_trained(found.run_id)
+        config = self._store.config_as_trained(found.run_id).as_one_source()
         with self._exporter(found) as client:
             downloads.download(client, found, config, target, merge=merge, on_progress=on_progress)
         try:
@@ -176,7 +176,7 @@ class CheckpointManager:
     def load_for_sampling(self, checkpoint: str) -> AbstractContextManager[LoadedModel]:
         """On the checkpoint's service, or from its downloaded copy when that service is gone."""
         found = self.get(checkpoint)
-        return load_checkpoint(self._services, found, self._store.config_as_trained(found.run_id))
+        return load_checkpoint(self._services, found, self._store.config_as_trained(found.run_id).as_one_source())
 
     @contextmanager
     def _exporter(self, checkpoint: Checkpoint) -> Iterator[Client]:

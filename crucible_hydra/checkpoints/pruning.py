@@ -1,9 +1,10 @@
 """What a prune removes, what it spares and why, and which checkpoints take the place of those that go."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from crucible_hydra.checkpoints.ranking import Ranking, rank
+from crucible_hydra.checkpoints.ranking import Ranking, rank, unlikeness
 from crucible_hydra.config.schema import Mode
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
@@ -58,11 +59,11 @@ def plan_pruning(
 
     if live:
         ranking.require_metric(metric, live)
-    for part, members in _contests(store, scope, live):
+    for part, members in _contests(store, scope, ranking, live):
         criterion = Ranking(store, part).objective(metric, mode)
         ranked = rank(members, criterion)
         if criterion and not mixed_data and 0 < keep < len(ranked):
-            _require_same_data(ranking.run(checkpoint.run_id) for checkpoint in ranked)
+            _require_comparable([ranking.run(checkpoint.run_id) for checkpoint in ranked], criterion[0])
         plan.lasting.extend(ranked[: min(keep, 1)])
         if criterion:
             plan.spared.update(
@@ -103,14 +104,14 @@ def heirs(store: Store, leaving: Sequence[Checkpoint]) -> list[Checkpoint]:
     return found
 
 
-def _contests(store: Store, scope: Scope, live: list[Checkpoint]) -> list[tuple[Scope, list[Checkpoint]]]:
-    """The groups that are ranked among themselves."""
-    if not scope.staged:
-        return [(scope, live)] if live else []
-    stages = dict.fromkeys(checkpoint.run_id for checkpoint in live)
-    return [
-        (store.run_scope(store.runs.get(run_id)), [one for one in live if one.run_id == run_id]) for run_id in stages
-    ]
+def _contests(
+    store: Store, scope: Scope, ranking: Ranking, live: list[Checkpoint]
+) -> list[tuple[Scope, list[Checkpoint]]]:
+    """The groups that are ranked among themselves: each stage of a pipeline, and all the rest."""
+    groups: defaultdict[str | None, list[Checkpoint]] = defaultdict(list)
+    for checkpoint in live:
+        groups[checkpoint.run_id if Tag.STAGE in ranking.run(checkpoint.run_id).tags else None].append(checkpoint)
+    return [(store.run_scope(ranking.run(stage)) if stage else scope, found) for stage, found in groups.items()]
 
 
 def _divide(
@@ -135,10 +136,10 @@ def _add_leftovers(plan: PruningPlan, ranking: Ranking, records: list[Checkpoint
             plan.spared[checkpoint.name] = "its run is deleted but can be restored; delete it by name"
 
 
-def _require_same_data(runs: Iterable[Run]) -> None:
-    by_data = {run.tags.get(Tag.HELD_OUT): run.id for run in runs}
-    if len(by_data) > 1:
-        raise ConfigError(
-            f"Runs {' and '.join(list(by_data.values())[:2])} were scored on different held-out data or tokenizers, so "
-            "ranking them together could delete the better one. Narrow the scope with --run, or add --mixed-data."
-        )
+def _require_comparable(runs: Sequence[Run], metric: str) -> None:
+    for run in runs:
+        if reason := unlikeness(runs[0], run, metric):
+            raise ConfigError(
+                f"Runs {runs[0].id} and {run.id} {reason}, so ranking them together could delete the better one. "
+                "Narrow the scope with --run, or add --mixed-data."
+            )

@@ -42,6 +42,13 @@ def rank(checkpoints: Iterable[Checkpoint], objective: Criterion | None) -> list
     return [checkpoint for _, checkpoint in scored]
 
 
+def unlikeness(run: Run, other: Run, metric: str) -> str | None:
+    """Why the two cannot be ranked together by the metric, if so."""
+    if run.tags.get(Tag.HELD_OUT) != other.tags.get(Tag.HELD_OUT):
+        return "were scored on different held-out data or tokenizers"
+    return f"differ in settings that change what {metric} means" if run.scale(metric) != other.scale(metric) else None
+
+
 class Ranking:
     """One query's view of a scope."""
 
@@ -84,7 +91,8 @@ class Ranking:
             return Verdict(rank(live, None)[0], None, None)
         best = leaders[0]
         others = [other for other in leaders if (other.run_id, other.step) != (best.run_id, best.step)]
-        self._warn_if_incomparable(best.run_id)
+        assert objective
+        self._warn_if_incomparable(best.run_id, objective[0])
         return Verdict(best, others[0] if others else None, objective)
 
     def require_metric(self, metric: str | None, live: list[Checkpoint]) -> None:
@@ -119,24 +127,24 @@ class Ranking:
                 break
         return leaders
 
-    def _unlike(self, run: Run) -> list[str]:
-        """The runs of the scope that were scored on other held-out data than this one."""
+    def _unlike(self, run: Run, metric: str) -> list[str]:
+        """The runs of the scope that cannot be ranked with this one."""
         held_out = run.tags.get(Tag.HELD_OUT, "")
         if not re.fullmatch(r"[\w/-]+", held_out):
             return []
-        return [other.id for other in self._store.runs_in(self._scope, f"tags.`{Tag.HELD_OUT}` != '{held_out}'")]
+        suspects = f"tags.`{Tag.HELD_OUT}` != '{'' if run.scale(metric) else held_out}'"
+        return [other.id for other in self._store.runs_in(self._scope, suspects) if unlikeness(run, other, metric)]
 
-    def _warn_if_incomparable(self, winner: str) -> None:
+    def _warn_if_incomparable(self, winner: str, metric: str) -> None:
         newest = self._scope.newest
         # When all are like the run that has been read already, the winner's need not be read.
-        if self._scope.run_ids == [winner] or (newest and Tag.HELD_OUT in newest.tags and not self._unlike(newest)):
+        all_alike = newest and Tag.HELD_OUT in newest.tags and not self._unlike(newest, metric)
+        if self._scope.run_ids == [winner] or all_alike:
             return
-        experiment = {self._scope.experiment_id: self._scope.experiment}
-        rival = next(self.live(self._store.records.search(experiment, self._unlike(self.run(winner))[:500])), None)
-        if rival:
+        experiment, unlike = {self._scope.experiment_id: self._scope.experiment}, self._unlike(self.run(winner), metric)
+        if rival := next(self.live(self._store.records.search(experiment, unlike[:500])), None):
             log.warning(
-                "Runs %s and %s were scored on different held-out data or tokenizers, so their figures may not be "
-                "comparable. Narrow the scope, or use `compare --data FILE`.",
-                winner,
-                rival.run_id,
+                "Runs %s and %s %s, so their figures may not be comparable. Narrow the scope, or use "
+                "`compare --data FILE`.",
+                *(winner, rival.run_id, unlikeness(self.run(winner), self.run(rival.run_id), metric)),
             )

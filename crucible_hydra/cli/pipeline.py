@@ -10,7 +10,8 @@ from crucible_hydra.cli import reports
 from crucible_hydra.cli.output import money, print_json, say, table
 from crucible_hydra.config.compose import Composer
 from crucible_hydra.config.stages import swept_pipeline
-from crucible_hydra.errors import ConfigError
+from crucible_hydra.errors import ConfigError, raise_problems
+from crucible_hydra.run.settings import config_problems
 
 if TYPE_CHECKING:
     from crucible_hydra.pipeline.definition import Pipeline
@@ -29,6 +30,12 @@ def plan(composer: Composer, overrides: Sequence[str], arguments: Namespace) -> 
 
     survey = survey_of(_composed(composer, overrides), will_train=False)
     (print_json if arguments.json else _show_plan)(describe_pipeline(survey))
+
+
+def check(composer: Composer, overrides: Sequence[str]) -> None:
+    """The checks that read no data."""
+    stages = _composed(composer, overrides).stages
+    raise_problems([f"{stage}: {problem}" for stage in stages for problem in config_problems(stage.config)])
 
 
 def continued(composer: Composer, overrides: Sequence[str], arguments: Namespace, *, anew: bool) -> bool:

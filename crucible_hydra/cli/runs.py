@@ -14,13 +14,14 @@ from crucible_hydra.commands import queries
 from crucible_hydra.commands.connect import open_events
 from crucible_hydra.commands.stop import stop as stop_run
 from crucible_hydra.commands.sync import sync as deliver
+from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.run.advice import command_for
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Selection
 
 LABELS = {"final_loss": "last batch's loss", "best_loss": "lowest loss of a batch", "best": "best checkpoint"}
-RUNNING_TOTALS = ("tokens/", "cost/")
+RUNNING_TOTALS = ("tokens/", "cost/", "pipeline/cost")
 
 
 def runs(arguments: Namespace) -> None:
@@ -48,11 +49,12 @@ def stop(arguments: Namespace) -> None:
     outcome = run.tags.get(Tag.OUTCOME)
 
     def show(_: object) -> None:
-        if {Tag.SWEEP_NAME, Tag.PIPELINE, Tag.PARENT_RUN} & run.tags.keys() or outcome != "interrupted":
+        if {Tag.SWEEP_NAME, Tag.PARENT_RUN} & run.tags.keys() or outcome != "interrupted":
             return say(f"Run {run.id} has ended ({outcome or 'died'}).")
         place = {"output_dir": arguments.output_dir, "tracking.uri": arguments.tracking_uri}
-        resume = command_for(store.runs.config(run).with_values(place), "resume", run.id)
-        return say(f"Run {run.id} is saved at step {run.step}. Continue with: {resume}")
+        config, where = (Config(), "") if Tag.PIPELINE in run.tags else (store.runs.config(run), f" at step {run.step}")
+        resume = command_for(config.with_values(place), "resume", run.id)
+        return say(f"Run {run.id} is saved{where}. Continue with: {resume}")
 
     report(arguments.json, {"run_id": run.id, "outcome": outcome, "step": run.step}, show)
 
@@ -108,7 +110,7 @@ def _show_summary(found: Mapping[str, Any]) -> None:
     totals = {name: value for name, value in found["latest"].items() if name.startswith(RUNNING_TOTALS)}
     shown = {name: value for name, value in found.items() if not isinstance(value, Mapping) and name != "step"}
     facts = [(LABELS.get(name, name), value) for name, value in shown.items()]
-    facts += [(name, money(value) if name == "cost/usd" else round(value)) for name, value in totals.items()]
+    facts += [(name, money(value) if name.endswith("usd") else round(value)) for name, value in totals.items()]
     table(facts[0], facts[1:])
     metrics = {name: figures for name, figures in found["metrics"].items() if name not in totals}
     for title, figures in (("metric", metrics), ("model", found["inference"])):

@@ -144,6 +144,8 @@ def _show(composer: Composer, arguments: Namespace) -> None:
             from crucible_hydra.sweep.design import Design
 
             Design.of(composer, overrides)
+        elif composer.load(overrides).pipeline.stages:
+            pipeline.check(composer, overrides)
     elif arguments.hydra_help:
         app.show_hydra_help(composer, parser_of(""))
     else:

@@ -147,7 +147,7 @@ def _measurements(
 ) -> list[Measurement]:
     found = []
     for target, aligned in ((a, yardstick.a), (b, yardstick.b)):
-        config = adjusted(aligned.with_values({"tracking.uri": store.connection.uri}), overrides)
+        config = adjusted(aligned.with_values({"tracking.uri": store.connection.uri}), overrides, data)
         if yardstick.only_scorers and not config.eval.scorers:
             raise ConfigError(f"{yardstick.note} Add --scorers, such as --scorers token_f1.")
         run = target.run if has_same_rows(config, target.config) and aligned.method == target.config.method else None

@@ -26,7 +26,7 @@ from crucible_hydra.methods.catalog import method_of
 from crucible_hydra.prices import Meter, Price, Usage, price_of, price_source
 from crucible_hydra.run.checks import held_out_identity
 from crucible_hydra.run.scoring import score_weights
-from crucible_hydra.run.start import models_of, other_weights
+from crucible_hydra.run.start import measuring_weights, models_of
 from crucible_hydra.tinker.client import Client
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tracking.runs import Run, Tag
@@ -106,7 +106,14 @@ class Measurement:
         split = _given_rows(config, chat, method.rows, data) if data else _held_out(config, chat, method.rows)
         if run and not data and held_out_identity(split, chat) != run.tags.get(Tag.HELD_OUT):
             log.warning("The held-out data has changed since run %s, so these figures differ from its own.", run.id)
-        others = {} if only_scorers else other_weights(config, None)
+        try:
+            others = {} if only_scorers else measuring_weights(config)
+        except CheckpointNotFoundError as error:
+            gone = f"The figures of method={config.method.name} need other weights, which are gone"
+            if not scorers:
+                raise CheckpointNotFoundError(f"{gone}. Add --scorers, such as --scorers token_f1.") from error
+            log.warning("%s, so only the scorers are measured.", gone)
+            others, only_scorers = {}, True
         self.evaluator = (Evaluator if only_scorers else method.evaluator)(
             Materials(config, chat, scorers, others), split
         )
@@ -123,7 +130,7 @@ def evaluate(
     store: Store, services: Services, target: Target, data: Sequence[str] = (), overrides: Sequence[str] = ()
 ) -> dict[str, Any]:
     """`data` holds FILE or NAME=FILE. With none, the rows are the run's held-out ones."""
-    config = adjusted(target.config.with_values({"tracking.uri": store.connection.uri}), overrides)
+    config = adjusted(target.config.with_values({"tracking.uri": store.connection.uri}), overrides, data)
     run = target.run if has_same_rows(config, target.config) else None
     return _report(target.name, Measurement(Examinee.of(store, services, target, "evaluate"), config, data, run))
 
@@ -134,7 +141,7 @@ def evaluate_foreign(
     """For a `tinker://` path that no run in the store saved."""
     if not data:
         raise DataError(f"No run here saved {path}, so it has no held-out rows. Give --data FILE.")
-    config = adjusted(foreign_weights(output_dir, base_url, services, path)[0], overrides)
+    config = adjusted(foreign_weights(output_dir, base_url, services, path)[0], overrides, data)
     only_samples = parse_path(path).kind != "weights"
     if only_samples and not config.eval.scorers:
         raise ConfigError(f"{path} only samples. Add --scorers exact_match, or give a weights/ path for the loss.")
@@ -143,17 +150,21 @@ def evaluate_foreign(
     return _report(path, Measurement(examinee, config, data, None, only_scorers=only_samples))
 
 
-def adjusted(config: Config, overrides: Sequence[str]) -> Config:
+def adjusted(config: Config, overrides: Sequence[str], data: Sequence[str]) -> Config:
     """A run's config with a command's overrides. The run's budget, and a judge that is not used, no longer apply."""
+    config = config.as_one_source() if data else config
     config = config.with_values({"trainer.budget_usd": None, "sweep.budget_usd": None})
     config = config.model_copy(update={"overridden": frozenset()})
     if overrides:
         from crucible_hydra.config.compose import Composer  # Hydra is slow to import.
 
+        config = Composer().amend(config, overrides)
         own = [key for key in method_of(config).measuring_keys(config) if is_under(key, "method")]
-        config, allowed = Composer().amend(config, overrides), (*ROW_KEYS, *SCORING_KEYS, *own)
-        idle = [key for key in sorted(config.overridden) if not is_under(key, *allowed) or is_under(key, *_IDLE_KEYS)]
-        raise_problems([f"{key} has no effect on an evaluation. These do: {', '.join(allowed)}." for key in idle])
+        allowed, given = (*ROW_KEYS, *SCORING_KEYS, *own), sorted(config.overridden - {"method"})
+        idle = [key for key in given if not is_under(key, *allowed) or is_under(key, *_IDLE_KEYS)]
+        raise_problems(
+            [f"{key} has no effect on an evaluation. These do: method, {', '.join(allowed)}." for key in idle]
+        )
     if not uses_judge(config) and not any(is_under(key, "eval.judge") for key in config.overridden):
         config = config.with_values({"eval.judge": JudgeConfig()})
     raise_problems(judge_problems(config) + method_of(config).setting_problems(config))
@@ -162,7 +173,7 @@ def adjusted(config: Config, overrides: Sequence[str]) -> Config:
 
 def has_same_rows(config: Config, other: Config) -> bool:
     first, second = config.flatten(), other.flatten()
-    return all(first.get(key) == second.get(key) for key in first | second if is_under(key, *ROW_KEYS))
+    return all(first.get(key) == second.get(key) for key in first | second if is_under(key, *ROW_KEYS, "method.name"))
 
 
 def token_counts(usage: Usage) -> dict[str, int]:

@@ -60,7 +60,9 @@ def summary(store: Store, run_id: str) -> dict[str, Any]:
     for step in histories.get("tokens/train", {}):
         collector.record_step(step, histories.get("train/loss", {}).get(step), math.ceil(step / steps_per_epoch))
     return {
-        **_described(store, [run], {scope.experiment_id: scope.experiment}, scope.run_ids)[0],
+        **_described(store, [run, *store.runs.children(run)], {scope.experiment_id: scope.experiment}, scope.run_ids)[
+            0
+        ],
         **collector.training_summary(),
         "checkpoints": run.checkpoints_created,
         "metrics": {name: _aggregate(history.values()) for name, history in histories.items()},

@@ -52,9 +52,9 @@ def run_sweep(composer: Composer, overrides: Sequence[str], launched_trial: Call
 
 
 def show_config(
-    composer: Composer, overrides: Sequence[str], kind: str, package: str | None, resolve: bool, sweeping: bool = False
+    composer: Composer, overrides: Sequence[str], kind: str, package: str | None, resolve: bool, sweeping: bool
 ) -> None:
-    """Print the config, then raise its problems. A sweep's is printed without the keys that vary, and unchecked."""
+    """Prints the config, unchecked. A sweep's is printed without the keys that vary."""
     fixed = [word for word in normalize(overrides, sweeping=sweeping) if not parse(word).is_sweep_override()]
     _, given = composer.compose(fixed)
     with explained_hydra_errors():
@@ -63,8 +63,6 @@ def show_config(
         except SystemExit:
             raise ConfigError(f"--package {package} names no section. --cfg {kind} alone shows them all.") from None
     sys.stdout.flush()
-    if not sweeping:
-        composer.load(overrides)
 
 
 def show_info(composer: Composer, overrides: Sequence[str], topic: str) -> None:

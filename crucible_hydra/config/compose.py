@@ -102,6 +102,8 @@ class Composer:
         values, dropped = restart(stored, chosen, keys)
         self._note_dropped(dropped)
         tree, _ = self._load(_replacing_sources(single), RunMode.RUN, nested(values))
+        for key, source in _moved_sources(stored.flatten(), single).items():
+            OmegaConf.update(tree, key, source, merge=False)
         return self._validated(tree, overrides, checked=checked)
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> tuple[DictConfig, list[str]]:
@@ -118,6 +120,8 @@ class Composer:
         dropped = giving_way(layers, keys)
         self._note_dropped(dropped)
         changes = {key: value_without_presets(key, layers) for key in dropped}
+        own = {key: value for layer in layers if not layer.packaged for key, value in layer.values.items()}
+        changes |= _moved_sources(own, overrides)
         experiment = tree.hydra.runtime.choices.get("experiment")
         named = "name" in keys or any(layer.values.get("name", Config().name) != Config().name for layer in layers)
         if isinstance(experiment, str) and not named:
@@ -243,6 +247,17 @@ def _replacing_sources(overrides: Sequence[str]) -> list[str]:
         replaces = key_of(override) in keys_with(Trait.PATH) and _is_collection(override)
         words += [f"{key_of(override)}=null", override] if replaces else [override]
     return words
+
+
+def _moved_sources(before: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """A plain path, given for a source that has settings of its own, changes only that source's path."""
+    latest = {key_of(override): override for override in overrides}
+    return {
+        key: {**before[key], "path": parsed.value()}
+        for key, override in latest.items()
+        if key in keys_with(Trait.PATH) and isinstance(before.get(key), Mapping) and "path" in before[key]
+        if not (parsed := parse(override)).is_sweep_override() and isinstance(parsed.value(), str)
+    }
 
 
 def _is_collection(override: str) -> bool:

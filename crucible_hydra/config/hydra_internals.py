@@ -99,4 +99,4 @@ def _register() -> None:
     setup_globals()
     OmegaConf.register_new_resolver("packaged", lambda name: str(PACKAGED_CONF / name), replace=True)
     sweeper = {"_target_": "hydra_plugins.crucible_hydra_sweeper.CrucibleSweeper", "params": None}
-    ConfigStore.instance().store("crucible", sweeper, group="hydra/sweeper")
+    ConfigStore.instance().store("crucible", sweeper, group="hydra/sweeper", provider="hydra")

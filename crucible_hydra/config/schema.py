@@ -323,6 +323,13 @@ class Config(Section):
         tree["data"] |= dict.fromkeys(whole)
         return flatten(tree) | {f"data.{key}": sources for key, sources in whole.items()}
 
+    def as_one_source(self) -> Self:
+        """With the prompt settings that all training sources share at the top of `data`, where other rows get them."""
+        sources = [self.data.for_source(source) for source in source_list(self.data.train or [])]
+        keys = ("system", "prompt_field", "prompt_template", "completion_field")
+        values = {key: {getattr(source, key) for source in sources} for key in keys}
+        return self.with_values({f"data.{key}": found.pop() for key, found in values.items() if len(found) == 1})
+
     def with_values(self, values: Mapping[str, Any]) -> Self:
         """A validated copy with the given dotted keys replaced."""
         tree = self.model_dump()

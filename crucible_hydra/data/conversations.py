@@ -143,11 +143,14 @@ class _RowReader:
             messages += self._answer(shape.answer, value)
 
     def _read_verdict(self) -> None:
-        """Only true and false count, because 0 and 1 may as well number classes."""
-        for column in spellings.VERDICTS if not self._chat.rejected else ():
-            if (verdict := str(self._left.get(column)).strip().lower()) in ("true", "false"):
+        """In a label, 0 and 1 may as well number classes. Beside picked columns, a `weight` may be a parcel's."""
+        meanings: dict[str, tuple[str, ...]] = dict.fromkeys(spellings.VERDICTS, ("false", "true"))
+        if self._chat.conversational or not self._shape.picked:
+            meanings |= dict.fromkeys(spellings.SWITCHES, ("false", "true", "0", "1", "0.0", "1.0"))
+        for column, words in meanings.items() if not self._chat.rejected else ():
+            if (verdict := str(self._left.get(column)).strip().lower()) in words:
                 del self._left[column]
-                self._chat.marked_bad_by = column if verdict == "false" else self._chat.marked_bad_by
+                self._chat.marked_bad_by = column if verdict in words[::2] else self._chat.marked_bad_by
 
     def _read_pair(self) -> None:
         shape, chat = self._shape, self._chat

@@ -17,7 +17,6 @@ from crucible_hydra.data.files.json_rows import WrittenNumber, check_unique_keys
 from crucible_hydra.data.files.rows import BrokenRowError, check_limits, plain_name
 
 cached_plain_name = lru_cache(maxsize=1024)(plain_name)
-_is_bookkeeping = lru_cache(maxsize=1024)(spellings.BOOKKEEPING.fullmatch)
 _MEDIA = "holds images, audio or video, and only text can be trained"
 _MASK = "chooses which text is trained in a way that cannot be followed (weight 0 on a whole message can)"
 
@@ -50,7 +49,7 @@ class Fields(dict[str, Any]):
             if not is_null(item):
                 name = cached_plain_name(key)
                 name = aliases.get(name, name) if aliases else name
-                if self.setdefault(name, item) is not item and self[name] != item:
+                if self.setdefault(name, item) is not item and self[name] != item and not _is_harmless(name):
                     raise BrokenRowError(f"{what} gives {name!r} twice under different spellings; keep one")
                 self._keys[name] = key
 
@@ -69,9 +68,14 @@ class Fields(dict[str, Any]):
             if (name in spellings.OPTIONAL and _is_empty(value)) or spellings.DEFAULTS.get(name) == value:
                 continue
             objection = _MEDIA if refuses_media and name in spellings.MEDIA else _MASK if name in masks else ""
-            if objection or not _is_bookkeeping(name):
+            if objection or not _is_harmless(name):
                 unread.append(UnreadField(cached_plain_name(key := self.spelling(name)), key[:60], owner, objection))
         self.clear()
+
+
+@lru_cache(maxsize=1024)
+def _is_harmless(name: str) -> bool:
+    return bool(spellings.BOOKKEEPING.fullmatch(name)) and not spellings.MAYBE_CONTENT.fullmatch(name)
 
 
 def ignoring(data: DataConfig, names: Iterable[str]) -> str:

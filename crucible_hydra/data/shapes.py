@@ -89,7 +89,7 @@ def _suggest_columns(columns: list[str]) -> tuple[str, str] | None:
     content = content_columns(columns)
     answer = _first(content, (*spellings.REFERENCES, *spellings.LABELS))
     others = [column for column in content if column != answer]
-    prompt = _first(others, (*spellings.PROMPTS, "text", *others))
+    prompt = _first(others, (*spellings.PROMPTS, "text", *others)) or _first(columns, ["source"])
     answer = answer or next((column for column in others if column != prompt), None)
     return (prompt, answer) if prompt and answer else None
 

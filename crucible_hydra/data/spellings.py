@@ -34,6 +34,8 @@ TOOLS = ("tools", "functions", "toolconfig")
 CONTEXT = frozenset((*SYSTEMS, *TOOLS, "history"))
 VERDICTS = ("label", "kto_tag", "desirable", "is_desirable")
 """True or false: whether the row's answer is a good one."""
+SWITCHES = ("weight", "train", "training", "trainable")
+"""True or 1, false or 0: whether the row is trained."""
 
 # Messages.
 ROLES = _meaning(
@@ -80,6 +82,8 @@ BOOKKEEPING = re.compile(
     r"created_at|updated_at|license|schemaversion|parallel_tool_calls|tool_choice|toolchoice|cache_control|"
     r"signature|thoughtsignature|finish_reason|(chosen|rejected)_(score|rating|model)|score_(chosen|rejected)|"
 )
+MAYBE_CONTENT = re.compile(r"(?!data(set)?_source$).+_(source|date|index)")
+"""Of those, the names that are reported all the same, such as `python_source`."""
 DEFAULTS = {"status": "success", "is_error": False, "thought": False, "loss_weight": 1}
 """Harmless with these values."""
 MEDIA = frozenset(f"{name}{ending}" for name in ("image", "audio", "video") for ending in ("", "s", "_url", "_path"))

@@ -82,7 +82,7 @@ class _UnreadFields:
         elif field.name in spellings.VERDICTS:
             use = "If it marks good and bad answers, write it as true and false: only the true ones are then trained."
         else:
-            use = "To use it, name it in data.prompt_template or data.completion_field, or put it in a chat's messages."
+            use = "To use it, move it into a chat's messages, or in other rows name it in data.prompt_template."
         # Each line lists the earlier fields too, so that the last one silences them all.
         return f"{use} To silence this, set {ignoring(self._data, [known.name for known in (*self._remarks, field)])}."
 

@@ -24,8 +24,8 @@ _BRACED = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}"
 _MARKED = re.compile(
     rf"""
     \\(?:boxed|fbox)\s*(?!\{{\s*\}})(?P<boxed>{_BRACED})
-    | \#{{4}}(?![ ]\d+[.)][ ].*\n)                  # A numbered Markdown heading marks nothing.
-      (?=\s*(?P<line>[$€£*(\\ ]*(?:[-\u2212.\d]|[dt]?frac|sqrt).*))
+    | \#{{4}}(?![ ]\d+[.)][ ]+\S.*\n)               # A numbered Markdown heading marks nothing.
+      (?=\s*(?i:(?:final[ ])?answer:\s*)?(?P<line>[$€£*(\\ ]*(?:[-\u2212.\d]|[dt]?frac|sqrt).*))
     """,
     re.VERBOSE,
 )
@@ -80,7 +80,8 @@ def final_number(text: str) -> Decimal | None:
     elif boxed := marks[-1]["boxed"]:
         numbers = _numbers(boxed.rpartition("=")[2])
     else:
-        numbers = _numbers(marks[-1]["line"].rpartition("=")[2])
+        first_clause = re.split(r"[,.;] ", marks[-1]["line"])[0]
+        numbers = _numbers(first_clause.rpartition("=")[2])
         numbers = [None] if None in numbers[1:2] else numbers[:1]  # The 2 of 2\pi is not the answer.
     return numbers[0] if len(numbers) == 1 else None
 

@@ -1,5 +1,8 @@
 """Finds the method that a config names, and the direction of the metric that ranks its checkpoints."""
 
+import hashlib
+import json
+
 from crucible_hydra.checkpoints.ranking import Criterion, natural_mode
 from crucible_hydra.config.schema import Config, Mode
 from crucible_hydra.errors import ConfigError
@@ -29,6 +32,15 @@ def method_of(config: Config) -> type[Method]:
 
 def directions_of(config: Config) -> dict[str, Mode]:
     return {**SCORER_DIRECTIONS, **method_of(config).directions}
+
+
+def scales_of(config: Config) -> dict[str, str]:
+    """By metric, a digest of the settings that set its scale."""
+    settings = config.flatten()
+    return {
+        metric: hashlib.sha256(json.dumps([settings[key] for key in keys], sort_keys=True).encode()).hexdigest()[:16]
+        for metric, keys in method_of(config).scale_keys(config).items()
+    }
 
 
 def criterion_of(config: Config) -> Criterion:

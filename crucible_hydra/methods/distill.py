@@ -40,6 +40,10 @@ class Distillation(OnPolicy):
         return [TEACHER]
 
     @classmethod
+    def scale_keys(cls, config: Config) -> Mapping[str, Sequence[str]]:
+        return {"kl": [TEACHER]}
+
+    @classmethod
     def price(cls, config: Config, weights: Mapping[str, SavedWeights]) -> Price:
         given, listed = config.method.teacher_price, price_of(config, weights[TEACHER].base_model).prefill
         return price_of(config).model_copy(update={"teacher": listed if given is None else given})

@@ -52,6 +52,11 @@ class Method(ABC):
         return [*(f"method.{key}" for key in cls.settings), *cls.weight_keys(config)]
 
     @classmethod
+    def scale_keys(cls, config: Config) -> Mapping[str, Sequence[str]]:
+        """By metric, the config keys that set its scale. Runs that differ in them cannot be ranked by it."""
+        return {}
+
+    @classmethod
     def price(cls, config: Config, weights: Mapping[str, SavedWeights]) -> Price:
         return price_of(config)
 

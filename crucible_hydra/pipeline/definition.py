@@ -208,7 +208,7 @@ def _misfits(stage: Stage, stated: set[str], before: Stage) -> list[str]:
 
 def _inheriting(stage: Stage, before: Stage, notes: list[str]) -> Stage:
     """With what `trainer.init_from` will bring, so that the stage can be checked before that checkpoint exists."""
-    config = as_started(stage.config, before.config).with_values({INIT_FROM: None})
+    config = as_started(stage.config, before.config.as_one_source()).with_values({INIT_FROM: None})
     values = config.flatten()
     if inherited := [f"{key}={values[key]}" for key in differences(stage.config.flatten(), values)]:
         notes.append(f"{stage} inherits from stage {before.number}: {', '.join(inherited)}.")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.services import Services
@@ -71,13 +72,16 @@ class ParentRun:
         if cost_usd is not None:  # Not as `cost/usd`, or a sum over runs would count the stages twice.
             self.recorder.metrics(0, {"pipeline/cost_usd": cost_usd})
 
-    def over_budget(self, where: str, spent_usd: float, stage_budget: float | None = None) -> BudgetError:
-        """`stage_budget` is the stage's own, if that is what ran out."""
-        section, usd = ("trainer", stage_budget) if stage_budget else ("pipeline", self.pipeline.budget_usd or 0.0)
-        doubled = f"{section}.budget_usd={2 * max(usd, 0 if stage_budget else spent_usd):g}"
+    def over_budget(self, where: str, spent_usd: float, stage: tuple[str, float] | None = None) -> BudgetError:
+        """`stage` is a stage's run and its own budget, if that is what ran out."""
+        resume = partial(command_for, self.pipeline.first, "resume")
+        if stage:  # Given to the parent, its budget would cap the other stages too.
+            advice = f"{resume(stage[0], f'trainer.budget_usd={2 * stage[1]:g}')}\nThen: {resume(self.run.id)}"
+        else:
+            advice = resume(self.run.id, f"pipeline.budget_usd={2 * max(self.pipeline.budget_usd or 0.0, spent_usd):g}")
         return BudgetError(
             f"Stopped by the budget {where}, after an estimated ${spent_usd:.4f}. Continue with a higher one, "
-            f"such as: {command_for(self.pipeline.first, 'resume', self.run.id, doubled)}"
+            f"such as: {advice}"
         )
 
     def end(self, error: BaseException | None) -> None:

@@ -141,7 +141,9 @@ def _train(
     if result.outcome == "interrupted":
         raise stopping.error(where)
     if result.outcome == "budget":
-        raise parent.over_budget(where, spent + (result.cost_usd or 0.0), None if capped else own)
+        raise parent.over_budget(
+            where, spent + (result.cost_usd or 0.0), (result.run_id, own) if own and not capped else None
+        )
     return result
 
 

@@ -118,7 +118,7 @@ def _placed(stage: Stage, before: Standing | None) -> Config:
         return config
     if before:
         earlier = before.plan.method.config
-        config = as_started(config, earlier).with_values(
+        config = as_started(config, earlier.as_one_source()).with_values(
             {DATE: config.model.template_date or earlier.model.template_date}
         )
     return config.with_values({INIT_FROM: before.best.name if before and before.best else NOT_YET_TRAINED})

@@ -17,7 +17,7 @@ from crucible_hydra.config.keys import is_under
 from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import CrucibleError, DivergedError, ServiceError
 from crucible_hydra.events import Evaluated, Event, EventStream, Subscriber
-from crucible_hydra.methods.catalog import criterion_of, directions_of
+from crucible_hydra.methods.catalog import criterion_of, directions_of, scales_of
 from crucible_hydra.methods.method import Method
 from crucible_hydra.run.advice import command_for
 from crucible_hydra.run.checks import fingerprints
@@ -92,6 +92,7 @@ def first_tags(method: Method, given: Config, repeats: Run | None) -> dict[str, 
     optional = {
         Tag.OBJECTIVE: ranking and " ".join(reversed(ranking)),
         Tag.DIRECTIONS: json.dumps(directions_of(method.config)),
+        Tag.SCALES: json.dumps(scales) if (scales := scales_of(method.config)) else None,
         Tag.PARENT_CHECKPOINT: method.config.trainer.init_from,
         Tag.INIT_FROM: given.trainer.init_from,
         Tag.RERUN_OF: repeats and repeats.id,

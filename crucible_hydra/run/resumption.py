@@ -13,7 +13,7 @@ from crucible_hydra.evaluation.stored import stored_examples
 from crucible_hydra.methods.method import Method
 from crucible_hydra.run.checks import METHOD_TAG, fingerprints
 from crucible_hydra.run.record import CHOSEN_TAG, RunRecord
-from crucible_hydra.run.sizing import with_chosen
+from crucible_hydra.run.sizing import cost_warnings, with_chosen
 from crucible_hydra.run.start import as_started, pinned
 from crucible_hydra.tracking.claim import StillRunningError, still_running
 from crucible_hydra.tracking.recorder import now_ms
@@ -159,6 +159,9 @@ def _record_of_changes(run: Run, stored: Config, method: Method, step: int) -> d
     if lines:
         tags[f"crucible.changed.{resumes[-1][1]}"] = f"at step {step}: {'; '.join(lines)}"
     before, after = Schedule(stored, method.batches.steps_per_epoch), method.schedule
+    if after.total_steps > before.total_steps:
+        for warning in cost_warnings(method, f"start a new run with trainer.init_from={run.id}"):
+            log.warning("%s", warning)
     if before.total_steps != after.total_steps and 0 < step < after.total_steps:
         log.info(
             "The %s schedule now spans %d steps, not %d: the learning rate goes from %.3g to %.3g at the next step.",

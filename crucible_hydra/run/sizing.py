@@ -57,7 +57,7 @@ def sized(method: Method) -> Method:
     return _with(method, {EVERY: every})
 
 
-def cost_warnings(method: Method) -> list[str]:
+def cost_warnings(method: Method, fix: str | None = None) -> list[str]:
     """A small run that costs no money is left in peace."""
     if not method.held_out or (_is_small(method) and _cost(method, method.held_out.usage) == 0):
         return []
@@ -66,9 +66,10 @@ def cost_warnings(method: Method) -> list[str]:
     if evaluation <= training or not training:
         return []
     fewer = "checkpoint.every and eval.every" if method.config.checkpoint.every else "eval.every"
+    fix = fix or f"set a lower eval.max_rows or a higher {fewer}"
     return [
         f"Evaluation costs up to {evaluation / training:,.1f} times as much as training: {count:,} evaluations of "
-        f"{len(method.held_out.split):,} rows. To spend less, set a lower eval.max_rows or a higher {fewer}."
+        f"{len(method.held_out.split):,} rows. To spend less, {fix}."
     ]
 
 

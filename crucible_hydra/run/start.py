@@ -44,7 +44,7 @@ def resolve_start(config: Config, services: Services | None) -> Start:
         return Start(config, SavedWeights(config.model.name))
     weights = _weights(config, INIT_FROM, services)
     if weights.checkpoint:
-        parent = _settings(_store(config, services).config_as_trained(weights.checkpoint.run_id))
+        parent = _settings(_store(config, services).config_as_trained(weights.checkpoint.run_id).as_one_source())
     else:
         parse_path(source, "weights")
         parent = _from_service(config, services, source) if services else {}
@@ -54,6 +54,13 @@ def resolve_start(config: Config, services: Services | None) -> Start:
 
 def other_weights(config: Config, services: Services | None) -> dict[str, SavedWeights]:
     return {key: _weights(config, key, services) for key in method_of(config).weight_keys(config)}
+
+
+def measuring_weights(config: Config) -> dict[str, SavedWeights]:
+    """Those of `other_weights` that the held-out figures need."""
+    method = method_of(config)
+    keys = [key for key in method.weight_keys(config) if key in method.measuring_keys(config)]
+    return {key: _weights(config, key, None) for key in keys}
 
 
 def models_of(config: Config, weights: Mapping[str, SavedWeights]) -> list[str]:
@@ -84,10 +91,7 @@ def _recorded(config: Config, key: str, services: Services | None) -> Checkpoint
     path = parse_path(source, "weights" if key == INIT_FROM else None) if source.startswith("tinker://") else None
     try:
         with Services(config.weights_dir) as idle:
-            manager = CheckpointManager(_store(config, services), idle, Selection())
-            checkpoint = manager.get(path.name if path else source)
-            if path and source not in (checkpoint.state_path, checkpoint.sampler_path):
-                return None
+            checkpoint = CheckpointManager(_store(config, services), idle, Selection()).get(source)
             _require_reachable(key, checkpoint, config, idle)
             return checkpoint
     except (CheckpointNotFoundError, TrackingError):

@@ -60,19 +60,19 @@ class Design:
 
     @cached_property
     def chosen(self) -> dict[str, int]:
-        """The evaluation settings that the user left open, chosen on the first trial for all of them."""
+        """The evaluation settings that the user left open, chosen on the longest trial for all of them."""
         if self._header:
             return dict(self._header.get("chosen", {}))
         if is_open(self.first, EVERY):
             with suppress(ConfigError, DataError):  # `check` reports these, together with the other trials'.
-                return choice(self.first, make_plan(self.first).method.config)
+                plans = ((config, make_plan(config)) for config in map(self._compose, self.space.extremes()))
+                config, plan = max(plans, key=lambda pair: pair[1].steps)
+                return choice(config, plan.method.config)
         return {}
 
     def config(self, point: Point) -> Config:
-        if (words := tuple(self.space.overrides(point))) not in self._composed:
-            self._composed[words] = self.composer.load(words, trial=True)
         # All trials belong to one MLflow experiment, even when the experiment file is what varies.
-        return self._as_started(self._composed[words].with_values({"name": self.first.name}))
+        return self._as_started(self._compose(point).with_values({"name": self.first.name}))
 
     def identity(self) -> dict[str, Any]:
         """What may not change when the sweep is continued."""
@@ -103,21 +103,28 @@ class Design:
     def _header(self) -> dict[str, Any]:
         return stored_header(sweep_folder(self.first)) if self.first.sweep.name else {}
 
+    def _compose(self, point: Point) -> Config:
+        if (words := tuple(self.space.overrides(point))) not in self._composed:
+            self._composed[words] = self.composer.load(words, trial=True)
+        return self._composed[words]
+
     def _as_started(self, config: Config) -> Config:
         return with_chosen(with_started_rate(config, self._header.get("identity", {})), self.chosen)
 
     def _plans(self, points: Iterator[Point] | Sequence[Point], *, will_train: bool, keep: int) -> list[Plan]:
         plans: list[Plan] = []
         problems: dict[str, None] = {}
+        warnings = dict.fromkeys(choice_notes(self.chosen))
         for point in points:
             try:
                 plan = make_plan(_with_fixed_start(self.config(point)), will_train=will_train, size_evaluation=False)
                 problems |= dict.fromkeys(_trial_problems(plan, plans[0] if plans else plan))
+                warnings |= dict.fromkeys([*plan.warnings, *_scale_warnings(plan, plans[0] if plans else plan)])
                 plans += [plan] if len(plans) < keep else []
             except (ConfigError, DataError) as error:
                 problems[str(error)] = None
         raise_problems(list(problems))
-        return [replace(plan, warnings=[*choice_notes(self.chosen), *plan.warnings]) for plan in plans]
+        return [replace(plan, warnings=list(warnings)) for plan in plans]
 
     def _problems(self) -> list[str]:
         sweep = self.first.sweep
@@ -160,6 +167,18 @@ def _trial_problems(plan: Plan, first: Plan) -> list[str]:
     if _held_out(plan) != _held_out(first):
         problems.append("The trials would be ranked on different held-out rows. Give them all one data.eval=FILE.")
     return problems
+
+
+def _scale_warnings(plan: Plan, first: Plan) -> list[str]:
+    config, method = plan.method.config, plan.method
+    scaled, changed = method.scale_keys(config), differences(first.method.config.flatten(), config.flatten())
+    fair = ", ".join(f"eval/{name}" for name in method.metrics(config) if name not in scaled)
+    return [
+        f"{key} changes the scale of {config.checkpoint.metric}, so the winner may not be the best model. "
+        f"Set checkpoint.metric to a scorer's metric{f', or one of: {fair}' if fair else ''}."
+        for key in scaled.get(config.checkpoint.metric.rpartition("/")[2], ())
+        if key in changed
+    ]
 
 
 def _held_out(plan: Plan) -> object:

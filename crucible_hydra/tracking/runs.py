@@ -35,6 +35,8 @@ class Tag:
     """`MODE METRIC`; absent when the run has no held-out data."""
     DIRECTIONS = "crucible.directions"
     """A JSON object: `min` or `max` for each metric of the run's method and scorers, by its bare name."""
+    SCALES = "crucible.scales"
+    """A JSON object: for each metric whose scale the settings decide, by its bare name, a digest of those."""
     TRAIN_DATA = "crucible.train_data"
     HELD_OUT = "crucible.held_out"
     """The fingerprints of the held-out rows and of the tokenizer."""
@@ -125,6 +127,10 @@ class Run:
     @property
     def directions(self) -> Mapping[str, Mode]:
         return cast(Mapping[str, Mode], _UNRECORDED_DIRECTIONS | json.loads(self.tags.get(Tag.DIRECTIONS, "{}")))
+
+    def scale(self, metric: str) -> str | None:
+        """Runs can be ranked by the metric only where this is the same."""
+        return cast(str | None, json.loads(self.tags.get(Tag.SCALES, "{}")).get(metric.rpartition("/")[2]))
 
 
 def current_user() -> str:

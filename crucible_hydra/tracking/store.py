@@ -50,8 +50,6 @@ class Scope:
     """The part whose best checkpoint is the best of the whole: a pipeline's last stage."""
     newest: Run | None = None
     """Its newest run, or this user's, where finding the scope has read that already."""
-    staged: bool = False
-    """Whether its runs are a pipeline's stages, whose figures cannot be compared."""
 
 
 class Store:
@@ -109,15 +107,12 @@ class Store:
         if sweep is not None:
             return self.sweep_scope(self._sweep(sweep, candidates), experiments)
         if experiment is not None:
-            return Scope(f"experiment {experiment!r}", candidates[0], experiment)
+            decisive = self._last_stage(next(self.runs.search(candidates, page_size=1), None), experiments)
+            return Scope(f"experiment {experiment!r}", candidates[0], experiment, decisive=decisive)
         last = self.runs.newest_own(candidates)
         if last is None:
             raise TrackingError(f"You have no runs in this store. Give --experiment; it has: {_listed(experiments)}.")
-        name = experiments[last.experiment_id]
-        # Straight after a pipeline, `best` must not mean an earlier stage whose loss happens to be lower.
-        parent = self.runs.find(last.tags[Tag.PARENT_RUN]) if Tag.STAGE in last.tags else last
-        finished = parent and not parent.deleted and Tag.LAST_STAGE_RUN in parent.tags
-        decisive = self.run_scope(parent, experiments).decisive if parent and finished else None
+        name, decisive = experiments[last.experiment_id], self._last_stage(last, experiments)
         return Scope(f"experiment {name!r}", last.experiment_id, name, decisive=decisive, newest=last)
 
     def run_scope(self, run: Run, experiments: Mapping[str, str] | None = None) -> Scope:
@@ -130,7 +125,7 @@ class Store:
         if Tag.PIPELINE in run.tags:
             last = run.tags.get(Tag.LAST_STAGE_RUN)
             decisive = _single(f"the last stage of pipeline {run.id}", run.experiment_id, experiment, last)
-            return replace(self._children(f"pipeline {run.id}", run, experiment), decisive=decisive, staged=True)
+            return replace(self._children(f"pipeline {run.id}", run, experiment), decisive=decisive)
         return replace(_single(f"run {run.id}", run.experiment_id, experiment, run.id), newest=run)
 
     def sweep_scope(self, parent: Run, experiments: Mapping[str, str]) -> Scope:
@@ -216,6 +211,12 @@ class Store:
         same_lock = folder_on_this_host(run) and self._outbox_folder(run) == self.run_folder(run.id)
         if not same_lock and is_alive(run):
             raise StillRunningError(still_running(run))
+
+    def _last_stage(self, newest: Run | None, experiments: Mapping[str, str]) -> Scope | None:
+        """Straight after a pipeline, `best` must not mean an earlier stage whose loss happens to be lower."""
+        parent = self.runs.find(newest.tags[Tag.PARENT_RUN]) if newest and Tag.STAGE in newest.tags else newest
+        reached_it = parent and not parent.deleted and Tag.LAST_STAGE_RUN in parent.tags
+        return self.run_scope(parent, experiments).decisive if parent and reached_it else None
 
     def _children(self, label: str, parent: Run, experiment: str) -> Scope:
         run_ids = [child.id for child in self.runs.children(parent)]

@@ -181,7 +181,7 @@ class Crash(BaseException):
     pass
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.peers) for seed in (1, 2))])
 def test_random_operations_and_crashes_keep_mlflow_and_the_service_in_agreement(lab, new_run, monkeypatch, seed):
     choose, expected = random.Random(seed), {}
 

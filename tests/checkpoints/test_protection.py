@@ -78,6 +78,8 @@ def test_a_pipeline_is_as_good_as_its_last_stage_and_each_stage_keeps_its_own_be
         assert manager.best() == unscoped.best() == unscoped.get(parent[:10]) == last[0]
         assert len(manager.list()) == 4 and manager.prune(1) == 2
         assert manager.list() == [first[1], last[0]]
+    with lab.checkpoints(experiment="default") as whole:
+        assert whole.best() == last[0] and whole.prune(1) == 0
 
 
 def test_registering_in_any_way_protects_and_clears_the_expiry(lab, new_run, retention, mlflow, monkeypatch):

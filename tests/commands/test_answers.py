@@ -82,6 +82,8 @@ def test_a_row_that_cannot_be_answered_stays_in_place_with_the_reason(router):
     first, *others, last = json.loads(text)
     assert all(reason in row["prediction_error"] for reason, row in zip(reasons, others, strict=True))
     assert first["prediction"] == last["prediction"] is not None and '"price": 1.10' in text and others[2]["id"] == 4
+    (router.folder / "blank.jsonl").write_text(lines[2])
+    assert command("predict", "best", "blank.jsonl", "--output", "blank.json").status == 2
 
 
 def test_a_budget_holds_across_repeats_and_the_spending_is_recorded(router):

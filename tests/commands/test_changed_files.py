@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from crucible_hydra import load_config
 from tests.lab import command, reported
 
@@ -11,6 +13,7 @@ TEMPLATE = (
 )
 
 
+@pytest.mark.peers
 def test_a_copied_output_folder_stands_alone(lab):
     best = lab.train("service=local", "trainer.max_steps=1").best
     elsewhere = ("service=local", f"trainer.init_from={best.name}", "tracking.uri=sqlite:///outputs/mlflow.db")

@@ -87,6 +87,7 @@ def test_the_api_key_reaches_no_file_and_no_output(lab, monkeypatch):
     assert len(files) > 20 and not [file for file in files if key.encode() in file.read_bytes()]
 
 
+@pytest.mark.peers
 def test_either_client_runs_the_whole_experiment_alike(lab):
     overrides = ("eval.scorers=[exact_match]", "data.test=test.jsonl")
     ours, official = (lab.train(*overrides, f"service.client={client}") for client in ("http", "sdk"))

@@ -43,7 +43,7 @@ def unbroken(lab):
 
 
 @pytest.mark.parametrize(
-    "moment", [pytest.param(name, marks=[pytest.mark.peers] * (place % 2 == 0)) for place, name in enumerate(MOMENTS)]
+    "moment", [pytest.param(name, marks=[pytest.mark.peers] * (place % 3 != 1)) for place, name in enumerate(MOMENTS)]
 )
 def test_a_killed_run_resumes_to_the_same_adapter(lab, unbroken, moment):
     assert killed(*MOMENTS[moment], *lab.base, *RUN)
@@ -70,7 +70,7 @@ def test_a_killed_run_resumes_to_the_same_adapter(lab, unbroken, moment):
     lab.assert_agreement(run.id)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.peers)])
 def test_a_signal_saves_and_a_live_run_cannot_be_resumed(lab, number):
     process = lab.start(*lab.base, *ENDLESS)
     run_id = wait_until(lambda: lab.events(kind="step"))[0]["run_id"]

@@ -116,13 +116,16 @@ def test_text_that_holds_a_whole_chat_stays_text(prepare):
     assert pairs(prepare([pair(transcript, transcript)]).train) == [(transcript, transcript)]
 
 
-@pytest.mark.parametrize("flag", [{"loss_weight": 0}, {"loss_mask": 0}, {"masked": True}])
+@pytest.mark.parametrize("flag", [{"loss_weight": 0}, {"loss_mask": 0}, {"masked": True}, {"label": False}])
 def test_a_flagged_answer_is_context(prepare, chat, flag):
     split = prepare([{"messages": [user("Sky?"), assistant("Red.", **flag), *CHAT]}]).train
     assert trained_text(split, chat) == [["Blue.<|im_end|>"]]
 
 
-@pytest.mark.parametrize(("column", "good", "bad"), [("label", True, False), ("kto_tag", "TRUE", "False")])
+@pytest.mark.parametrize(
+    ("column", "good", "bad"),
+    [("label", True, False), ("kto_tag", "TRUE", "False"), ("weight", 1, 0), ("train", True, False)],
+)
 def test_an_answer_that_is_marked_bad_is_dropped(prepare, column, good, bad):
     rows = [pair("Sky?", "Red.") | {column: bad}, pair("Sky?", "Blue.") | {column: good}]
     data = prepare(rows)
@@ -130,6 +133,14 @@ def test_an_answer_that_is_marked_bad_is_dropped(prepare, column, good, bad):
     assert data.report.drops == {f"marked as a bad answer by '{column}'": 1}
     assert [case.has_reference for case in prepare(rows, kind="prompts").train.cases()] == [False, True]
     assert len(prepare(rows, ignore_fields=[column]).train) == len(prepare(rows, completion_field=column).train) == 2
+
+
+def test_bookkeeping_stops_no_run_and_hides_no_content(prepare):
+    row = pair("Review it.", "Fine.") | {"id": 1, "ID": 2, "data_source": "web"}
+    assert not prepare([row]).report.warnings
+    assert "'python_source'" in prepare([row | {"python_source": "x = 1"}]).report.warnings[0]
+    with pytest.raises(DataError, match=r"prompt_field=source data\.completion_field=target"):
+        prepare([{"source": "Le chat", "target": "The cat"}])
 
 
 def advised_fields(text):

@@ -41,6 +41,7 @@ CLOCK = {"name": "clock", "arguments": {}}
         ("#### $1,072 for 3 days", "1072"),
         ("#### 7\nNo, wait.\n#### 8", "8"),
         ("#### 3 + 4 = 7", "7"),
+        *[(f"#### {mark}\nChecked in 2 ways.\n", "72") for mark in ("72. ", "Answer: 72", "72, since x=3")],
         ("#### Step 1\nIt is 5.", "5"),
         ("#### 2. Add them\nIt is 5.", "5"),
         (r"So \boxed{72}. Checked in 2 ways.", "72"),

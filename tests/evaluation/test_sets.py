@@ -131,6 +131,12 @@ def test_stages_are_compared_as_the_second_measures(lab):
     shown = command("compare", third.best.name, second.best.name).out
     assert "differ in trainer.init_from" in shown and "settings that differ" in shown
 
+    plain = ("evaluate", second.best.name, "--data", "test.jsonl")
+    assert "method=sft" in command(*plain).err and reported(*plain, "method=sft")["rows"] == 4
+    assert command("checkpoints", "delete", first.best.name).status == 0
+    assert "Add --scorers" in command(*plain[:2]).err
+    assert set(reported(*plain[:2], "--scorers", "token_f1")["metrics"]) == {"eval/token_f1", "eval/cut_off"}
+
 
 def test_weights_that_another_tool_saved_are_evaluated(lab):
     with Session(lab.client, lab.model) as session:

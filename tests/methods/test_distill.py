@@ -38,6 +38,7 @@ def test_a_student_that_is_its_teacher_has_no_divergence(lab):
     assert result.baseline["eval/kl"] == pytest.approx(0, abs=1e-5)
 
 
+@pytest.mark.peers
 def test_the_local_service_holds_a_different_teacher(lab):
     import torch
     from safetensors.torch import load_file, save_file

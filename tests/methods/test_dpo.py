@@ -128,6 +128,15 @@ def test_a_killed_run_and_the_official_sdk_end_in_the_same_weights(lab):
     assert lab.adapter(through_sdk.checkpoints[0].name) == lab.adapter(unbroken.checkpoints[0].name)
 
 
+def test_losses_on_different_scales_are_not_ranked_in_silence(lab):
+    sweep = ("-m", *lab.base, *DPO, "trainer.max_steps=1", "method.beta=0.01,0.5")
+    assert "method.beta changes the scale of eval/loss" in command(*sweep).err
+    assert "scale" not in command("plan", *sweep, "checkpoint.metric=eval/accuracy").out
+    assert "change what eval/loss means" in command("best").err
+    prune = ("checkpoints", "prune", "--experiment", "default", "--keep", 1, "--dry-run")
+    assert [command(*prune, *more).status for more in ([], ["--metric", "eval/accuracy"])] == [2, 0]
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

@@ -110,7 +110,7 @@ def test_equal_rewards_send_nothing_and_say_so(lab, sent, caplog):
     assert "Nothing is being learnt" in caplog.text and "were cut off" in caplog.text
 
 
-@pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.parametrize("lag", [pytest.param(0, marks=pytest.mark.peers), 1])
 def test_kills_budgets_and_spoiled_requests_change_no_weight(lab, lag):
     overrides = (*RL, rewards("vowels"), f"method.lag={lag}")
     clean = lab.train(*overrides)

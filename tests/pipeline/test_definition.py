@@ -5,6 +5,7 @@ from crucible_hydra.commands.configure import checking_composer
 from crucible_hydra.pipeline.definition import compose_pipeline
 from crucible_hydra.pipeline.procedure import run_pipeline
 from crucible_hydra.run.sizing import is_open
+from tests.lab import command
 from tests.pipeline.conftest import experiment
 
 BOTH = "+experiment=both"
@@ -79,6 +80,11 @@ def test_a_pipeline_and_a_run_are_not_mistaken_for_each_other(lab):
         train(load_config(BOTH))
     with pytest.raises(ConfigError, match=r"Use trainer\.budget_usd"):
         load_config("+experiment=answers", "pipeline.budget_usd=1")
+
+
+@pytest.mark.parametrize("override", ["method.teacher=x", "pipeline.stages=[answers,nope]"])
+def test_cfg_refuses_the_stages_that_plan_refuses(lab, override):
+    assert [command(BOTH, *words, "--cfg", "job").status for words in ([], [override])] == [0, 2]
 
 
 def test_a_file_that_states_the_default_evaluation_interval_has_set_it(lab):

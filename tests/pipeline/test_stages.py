@@ -24,6 +24,7 @@ MOMENTS = [
         pytest.param(*moment, id=name, marks=pytest.mark.peers)
         for name, moment in {
             "before the parent is described": ("pipeline.parent:ParentRun.begin", 1, "before"),
+            "before any checkpoint": ("training.updates:Updates._finish", 1, "after"),
             "in the first stage": ("training.updates:Updates._finish", seeded(1, 4), "after"),
             "as the first stage ends": ("run.record:RunRecord._end", 1, "before"),
             "between the stages": ("pipeline.parent:ParentRun.stage_finished", 1, "before"),
@@ -71,6 +72,8 @@ def test_stages_are_chained_recorded_and_reused_until_they_change(lab, unbroken,
     assert [child.id for child in lab.store.runs.children(parent)] == [second["run_id"], first["run_id"]]
     assert lab.run(second["run_id"]).tags[Tag.PARENT_CHECKPOINT] == first["best"]["name"]
     assert parent.finished and reported("best", "--run", parent.id)["name"] == result["best"]["name"]
+    assert reported("summary", parent.id)["best"] == result["best"]["name"]
+    assert reported("best", "--experiment", "both", "--mode", "max")["run_id"] == second["run_id"]
 
     class Tomorrow(date):
         today = staticmethod(lambda: date.fromordinal(date.today().toordinal() + 1))
@@ -117,6 +120,15 @@ def test_the_budget_caps_all_stages_across_attempts(lab, unbroken):
     assert result["cost_usd"] == pytest.approx(plan["spent_usd"] + plan["cost_usd"])
 
 
+@pytest.mark.peers
+def test_the_advice_after_a_stages_own_budget_works(lab, unbroken):
+    own = f"{{experiment:answers,overrides:['trainer.budget_usd={0.8 * unbroken['costs'][0]}']}}"
+    printed = command(BOTH, f"pipeline.stages=[{own},choices]")
+    assert printed.status == 3 and "Error executing job" not in printed.err
+    _, result = [reported(*words) for words in advised(printed)]
+    assert (actions(result), adapters(lab, result)) == (["reuse", "train"], unbroken["adapters"])
+
+
 @pytest.mark.parametrize(("place", "call", "moment"), MOMENTS)
 def test_a_killed_pipeline_continues_to_the_same_weights(lab, unbroken, place, call, moment):
     assert killed(place, call, moment, BOTH)
@@ -149,6 +161,7 @@ def test_stopping_the_parent_stops_its_stage_and_resume_finishes_all(lab, unbrok
     assert (actions(result), adapters(lab, result)) == (["resume", "train"], unbroken["adapters"])
 
 
+@pytest.mark.peers
 def test_rewards_and_distillation_follow_supervised_training(lab):
     own = ["method=rl", "method.rewards=[tests.methods.player.vowels]"], ["method=distill", "method.teacher=base"]
     later = ",".join(f"{{experiment:answers,overrides:{overrides}}}" for overrides in own)

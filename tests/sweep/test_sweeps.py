@@ -69,6 +69,7 @@ def test_asha_prunes_quietly_and_cleans_up(lab):
     assert "pruned trial" in command("resume", pruned[0].id).err
 
 
+@pytest.mark.peers
 def test_a_sweep_from_an_experiment_file_extends_and_refuses_another_space(lab):
     (lab.folder / "conf/experiment").mkdir(parents=True)
     (lab.folder / "conf/experiment/search.yaml").write_text(
@@ -84,6 +85,7 @@ def test_a_sweep_from_an_experiment_file_extends_and_refuses_another_space(lab):
         assert printed.status == 2 and change.partition("=")[0] in printed.err and "another sweep.name" in printed.err
 
 
+@pytest.mark.peers
 def test_a_killed_sweep_sends_nothing_again_for_finished_trials(lab):
     words = sweep(lab, RATES, "trainer.epochs=2")
     assert killed("checkpoints.saving:Saver.offer", 9, "after", *words)
@@ -97,6 +99,7 @@ def test_a_killed_sweep_sends_nothing_again_for_finished_trials(lab):
     assert lab.history(interrupted, "eval/loss") == lab.history(alone.run_id, "eval/loss")
 
 
+@pytest.mark.peers
 def test_ctrl_c_saves_every_running_trial_and_they_share_one_local_server(lab):
     import psutil
 
@@ -147,6 +150,7 @@ def test_a_setting_that_lost_a_seed_ranks_after_the_whole_ones():
     assert [setting.trials[0].settings["x"] for setting in ranked_settings(rows, "min")] == ["b", "a"]
 
 
+@pytest.mark.peers
 def test_trials_start_from_one_named_checkpoint_and_resume_with_its_settings(lab):
     parent = lab.train("lora.train_mlp=false", "data.system=Name it.").best
     words = sweep(lab, "optimizer.learning_rate=1e-3,1e-2", *PRICES)

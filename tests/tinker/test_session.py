@@ -125,6 +125,7 @@ def test_the_context_length_comes_from_the_service(either_client, tiny_model):
     assert (either_client.context_length(tiny_model), either_client.context_length("other")) == (4096, None)
 
 
+@pytest.mark.peers
 def test_listing_reads_every_page(client, start, proxy, monkeypatch):
     with start(client) as session:
         session.save_checkpoint("a")

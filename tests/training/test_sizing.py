@@ -102,6 +102,17 @@ def test_a_stored_run_that_chose_nothing_stays_as_it_was(lab, open_words):
         assert (later.params["eval.every"], lab.store.runs.config(later).eval.max_rows) == ("20", None)
 
 
+def test_a_sweep_is_sized_by_its_longest_trial_and_gives_every_trials_warnings(lab, open_words):
+    assert reported("plan", "-m", *open_words, "trainer.max_steps=2,24")["eval_max_rows"] == 2
+    write_rows(lab.folder / "odd.jsonl", [row | {"passage": "text"} for row in rows(0, 4)])
+    assert "'passage'" in command("-m", *open_words, "data.train=train.jsonl,odd.jsonl", "trainer.max_steps=1").err
+
+
+def test_extending_a_run_warns_of_a_dear_evaluation(lab):
+    run_id = lab.train("trainer.max_steps=1", "eval.every=1", "model.price.train=1").run_id
+    assert f"trainer.init_from={run_id}" in command("resume", run_id, "trainer.max_steps=2").err
+
+
 def test_all_trials_share_one_choice_and_a_continued_sweep_keeps_it(lab, open_words, monkeypatch):
     words = ("-m", *open_words, "sweep.name=s", "trainer.batch_size=4,24")
     reported(*words, "sweep.trials=1")

@@ -176,7 +176,8 @@ class _MessageReader:
             raise BrokenRowError(
                 f"{self.what} has the {fields.spelling('weight')} {repr(weight)[:40]}; use 1 to train on it or 0 not to"
             )
-        if (fields.get("masked") in (True, False) and fields.pop("masked")) or not int(weight):
+        verdicts = [fields.pop(name) for name in spellings.VERDICTS if isinstance(fields.get(name), bool)]
+        if (fields.get("masked") in (True, False) and fields.pop("masked")) or not int(weight) or not all(verdicts):
             message["weight"] = 0
         return message
 

@@ -45,6 +45,10 @@ class Preferences(Method):
         return [INIT_FROM] if config.trainer.init_from and config.method.loss != "simpo" else []
 
     @classmethod
+    def scale_keys(cls, config: Config) -> Mapping[str, Sequence[str]]:
+        return dict.fromkeys(("loss", "margin"), cls.measuring_keys(config))
+
+    @classmethod
     def evaluator(cls, materials: Materials, split: Split) -> Evaluator:
         return HeldOutPairs(materials, split)
 

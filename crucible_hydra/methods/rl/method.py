@@ -57,6 +57,10 @@ class Reinforcement(OnPolicy):
         return ["method.rewards", "method.environment", "method.max_turns"]
 
     @classmethod
+    def scale_keys(cls, config: Config) -> Mapping[str, Sequence[str]]:
+        return {"reward": ["method.rewards"]}
+
+    @classmethod
     def weight_keys(cls, config: Config) -> list[str]:
         return [INIT_FROM] if config.trainer.init_from and config.method.kl_coef else []
 
