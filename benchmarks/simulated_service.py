@@ -147,6 +147,8 @@ class Handler(BaseHTTPRequestHandler):
         if route == "asample":
             ids = [next(server.ids) for _ in range(fields.get("num_samples", 1))]
             return server.promise(self.sample(fields, len(ids))) | {"sample_sequence_ids": ids}
+        if route.startswith("training_runs/") and route.count("/") == 1:
+            return {"training_run_id": route.removeprefix("training_runs/")}
         if route.startswith("samplers/"):
             return {"sampler_id": route.removeprefix("samplers/"), "base_model": MODEL}
         return {

@@ -23,7 +23,7 @@ def blocks(page, language):
 def commands(page):
     lines = [line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
     found = [line.partition("python -m crucible_hydra")[2] for line in lines if "python -m crucible_hydra" in line]
-    return [shlex.split(line, comments=True) for line in found]
+    return [shlex.split(line.removesuffix("&"), comments=True) for line in found]
 
 
 def small(lab):
