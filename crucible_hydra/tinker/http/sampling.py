@@ -46,7 +46,7 @@ class Sampling:
         return Sampler(
             model,
             lambda prompt, params, n: transform(ask(prompt, params, n, False), lambda output: list(output.sequences)),
-            lambda tokens: transform(ask(tokens, _SCORING, 1, True), _prompt_logprobs),
+            lambda tokens: transform(ask(tokens, _SCORING, 1, True), partial(_prompt_logprobs, len(tokens))),
             partial(self._free, sampling_session_id),
         )
 
@@ -102,13 +102,13 @@ def _read_samples(asked: dict[str, Any], response: httpx.Response) -> SampleOutp
     output = decode_sample_output(protobuf_of(response))
     if len(output.sequences) != asked["num_samples"]:
         raise ValueError(f"{len(output.sequences)} sequences for {asked['num_samples']} samples")
-    length = len(asked["prompt"]["chunks"][0]["tokens"])
-    if asked["prompt_logprobs"] and (output.prompt_logprobs is None or len(output.prompt_logprobs) != length):
+    length, scores = len(asked["prompt"]["chunks"][0]["tokens"]), output.prompt_logprobs
+    if asked["prompt_logprobs"] and (scores is None or len(scores) not in (length - 1, length)):
         raise ValueError(f"it does not hold the log-probabilities of the {length} given tokens")
     return output
 
 
-def _prompt_logprobs(output: SampleOutput) -> NDArray[np.float32]:
+def _prompt_logprobs(length: int, output: SampleOutput) -> NDArray[np.float32]:
+    """Nothing predicts the first token. Servers write NaN or 0 for it, or leave it out."""
     logprobs = np.array(output.prompt_logprobs, np.float32)
-    logprobs[0] = np.nan  # Nothing predicts the first token, and some servers write 0 there.
-    return logprobs
+    return np.insert(logprobs[len(logprobs) - length + 1 :], 0, np.nan)
