@@ -26,7 +26,7 @@ def logprobs_of(model):
     return logits.log_softmax(-1).numpy()[np.arange(19), TOKENS[1:]]
 
 
-@pytest.mark.parametrize("unembed", ["false", "true"])
+@pytest.mark.parametrize("unembed", [pytest.param("false", marks=pytest.mark.peers), "true"])
 def test_the_adapter_and_the_merged_model_match_the_service(lab, unembed):
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
@@ -140,6 +140,7 @@ def test_a_failed_download_leaves_only_what_the_next_can_use(lab, monkeypatch):
     lab.assert_agreement(best.run_id)
 
 
+@pytest.mark.peers
 def test_sampling_falls_back_to_the_downloaded_copy_if_it_fits(lab, monkeypatch, caplog):
     kept, lost = lab.train("trainer.epochs=2").checkpoints[:2]
     with lab.checkpoints() as manager:

@@ -85,6 +85,7 @@ def test_a_signal_saves_and_a_live_run_cannot_be_resumed(lab, number):
     assert reported("resume", run_id, f"trainer.max_steps={last + 1}")["steps"] == last + 1
 
 
+@pytest.mark.peers
 def test_a_second_signal_leaves_at_once(lab):
     # Short sleeps, because Python handles a signal that lands just before a sleep only after it.
     (lab.folder / "stuck.py").write_text(

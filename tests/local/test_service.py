@@ -61,6 +61,7 @@ def test_a_download_with_the_tied_unembedding_trained_matches_the_service(client
     np.testing.assert_allclose(reference_logprobs(model, example).detach().numpy(), served, atol=1e-4, rtol=0)
 
 
+@pytest.mark.peers
 def test_a_busy_later_process_repeats_and_resumes_a_run_bit_for_bit(service, client, tiny_model):
     def weights(session):
         path = session.save_checkpoint("end").result().sampler_path

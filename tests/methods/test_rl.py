@@ -188,6 +188,7 @@ def test_tools_answer_the_model_and_carry_no_loss(lab, monkeypatch):
         assert not datum.loss_inputs["advantages"][~own].any() and "no debts" not in written
 
 
+@pytest.mark.peers
 def test_asha_prunes_by_the_reward(lab):
     words = (
         "-m",

@@ -174,6 +174,7 @@ def test_rewards_and_distillation_follow_supervised_training(lab):
     assert again["run_id"] != result.run_id and actions(again) == ["train"] * 3
 
 
+@pytest.mark.peers
 def test_the_advice_against_a_sweep_works(lab):
     sweep = ["-m", BOTH, "method.beta=0.1,0.2", "trainer.max_steps=1"]
     refused = command(*sweep)

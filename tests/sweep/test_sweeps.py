@@ -122,6 +122,7 @@ def test_a_failed_trial_is_reported_and_the_others_go_on(lab):
     assert [trial["state"] for trial in json.loads(printed.out)["trials"]] == ["finished", "finished", "failed"]
 
 
+@pytest.mark.peers
 def test_the_budget_caps_parallel_trials_and_resumes(lab):
     words = sweep(lab, RATES, "sweep.parallel=2", "data.test=test.jsonl", *PRICES)
     whole = reported("plan", *words)["cost_usd"]
@@ -133,6 +134,7 @@ def test_the_budget_caps_parallel_trials_and_resumes(lab):
     assert sum(requests_by_run(lab).values()) == 18
 
 
+@pytest.mark.peers
 def test_seeds_are_ranked_by_their_mean(lab):
     report = reported(*sweep(lab, "seed=0,1", "optimizer.learning_rate=1e-3,1e-2", "trainer.max_steps=2"))
     leader = report["settings"][0]
