@@ -20,8 +20,8 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
+from crucible_hydra.chat.model_files import load_model_files
 from crucible_hydra.config.schema import ModelConfig
-from crucible_hydra.data.chat.model_files import load_model_files
 from crucible_hydra.data.files.rows import MAX_ROW_CHARS
 
 MODEL = ModelConfig().name
@@ -31,10 +31,11 @@ WORDS_PER_CHAT = 345
 OURS = """
 import sys
 from pathlib import Path
-from crucible_hydra.data.chat.chat_format import load_chat_format
+from crucible_hydra.chat.chat_format import load_chat_format
 from crucible_hydra.data.prepare import prepare_data
 from crucible_hydra.errors import DataError
-from crucible_hydra.config.schema import DataConfig, ModelConfig
+from crucible_hydra.config.schema import ModelConfig
+from crucible_hydra.config.data import DataConfig
 
 file, cache, template = sys.argv[1:]
 chat = load_chat_format(ModelConfig(chat_template=template or None))

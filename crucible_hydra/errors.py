@@ -13,6 +13,10 @@ class DataError(CrucibleError):
     exit_status = 2
 
 
+class BrokenRowError(DataError):
+    """One row cannot be used. Whoever catches this adds the file and line."""
+
+
 class BudgetError(CrucibleError):
     exit_status = 3
 

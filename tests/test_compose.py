@@ -14,7 +14,7 @@ from crucible_hydra.config.app import run_task
 from crucible_hydra.config.completion import candidates, complete
 from crucible_hydra.config.compose import PACKAGED_CONF, Composer
 from crucible_hydra.config.hosted import hosted_problems, with_started_rate
-from crucible_hydra.prices import HOSTED_PRICES
+from crucible_hydra.spending.prices import HOSTED_PRICES
 from tests.lab import command
 
 SHIPPED = sorted(file.relative_to(PACKAGED_CONF) for file in PACKAGED_CONF.glob("*/*.yaml"))

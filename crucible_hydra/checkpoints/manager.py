@@ -17,7 +17,7 @@ from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.sampling import LoadedModel, load_checkpoint
 from crucible_hydra.checkpoints.saving import save_outside_a_run
 from crucible_hydra.checkpoints.services import Services
-from crucible_hydra.config.schema import Mode
+from crucible_hydra.config.fields import Mode
 from crucible_hydra.errors import (
     CheckpointError,
     CheckpointNotFoundError,

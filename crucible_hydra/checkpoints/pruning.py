@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from crucible_hydra.checkpoints.ranking import Ranking, rank, unlikeness
-from crucible_hydra.config.schema import Mode
+from crucible_hydra.config.fields import Mode
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.run_folder import is_alive

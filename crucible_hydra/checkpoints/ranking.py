@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import islice, takewhile
 
-from crucible_hydra.config.schema import Mode
+from crucible_hydra.config.fields import Mode
 from crucible_hydra.errors import ConfigError, MetricNotFoundError, NoCheckpointsError
 from crucible_hydra.tracking.checkpoint_records import FIRST_PAGE, Checkpoint
 from crucible_hydra.tracking.runs import Run, Tag

@@ -8,10 +8,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from crucible_hydra.chat.chat_format import load_chat_format
 from crucible_hydra.checkpoints.export.download import downloaded_copy, read_manifest
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.config.schema import Config
-from crucible_hydra.data.chat.chat_format import load_chat_format
 from crucible_hydra.data.prompts import messages_for_prompt
 from crucible_hydra.errors import (
     CheckpointError,

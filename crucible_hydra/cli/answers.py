@@ -12,7 +12,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from crucible_hydra.answering.responder import Responder, find_responder
 from crucible_hydra.cli.flags import selection_of, services_of
 from crucible_hydra.cli.output import money, printable, report, say
 from crucible_hydra.cli.progress import row_progress
@@ -20,7 +19,8 @@ from crucible_hydra.commands import sample as replies
 from crucible_hydra.commands.predict import predict_file
 from crucible_hydra.data.files.rows import MAX_ROW_CHARS
 from crucible_hydra.errors import BudgetError, ConfigError, DataError, ServiceError
-from crucible_hydra.prices import Usage
+from crucible_hydra.inference.responder import Responder, find_responder
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.values import SamplingParams
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ def _responder(arguments: Namespace, command: str) -> Iterator[tuple[Responder, 
         try:
             yield responder, responder.params(arguments.temperature, arguments.top_p, arguments.max_tokens)
         finally:
-            if (cost := (used := responder.meter.used).cost(responder.price)) != 0:
+            if (cost := (used := responder.budget.used).cost(responder.price)) != 0:
                 tokens = f"{used.prefill:,} prompt tokens and {used.sample:,} generated"
                 log.info("Used %s; cost %s (%s).", tokens, money(cost), responder.price_source)
 

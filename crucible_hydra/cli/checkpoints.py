@@ -17,7 +17,7 @@ from crucible_hydra.cli.progress import download_progress
 from crucible_hydra.commands import queries
 from crucible_hydra.commands.connect import open_events
 from crucible_hydra.errors import ConfigError
-from crucible_hydra.prices import PRICE_DATE, storage_cost
+from crucible_hydra.spending.prices import PRICE_DATE, storage_cost
 from crucible_hydra.tinker.credentials import HOSTED_URL
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 

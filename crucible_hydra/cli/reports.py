@@ -15,8 +15,8 @@ SHOWN_CLASSES = 10
 
 
 def show_result(result: "TrainResult", config: Config) -> None:
-    from crucible_hydra.prices import price_source
     from crucible_hydra.run.advice import command_for
+    from crucible_hydra.spending.prices import price_source
 
     cost = "" if result.cost_usd == 0 else f"; cost {money(result.cost_usd)} ({price_source(config)})"
     say("", f"Trained {result.steps} steps on {result.train_tokens:,} tokens{OUTCOMES.get(result.outcome, '')}{cost}.")

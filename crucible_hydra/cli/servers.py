@@ -22,7 +22,7 @@ def ui(arguments: Namespace) -> None:
 
 
 def serve(arguments: Namespace) -> None:
-    from crucible_hydra.data.chat.chat_format import load_chat_format
+    from crucible_hydra.chat.chat_format import load_chat_format
     from crucible_hydra.local.serve import serve as serve_models
 
     port = 8000 if arguments.port is None else arguments.port

@@ -60,7 +60,7 @@ def compare(
         **_differences(*results),
         "settings": _differing_settings(a.config, b.config),
         "note": yardstick.note,
-        **spending(measurements[1].evaluator.config if measurements else b.config, [m.meter for m in measurements]),
+        **spending(measurements[1].evaluator.config if measurements else b.config, [m.budget for m in measurements]),
     }
 
 

@@ -8,25 +8,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from crucible_hydra.chat.chat_format import ChatFormat, load_chat_format
 from crucible_hydra.checkpoints.foreign import foreign_weights
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.checkpoints.targets import Target
+from crucible_hydra.checkpoints.weights import Weights
+from crucible_hydra.config.data import SourceConfig
 from crucible_hydra.config.keys import is_under
-from crucible_hydra.config.schema import Config, JudgeConfig, SourceConfig
-from crucible_hydra.data.chat.chat_format import ChatFormat, load_chat_format
+from crucible_hydra.config.schema import Config, JudgeConfig
 from crucible_hydra.data.prepare import prepare_data, prepare_split
 from crucible_hydra.data.split import RowKind, Split
 from crucible_hydra.errors import CheckpointNotFoundError, ConfigError, DataError, raise_problems
 from crucible_hydra.evaluation.evaluator import Evaluator
 from crucible_hydra.evaluation.judge import judge_problems, uses_judge
-from crucible_hydra.evaluation.materials import Materials, SavedWeights
 from crucible_hydra.evaluation.results import Evaluation
 from crucible_hydra.evaluation.scorers import load_scorers
+from crucible_hydra.evaluation.setup import Setup
 from crucible_hydra.methods.catalog import method_of
-from crucible_hydra.prices import Meter, Price, Usage, price_of, price_source
 from crucible_hydra.run.checks import held_out_identity
 from crucible_hydra.run.scoring import score_weights
 from crucible_hydra.run.start import measuring_weights, models_of
+from crucible_hydra.spending.budget import Budget
+from crucible_hydra.spending.prices import Price, Usage, price_of, price_source
 from crucible_hydra.tinker.client import Client
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tracking.runs import Run, Tag
@@ -50,12 +53,12 @@ _IDLE_KEYS = ("data.test", "data.shuffle")
 log = logging.getLogger(__name__)
 
 
-class RecordedMeter(Meter):
+class RecordedMeter(Budget):
     """Tells MLflow before each paid call, so that a killed command is counted too. Free work leaves no record."""
 
     def __init__(self, price: Price, entry: SpendingEntry | None) -> None:
-        super().__init__()
-        self._price, self._entry = price, entry
+        super().__init__(price)
+        self._entry = entry
 
     @property
     def cost(self) -> float | None:
@@ -78,7 +81,7 @@ class Examinee:
     """Weights to measure."""
 
     name: str
-    weights: SavedWeights
+    weights: Weights
     client: Callable[..., Client]
     """Takes the base models that the service must hold."""
     entry: SpendingEntry | None = None
@@ -88,7 +91,7 @@ class Examinee:
     @classmethod
     def of(cls, store: Store, services: Services, target: Target, command: str) -> "Examinee":
         found, model = target.checkpoint, target.config.model.name
-        weights = SavedWeights(model, found.state_path, found.sampler_path) if found else SavedWeights(model)
+        weights = Weights(model, found.state_path, found.sampler_path) if found else Weights(model)
         entry = store.spending(target.run, command, target.name)
         return cls(target.name, weights, partial(target.client, services), entry, bool(found and found.expired))
 
@@ -114,16 +117,14 @@ class Measurement:
                 raise CheckpointNotFoundError(f"{gone}. Add --scorers, such as --scorers token_f1.") from error
             log.warning("%s, so only the scorers are measured.", gone)
             others, only_scorers = {}, True
-        self.evaluator = (Evaluator if only_scorers else method.evaluator)(
-            Materials(config, chat, scorers, others), split
-        )
+        self.evaluator = (Evaluator if only_scorers else method.evaluator)(Setup(config, chat, scorers, others), split)
         raise_problems(self.evaluator.problems())
-        self.meter = RecordedMeter(price_of(config) if only_scorers else method.price(config, others), examinee.entry)
+        self.budget = RecordedMeter(price_of(config) if only_scorers else method.price(config, others), examinee.entry)
         self._examinee, self._config, self._models = examinee, config, models_of(config, others)
 
     def take(self) -> Evaluation:
         client = self._examinee.client(*self._models)
-        return score_weights(client, self._config, self.evaluator, self._examinee.weights, self.meter)
+        return score_weights(client, self._config, self.evaluator, self._examinee.weights, self.budget)
 
 
 def evaluate(
@@ -145,7 +146,7 @@ def evaluate_foreign(
     only_samples = parse_path(path).kind != "weights"
     if only_samples and not config.eval.scorers:
         raise ConfigError(f"{path} only samples. Add --scorers exact_match, or give a weights/ path for the loss.")
-    weights = SavedWeights(config.model.name, *((None, path) if only_samples else (path, None)))
+    weights = Weights(config.model.name, *((None, path) if only_samples else (path, None)))
     examinee = Examinee(path, weights, partial(services.client_for_stored, config, path))
     return _report(path, Measurement(examinee, config, data, None, only_scorers=only_samples))
 
@@ -181,9 +182,9 @@ def token_counts(usage: Usage) -> dict[str, int]:
 
 
 def spending(config: Config, meters: Sequence[RecordedMeter]) -> dict[str, Any]:
-    costs = [meter.cost for meter in meters]
+    costs = [budget.cost for budget in meters]
     return {
-        "tokens": token_counts(sum((meter.used for meter in meters), Usage())),
+        "tokens": token_counts(sum((budget.used for budget in meters), Usage())),
         "cost_usd": None if None in costs else sum(cost or 0.0 for cost in costs),
         "price_source": price_source(config),
     }
@@ -199,7 +200,7 @@ def _report(name: str, measurement: Measurement) -> dict[str, Any]:
         "metrics": evaluation.named("eval"),
         "tables": evaluation.tables,
         "examples": [asdict(example) for example in evaluation.examples],
-        **spending(measurement.evaluator.config, [measurement.meter]),
+        **spending(measurement.evaluator.config, [measurement.budget]),
     }
 
 

@@ -10,9 +10,10 @@ from typing import Any
 import yaml
 
 from crucible_hydra.config.compose import PACKAGED_CONF, Composer, with_absolute_paths
+from crucible_hydra.config.data import map_paths
 from crucible_hydra.config.keys import Trait, by_key, is_under, nested
 from crucible_hydra.config.overrides import as_override, key_of, literal, normalize
-from crucible_hydra.config.schema import Config, keys_with, map_paths
+from crucible_hydra.config.schema import Config, keys_with
 from crucible_hydra.data.files.sources import missing_sources
 from crucible_hydra.data.kinds import guess_rows
 from crucible_hydra.errors import ConfigError, raise_problems

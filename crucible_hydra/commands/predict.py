@@ -9,16 +9,16 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-from crucible_hydra.answering.batch import AT_ONCE, OVER_BUDGET, REFUSED, Batch, OnProgress, check_budget
-from crucible_hydra.answering.journal import Journal, JournalError, Prediction, open_journal
-from crucible_hydra.answering.questions import questions_for, questions_in
-from crucible_hydra.answering.responder import Responder, find_responder
-from crucible_hydra.answering.tables import TableWriter, check_output
 from crucible_hydra.commands.connect import open_services
 from crucible_hydra.data.files.objects import is_instance
 from crucible_hydra.data.files.sources import FileSource, idle_settings, open_sources, rows_source
 from crucible_hydra.errors import BudgetError, ConfigError, raise_problems
-from crucible_hydra.prices import Usage
+from crucible_hydra.inference.batch import AT_ONCE, OVER_BUDGET, REFUSED, Batch, OnProgress, check_budget
+from crucible_hydra.inference.journal import Journal, JournalError, Prediction, open_journal
+from crucible_hydra.inference.questions import questions_for, questions_in
+from crucible_hydra.inference.responder import Responder, find_responder
+from crucible_hydra.inference.tables import TableWriter, check_output
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.values import SamplingParams
 from crucible_hydra.tracking.store import Selection
 

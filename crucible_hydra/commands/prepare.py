@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from crucible_hydra.chat.chat_format import load_chat_format
 from crucible_hydra.config.compose import with_absolute_paths
 from crucible_hydra.config.schema import Config
-from crucible_hydra.data.chat.chat_format import load_chat_format
 from crucible_hydra.data.prepare import prepare_data
 from crucible_hydra.data.split import Example, Split
 from crucible_hydra.methods.catalog import method_of

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from crucible_hydra.checkpoints.ranking import Ranking, Verdict, rank
-from crucible_hydra.config.schema import Mode
+from crucible_hydra.config.fields import Mode
 from crucible_hydra.errors import CrucibleError
 from crucible_hydra.evaluation.comparison import compare_results
 from crucible_hydra.evaluation.stored import stored_examples

@@ -6,12 +6,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from crucible_hydra.answering.responder import Responder
+from crucible_hydra.chat.messages import Message
 from crucible_hydra.checkpoints.sampling import ModelReply
-from crucible_hydra.data.chat.messages import Message
-from crucible_hydra.data.files.rows import BrokenRowError
 from crucible_hydra.data.prompts import messages_for_prompt, read_messages
-from crucible_hydra.prices import Usage
+from crucible_hydra.errors import BrokenRowError
+from crucible_hydra.inference.responder import Responder
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.failures import RequestFailedError, StatusError
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import SamplingParams
@@ -55,5 +55,5 @@ def chat(responder: Responder, lines: Iterable[str], params: SamplingParams) -> 
 
 def _reply(responder: Responder, session: Session, prompt: Sequence[int], params: SamplingParams) -> ModelReply:
     sequence = session.sample(prompt, params).result()[0]
-    responder.meter.charge(Usage(prefill=len(prompt), sample=len(sequence.tokens)))
+    responder.budget.charge(Usage(prefill=len(prompt), sample=len(sequence.tokens)))
     return ModelReply(responder.chat.decode_answer(sequence.tokens), sequence.stop_reason, len(sequence.tokens))

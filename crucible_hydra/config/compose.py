@@ -18,12 +18,13 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from crucible_hydra.config.conf_files import PACKAGED_CONF, Layer, first_comment
+from crucible_hydra.config.data import map_paths
 from crucible_hydra.config.hosted import retirement_warning
 from crucible_hydra.config.hydra_internals import BASE, FileLoader, chosen_groups
 from crucible_hydra.config.keys import Trait, is_under, nested
 from crucible_hydra.config.overrides import key_of, normalize, parse, quoted, screen, spelled, suggestion, unknown_key
 from crucible_hydra.config.presets import giving_way, restart, value_without_presets
-from crucible_hydra.config.schema import Config, PipelineConfig, SweepConfig, keys_with, map_paths
+from crucible_hydra.config.schema import Config, PipelineConfig, SweepConfig, keys_with
 from crucible_hydra.config.validation import validated
 from crucible_hydra.errors import ConfigError, raise_problems
 

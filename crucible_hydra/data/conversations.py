@@ -4,17 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from crucible_hydra.data import spellings
-from crucible_hydra.data.chat.messages import (
+from crucible_hydra.chat.messages import (
     Message,
     is_messages,
     normalize_messages,
     normalize_tools,
     written_messages,
 )
+from crucible_hydra.data import spellings
 from crucible_hydra.data.fields import Fields, UnreadField, as_list, as_text, cached_plain_name, is_null
-from crucible_hydra.data.files.rows import BrokenRowError
 from crucible_hydra.data.shapes import Shape, content_columns
+from crucible_hydra.errors import BrokenRowError
 
 
 @dataclass

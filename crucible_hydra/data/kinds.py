@@ -4,9 +4,9 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import islice
 
-from crucible_hydra.config.schema import DataConfig
+from crucible_hydra.chat.masking import trained_turns
+from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data import spellings
-from crucible_hydra.data.chat.masking import trained_turns
 from crucible_hydra.data.classes import MAX_CLASSES, are_classes, as_label
 from crucible_hydra.data.conversations import Conversation
 from crucible_hydra.data.files.sources import Source, open_sources

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crucible_hydra.config.schema import DataConfig, SourceConfig, Sources, source_list
+from crucible_hydra.chat.chat_format import ChatFormat
+from crucible_hydra.config.data import DataConfig, SourceConfig, Sources, source_list
 from crucible_hydra.data.cache import Entry, EntryWriter, cached_entry
-from crucible_hydra.data.chat.chat_format import ChatFormat
 from crucible_hydra.data.files.sources import Source, idle_settings, open_sources, rows_source
 from crucible_hydra.data.findings import Findings, count_rows
 from crucible_hydra.data.row_tokens import OVERLONG, RowTokenizer

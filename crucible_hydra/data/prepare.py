@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from crucible_hydra.config.schema import DataConfig, Sources
+from crucible_hydra.chat.chat_format import ChatFormat
+from crucible_hydra.config.data import DataConfig, Sources
 from crucible_hydra.data.batches import Batches, MixedBatches
-from crucible_hydra.data.chat.chat_format import ChatFormat
 from crucible_hydra.data.classes import ClassCount, class_warnings, count_classes
 from crucible_hydra.data.files.rows import plain_name
 from crucible_hydra.data.files.sources import idle_settings

@@ -5,11 +5,11 @@ from collections.abc import Generator, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain, islice
 
-from crucible_hydra.config.schema import DataConfig
-from crucible_hydra.data.chat.messages import is_messages
+from crucible_hydra.chat.messages import is_messages
+from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data.conversations import Conversation, read_row
 from crucible_hydra.data.fields import Fields, UnreadField, ignoring
-from crucible_hydra.data.files.rows import BrokenRowError, Record, Warn, check_limits, plain_name
+from crucible_hydra.data.files.rows import Record, Warn, check_limits, plain_name
 from crucible_hydra.data.files.sources import Source
 from crucible_hydra.data.shapes import (
     TWO_WAYS_ON,
@@ -19,6 +19,7 @@ from crucible_hydra.data.shapes import (
     find_shape,
 )
 from crucible_hydra.data.split import RowKind
+from crucible_hydra.errors import BrokenRowError
 
 _ROWS_THAT_DECIDE_THE_SHAPE = 20
 

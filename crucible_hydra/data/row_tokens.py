@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from crucible_hydra.config.schema import DataConfig
+from crucible_hydra.chat.chat_format import ChatFormat
+from crucible_hydra.chat.masking import MaskedRow, mask_chat, mask_document, mask_prompt, trained_turns
+from crucible_hydra.chat.messages import Message, split_reasoning, to_json, without_result_tags
+from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data import spellings
 from crucible_hydra.data.cache import StoredRow
-from crucible_hydra.data.chat.chat_format import ChatFormat
-from crucible_hydra.data.chat.masking import MaskedRow, mask_chat, mask_document, mask_prompt, trained_turns
-from crucible_hydra.data.chat.messages import Message, split_reasoning, to_json, without_result_tags
 from crucible_hydra.data.classes import as_label
 from crucible_hydra.data.conversations import Conversation, with_system
 from crucible_hydra.data.fields import UnreadField
-from crucible_hydra.data.files.rows import BrokenRowError, Record
+from crucible_hydra.data.files.rows import Record
 from crucible_hydra.data.split import RowKind
+from crucible_hydra.errors import BrokenRowError
 
 BROKEN = "broken"
 OVERLONG = "longer than model.max_length"

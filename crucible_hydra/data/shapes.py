@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from crucible_hydra.config.schema import DataConfig
+from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data import spellings
 from crucible_hydra.data.files.rows import plain_name
 from crucible_hydra.data.split import RowKind

@@ -8,9 +8,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from crucible_hydra.chat.encoder import TOKEN_BYTES, unpack
+from crucible_hydra.chat.messages import Message
 from crucible_hydra.data.cache import Entry
-from crucible_hydra.data.chat.encoder import TOKEN_BYTES, unpack
-from crucible_hydra.data.chat.messages import Message
 from crucible_hydra.errors import ConfigError
 
 RowKind = Literal["answers", "pairs", "prompts"]

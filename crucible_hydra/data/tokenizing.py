@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 
-from crucible_hydra.config.schema import DataConfig
+from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data import spellings
 from crucible_hydra.data.cache import EntryWriter
 from crucible_hydra.data.fields import UnreadField, ignoring

@@ -8,11 +8,12 @@ from typing import ClassVar
 
 from crucible_hydra.data.split import Case, Split
 from crucible_hydra.evaluation.classifier import classifier_tables
-from crucible_hydra.evaluation.materials import Materials
 from crucible_hydra.evaluation.results import Evaluation, ExampleResult
 from crucible_hydra.evaluation.scorers import Answer, Payer
 from crucible_hydra.evaluation.sets import AppliedScorer, sets_by_row
-from crucible_hydra.prices import Meter, Usage
+from crucible_hydra.evaluation.setup import Setup
+from crucible_hydra.spending.budget import Budget
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.session import Sampler, Session
 from crucible_hydra.tinker.values import SampledSequence, SamplingParams
 
@@ -26,10 +27,10 @@ class Evaluator:
     pass_metrics: ClassVar[tuple[str, ...]] = ()
     """The metrics that `queue_pass` gives. The others need generations, and arrive later."""
 
-    def __init__(self, materials: Materials, split: Split) -> None:
-        self.config, self.chat, self.split, self.sets = materials.config, materials.chat, split, sets_by_row(split)
+    def __init__(self, setup: Setup, split: Split) -> None:
+        self.config, self.chat, self.split, self.sets = setup.config, setup.chat, split, sets_by_row(split)
         self.greedy = SamplingParams(self.config.eval.max_tokens, 0.0, top_p=1.0, stop=list(self.chat.stop_tokens))
-        configured = [scorer.configured(self.config, self.greedy.max_tokens) for scorer in materials.scorers]
+        configured = [scorer.configured(self.config, self.greedy.max_tokens) for scorer in setup.scorers]
         self.scorers = [AppliedScorer(scorer, self.cases, self.sets, "eval.scorers") for scorer in configured]
 
     @cached_property
@@ -94,7 +95,7 @@ class Evaluator:
         scorers = [scorer for scorer in self.scorers if scorer.name == metric]
         return all(scorer.judges(set_name) and set_name not in self._plain_text_sets() for scorer in scorers)
 
-    def queue_pass(self, session: Session, meter: Meter) -> Callable[[], Evaluation]:
+    def queue_pass(self, session: Session, budget: Budget) -> Callable[[], Evaluation]:
         """Queues the forward pass, and returns a function that waits for its result."""
         return lambda: Evaluation({}, self.blanks)
 
@@ -112,7 +113,7 @@ class Evaluator:
             Answer.of(case, self.chat.decode_answer(sequence.tokens))
             for sequence, case in zip(sequences, self.cases, strict=True)
         ]
-        payer = Payer(session, Meter())
+        payer = Payer(session, Budget())
         scores = {scorer.name: scorer.score(answers, payer) for scorer in self.scorers}
         metrics = {"cut_off": float(sum(sequence.stop_reason == "length" for sequence in sequences))}
         for scorer in self.scorers:
@@ -130,16 +131,16 @@ class Evaluator:
                 cut_off=sequences[index].stop_reason == "length",
                 scores={name: x for name, found in scores.items() if (x := found.per_example[index]) is not None},
             )
-        return Evaluation(metrics, examples, classifier_tables(examples), payer.meter.used)
+        return Evaluation(metrics, examples, classifier_tables(examples), payer.budget.used)
 
-    def evaluate(self, session: Session, meter: Meter, sampler_path: str | None = None) -> Evaluation:
+    def evaluate(self, session: Session, budget: Budget, sampler_path: str | None = None) -> Evaluation:
         """The pass and the generations together, on the session's model."""
-        passed = self.queue_pass(session, meter)
+        passed = self.queue_pass(session, budget)
         if not self.generation_usage:
             return passed()
-        meter.hold(self.generation_usage)
+        budget.hold(self.generation_usage)
         generated = self.generate(session, session.create_sampler(sampler_path).result())
-        meter.settle(self.generation_usage, generated.usage)
+        budget.settle(self.generation_usage, generated.usage)
         return passed().joined(generated)
 
     def _plain_text_sets(self) -> list[str]:

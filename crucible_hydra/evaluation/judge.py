@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from datetime import date
 from functools import cached_property, lru_cache
 
+from crucible_hydra.chat.chat_format import ChatFormat
+from crucible_hydra.chat.model_files import load_model_files
 from crucible_hydra.config.schema import Config, JudgeConfig
-from crucible_hydra.data.chat.chat_format import ChatFormat
-from crucible_hydra.data.chat.model_files import load_model_files
 from crucible_hydra.errors import raise_problems
 from crucible_hydra.evaluation.answers import without_reasoning
-from crucible_hydra.prices import HOSTED_PRICES, Meter, Usage, price_of
+from crucible_hydra.spending.budget import Budget
+from crucible_hydra.spending.prices import HOSTED_PRICES, Usage, price_of
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import SamplingParams
 
@@ -106,18 +107,18 @@ class JudgeModel:
             self._has_shortened = True
         return tokens
 
-    def grade(self, session: Session, meter: Meter, prompts: Sequence[Sequence[int]]) -> list[float | None]:
+    def grade(self, session: Session, budget: Budget, prompts: Sequence[Sequence[int]]) -> list[float | None]:
         chat, prefill = self._chat, sum(map(len, prompts))
         params = SamplingParams(VERDICT_TOKENS, 0.0, top_p=1.0, seed=0, stop=list(chat.stop_tokens))
         judge = session.companion(self._model)
         sampler = judge.create_sampler().result()
-        meter.hold(most := Usage(judge_prefill=prefill, judge_sample=len(prompts) * VERDICT_TOKENS))
+        budget.hold(most := Usage(judge_prefill=prefill, judge_sample=len(prompts) * VERDICT_TOKENS))
         try:
             asked = [judge.sample(prompt, params, sampler=sampler) for prompt in prompts]
             replies = [future.result()[0] for future in asked]
         finally:
             judge.release(sampler)
-        meter.settle(most, Usage(judge_prefill=prefill, judge_sample=sum(len(reply.tokens) for reply in replies)))
+        budget.settle(most, Usage(judge_prefill=prefill, judge_sample=sum(len(reply.tokens) for reply in replies)))
         return [read_verdict(chat.decode_answer(r.tokens), cut_off=r.stop_reason == "length") for r in replies]
 
     @cached_property

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from crucible_hydra.errors import TrackingError
 from crucible_hydra.evaluation.answers import without_reasoning
 from crucible_hydra.evaluation.labels import Labels
-from crucible_hydra.prices import Usage
+from crucible_hydra.spending.prices import Usage
 
 COLUMNS = ("row", "prompt", "reference", "answer", "loss", "tokens", "cut_off")
 """Any other column after `row` is a scorer's. `step` and `set` stand before it, so a scorer may have those names."""

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from crucible_hydra.config.schema import Config, Mode, TrainerConfig
+from crucible_hydra.config.fields import Mode
+from crucible_hydra.config.schema import Config, TrainerConfig
 from crucible_hydra.data.split import Case
 from crucible_hydra.errors import ConfigError, DataError, PluginError
 from crucible_hydra.evaluation.answers import final_number, parse_json, same_json, without_reasoning
@@ -23,7 +24,8 @@ from crucible_hydra.evaluation.results import COLUMNS
 from crucible_hydra.evaluation.tool_calls import parse_tool_calls, same_calls
 from crucible_hydra.evaluation.user_functions import ScoringFunction
 from crucible_hydra.plugins import call_plugin, load_plugin, plugin_name
-from crucible_hydra.prices import Meter, Usage
+from crucible_hydra.spending.budget import Budget
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.session import Session
 
 UNREADABLE = "unreadable_verdicts"
@@ -69,7 +71,7 @@ class Payer(NamedTuple):
     """Where a scorer that asks a model sends its requests, and counts their tokens."""
 
     session: Session
-    meter: Meter
+    budget: Budget
 
 
 class Scorer(ABC):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from crucible_hydra.data.split import Case, Split
 from crucible_hydra.evaluation.scorers import Answer, Payer, Scorer, Scores
-from crucible_hydra.prices import Usage
+from crucible_hydra.spending.prices import Usage
 
 
 def sets_by_row(split: Split) -> dict[int, str]:

@@ -7,16 +7,19 @@ from typing import ClassVar
 
 import numpy as np
 
-from crucible_hydra.config.schema import Config, Mode
-from crucible_hydra.data.chat.model_files import load_model_files
+from crucible_hydra.chat.model_files import load_model_files
+from crucible_hydra.checkpoints.weights import Weights
+from crucible_hydra.config.fields import Mode
+from crucible_hydra.config.schema import Config
 from crucible_hydra.data.split import Case, Split
 from crucible_hydra.evaluation.evaluator import Evaluator
-from crucible_hydra.evaluation.materials import Materials, SavedWeights
 from crucible_hydra.evaluation.results import Evaluation
+from crucible_hydra.evaluation.setup import Setup
 from crucible_hydra.methods.rl.episodes import Episode, Trace, traces_of
 from crucible_hydra.methods.rl.on_policy import GROUPS_SHOWN, Lesson, OnPolicy, drifts_from, reading_tokens, shown_row
 from crucible_hydra.methods.rl.rollouts import Rollouts
-from crucible_hydra.prices import HOSTED_PRICES, Meter, Price, Usage, price_of
+from crucible_hydra.spending.budget import Budget
+from crucible_hydra.spending.prices import HOSTED_PRICES, Price, Usage, price_of
 from crucible_hydra.tinker.session import Sampler, Session
 
 TEACHER = "method.teacher"
@@ -44,18 +47,18 @@ class Distillation(OnPolicy):
         return {"kl": [TEACHER]}
 
     @classmethod
-    def price(cls, config: Config, weights: Mapping[str, SavedWeights]) -> Price:
+    def price(cls, config: Config, weights: Mapping[str, Weights]) -> Price:
         given, listed = config.method.teacher_price, price_of(config, weights[TEACHER].base_model).prefill
         return price_of(config).model_copy(update={"teacher": listed if given is None else given})
 
     @classmethod
-    def evaluator(cls, materials: Materials, split: Split) -> Evaluator:
-        return HeldOutDivergence(materials, split)
+    def evaluator(cls, setup: Setup, split: Split) -> Evaluator:
+        return HeldOutDivergence(setup, split)
 
     def problems(self) -> list[str]:
-        config, teacher = self.config, self.materials.weights[TEACHER]
+        config, teacher = self.config, self.setup.weights[TEACHER]
         problems = [] if teacher.base_model == config.model.name else _tokenizer_problems(config, teacher.base_model)
-        if teacher == SavedWeights(config.model.name) and not config.trainer.init_from:
+        if teacher == Weights(config.model.name) and not config.trainer.init_from:
             problems.append(f"{TEACHER} is the student itself. Name a stronger model, or a checkpoint.")
         if (
             config.service.kind == "local"
@@ -75,9 +78,9 @@ class Distillation(OnPolicy):
     def judging_usage(self, cases: Sequence[Case], tokens: int) -> Usage:
         return Usage(teacher=tokens)
 
-    def judge(self, session: Session, groups: Sequence[Sequence[Episode]], step: int, meter: Meter) -> Lesson:
+    def judge(self, session: Session, groups: Sequence[Sequence[Episode]], step: int, budget: Budget) -> Lesson:
         episodes = [episode for group in groups for episode in group if episode.answer_tokens]
-        traces = _taught(self.materials, session, episodes, meter)
+        traces = _taught(self.setup, session, episodes, budget)
         shown = zip(episodes[: GROUPS_SHOWN * self.rollouts.group_size], traces, strict=False)
         return Lesson(traces, _kl(traces), [shown_row(step, episode, _kl([trace])) for episode, trace in shown])
 
@@ -85,9 +88,9 @@ class Distillation(OnPolicy):
 class HeldOutDivergence(Evaluator):
     """One sample for each row, with the same seeds every time. The scorers get greedy answers of their own."""
 
-    def __init__(self, materials: Materials, split: Split) -> None:
-        super().__init__(materials, split)
-        self._materials, self._rollouts = materials, Rollouts(materials, 1, self.config.eval.max_tokens)
+    def __init__(self, setup: Setup, split: Split) -> None:
+        super().__init__(setup, split)
+        self._setup, self._rollouts = setup, Rollouts(setup, 1, self.config.eval.max_tokens)
 
     @cached_property
     def generation_usage(self) -> Usage:
@@ -98,11 +101,11 @@ class HeldOutDivergence(Evaluator):
         sampled = [episode for [episode] in self._rollouts.sample(session, sampler, self.cases, 0)]
         episodes, tally, examples = (
             [episode for episode in sampled if episode.answer_tokens],
-            Meter(),
+            Budget(),
             list(self.blanks),
         )
         tally.charge(sum((episode.usage for episode in sampled), Usage()))
-        traces = _taught(self._materials, session, episodes, tally)
+        traces = _taught(self._setup, session, episodes, tally)
         for episode, trace in zip(episodes, traces, strict=True):
             blank = replace(examples[episode.case.row], answer=episode.text, cut_off=episode.cut_off)
             examples[episode.case.row] = replace(blank, tokens=len(trace.sampled), scores=_kl([trace]))
@@ -110,10 +113,10 @@ class HeldOutDivergence(Evaluator):
         return evaluation.joined(super().generate(session, sampler)) if self.scorers else evaluation
 
 
-def _taught(materials: Materials, session: Session, episodes: Sequence[Episode], meter: Meter) -> list[Trace]:
+def _taught(setup: Setup, session: Session, episodes: Sequence[Episode], budget: Budget) -> list[Trace]:
     traces = [trace for episode in episodes for trace in traces_of(episode)]
-    meter.charge(Usage(teacher=reading_tokens(traces)))
-    for trace, drift in zip(traces, drifts_from(materials.weights[TEACHER], materials, session, traces), strict=True):
+    budget.charge(Usage(teacher=reading_tokens(traces)))
+    for trace, drift in zip(traces, drifts_from(setup.weights[TEACHER], setup, session, traces), strict=True):
         trace.advantages = (-drift).tolist()
     return traces
 

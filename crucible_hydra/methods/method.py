@@ -5,13 +5,16 @@ from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import ClassVar
 
-from crucible_hydra.config.schema import Config, Mode
+from crucible_hydra.checkpoints.weights import Weights
+from crucible_hydra.config.fields import Mode
+from crucible_hydra.config.schema import Config
 from crucible_hydra.data.prepare import PreparedData
 from crucible_hydra.data.split import Example, RowKind, Split
 from crucible_hydra.evaluation.evaluator import Evaluator
 from crucible_hydra.evaluation.judge import SET_JUDGE_PRICE, judge_is_priced
-from crucible_hydra.evaluation.materials import Materials, SavedWeights
-from crucible_hydra.prices import Meter, Price, Usage, price_of
+from crucible_hydra.evaluation.setup import Setup
+from crucible_hydra.spending.budget import Budget
+from crucible_hydra.spending.prices import Price, Usage, price_of
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.training.learner import Learner
 from crucible_hydra.training.schedule import Schedule
@@ -26,9 +29,9 @@ class Method(ABC):
     directions: ClassVar[Mapping[str, Mode]]
     """Its held-out metrics by bare name, and whether each is better low or high."""
 
-    def __init__(self, materials: Materials, data: PreparedData) -> None:
-        self.materials, self.data = materials, data
-        self.config, self.chat = config, _ = materials.config, materials.chat
+    def __init__(self, setup: Setup, data: PreparedData) -> None:
+        self.setup, self.data = setup, data
+        self.config, self.chat = config, _ = setup.config, setup.chat
         self.batches = data.batches(config.trainer.batch_size, config.seed, config.data.shuffle)
         self.schedule = Schedule(config, self.batches.steps_per_epoch)
 
@@ -57,19 +60,19 @@ class Method(ABC):
         return {}
 
     @classmethod
-    def price(cls, config: Config, weights: Mapping[str, SavedWeights]) -> Price:
+    def price(cls, config: Config, weights: Mapping[str, Weights]) -> Price:
         return price_of(config)
 
     @classmethod
     @abstractmethod
-    def evaluator(cls, materials: Materials, split: Split) -> Evaluator: ...
+    def evaluator(cls, setup: Setup, split: Split) -> Evaluator: ...
 
     @abstractmethod
     def usage(self, step: int) -> Usage:
         """The most that the step can cost, apart from what is paid `once`."""
 
     @abstractmethod
-    def open(self, session: Session, meter: Meter, state: str | None) -> Learner:
+    def open(self, session: Session, budget: Budget, state: str | None) -> Learner:
         """`state` is what the learner gave for the checkpoint that the session resumes from."""
 
     def once(self, steps: int) -> Mapping[Hashable, Usage]:
@@ -96,11 +99,11 @@ class Method(ABC):
 
     @cached_property
     def held_out(self) -> Evaluator | None:
-        return self.evaluator(self.materials, self.data.eval) if self.data.eval else None
+        return self.evaluator(self.setup, self.data.eval) if self.data.eval else None
 
     @cached_property
     def test(self) -> Evaluator | None:
-        return self.evaluator(self.materials, self.data.test) if self.data.test else None
+        return self.evaluator(self.setup, self.data.test) if self.data.test else None
 
     @property
     def test_usage(self) -> Usage:

@@ -6,14 +6,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
-from crucible_hydra.config.schema import Mode
+from crucible_hydra.config.fields import Mode
 from crucible_hydra.data.split import Split
 from crucible_hydra.evaluation.evaluator import Evaluator
-from crucible_hydra.evaluation.materials import Materials
 from crucible_hydra.evaluation.results import Evaluation
+from crucible_hydra.evaluation.setup import Setup
 from crucible_hydra.methods.datums import to_datum, weighted_losses
 from crucible_hydra.methods.method import Method
-from crucible_hydra.prices import Meter, Usage
+from crucible_hydra.spending.budget import Budget
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import Datum
 from crucible_hydra.training.learner import Learner
@@ -44,10 +45,10 @@ class HeldOutLoss(Evaluator):
     def pass_usage(self) -> Usage:
         return Usage(eval=int(self.split.sent_tokens.sum()))
 
-    def queue_pass(self, session: Session, meter: Meter) -> Callable[[], Evaluation]:
+    def queue_pass(self, session: Session, budget: Budget) -> Callable[[], Evaluation]:
         rows = [[to_datum(example) for example in self.split.examples(row)] for row in range(len(self.split))]
         data = [datum for row in rows for datum in row]
-        meter.charge(self.pass_usage)
+        budget.charge(self.pass_usage)
         output = session.forward(data)
         return lambda: self._evaluation(rows, weighted_losses(data, output.result()))
 
@@ -67,11 +68,11 @@ class Supervised(Method):
     directions: ClassVar[Mapping[str, Mode]] = {"loss": "min", "perplexity": "min"}
 
     @classmethod
-    def evaluator(cls, materials: Materials, split: Split) -> Evaluator:
-        return HeldOutLoss(materials, split)
+    def evaluator(cls, setup: Setup, split: Split) -> Evaluator:
+        return HeldOutLoss(setup, split)
 
     def usage(self, step: int) -> Usage:
         return CrossEntropy(self.data.train).usage(self.batches.rows(step).tolist())
 
-    def open(self, session: Session, meter: Meter, state: str | None) -> Learner:
-        return ObjectiveLearner(CrossEntropy(self.data.train), self.batches, session, meter)
+    def open(self, session: Session, budget: Budget, state: str | None) -> Learner:
+        return ObjectiveLearner(CrossEntropy(self.data.train), self.batches, session, budget)

@@ -8,7 +8,7 @@ from crucible_hydra.config.compose import Composer
 from crucible_hydra.config.keys import differences, is_under
 from crucible_hydra.config.overrides import key_of, spelled
 from crucible_hydra.config.schema import Config
-from crucible_hydra.evaluation.materials import INIT_FROM
+from crucible_hydra.evaluation.setup import INIT_FROM
 from crucible_hydra.pipeline.definition import compose_pipeline, reads
 from crucible_hydra.pipeline.survey import survey_of
 from crucible_hydra.run.advice import PROGRAM

@@ -13,7 +13,7 @@ from crucible_hydra.config.overrides import as_override, key_of
 from crucible_hydra.config.schema import Config, StageConfig, has_trait
 from crucible_hydra.config.stages import from_command_line, from_pipeline_file
 from crucible_hydra.errors import ConfigError, DataError, TrackingError, raise_problems
-from crucible_hydra.evaluation.materials import INIT_FROM
+from crucible_hydra.evaluation.setup import INIT_FROM
 from crucible_hydra.files import check_format
 from crucible_hydra.methods.catalog import method_of
 from crucible_hydra.run.start import as_started

@@ -9,7 +9,7 @@ from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.commands.configure import checking_composer
 from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import CheckpointError, ConfigError, Interrupted, raise_problems
-from crucible_hydra.evaluation.materials import INIT_FROM
+from crucible_hydra.evaluation.setup import INIT_FROM
 from crucible_hydra.events import Subscriber
 from crucible_hydra.pipeline.definition import Pipeline, compose_pipeline, noting_problems
 from crucible_hydra.pipeline.parent import ParentRun, parent_run

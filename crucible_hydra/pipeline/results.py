@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from crucible_hydra.pipeline.survey import Action, Standing, Survey
-from crucible_hydra.prices import Usage
 from crucible_hydra.run.plan import describe
 from crucible_hydra.run.record import TrainResult
 from crucible_hydra.run.scoring import TestScores
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Store

@@ -11,7 +11,7 @@ from crucible_hydra.checkpoints.ranking import rank
 from crucible_hydra.config.keys import Trait, differences, is_under
 from crucible_hydra.config.schema import Config, has_trait
 from crucible_hydra.errors import ConfigError, raise_problems
-from crucible_hydra.evaluation.materials import INIT_FROM
+from crucible_hydra.evaluation.setup import INIT_FROM
 from crucible_hydra.methods.catalog import method_of
 from crucible_hydra.methods.method import Method
 from crucible_hydra.pipeline.definition import Pipeline, Stage, noting_problems
@@ -21,13 +21,13 @@ from crucible_hydra.run.record import CHOSEN_TAG
 from crucible_hydra.run.resumption import changed_data
 from crucible_hydra.run.sizing import with_chosen
 from crucible_hydra.run.start import as_started, pinned, resolve_start
+from crucible_hydra.spending.budget import Account, Ledger
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.claim import StillRunningError, still_running
 from crucible_hydra.tracking.connection import SQLITE, tracking_uri
 from crucible_hydra.tracking.run_folder import is_alive
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Store
-from crucible_hydra.training.budget import Account, Ledger
 
 TEST_DATA_TAG = "crucible.stage_test_data"
 SUPERSEDED_TAG = "crucible.superseded"
@@ -186,7 +186,7 @@ class _History:
     def _spent(self, run: Run, method: Method) -> float:
         """The ledger also knows what a killed run had not yet recorded, and what was sent before prices were set."""
         account = Ledger(self._store.run_folder(run.id)).read().get(run.id, Account())
-        account.apply(method.price(method.config, method.materials.weights))
+        account.apply(method.price(method.config, method.setup.weights))
         return max(account.spent + account.held, run.metrics.get("cost/usd", 0.0))
 
 

@@ -5,23 +5,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from crucible_hydra.chat.chat_format import ChatFormat, load_chat_format
 from crucible_hydra.checkpoints.services import Services, address_of
-from crucible_hydra.config.schema import Config, source_list
-from crucible_hydra.data.chat.chat_format import ChatFormat, load_chat_format
+from crucible_hydra.config.data import source_list
+from crucible_hydra.config.schema import Config
 from crucible_hydra.data.prepare import prepare_data
 from crucible_hydra.data.split import Split
 from crucible_hydra.errors import ConfigError, raise_problems
 from crucible_hydra.evaluation.judge import judge_problems
-from crucible_hydra.evaluation.materials import Materials
 from crucible_hydra.evaluation.scorers import Scorer, load_scorers
+from crucible_hydra.evaluation.setup import Setup
 from crucible_hydra.local.launcher import require_local_extra
 from crucible_hydra.methods.catalog import method_of
 from crucible_hydra.methods.method import Method
 from crucible_hydra.plugins import build_plugin
-from crucible_hydra.prices import HOSTED_PRICES, Usage, price_of
 from crucible_hydra.run.settings import config_problems
 from crucible_hydra.run.sizing import cost_warnings, sized
 from crucible_hydra.run.start import models_of, other_weights
+from crucible_hydra.spending.prices import HOSTED_PRICES, Usage, price_of
 from crucible_hydra.tinker.client import require_client
 from crucible_hydra.tinker.credentials import HOSTED_URL, find_api_key
 from crucible_hydra.tracking.runs import Tag
@@ -100,7 +101,7 @@ def prepare(
     chat = load_chat_format(config.model)
     given = {"rows": additions.rows, "eval_rows": additions.eval_rows}
     data = prepare_data(config.data, chat, config.model.max_length, config.cache_dir, kind=kind.rows, **given)
-    method = kind(Materials(config, chat, scorers, weights), data.with_held_out_at_most(config.eval.max_rows))
+    method = kind(Setup(config, chat, scorers, weights), data.with_held_out_at_most(config.eval.max_rows))
     method = sized(method) if size_evaluation else method
     problems = [problem for part in (method, method.held_out, method.test) if part for problem in part.problems()]
     raise_problems(list(dict.fromkeys(problems + _held_out_problems(method) + _budget_problems(method))))
@@ -134,7 +135,7 @@ def least_cost(method: Method) -> float | None:
     """The cost of one step with its evaluations and the test scores. None if a price is unknown."""
     evaluations = method.held_out.next_usage + method.held_out.usage if method.held_out else Usage()
     usage = sum(method.once(1).values(), method.usage(1) + evaluations + method.test_usage)
-    return usage.cost(method.price(method.config, method.materials.weights))
+    return usage.cost(method.price(method.config, method.setup.weights))
 
 
 def fingerprints(method: Method) -> dict[str, str]:
@@ -203,7 +204,7 @@ def _held_out_problems(method: Method) -> list[str]:
     needs = {
         "trainer.patience": config.trainer.patience,
         "checkpoint.metric": config.checkpoint.metric != f"eval/{next(iter(method.directions))}",
-        "eval.scorers": method.materials.scorers and not method.test,
+        "eval.scorers": method.setup.scorers and not method.test,
     }
     return [
         f"{key} needs held-out data, and there is none. Give data.eval=FILE, raise data.eval_fraction, or unset it."

@@ -15,7 +15,7 @@ def require_fit(method: Method, services: Services) -> None:
     config = method.config
     if config.service.kind == "local":
         return
-    readers = {config.model.name, *(weights.base_model for weights in method.materials.weights.values())}
+    readers = {config.model.name, *(weights.base_model for weights in method.setup.weights.values())}
     with services.connect(config) as client:
         told = {model: client.context_length(model) for model in readers}
     if known := [(length, model) for model, length in told.items() if length]:

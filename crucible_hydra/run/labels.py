@@ -8,8 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from crucible_hydra.config.data import source_list
 from crucible_hydra.config.keys import Trait, is_under
-from crucible_hydra.config.schema import Config, has_trait, source_list
+from crucible_hydra.config.schema import Config, has_trait
 from crucible_hydra.methods.method import Method
 from crucible_hydra.run.advice import PROGRAM, command_for
 from crucible_hydra.tracking.recorder import Recorder

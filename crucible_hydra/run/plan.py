@@ -11,10 +11,10 @@ import numpy as np
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.split import Example
 from crucible_hydra.methods.method import Method
-from crucible_hydra.prices import Usage, price_source
 from crucible_hydra.run.checks import check, prepare, warnings_of
 from crucible_hydra.run.sizing import choice, choice_notes
 from crucible_hydra.run.start import pinned, resolve_start
+from crucible_hydra.spending.prices import Usage, price_source
 
 PURPOSES = ("training", "evaluation", "test")
 
@@ -44,7 +44,7 @@ class Plan:
         return {(purpose, identity): usage for purpose, part in parts.items() for identity, usage in part.items()}
 
     def cost(self, usage: Usage) -> float | None:
-        return usage.cost(self.method.price(self.method.config, self.method.materials.weights))
+        return usage.cost(self.method.price(self.method.config, self.method.setup.weights))
 
 
 def make_plan(config: Config, *, will_train: bool = False, size_evaluation: bool = True) -> Plan:

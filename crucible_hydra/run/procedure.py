@@ -9,9 +9,8 @@ from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import StalledError
 from crucible_hydra.events import Subscriber
-from crucible_hydra.methods.catalog import criterion_of
+from crucible_hydra.methods.criteria import criterion_of
 from crucible_hydra.methods.method import Method
-from crucible_hydra.prices import Usage
 from crucible_hydra.run.checks import NO_ADDITIONS, Additions, check, prepare, warnings_of
 from crucible_hydra.run.context import require_fit
 from crucible_hydra.run.labels import run_name
@@ -19,6 +18,7 @@ from crucible_hydra.run.record import UNFINISHED, RunRecord, TrainResult, first_
 from crucible_hydra.run.resumption import changed_data, continued_config, ended_run, explaining_refusals, restore
 from crucible_hydra.run.sizing import choice, choice_notes
 from crucible_hydra.run.start import models_of, pinned, resolve_start
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.client import Client
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import GRADIENT_STATISTICS, TRAINED_LOGPROBS_ONLY, chat_metadata
@@ -80,7 +80,7 @@ def run_experiment(
         record.recorder.on_stop_requested = requests.interrupt
         changes = restore(record, method, steering) if resumes else {}
 
-        models = models_of(config, method.materials.weights)
+        models = models_of(config, method.setup.weights)
         with record.kept(changes, subscribers), services.connect(config, record.events, *models) as client:
             outcome = _train(method, client, services, record, steering, hooks)
             if outcome not in UNFINISHED and not record.score_test_data(client):

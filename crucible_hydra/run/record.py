@@ -17,7 +17,7 @@ from crucible_hydra.config.keys import is_under
 from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import CrucibleError, DivergedError, ServiceError
 from crucible_hydra.events import Evaluated, Event, EventStream, Subscriber
-from crucible_hydra.methods.catalog import criterion_of, directions_of, scales_of
+from crucible_hydra.methods.criteria import criterion_of, directions_of, scales_of
 from crucible_hydra.methods.method import Method
 from crucible_hydra.run.advice import command_for
 from crucible_hydra.run.checks import fingerprints
@@ -25,6 +25,7 @@ from crucible_hydra.run.labels import git_tags, record_origin
 from crucible_hydra.run.scoring import TestScores
 from crucible_hydra.run.sizing import choice
 from crucible_hydra.run.start import resolve_start
+from crucible_hydra.spending.budget import Budget, Ledger
 from crucible_hydra.tinker.client import Client
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.claim import Claim, ClaimLostError
@@ -34,7 +35,6 @@ from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.run_folder import EventLog, ownership_tags
 from crucible_hydra.tracking.runs import CONFIG_FILE, TEMPLATE_FILE, Run, Tag, dump_config
 from crucible_hydra.tracking.store import Store
-from crucible_hydra.training.budget import Budget, Ledger
 from crucible_hydra.training.gradient_hooks import GradientHooks
 from crucible_hydra.training.steering import Outcome
 from crucible_hydra.training.updates import Totals
@@ -122,9 +122,9 @@ class RunRecord:
         is_trial = Tag.TRIAL in run.tags and config.sweep.name is not None
         self.scores_test_data = method.test is not None and not is_trial
         self.budget = Budget(
+            method.price(config, method.setup.weights),
             Ledger(sweep_folder(config) if is_trial else store.run_folder(run.id)),
             run.id,
-            method.price(config, method.materials.weights),
             limit=config.trainer.budget_usd,
             shared_limit=config.sweep.budget_usd if is_trial else None,
             recorded=run.metrics,
@@ -206,7 +206,7 @@ class RunRecord:
 
     def _hold_weights(self) -> None:
         """Keeps what the run leans on from being pruned or expiring until it has finished."""
-        needed = list(self._method.materials.weights.values())
+        needed = list(self._method.setup.weights.values())
         if not self.latest or (self.scores_test_data and not self._test.base):
             needed.append(resolve_start(self._config, self._services).weights)
         for checkpoint in {found.checkpoint.name: found.checkpoint for found in needed if found.checkpoint}.values():

@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 
 from crucible_hydra.checkpoints.services import Services
+from crucible_hydra.checkpoints.weights import Weights
 from crucible_hydra.config.schema import Config
 from crucible_hydra.evaluation.evaluator import Evaluator
-from crucible_hydra.evaluation.materials import SavedWeights
 from crucible_hydra.evaluation.results import Evaluation
 from crucible_hydra.evaluation.stored import store_examples
 from crucible_hydra.methods.method import Method
-from crucible_hydra.prices import Meter, Usage
 from crucible_hydra.run.start import resolve_start
+from crucible_hydra.spending.budget import Budget
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.client import Client
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import TRAINED_LOGPROBS_ONLY
@@ -18,17 +19,16 @@ from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.connection import mlflow_key
 from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.runs import Run, Runs, Tag
-from crucible_hydra.training.budget import Budget
 
 
 def score_weights(
-    client: Client, config: Config, evaluator: Evaluator, weights: Checkpoint | SavedWeights | None, meter: Meter
+    client: Client, config: Config, evaluator: Evaluator, weights: Checkpoint | Weights | None, budget: Budget
 ) -> Evaluation:
     """Evaluates saved weights. With none it evaluates the base model, through a new adapter that changes nothing."""
     state_path, sampler_path = (weights.state_path, weights.sampler_path) if weights else (None, None)
     metadata = {TRAINED_LOGPROBS_ONLY: "1"}
     with Session(client, config.model.name, config.lora, state_path=state_path, user_metadata=metadata) as session:
-        return evaluator.evaluate(session, meter, sampler_path)
+        return evaluator.evaluate(session, budget, sampler_path)
 
 
 @dataclass

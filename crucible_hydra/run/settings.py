@@ -41,7 +41,8 @@ def _method_problems(config: Config) -> list[str]:
     if config.method == defaults and metric == CheckpointConfig().metric:
         return []  # The methods are slow to import, and most config errors need none of them.
     from crucible_hydra.checkpoints.ranking import natural_mode
-    from crucible_hydra.methods.catalog import directions_of, method_of
+    from crucible_hydra.methods.catalog import method_of
+    from crucible_hydra.methods.criteria import directions_of
 
     try:
         own = ("name", *method_of(config).settings)

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from math import ceil
 
+from crucible_hydra.config.data import DataConfig
 from crucible_hydra.config.keys import is_under
-from crucible_hydra.config.schema import Config, DataConfig, EvalConfig
+from crucible_hydra.config.schema import Config, EvalConfig
 from crucible_hydra.methods.method import Method
-from crucible_hydra.prices import Usage
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.training.schedule import Schedule
 
 EVERY, MAX_ROWS = "eval.every", "eval.max_rows"
@@ -98,7 +99,7 @@ def _rows(method: Method, affordable: float) -> int:
 
 def _with(method: Method, values: Mapping[str, int]) -> Method:
     data = method.data.with_held_out_at_most(values.get(MAX_ROWS))
-    return type(method)(replace(method.materials, config=method.config.with_values(values)), data)
+    return type(method)(replace(method.setup, config=method.config.with_values(values)), data)
 
 
 def _affordable_evaluations(method: Method) -> float:
@@ -119,4 +120,4 @@ def _weighed(method: Method, evaluation: Usage) -> tuple[float, float]:
 
 
 def _cost(method: Method, usage: Usage) -> float | None:
-    return usage.cost(method.price(method.config, method.materials.weights))
+    return usage.cost(method.price(method.config, method.setup.weights))

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from crucible_hydra.checkpoints.manager import CheckpointManager
 from crucible_hydra.checkpoints.services import Services, address_of
+from crucible_hydra.checkpoints.weights import Weights
 from crucible_hydra.config.keys import Trait, is_under
 from crucible_hydra.config.schema import Config, has_trait
 from crucible_hydra.errors import CheckpointNotFoundError, ConfigError, TrackingError, raise_problems
-from crucible_hydra.evaluation.materials import INIT_FROM, SavedWeights
+from crucible_hydra.evaluation.setup import INIT_FROM
 from crucible_hydra.methods.catalog import method_of
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tracking.checkpoint_records import LOCAL, Checkpoint
@@ -19,7 +20,7 @@ from crucible_hydra.tracking.store import Selection, Store
 
 class Start(NamedTuple):
     config: Config
-    weights: SavedWeights
+    weights: Weights
     notes: tuple[str, ...] = ()
     """What was inherited, to tell the user."""
 
@@ -41,7 +42,7 @@ def resolve_start(config: Config, services: Services | None) -> Start:
         if checkpoint := _recorded(config, key, services):
             config = config.with_values({key: checkpoint.name})
     if (source := config.trainer.init_from) is None:
-        return Start(config, SavedWeights(config.model.name))
+        return Start(config, Weights(config.model.name))
     weights = _weights(config, INIT_FROM, services)
     if weights.checkpoint:
         parent = _settings(_store(config, services).config_as_trained(weights.checkpoint.run_id).as_one_source())
@@ -52,18 +53,18 @@ def resolve_start(config: Config, services: Services | None) -> Start:
     return Start(config, weights, notes)
 
 
-def other_weights(config: Config, services: Services | None) -> dict[str, SavedWeights]:
+def other_weights(config: Config, services: Services | None) -> dict[str, Weights]:
     return {key: _weights(config, key, services) for key in method_of(config).weight_keys(config)}
 
 
-def measuring_weights(config: Config) -> dict[str, SavedWeights]:
+def measuring_weights(config: Config) -> dict[str, Weights]:
     """Those of `other_weights` that the held-out figures need."""
     method = method_of(config)
     keys = [key for key in method.weight_keys(config) if key in method.measuring_keys(config)]
     return {key: _weights(config, key, None) for key in keys}
 
 
-def models_of(config: Config, weights: Mapping[str, SavedWeights]) -> list[str]:
+def models_of(config: Config, weights: Mapping[str, Weights]) -> list[str]:
     """The base models that the service must hold for this run."""
     models = [config.model.name, *(found.base_model for found in weights.values()), config.eval.judge.model]
     return list(dict.fromkeys(filter(None, models)))
@@ -100,17 +101,17 @@ def _recorded(config: Config, key: str, services: Services | None) -> Checkpoint
         return None
 
 
-def _weights(config: Config, key: str, services: Services | None) -> SavedWeights:
+def _weights(config: Config, key: str, services: Services | None) -> Weights:
     source = config.flatten()[key]
     if checkpoint := _recorded(config, key, services):
-        return SavedWeights(checkpoint.base_model, checkpoint.state_path, checkpoint.sampler_path, checkpoint)
+        return Weights(checkpoint.base_model, checkpoint.state_path, checkpoint.sampler_path, checkpoint)
     if _names_a_model(key, source):
-        return SavedWeights(config.model.name if source == "base" else source)
+        return Weights(config.model.name if source == "base" else source)
     model = config.model.name
     if services and key != INIT_FROM:
         with services.connect(config) as client:
             model = client.weights_info(source).base_model
-    return SavedWeights(model, source) if parse_path(source).kind == "weights" else SavedWeights(model, None, source)
+    return Weights(model, source) if parse_path(source).kind == "weights" else Weights(model, None, source)
 
 
 def _settings(config: Config) -> dict[str, Any]:

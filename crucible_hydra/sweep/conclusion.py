@@ -12,11 +12,12 @@ from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.config.schema import Config
 from crucible_hydra.events import EventStream
-from crucible_hydra.prices import price_source
 from crucible_hydra.run.advice import command_for
 from crucible_hydra.run.plan import make_plan
 from crucible_hydra.run.scoring import TestScores
 from crucible_hydra.run.start import models_of
+from crucible_hydra.spending.budget import Account, Budget, Ledger
+from crucible_hydra.spending.prices import price_source
 from crucible_hydra.sweep.plots import plot_curves, plot_parameters
 from crucible_hydra.sweep.space import Space
 from crucible_hydra.sweep.standings import TrialRow, leaderboard, ranked_settings
@@ -25,7 +26,6 @@ from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Store
-from crucible_hydra.training.budget import Account, Budget, Ledger
 
 STATES = {TrialState.COMPLETE: "finished", TrialState.PRUNED: "pruned", TrialState.FAIL: "failed"}
 
@@ -69,7 +69,7 @@ class Conclusion:
                 self._set_lifetimes(retention, row, lasting)
         config = self.store.config_as_trained(self._checkpoint.run_id)
         method = make_plan(config.with_values({"tracking.uri": self.config.tracking.uri}), size_evaluation=False).method
-        models = models_of(config, method.materials.weights)
+        models = models_of(config, method.setup.weights)
         client = self.services.client_for(self._checkpoint, with_model=True, others=models)
         return not method.test or self._test.complete(
             client, self.services, method, self._checkpoint, self.recorder, self.test_budget

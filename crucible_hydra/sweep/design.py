@@ -17,8 +17,9 @@ from crucible_hydra.config.keys import Trait, differences, flatten
 from crucible_hydra.config.overrides import normalize
 from crucible_hydra.config.schema import Config, has_trait
 from crucible_hydra.errors import ConfigError, DataError, raise_problems
-from crucible_hydra.evaluation.materials import INIT_FROM
-from crucible_hydra.methods.catalog import criterion_of, method_of
+from crucible_hydra.evaluation.setup import INIT_FROM
+from crucible_hydra.methods.catalog import method_of
+from crucible_hydra.methods.criteria import criterion_of
 from crucible_hydra.run.plan import Plan, make_plan
 from crucible_hydra.run.record import sweep_folder
 from crucible_hydra.run.sizing import EVERY, choice, choice_notes, is_open, with_chosen

@@ -9,10 +9,10 @@ from typing import Any
 from optuna.trial import FrozenTrial, TrialState
 
 from crucible_hydra.errors import CrucibleError
-from crucible_hydra.methods.catalog import criterion_of
-from crucible_hydra.prices import Usage
+from crucible_hydra.methods.criteria import criterion_of
 from crucible_hydra.run.labels import short_name
 from crucible_hydra.run.plan import make_plan
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.sweep.design import Design
 from crucible_hydra.sweep.search import next_point
 from crucible_hydra.sweep.state import SweepState

@@ -7,7 +7,7 @@ from typing import Literal
 import optuna
 from optuna.trial import FrozenTrial
 
-from crucible_hydra.config.schema import Mode
+from crucible_hydra.config.fields import Mode
 from crucible_hydra.sweep.space import Point, Space
 
 RANDOM_TRIALS = 6

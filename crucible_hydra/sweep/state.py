@@ -9,7 +9,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from crucible_hydra.config.schema import Config
 from crucible_hydra.files import check_format
-from crucible_hydra.methods.catalog import criterion_of
+from crucible_hydra.methods.criteria import criterion_of
 from crucible_hydra.sweep.journal import Journal, fullest, journal_in, keep_copy
 from crucible_hydra.sweep.search import direction
 from crucible_hydra.sweep.space import Point, Space

@@ -26,6 +26,7 @@ from crucible_hydra.run.plan import Plan
 from crucible_hydra.run.record import ranking_of, store_for, sweep_folder
 from crucible_hydra.run.signals import handling_signals
 from crucible_hydra.run.start import models_of, resolve_start
+from crucible_hydra.spending.budget import Account, Budget, Ledger
 from crucible_hydra.sweep.conclusion import Conclusion
 from crucible_hydra.sweep.design import Design
 from crucible_hydra.sweep.journal import repair
@@ -38,7 +39,6 @@ from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.run_folder import ownership_tags, owning
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Store
-from crucible_hydra.training.budget import Account, Budget, Ledger
 from crucible_hydra.training.steering import Requests
 
 log = logging.getLogger(__name__)
@@ -153,14 +153,14 @@ class Sweep:
     def _hold_weights(self, store: Store, parent: Run) -> None:
         """Later trials and the test score need them too, after the first trial has let go."""
         method, retention = self._plan.method, Retention(store.records, self._services, EventStream())
-        for weights in (resolve_start(method.config, self._services).weights, *method.materials.weights.values()):
+        for weights in (resolve_start(method.config, self._services).weights, *method.setup.weights.values()):
             if weights.checkpoint:
                 retention.hold(weights.checkpoint, parent.id)
 
     def _endpoints(self) -> dict[str, Endpoint]:
         """The local service, by the models that it holds. It is started on the first call."""
         config = self._plan.method.config
-        models = models_of(config, self._plan.method.materials.weights)
+        models = models_of(config, self._plan.method.setup.weights)
         return dict.fromkeys(models, self._services.endpoint(config, *models)) if config.service.kind == "local" else {}
 
     def _stop_jobs(self) -> None:
@@ -180,8 +180,8 @@ class Sweep:
             for account in accounts.values():
                 account.reserved = 0.0  # Left by killed trials.
                 account.apply(config.model.price)
-        price, limit = self._plan.method.price(config, self._plan.method.materials.weights), config.sweep.budget_usd
-        budget = Budget(ledger, "test", price, shared_limit=limit, recorded=claim.run.metrics, confirm=claim.confirm)
+        price, limit = self._plan.method.price(config, self._plan.method.setup.weights), config.sweep.budget_usd
+        budget = Budget(price, ledger, "test", shared_limit=limit, recorded=claim.run.metrics, confirm=claim.confirm)
         budget.reserve(self._plan.method.test_usage)
         return budget
 

@@ -14,10 +14,11 @@ from omegaconf import DictConfig
 from crucible_hydra.checkpoints.ranking import rank
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.services import Services
-from crucible_hydra.config.schema import Config, Section
+from crucible_hydra.config.fields import Section
+from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import ConfigError, DivergedError
 from crucible_hydra.events import EventStream
-from crucible_hydra.methods.catalog import criterion_of
+from crucible_hydra.methods.criteria import criterion_of
 from crucible_hydra.run.procedure import run_experiment
 from crucible_hydra.run.record import UNFINISHED, sweep_folder
 from crucible_hydra.run.resumption import ended_run

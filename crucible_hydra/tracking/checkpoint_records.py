@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from crucible_hydra.config.schema import Mode
+from crucible_hydra.config.fields import Mode
 from crucible_hydra.files import check_format
 from crucible_hydra.tracking.connection import Connection, absent_is_none, mlflow_key
 from crucible_hydra.tracking.registry import Registry

@@ -12,7 +12,8 @@ from typing import Any, cast
 
 import yaml
 
-from crucible_hydra.config.schema import Config, Mode
+from crucible_hydra.config.fields import Mode
+from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import TrackingError
 from crucible_hydra.files import check_format
 from crucible_hydra.tracking.artifacts import Artifacts

@@ -12,7 +12,8 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from crucible_hydra.config.schema import Config, Mode
+from crucible_hydra.config.fields import Mode
+from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import ConfigError, TrackingError
 from crucible_hydra.files import write_atomically
 from crucible_hydra.tracking.checkpoint_records import Checkpoint, CheckpointRecords

@@ -14,7 +14,7 @@ from crucible_hydra.evaluation.evaluator import Evaluator
 from crucible_hydra.evaluation.results import Evaluation
 from crucible_hydra.evaluation.stored import store_examples, store_tables, stored_examples
 from crucible_hydra.events import CheckpointChanged, Evaluated, Event
-from crucible_hydra.prices import Usage
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.threads import Workers
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.outbox import OutboxRecord

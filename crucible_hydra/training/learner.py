@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from crucible_hydra.prices import Usage
+from crucible_hydra.spending.prices import Usage
 
 Table = Sequence[Mapping[str, Any]]
 
@@ -26,7 +26,7 @@ class QueuedStep:
 
 
 class Learner(ABC):
-    """A method opened on a session. It notes each paid call on its meter before sending it."""
+    """A method opened on a session. It notes each paid call on its budget before sending it."""
 
     @abstractmethod
     def usage(self, step: int) -> Usage:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from crucible_hydra.errors import CrucibleError, DivergedError, ServiceError
-from crucible_hydra.prices import Usage
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tracking.claim import ClaimLostError
 from crucible_hydra.training.inspections import Finish, Inspections
 from crucible_hydra.training.steering import Outcome, SaveRequest

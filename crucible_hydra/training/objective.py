@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from crucible_hydra.data.batches import Batches
-from crucible_hydra.prices import Meter, Usage
+from crucible_hydra.spending.budget import Budget
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.training.learner import Learner, QueuedStep, StepResult
 
@@ -18,13 +19,13 @@ class Objective(Protocol):
 
 
 class ObjectiveLearner(Learner):
-    def __init__(self, objective: Objective, batches: Batches, session: Session, meter: Meter) -> None:
-        self._objective, self._batches, self._session, self._meter = objective, batches, session, meter
+    def __init__(self, objective: Objective, batches: Batches, session: Session, budget: Budget) -> None:
+        self._objective, self._batches, self._session, self._budget = objective, batches, session, budget
 
     def usage(self, step: int) -> Usage:
         return self._objective.usage(self._batches.rows(step).tolist())
 
     def queue(self, step: int) -> QueuedStep:
-        self._meter.charge(usage := self.usage(step))
+        self._budget.charge(usage := self.usage(step))
         loss = self._objective.queue(self._session, self._batches.rows(step).tolist())
         return QueuedStep(usage, lambda: StepResult(loss()))

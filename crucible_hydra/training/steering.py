@@ -10,7 +10,7 @@ from typing import ClassVar, Literal, Protocol
 
 from crucible_hydra.checkpoints.ranking import Criterion
 from crucible_hydra.checkpoints.saving import check_label
-from crucible_hydra.config.schema import Mode
+from crucible_hydra.config.fields import Mode
 from crucible_hydra.errors import CheckpointError
 from crucible_hydra.events import Evaluated
 from crucible_hydra.tracking.checkpoint_records import Checkpoint

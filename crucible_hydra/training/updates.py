@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from crucible_hydra.errors import DivergedError
 from crucible_hydra.events import EpochEnded, EventStream, StepEnded
+from crucible_hydra.spending.budget import Budget
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.threads import resolved
 from crucible_hydra.tinker.values import OptimOutput
-from crucible_hydra.training.budget import Budget
 from crucible_hydra.training.gradient_hooks import GradientHooks
 from crucible_hydra.training.learner import Learner, QueuedStep, StepResult
 from crucible_hydra.training.schedule import Schedule

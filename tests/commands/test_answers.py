@@ -10,9 +10,9 @@ import pyarrow.parquet
 import pytest
 
 from crucible_hydra import BudgetError, Session, predict
-from crucible_hydra.answering.batch import AT_ONCE
-from crucible_hydra.answering.journal import open_journal
-from crucible_hydra.data.chat.chat_format import ChatFormat
+from crucible_hydra.chat.chat_format import ChatFormat
+from crucible_hydra.inference.batch import AT_ONCE
+from crucible_hydra.inference.journal import open_journal
 from tests.commands.conftest import write_table
 from tests.commands.killed_run import killed
 from tests.lab import command, reported
@@ -56,7 +56,7 @@ def test_a_killed_predict_ends_with_the_same_file_and_does_not_pay_again(router)
     write_table(router.folder / "many.csv", ["body"], [[f"Ticket {number}"] for number in range(count)])
     words = ("predict", "best", "many.csv", *SHORT, "--temperature", 1, "--output")
     assert command(*words, "unbroken.csv").status == 0
-    assert killed("answering.journal:Journal.put", kept, "after", *words, "killed.csv")
+    assert killed("inference.journal:Journal.put", kept, "after", *words, "killed.csv")
     assert not (router.folder / "killed.csv").exists()
     router.proxy.calls.clear()
     assert command(*words, "killed.csv").status == 0 and len(asked(router)) == count - kept

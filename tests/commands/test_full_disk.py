@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from crucible_hydra.config.schema import Config, PriceConfig
-from crucible_hydra.prices import Usage
+from crucible_hydra.spending.budget import Budget, Ledger
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.sweep.journal import repair
 from crucible_hydra.sweep.state import SweepState, stored_header
 from crucible_hydra.tracking.runs import Tag
-from crucible_hydra.training.budget import Budget, Ledger
 from tests.lab import command, reported
 
 PRICES = ("model.price.train=1e6", "model.price.prefill=1e6", "model.price.sample=1e6")
@@ -132,11 +132,11 @@ def test_a_sweep_that_died_before_its_journal_began_leaves_no_second_parent(lab)
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_ledger_or_journal_loses_nothing(tmp_path, damage):
     price = PriceConfig(train=1e6)
-    Budget(Ledger(tmp_path), "run", price).charge(Usage(train=5))
+    Budget(price, Ledger(tmp_path), "run").charge(Usage(train=5))
     SweepState(tmp_path, Config()).begin({"parent_run_id": "p"})
     for name in ("spending.json", "journal.log"):
         DAMAGE[damage](tmp_path / name)
-    assert Budget(Ledger(tmp_path), "run", price).spent == 5 and stored_header(tmp_path)["parent_run_id"] == "p"
+    assert Budget(price, Ledger(tmp_path), "run").spent == 5 and stored_header(tmp_path)["parent_run_id"] == "p"
     repair(tmp_path)
     assert SweepState(tmp_path, Config()).header["parent_run_id"] == "p"
 

@@ -3,8 +3,9 @@ import json
 
 import pytest
 
-from crucible_hydra.config.schema import DataConfig, ModelConfig
-from crucible_hydra.data.chat.chat_format import load_chat_format
+from crucible_hydra.chat.chat_format import load_chat_format
+from crucible_hydra.config.data import DataConfig
+from crucible_hydra.config.schema import ModelConfig
 from crucible_hydra.data.prepare import prepare_data
 from tests.data.families import save_family
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from tokenizers import Regex, pre_tokenizers
 
+from crucible_hydra.chat.model_files import load_model_files
 from crucible_hydra.config.schema import ModelConfig
-from crucible_hydra.data.chat.model_files import load_model_files
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 # How these families split text. Unlike SmolLM2's rule, it keeps "\n\n" whole before a word.

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from crucible_hydra.config.schema import DataConfig
+from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data import cache, loading, workers
 from crucible_hydra.data.prepare import prepare_data
 from crucible_hydra.errors import CrucibleError, DataError
@@ -118,9 +118,10 @@ import sys, time
 from pathlib import Path
 from crucible_hydra.data import cache
 from crucible_hydra.data import workers
-from crucible_hydra.data.chat.chat_format import load_chat_format
+from crucible_hydra.chat.chat_format import load_chat_format
 from crucible_hydra.data.prepare import prepare_data
-from crucible_hydra.config.schema import DataConfig, ModelConfig
+from crucible_hydra.config.schema import ModelConfig
+from crucible_hydra.config.data import DataConfig
 
 def add_then_hang(self, row, add=cache.EntryWriter.add):
     add(self, row)

@@ -10,8 +10,8 @@ import shlex
 
 import pytest
 
+from crucible_hydra.chat.messages import split_reasoning
 from crucible_hydra.config.compose import Composer
-from crucible_hydra.data.chat.messages import split_reasoning
 from crucible_hydra.errors import DataError
 from tests.data.chats import TOOLS, all_tokens, assistant, call, pair, pairs, result, system, trained_text, user
 

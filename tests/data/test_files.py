@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from crucible_hydra.config.schema import DataConfig
+from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data.files import json_rows
 from crucible_hydra.data.files.rows import MAX_ROW_CHARS
 from crucible_hydra.data.files.sources import missing_sources

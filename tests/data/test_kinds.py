@@ -2,7 +2,7 @@
 
 import pytest
 
-from crucible_hydra.config.schema import DataConfig
+from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data.kinds import Guess, guess_rows
 from crucible_hydra.errors import ConfigError, DataError
 from tests.data.chats import TOOLS, all_tokens, assistant, pair, pairs, system, trained_text, user

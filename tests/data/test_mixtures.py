@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from crucible_hydra.config.schema import Config, DataConfig, map_paths
+from crucible_hydra.config.data import DataConfig, map_paths
+from crucible_hydra.config.schema import Config
 from crucible_hydra.data.batches import MixedBatches
 from crucible_hydra.data.prepare import prepare_data, prepare_split
 from crucible_hydra.errors import ConfigError, DataError

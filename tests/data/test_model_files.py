@@ -10,8 +10,8 @@ import pytest
 from huggingface_hub import constants
 from tokenizers import Tokenizer, models
 
+from crucible_hydra.chat.chat_format import load_chat_format
 from crucible_hydra.config.schema import ModelConfig
-from crucible_hydra.data.chat.chat_format import load_chat_format
 from crucible_hydra.errors import ConfigError
 
 COMMIT = "a" * 40

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from crucible_hydra.config.schema import DataConfig
+from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data.batches import Batches
 from crucible_hydra.data.prepare import prepare_data, prepare_split
 from crucible_hydra.errors import ConfigError, DataError

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from crucible_hydra.config.schema import DataConfig
+from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data.prepare import prepare_data
 from crucible_hydra.data.prompts import messages_for_prompt, read_messages
 from crucible_hydra.errors import ConfigError, DataError

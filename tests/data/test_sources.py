@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from crucible_hydra.config.schema import DataConfig
+from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data.files.json_rows import parse_json, written_json
 from crucible_hydra.data.files.sources import idle_settings, open_sources, raw_rows, rows_source, source_problems
 from crucible_hydra.errors import DataError

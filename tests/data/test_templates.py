@@ -4,11 +4,10 @@ from datetime import date
 
 import pytest
 
+from crucible_hydra.chat.chat_format import load_chat_format
+from crucible_hydra.chat.template import Template
 from crucible_hydra.config.schema import ModelConfig
-from crucible_hydra.data.chat.chat_format import load_chat_format
-from crucible_hydra.data.chat.template import Template
-from crucible_hydra.data.files.rows import BrokenRowError
-from crucible_hydra.errors import ConfigError, DataError
+from crucible_hydra.errors import BrokenRowError, ConfigError, DataError
 from tests.data.chats import TOOLS, assistant, call, pair, result, spans, system, trained_text, user
 from tests.data.families import DEEPSEEK_BOS, DEEPSEEK_USER, FAMILIES, TEMPLATES, deepseek
 from tests.data.families import DEEPSEEK_EOS as EOS

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from crucible_hydra.chat.chat_format import load_chat_format
+from crucible_hydra.chat.encoder import Encoder, unpack
+from crucible_hydra.chat.model_files import load_model_files
 from crucible_hydra.config.schema import ModelConfig
-from crucible_hydra.data.chat.chat_format import load_chat_format
-from crucible_hydra.data.chat.encoder import Encoder, unpack
-from crucible_hydra.data.chat.model_files import load_model_files
 from crucible_hydra.errors import ConfigError
 from tests.data.chats import assistant, pair, system, trained_text, user
 from tests.data.families import SPLITTER
@@ -130,7 +130,7 @@ def test_cached_and_local_models_load_without_the_heavy_libraries(chat, family_f
     script = """
 import sys
 import crucible_hydra.data.prepare
-from crucible_hydra.data.chat.chat_format import load_chat_format
+from crucible_hydra.chat.chat_format import load_chat_format
 from crucible_hydra.config.schema import ModelConfig
 load_chat_format(ModelConfig()), load_chat_format(ModelConfig(name=sys.argv[1]))
 print(sorted({"transformers", "torch", "pyarrow", "datasets"} & set(sys.modules)))

@@ -10,8 +10,8 @@ from importlib.metadata import distribution
 
 import pytest
 
-from crucible_hydra.data.chat.dialect import Dialect
-from crucible_hydra.data.chat.template import Template
+from crucible_hydra.chat.dialect import Dialect
+from crucible_hydra.chat.template import Template
 from crucible_hydra.evaluation.answers import final_number, without_reasoning
 from crucible_hydra.evaluation.tool_calls import parse_tool_calls, same_calls
 

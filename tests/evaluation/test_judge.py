@@ -6,9 +6,9 @@ from itertools import count
 import pytest
 
 from crucible_hydra import CrucibleError
+from crucible_hydra.chat.chat_format import load_chat_format
+from crucible_hydra.chat.encoder import unpack
 from crucible_hydra.config.schema import Config
-from crucible_hydra.data.chat.chat_format import load_chat_format
-from crucible_hydra.data.chat.encoder import unpack
 from crucible_hydra.evaluation import judge
 from crucible_hydra.evaluation.judge import JudgeModel, judge_problems, read_verdict
 from crucible_hydra.run.start import models_of

@@ -9,8 +9,8 @@ import numpy as np
 import openai
 import pytest
 
+from crucible_hydra.chat.chat_format import load_chat_format
 from crucible_hydra.config.schema import ModelConfig
-from crucible_hydra.data.chat.chat_format import load_chat_format
 from crucible_hydra.local.server.openai.generation import Generation, _Choice
 from crucible_hydra.local.values import SamplerWeights
 from crucible_hydra.tinker.codec import decode_sample_output

@@ -10,7 +10,7 @@ from crucible_hydra import Datum
 from crucible_hydra.evaluation.evaluator import Evaluator
 from crucible_hydra.evaluation.results import Evaluation
 from crucible_hydra.methods.method import Method
-from crucible_hydra.prices import Usage
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.training.learner import Learner, QueuedStep, StepResult
 from tests.lab import command, reported
 
@@ -28,8 +28,8 @@ class Likelihood(Evaluator):
     pass_metrics = ("likelihood",)
     pass_usage = property(lambda self: Usage(eval=LENGTH * len(self.split)))
 
-    def queue_pass(self, session, meter):
-        meter.charge(self.pass_usage)
+    def queue_pass(self, session, budget):
+        budget.charge(self.pass_usage)
         output = session.forward([opening(self.split, row) for row in range(len(self.split))])
 
         def finish():
@@ -43,8 +43,8 @@ class Likelihood(Evaluator):
 class Skipping(Learner):
     """Has nothing to learn at every third step."""
 
-    def __init__(self, method, session, meter):
-        self.method, self.session, self.meter = method, session, meter
+    def __init__(self, method, session, budget):
+        self.method, self.session, self.budget = method, session, budget
 
     def usage(self, step):
         return self.method.usage(step)
@@ -54,7 +54,7 @@ class Skipping(Learner):
             raise RuntimeError("the method broke")
         if step % 3 == 0:
             return QueuedStep(Usage(), lambda: StepResult(None, {"skipped": 1}))
-        self.meter.charge(self.usage(step))
+        self.budget.charge(self.usage(step))
         data = [opening(self.method.data.train, row) for row in self.method.batches.rows(step)]
         output = self.session.forward_backward(data)
         return QueuedStep(self.usage(step), lambda: StepResult(output.result().metrics["loss:sum"], {"skipped": 0}))
@@ -64,14 +64,14 @@ class Opening(Method):
     directions: ClassVar = {"likelihood": "max"}
 
     @classmethod
-    def evaluator(cls, materials, split):
-        return Likelihood(materials, split)
+    def evaluator(cls, setup, split):
+        return Likelihood(setup, split)
 
     def usage(self, step):
         return Usage(train=LENGTH * len(self.batches.rows(step)))
 
-    def open(self, session, meter, state):
-        return Skipping(self, session, meter)
+    def open(self, session, budget, state):
+        return Skipping(self, session, budget)
 
 
 def test_it_plans_trains_ranks_and_compares(lab):

@@ -2,9 +2,9 @@ import pytest
 
 from crucible_hydra import BudgetError, load_config
 from crucible_hydra.config.schema import PriceConfig
-from crucible_hydra.prices import Usage, price_of
+from crucible_hydra.spending.budget import Budget, Ledger
+from crucible_hydra.spending.prices import Usage, price_of
 from crucible_hydra.tinker.session import Session
-from crucible_hydra.training.budget import Budget, Ledger
 from tests.lab import command, reported
 
 # A dollar a token.
@@ -86,22 +86,22 @@ def test_a_budget_that_cannot_work_is_refused(lab, overrides, message):
 
 def test_work_lost_to_a_crash_stays_counted(tmp_path):
     price = PriceConfig(train=1e6, prefill=1e6, sample=1e6)
-    dying = Budget(Ledger(tmp_path), "run", price)
+    dying = Budget(price, Ledger(tmp_path), "run")
     dying.charge(Usage(train=5))
     dying.hold(Usage(sample=3))
-    resumed = Budget(Ledger(tmp_path), "run", price, limit=10)
+    resumed = Budget(price, Ledger(tmp_path), "run", limit=10)
     assert resumed.spent == 8
     assert not resumed.reserve(Usage(train=3)) and resumed.reserve(Usage(train=2))
 
 
 def test_work_without_a_price_is_counted_once_one_is_given(tmp_path):
-    budget = Budget(Ledger(tmp_path), "run", PriceConfig(train=1e6))
+    budget = Budget(PriceConfig(train=1e6), Ledger(tmp_path), "run")
     budget.charge(Usage(train=5))
     assert budget.spent == 5
     budget.hold(Usage(prefill=2, sample=30))
     budget.settle(Usage(prefill=2, sample=30), Usage(prefill=2, sample=4))
-    assert budget.spent is None and Budget(Ledger(tmp_path), "run", PriceConfig(train=1e6)).spent is None
-    assert Budget(Ledger(tmp_path), "run", PriceConfig(train=1e6, prefill=1e6, sample=1e6)).spent == 11
+    assert budget.spent is None and Budget(PriceConfig(train=1e6), Ledger(tmp_path), "run").spent is None
+    assert Budget(PriceConfig(train=1e6, prefill=1e6, sample=1e6), Ledger(tmp_path), "run").spent == 11
 
 
 def test_prices_follow_the_model():

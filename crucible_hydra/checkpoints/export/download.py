@@ -12,11 +12,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from crucible_hydra.chat.chat_format import ChatFormat, load_chat_format
 from crucible_hydra.checkpoints.export.adapter import adapts_embeddings, finish_adapter
 from crucible_hydra.checkpoints.export.model_card import model_card, public_name
 from crucible_hydra.checkpoints.export.tensor_file import DamagedAdapterError
 from crucible_hydra.config.schema import Config
-from crucible_hydra.data.chat.chat_format import ChatFormat, load_chat_format
 from crucible_hydra.errors import CheckpointError
 from crucible_hydra.files import check_format
 from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG, ADAPTER_FILES, published_name

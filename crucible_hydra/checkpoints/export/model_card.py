@@ -7,7 +7,8 @@ from typing import Any
 
 import yaml
 
-from crucible_hydra.config.schema import Config, map_paths
+from crucible_hydra.config.data import map_paths
+from crucible_hydra.config.schema import Config
 from crucible_hydra.tinker.adapter_files import published_name
 
 _DATASET_ID = re.compile(r"hf:([\w.-]+(?:/[\w.-]+)?)")

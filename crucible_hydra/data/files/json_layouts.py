@@ -3,7 +3,8 @@
 from itertools import chain, zip_longest
 from typing import Any
 
-from crucible_hydra.data.files.rows import BrokenRowError, Recognises, plain_name
+from crucible_hydra.data.files.rows import Recognises, plain_name
+from crucible_hydra.errors import BrokenRowError
 
 _WRAPPER_KEYS = {"data", "rows", "records", "examples", "instances", "items", "results", "train"}
 

@@ -11,18 +11,9 @@ from typing import Any, Self, TextIO
 import ijson
 
 from crucible_hydra.data.files.json_layouts import rows_inside
-from crucible_hydra.data.files.rows import (
-    IN_MARKDOWN,
-    MAX_ROW_CHARS,
-    TOO_DEEP,
-    TOO_LARGE,
-    BrokenRowError,
-    Recognises,
-    Record,
-    numbered,
-)
+from crucible_hydra.data.files.rows import IN_MARKDOWN, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Recognises, Record, numbered
 from crucible_hydra.data.files.text_files import bounded_lines
-from crucible_hydra.errors import DataError
+from crucible_hydra.errors import BrokenRowError, DataError
 
 _PADDING = " \t\n\ufeff\x1a\x1e"
 _GAP = re.compile(f"[{_PADDING},]*")

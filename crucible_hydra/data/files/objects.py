@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from crucible_hydra.data.files.rows import MAX_DEPTH, BrokenRowError, check_limits
+from crucible_hydra.data.files.rows import MAX_DEPTH, check_limits
+from crucible_hydra.errors import BrokenRowError
 
 
 def arrow_row(row: Mapping[str, Any], features: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from crucible_hydra.errors import DataError
+from crucible_hydra.errors import BrokenRowError
 
 MAX_ROW_CHARS = 4_000_000
 MAX_DEPTH = 64
@@ -17,10 +17,6 @@ _NAME_NOISE = str.maketrans("-", " ", "\ufeff\u200b")
 Warn = Callable[[str], None]
 Recognises = Callable[[Sequence[str]], bool]
 """Says whether these are the columns that the caller wants, which tells a header from a title or from data."""
-
-
-class BrokenRowError(DataError):
-    """One row cannot be used. Whoever catches this adds the file and line."""
 
 
 class Record(NamedTuple):

@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from crucible_hydra.config.schema import DataConfig, Paths, SourceConfig, source_list
+from crucible_hydra.config.data import DataConfig, SourceConfig, source_list
+from crucible_hydra.config.fields import Paths
 from crucible_hydra.data.files.json_rows import check_unique_keys, read_json
 from crucible_hydra.data.files.objects import arrow_row, frame_rows, is_instance, python_row
-from crucible_hydra.data.files.rows import BrokenRowError, Recognises, Record, Warn, check_limits, numbered
+from crucible_hydra.data.files.rows import Recognises, Record, Warn, check_limits, numbered
 from crucible_hydra.data.files.table_rows import delimiter_problems, delimiters_to_try, read_table
 from crucible_hydra.data.files.text_files import encoding_problems, open_bytes, open_text
-from crucible_hydra.errors import ConfigError, DataError
+from crucible_hydra.errors import BrokenRowError, ConfigError, DataError
 
 _DATASET = re.compile(r"hf:(?P<id>[^:@]+)(?::(?P<subset>[^:@]+))?@(?P<split>.+)")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")

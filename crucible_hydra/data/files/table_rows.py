@@ -8,18 +8,9 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import TextIO
 
-from crucible_hydra.data.files.rows import (
-    IN_MARKDOWN,
-    MAX_ROW_CHARS,
-    TOO_LARGE,
-    BrokenRowError,
-    Recognises,
-    Record,
-    Warn,
-    plain_name,
-)
+from crucible_hydra.data.files.rows import IN_MARKDOWN, MAX_ROW_CHARS, TOO_LARGE, Recognises, Record, Warn, plain_name
 from crucible_hydra.data.files.text_files import bounded_lines
-from crucible_hydra.errors import DataError
+from crucible_hydra.errors import BrokenRowError, DataError
 
 _DELIMITERS = ",;\t|"
 # These characters are hard to type in a shell or an override.

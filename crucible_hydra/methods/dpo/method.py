@@ -7,16 +7,18 @@ from typing import ClassVar
 
 import numpy as np
 
-from crucible_hydra.config.schema import Config, MethodConfig, Mode
+from crucible_hydra.config.fields import Mode
+from crucible_hydra.config.schema import Config, MethodConfig
 from crucible_hydra.data.split import Example, Split
 from crucible_hydra.evaluation.evaluator import Evaluator
-from crucible_hydra.evaluation.materials import INIT_FROM, Materials
 from crucible_hydra.evaluation.results import Evaluation
+from crucible_hydra.evaluation.setup import INIT_FROM, Setup
 from crucible_hydra.methods.dpo.losses import LOSSES, pair_losses
 from crucible_hydra.methods.dpo.pairs import Pairs
 from crucible_hydra.methods.dpo.reference import Reference
 from crucible_hydra.methods.method import Method, loss_problems
-from crucible_hydra.prices import Meter, Usage
+from crucible_hydra.spending.budget import Budget
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.training.learner import Learner, QueuedStep, StepResult
 from crucible_hydra.training.updates import require_finite
@@ -49,12 +51,12 @@ class Preferences(Method):
         return dict.fromkeys(("loss", "margin"), cls.measuring_keys(config))
 
     @classmethod
-    def evaluator(cls, materials: Materials, split: Split) -> Evaluator:
-        return HeldOutPairs(materials, split)
+    def evaluator(cls, setup: Setup, split: Split) -> Evaluator:
+        return HeldOutPairs(setup, split)
 
     @cached_property
     def reference(self) -> Reference:
-        return Reference(self.materials, self.data.train, Usage(forward=1))
+        return Reference(self.setup, self.data.train, Usage(forward=1))
 
     def usage(self, step: int) -> Usage:
         tokens = int(self.data.train.sent_tokens[self.batches.rows(step)].sum())
@@ -68,13 +70,13 @@ class Preferences(Method):
     def preview(self, row: int) -> Sequence[tuple[str, Example]]:
         return list(zip(("chosen", "rejected"), self.data.train.examples(row), strict=True))
 
-    def open(self, session: Session, meter: Meter, state: str | None) -> Learner:
-        return PreferenceLearner(self, session, meter)
+    def open(self, session: Session, budget: Budget, state: str | None) -> Learner:
+        return PreferenceLearner(self, session, budget)
 
 
 class PreferenceLearner(Learner):
-    def __init__(self, method: Preferences, session: Session, meter: Meter) -> None:
-        self._method, self._session, self._meter = method, session, meter
+    def __init__(self, method: Preferences, session: Session, budget: Budget) -> None:
+        self._method, self._session, self._budget = method, session, budget
 
     def usage(self, step: int) -> Usage:
         unpaid = self._method.reference.unpaid(self._method.batches.rows(step).tolist())
@@ -86,8 +88,8 @@ class PreferenceLearner(Learner):
         places = [part for part in np.array_split(np.arange(len(rows)), 2) if len(part)]
         halves = [Pairs.of(method.data.train, rows[part].tolist()) for part in places]
         mean_length = float(np.concatenate([half.lengths for half in halves])[:, 0].mean())
-        with method.reference.scoring(session, self._meter, rows.tolist()) as reference_scores:
-            self._meter.charge(usage := method.usage(step))
+        with method.reference.scoring(session, self._budget, rows.tolist()) as reference_scores:
+            self._budget.charge(usage := method.usage(step))
             queued = [half.queue_scores(session) for half in halves]
             reference = reference_scores()
         figures, sent = [], []
@@ -109,9 +111,9 @@ class PreferenceLearner(Learner):
 class HeldOutPairs(Evaluator):
     pass_metrics = tuple(DIRECTIONS)
 
-    def __init__(self, materials: Materials, split: Split) -> None:
-        super().__init__(materials, split)
-        self._reference, self._rows = Reference(materials, split, Usage(eval=1)), range(len(split))
+    def __init__(self, setup: Setup, split: Split) -> None:
+        super().__init__(setup, split)
+        self._reference, self._rows = Reference(setup, split, Usage(eval=1)), range(len(split))
         self._is_paid = False
 
     @cached_property
@@ -121,10 +123,10 @@ class HeldOutPairs(Evaluator):
     def once(self) -> Mapping[Hashable, Usage]:
         return {} if self._is_paid else self._reference.unpaid(self._rows)
 
-    def queue_pass(self, session: Session, meter: Meter) -> Callable[[], Evaluation]:
+    def queue_pass(self, session: Session, budget: Budget) -> Callable[[], Evaluation]:
         pairs = Pairs.of(self.split, self._rows)
-        with self._reference.scoring(session, meter, self._rows) as reference_scores:
-            meter.charge(self.pass_usage)
+        with self._reference.scoring(session, budget, self._rows) as reference_scores:
+            budget.charge(self.pass_usage)
             scores = pairs.queue_scores(session)
             reference, self._is_paid = reference_scores(), True
 

@@ -13,10 +13,11 @@ from filelock import FileLock
 from crucible_hydra.checkpoints.services import address_of
 from crucible_hydra.data.split import Split
 from crucible_hydra.errors import CrucibleError
-from crucible_hydra.evaluation.materials import Materials
+from crucible_hydra.evaluation.setup import Setup
 from crucible_hydra.methods.dpo.losses import Floats
 from crucible_hydra.methods.dpo.pairs import Pairs
-from crucible_hydra.prices import Meter, Usage
+from crucible_hydra.spending.budget import Budget
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.training.updates import require_finite
 
@@ -26,12 +27,10 @@ FORMAT = 1
 class Reference:
     """A pair is known by its tokens, and scored in a request of its own, so that no batch can change its rounding."""
 
-    def __init__(self, materials: Materials, split: Split, one_token: Usage) -> None:
-        self._materials, self._split, self._one_token = materials, split, one_token
-        self._needed = materials.config.method.loss != "simpo"
-        self._path = (
-            materials.config.cache_dir / f"{_identity(materials)}.v{FORMAT}.reference" if self._needed else Path()
-        )
+    def __init__(self, setup: Setup, split: Split, one_token: Usage) -> None:
+        self._setup, self._split, self._one_token = setup, split, one_token
+        self._needed = setup.config.method.loss != "simpo"
+        self._path = setup.config.cache_dir / f"{_identity(setup)}.v{FORMAT}.reference" if self._needed else Path()
         self._digests: dict[int, bytes] = {}
 
     def unpaid(self, rows: Sequence[int]) -> Mapping[Hashable, Usage]:
@@ -39,7 +38,7 @@ class Reference:
         return {(self._path, digest): self._usage(row) for digest, row in missing.items()}
 
     @contextmanager
-    def scoring(self, session: Session, meter: Meter, rows: Sequence[int]) -> Iterator[Callable[[], Floats]]:
+    def scoring(self, session: Session, budget: Budget, rows: Sequence[int]) -> Iterator[Callable[[], Floats]]:
         """Queues the pairs that are not known yet, and yields a function that waits for the scores of all the rows."""
         if not self._needed:
             yield lambda: np.zeros((len(rows), 2))
@@ -47,13 +46,13 @@ class Reference:
             yield lambda: self._scores(rows)
         else:
             with FileLock(self._path.with_suffix(".lock")):  # A sweep's other trials wait for these, and do not pay.
-                yield self._queue(session, meter, rows)
+                yield self._queue(session, budget, rows)
 
-    def _queue(self, session: Session, meter: Meter, rows: Sequence[int]) -> Callable[[], Floats]:
-        config, missing, queued = self._materials.config, self._missing(rows), {}
+    def _queue(self, session: Session, budget: Budget, rows: Sequence[int]) -> Callable[[], Floats]:
+        config, missing, queued = self._setup.config, self._missing(rows), {}
         if missing:
-            frozen = session.companion(config.model.name, config.lora, state_path=self._materials.start.state_path)
-            meter.charge(sum(map(self._usage, missing.values()), Usage()))
+            frozen = session.companion(config.model.name, config.lora, state_path=self._setup.start.state_path)
+            budget.charge(sum(map(self._usage, missing.values()), Usage()))
             queued = {digest: Pairs.of(self._split, [row]).queue_scores(frozen) for digest, row in missing.items()}
 
         def finish() -> Floats:
@@ -102,10 +101,10 @@ class Reference:
             ) from None
 
 
-def _identity(materials: Materials) -> str:
-    config = materials.config
+def _identity(setup: Setup) -> str:
+    config = setup.config
     # A model in a folder can be replaced under the same name.
     folder = Path(config.model.name)
     files = sorted((file.name, file.stat().st_mtime_ns) for file in folder.glob("*")) if folder.is_dir() else []
-    parts = [address_of(config.service), config.model.name, files, materials.start.state_path]
+    parts = [address_of(config.service), config.model.name, files, setup.start.state_path]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]

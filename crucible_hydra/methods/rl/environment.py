@@ -6,8 +6,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from crucible_hydra.chat.messages import Message
 from crucible_hydra.config.schema import Config
-from crucible_hydra.data.chat.messages import Message
 from crucible_hydra.data.split import Case
 from crucible_hydra.errors import ConfigError, PluginError
 from crucible_hydra.evaluation.answers import parse_json

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from crucible_hydra.data.chat.messages import Message
+from crucible_hydra.chat.messages import Message
 from crucible_hydra.data.split import Case
-from crucible_hydra.prices import Usage
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.values import Datum, SampledSequence
 
 

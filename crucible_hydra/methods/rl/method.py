@@ -8,13 +8,14 @@ from functools import cached_property
 from itertools import accumulate
 from typing import ClassVar
 
-from crucible_hydra.config.schema import Config, MethodConfig, Mode
+from crucible_hydra.config.fields import Mode
+from crucible_hydra.config.schema import Config, MethodConfig
 from crucible_hydra.data.split import Case, Split
 from crucible_hydra.errors import ConfigError, PluginError
 from crucible_hydra.evaluation.evaluator import Evaluator
-from crucible_hydra.evaluation.materials import INIT_FROM, Materials
 from crucible_hydra.evaluation.results import Evaluation
 from crucible_hydra.evaluation.scorers import Payer
+from crucible_hydra.evaluation.setup import INIT_FROM, Setup
 from crucible_hydra.methods.method import loss_problems
 from crucible_hydra.methods.rl.environment import Environment
 from crucible_hydra.methods.rl.episodes import Episode, centred, penalize_drift, traces_of
@@ -30,7 +31,8 @@ from crucible_hydra.methods.rl.on_policy import (
 )
 from crucible_hydra.methods.rl.rewards import Rewards, load_rewards
 from crucible_hydra.methods.rl.rollouts import Rollouts
-from crucible_hydra.prices import Meter, Usage
+from crucible_hydra.spending.budget import Budget
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.session import Sampler, Session
 
 
@@ -65,8 +67,8 @@ class Reinforcement(OnPolicy):
         return [INIT_FROM] if config.trainer.init_from and config.method.kl_coef else []
 
     @classmethod
-    def evaluator(cls, materials: Materials, split: Split) -> Evaluator:
-        return HeldOutRewards(materials, split)
+    def evaluator(cls, setup: Setup, split: Split) -> Evaluator:
+        return HeldOutRewards(setup, split)
 
     @cached_property
     def rewards(self) -> Rewards:
@@ -87,8 +89,8 @@ class Reinforcement(OnPolicy):
         marking = self.rewards.usage(cases) * self.rollouts.group_size
         return marking + Usage(prefill=tokens if self.config.method.kl_coef else 0)
 
-    def judge(self, session: Session, groups: Sequence[Sequence[Episode]], step: int, meter: Meter) -> Lesson:
-        marks = self.rewards.mark(groups, step, self.schedule.total_steps, Payer(session, meter))
+    def judge(self, session: Session, groups: Sequence[Sequence[Episode]], step: int, budget: Budget) -> Lesson:
+        marks = self.rewards.mark(groups, step, self.schedule.total_steps, Payer(session, budget))
         episodes = [episode for group in groups for episode in group]
         spans = [range(end - len(group), end) for group, end in zip(groups, accumulate(map(len, groups)), strict=True)]
         advantages = [advantage for span in spans for advantage in centred([marks.totals[at] for at in span])]
@@ -96,8 +98,8 @@ class Reinforcement(OnPolicy):
         constant = [all(advantages[at] is None for at in span) for span in spans]
         metrics = marks.means() | {"constant_groups": sum(constant) / len(spans)}
         if traces and (coefficient := self.config.method.kl_coef):
-            meter.charge(Usage(prefill=reading_tokens(traces)))
-            drifts = drifts_from(self.materials.start, self.materials, session, traces)
+            budget.charge(Usage(prefill=reading_tokens(traces)))
+            drifts = drifts_from(self.setup.start, self.setup, session, traces)
             metrics["reference_kl"] = penalize_drift(traces, drifts, coefficient)
         telling_first = [spans[place] for place in sorted(range(len(spans)), key=constant.__getitem__)]
         shown = [
@@ -116,9 +118,9 @@ class Reinforcement(OnPolicy):
 class HeldOutRewards(Evaluator):
     """One greedy episode for each row. The scorers judge the same answers."""
 
-    def __init__(self, materials: Materials, split: Split) -> None:
-        super().__init__(materials, split)
-        self._rollouts = Rollouts(materials, 1, self.config.eval.max_tokens, temperature=0.0)
+    def __init__(self, setup: Setup, split: Split) -> None:
+        super().__init__(setup, split)
+        self._rollouts = Rollouts(setup, 1, self.config.eval.max_tokens, temperature=0.0)
         self._rewards = Rewards(self.config, self._rollouts.environment, split, self.config.eval.max_tokens)
 
     @cached_property
@@ -138,13 +140,13 @@ class HeldOutRewards(Evaluator):
         return any(judging) if parts else super().measures(set_name, metric)
 
     def generate(self, session: Session, sampler: Sampler) -> Evaluation:
-        groups, payer = self._rollouts.sample(session, sampler, self.cases, 0), Payer(session, Meter())
+        groups, payer = self._rollouts.sample(session, sampler, self.cases, 0), Payer(session, Budget())
         episodes, marks = [episode for [episode] in groups], self._rewards.mark(groups, 0, 1, payer)
         examples = []
         for at, (blank, episode) in enumerate(zip(self.blanks, episodes, strict=True)):
             scores = {name: value for name, values in marks.columns.items() if (value := values[at]) is not None}
             examples.append(replace(blank, scores=scores | {"answer_tokens": len(episode.answer_tokens)}))
-        usage = sum((episode.usage for episode in episodes), payer.meter.used)
+        usage = sum((episode.usage for episode in episodes), payer.budget.used)
         rewarded = Evaluation(marks.means() | answer_figures(episodes), examples, usage=usage)
         return rewarded.joined(self.score(session, [episode.turns[-1].answer for episode in episodes]))
 

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from crucible_hydra.checkpoints.weights import Weights
 from crucible_hydra.data.split import Case, Split
 from crucible_hydra.errors import PluginError
-from crucible_hydra.evaluation.materials import Materials, SavedWeights
+from crucible_hydra.evaluation.setup import Setup
 from crucible_hydra.files import check_format
 from crucible_hydra.methods.datums import logprobs_of
 from crucible_hydra.methods.method import Method
@@ -22,7 +23,8 @@ from crucible_hydra.methods.rl.episodes import Episode, Trace
 from crucible_hydra.methods.rl.losses import CLIPPING, DEFAULT_LOSS, mean_loss
 from crucible_hydra.methods.rl.rollouts import Rollouts
 from crucible_hydra.methods.rl.symptoms import Symptoms
-from crucible_hydra.prices import Meter, Usage
+from crucible_hydra.spending.budget import Budget
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.session import Sampler, Session
 from crucible_hydra.tinker.threads import Workers, resolved
 from crucible_hydra.training.learner import Learner, QueuedStep, StepResult, Table
@@ -46,14 +48,14 @@ class OnPolicy(Method):
 
     @cached_property
     def rollouts(self) -> Rollouts:
-        return Rollouts(self.materials, self.config.method.group_size, self.config.method.max_tokens)
+        return Rollouts(self.setup, self.config.method.group_size, self.config.method.max_tokens)
 
     @abstractmethod
     def judging_usage(self, cases: Sequence[Case], tokens: int) -> Usage:
         """The most that `judge` can cost for these rows, if reading all their sequences takes so many tokens."""
 
     @abstractmethod
-    def judge(self, session: Session, groups: Sequence[Sequence[Episode]], step: int, meter: Meter) -> Lesson:
+    def judge(self, session: Session, groups: Sequence[Sequence[Episode]], step: int, budget: Budget) -> Lesson:
         """Gives the sampled tokens their advantages. It waits for the service, on a thread of its own."""
 
     def cases(self, step: int) -> list[Case]:
@@ -69,22 +71,22 @@ class OnPolicy(Method):
     def usage(self, step: int) -> Usage:
         return sum(self.usages(step), Usage())
 
-    def open(self, session: Session, meter: Meter, state: str | None) -> Learner:
-        return OnPolicyLearner(self, session, meter, state)
+    def open(self, session: Session, budget: Budget, state: str | None) -> Learner:
+        return OnPolicyLearner(self, session, budget, state)
 
 
 @dataclass
 class _Pending:
     lesson: Future[Lesson]
     held: Usage = field(default_factory=Usage)
-    tally: Meter = field(default_factory=Meter)
+    tally: Budget = field(default_factory=Budget)
 
 
 class OnPolicyLearner(Learner):
     """Step N is sampled from the weights after N - 1 - lag steps. Spending is noted on the loop's thread alone."""
 
-    def __init__(self, method: OnPolicy, session: Session, meter: Meter, state: str | None) -> None:
-        self._method, self._session, self._meter = method, session, meter
+    def __init__(self, method: OnPolicy, session: Session, budget: Budget, state: str | None) -> None:
+        self._method, self._session, self._budget = method, session, budget
         self._loss, self._lag = method.config.method.loss or DEFAULT_LOSS, method.config.method.lag
         self._symptoms = Symptoms(method.config)
         self._pending: dict[int, _Pending] = {}
@@ -105,7 +107,7 @@ class OnPolicyLearner(Learner):
         lesson = self._collect(pending)
         self._shown, data = lesson.shown, [trace.datum() for trace in lesson.traces]
         training = Usage(train=sum(len(datum.tokens) for datum in data))
-        self._meter.charge(training)
+        self._budget.charge(training)
         output = self._session.forward_backward(data, self._loss, CLIPPING[self._loss]) if data else None
 
         def result() -> StepResult:
@@ -139,8 +141,8 @@ class OnPolicyLearner(Learner):
         return [due for due in range(step, last + 1) if due not in self._pending]
 
     def _begin(self, step: int) -> None:
-        method, session, most, tally = self._method, self._session, self._method.usages(step)[0], Meter()
-        self._meter.hold(most)
+        method, session, most, tally = self._method, self._session, self._method.usages(step)[0], Budget()
+        self._budget.hold(most)
         sampler, cases = session.create_sampler(), method.cases(step)
 
         def make() -> Lesson:
@@ -160,7 +162,7 @@ class OnPolicyLearner(Learner):
     def _collect(self, pending: _Pending) -> Lesson:
         pending.lesson.exception()
         if pending.held and pending.tally.used:  # If sampling broke off, what it used is unknown, and the most stands.
-            self._meter.settle(pending.held, pending.tally.used)
+            self._budget.settle(pending.held, pending.tally.used)
             pending.held = Usage()
         return pending.lesson.result()
 
@@ -188,11 +190,9 @@ def shown_row(step: int, episode: Episode, figures: Mapping[str, Any]) -> dict[s
     return {**texts, **figures, "tokens": len(episode.answer_tokens), "cut_off": episode.cut_off}
 
 
-def drifts_from(
-    weights: SavedWeights, materials: Materials, session: Session, traces: Sequence[Trace]
-) -> list[NDArray[np.float64]]:
+def drifts_from(weights: Weights, setup: Setup, session: Session, traces: Sequence[Trace]) -> list[NDArray[np.float64]]:
     """For each sampled token, its log-probability less the one that the other weights give it."""
-    lora = materials.config.lora if weights.state_path and not weights.sampler_path else None
+    lora = setup.config.lora if weights.state_path and not weights.sampler_path else None
     other = session.companion(weights.base_model, lora, state_path=weights.state_path if lora else None)
     sampler: Sampler = other.create_sampler(weights.sampler_path).result()
     try:

@@ -11,7 +11,8 @@ from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
-from crucible_hydra.config.schema import Config, Plugin
+from crucible_hydra.config.fields import Plugin
+from crucible_hydra.config.schema import Config
 from crucible_hydra.data.split import Case, Split
 from crucible_hydra.errors import ConfigError, PluginError
 from crucible_hydra.evaluation.scorers import UNREADABLE, Answer, Payer, Scorer, load_scorers
@@ -19,7 +20,7 @@ from crucible_hydra.evaluation.sets import AppliedScorer, sets_by_row
 from crucible_hydra.methods.rl.environment import Environment, describe_row
 from crucible_hydra.methods.rl.episodes import Episode
 from crucible_hydra.plugins import build_plugin, call_plugin, plugin_name
-from crucible_hydra.prices import Usage
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.threads import Workers
 
 KEY = "method.rewards"

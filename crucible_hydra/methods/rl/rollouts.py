@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from crucible_hydra.data.chat.messages import Message
+from crucible_hydra.chat.messages import Message
 from crucible_hydra.data.split import Case
 from crucible_hydra.errors import ConfigError, DataError, ServiceError
-from crucible_hydra.evaluation.materials import Materials
+from crucible_hydra.evaluation.setup import Setup
 from crucible_hydra.evaluation.tool_calls import parse_tool_calls
 from crucible_hydra.methods.rl.environment import Environment, describe_row, error_text
 from crucible_hydra.methods.rl.episodes import Episode, Turn
-from crucible_hydra.prices import Usage
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.session import Sampler, Session
 from crucible_hydra.tinker.threads import Workers
 from crucible_hydra.tinker.values import SampledSequence, SamplingParams
@@ -25,8 +25,8 @@ EPISODES_AT_ONCE = 512
 class Rollouts:
     """With no top-k or top-p, a token's log-probability at temperature 1 is the policy's own."""
 
-    def __init__(self, materials: Materials, group_size: int, max_tokens: int, temperature: float = 1.0) -> None:
-        self._config, self._chat, self.group_size = materials.config, materials.chat, group_size
+    def __init__(self, setup: Setup, group_size: int, max_tokens: int, temperature: float = 1.0) -> None:
+        self._config, self._chat, self.group_size = setup.config, setup.chat, group_size
         self._params = SamplingParams(max_tokens, temperature, top_p=1.0, stop=list(self._chat.stop_tokens))
         self.environment = Environment(self._config) if self._config.method.environment else None
 

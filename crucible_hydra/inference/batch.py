@@ -9,12 +9,12 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from typing import IO, Any, NamedTuple
 
-from crucible_hydra.answering.journal import Journal, Prediction
-from crucible_hydra.answering.questions import Question
-from crucible_hydra.answering.responder import Responder, most_usage
 from crucible_hydra.errors import ConfigError, Interrupted
-from crucible_hydra.prices import Usage
+from crucible_hydra.inference.journal import Journal, Prediction
+from crucible_hydra.inference.questions import Question
+from crucible_hydra.inference.responder import Responder, most_usage
 from crucible_hydra.run.signals import handling_signals
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.failures import RequestFailedError, StatusError
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import SampledSequence, SamplingParams
@@ -137,7 +137,7 @@ class _Flight:
         return self._affords(most)
 
     def send(self, item: _Item, params: SamplingParams) -> None:
-        self._responder.meter.hold(most := most_usage(item.question.prompt, params))
+        self._responder.budget.hold(most := most_usage(item.question.prompt, params))
         self._open[self._session.sample(item.question.prompt, params)] = item.key, most
         self.keys.add(item.key)
 
@@ -147,7 +147,7 @@ class _Flight:
         for future in sorted(done, key=lambda one: one.exception() is not None):
             key, most = self._open.pop(future)
             prediction, used = self._outcome(future, most)
-            self._responder.meter.settle(most, used)
+            self._responder.budget.settle(most, used)
             self._journal.put(key, prediction, used)
             self.keys.remove(key)
         if time.monotonic() - self._recorded_at > RECORD_EVERY_S:
@@ -165,5 +165,5 @@ class _Flight:
         return Prediction(text, None, sequence.stop_reason == "length"), replace(most, sample=len(sequence.tokens))
 
     def _affords(self, most: Usage) -> bool:
-        usage = self._paid_before + self._responder.meter.used + most
+        usage = self._paid_before + self._responder.budget.used + most
         return self._budget_usd is None or (usage.cost(self._responder.price) or 0.0) <= self._budget_usd

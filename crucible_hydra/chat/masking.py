@@ -4,10 +4,10 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Any
 
+from crucible_hydra.chat.chat_format import Chat, ChatFormat
+from crucible_hydra.chat.encoder import TOKEN_BYTES
+from crucible_hydra.chat.messages import Message, split_reasoning, to_json
 from crucible_hydra.data import spellings
-from crucible_hydra.data.chat.chat_format import Chat, ChatFormat
-from crucible_hydra.data.chat.encoder import TOKEN_BYTES
-from crucible_hydra.data.chat.messages import Message, split_reasoning, to_json
 
 CONTROL_TOKENS = "Text that spells a control token of the model is trained as ordinary text"
 REASONING_LEFT_OUT = (

@@ -10,14 +10,13 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from crucible_hydra.chat.dialect import ANSWER, CALL, QUESTION, RESULT, USE_ANOTHER_TEMPLATE, Dialect
+from crucible_hydra.chat.encoder import Encoder, escape_token, unpack
+from crucible_hydra.chat.messages import Message, normalize_messages, normalize_tools, split_reasoning
+from crucible_hydra.chat.model_files import ModelFiles, load_model_files
+from crucible_hydra.chat.template import Template
 from crucible_hydra.config.schema import ModelConfig
-from crucible_hydra.data.chat.dialect import ANSWER, CALL, QUESTION, RESULT, USE_ANOTHER_TEMPLATE, Dialect
-from crucible_hydra.data.chat.encoder import Encoder, escape_token, unpack
-from crucible_hydra.data.chat.messages import Message, normalize_messages, normalize_tools, split_reasoning
-from crucible_hydra.data.chat.model_files import ModelFiles, load_model_files
-from crucible_hydra.data.chat.template import Template
-from crucible_hydra.data.files.rows import BrokenRowError
-from crucible_hydra.errors import ConfigError
+from crucible_hydra.errors import BrokenRowError, ConfigError
 
 PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"

@@ -59,23 +59,6 @@ class Usage:
         return sum(tokens * (rate or 0.0) for tokens, rate in items) / 1e6
 
 
-class Meter:
-    """Counts tokens. Whoever makes a paid call notes it here first."""
-
-    def __init__(self) -> None:
-        self.used = Usage()
-
-    def charge(self, usage: Usage) -> None:
-        self.used += usage
-
-    def hold(self, most: Usage) -> None:
-        """Counts the most that some work can use, until `settle` gives its real size."""
-        self.used += most
-
-    def settle(self, most: Usage, used: Usage) -> None:
-        self.used += used + most * -1
-
-
 def price_of(config: Config, model: str | None = None) -> Price:
     """The rates of the config's model, or of another on the same service, and those of the config's judge."""
     rates, judge = _rates(config, model or config.model.name), config.eval.judge

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from crucible_hydra.errors import CrucibleError
 from crucible_hydra.files import check_format
-from crucible_hydra.prices import Usage
+from crucible_hydra.spending.prices import Usage
 
 FORMAT = 1
 

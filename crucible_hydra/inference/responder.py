@@ -6,15 +6,16 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 
+from crucible_hydra.chat.chat_format import load_chat_format
 from crucible_hydra.checkpoints.foreign import foreign_weights, is_foreign
 from crucible_hydra.checkpoints.sampling import LoadedModel, check_sampling, load_checkpoint, on_service
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.checkpoints.targets import Target, find_target
 from crucible_hydra.config.keys import is_under
 from crucible_hydra.config.schema import Config
-from crucible_hydra.data.chat.chat_format import load_chat_format
 from crucible_hydra.errors import raise_problems
-from crucible_hydra.prices import Meter, Usage, price_of, price_source
+from crucible_hydra.spending.budget import Budget
+from crucible_hydra.spending.prices import Usage, price_of, price_source
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import SamplingParams
@@ -43,7 +44,7 @@ class Responder:
         self.name, self.config, self._load, self._entry = name, config, load, entry
         self.chat = load_chat_format(config.model)
         self.price, self.price_source = price_of(config), price_source(config)
-        self.meter = Meter()
+        self.budget = Budget()
 
     def params(self, temperature: float, top_p: float, max_tokens: int | None) -> SamplingParams:
         """With no `max_tokens`, answers are as long as the run's evaluation allowed."""
@@ -61,12 +62,12 @@ class Responder:
 
     def spending(self, usage: Usage | None = None) -> dict[str, float | None]:
         """So far, or what `usage` would come to."""
-        used = self.meter.used if usage is None else usage
+        used = self.budget.used if usage is None else usage
         return {"prefill_tokens": used.prefill, "sample_tokens": used.sample, "cost_usd": used.cost(self.price)}
 
     def record(self) -> None:
         """Free answers leave no record, so that serving a local model does not fill the store."""
-        used = self.meter.used
+        used = self.budget.used
         if self._entry and (cost := used.cost(self.price)) != 0:
             self._entry.update({"prefill": used.prefill, "sample": used.sample}, cost)
 

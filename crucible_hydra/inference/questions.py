@@ -7,18 +7,18 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from crucible_hydra.config.schema import DataConfig
-from crucible_hydra.data.chat.chat_format import ChatFormat
-from crucible_hydra.data.chat.encoder import unpack
-from crucible_hydra.data.chat.messages import is_messages
+from crucible_hydra.chat.chat_format import ChatFormat
+from crucible_hydra.chat.encoder import unpack
+from crucible_hydra.chat.messages import is_messages
+from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data.conversations import Conversation, read_row
 from crucible_hydra.data.fields import Fields, as_text
-from crucible_hydra.data.files.rows import BrokenRowError, Record, check_limits, plain_name
+from crucible_hydra.data.files.rows import Record, check_limits, plain_name
 from crucible_hydra.data.files.sources import Source, locate
 from crucible_hydra.data.prompts import messages_for_prompt
 from crucible_hydra.data.row_tokens import RowTokenizer
 from crucible_hydra.data.shapes import Shape, UnknownShapeError, find_shape
-from crucible_hydra.errors import DataError
+from crucible_hydra.errors import BrokenRowError, DataError
 
 _ROWS_THAT_DECIDE_THE_SHAPE = 20
 

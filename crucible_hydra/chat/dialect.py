@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, Self
 
-from crucible_hydra.data.chat.messages import Message, split_reasoning, to_json
-from crucible_hydra.data.chat.template import Template
-from crucible_hydra.data.files.rows import BrokenRowError
+from crucible_hydra.chat.messages import Message, split_reasoning, to_json
+from crucible_hydra.chat.template import Template
+from crucible_hydra.errors import BrokenRowError
 
 QUESTION: Message = {"role": "user", "content": "probe question"}
 ANSWER: Message = {"role": "assistant", "content": "probe answer"}

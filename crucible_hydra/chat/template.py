@@ -11,9 +11,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from crucible_hydra.data.chat.messages import Message
-from crucible_hydra.data.files.rows import BrokenRowError
-from crucible_hydra.errors import ConfigError
+from crucible_hydra.chat.messages import Message
+from crucible_hydra.errors import BrokenRowError, ConfigError
 
 
 class _GenerationTag(Extension):

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from crucible_hydra.config.schema import PriceConfig
 from crucible_hydra.files import check_format, write_atomically
-from crucible_hydra.prices import Meter, Usage
+from crucible_hydra.spending.prices import FREE, Usage
 
 FORMAT = 2
 """Format 1 lacks `used`, and the kinds of token that only other methods than supervised training pay for."""
@@ -98,7 +98,7 @@ def _accounts_in(path: Path) -> dict[str, Account]:
     }
 
 
-class Budget(Meter):
+class Budget:
     """One run's account. Generation is held at its longest until its real length is known.
 
     Work that cannot be noted on disk is not sent. A correction that cannot be noted waits for the next write.
@@ -106,9 +106,9 @@ class Budget(Meter):
 
     def __init__(
         self,
-        ledger: Ledger,
-        name: str,
-        price: PriceConfig,
+        price: PriceConfig = FREE,
+        ledger: Ledger | None = None,
+        name: str = "",
         *,
         limit: float | None = None,
         shared_limit: float | None = None,
@@ -116,11 +116,10 @@ class Budget(Meter):
         confirm: Callable[[], None] = lambda: None,
     ) -> None:
         """`recorded` are the run's MLflow metrics. `confirm` raises if this process may no longer spend for the run."""
-        super().__init__()
         self._ledger, self._name, self._price = ledger, name, price
         self._limit, self._shared_limit, self.confirm = limit, shared_limit, confirm
         known = Account.recorded(recorded or {})
-        left = ledger.read().get(name, known)
+        left = ledger.read().get(name, known) if ledger else known
         # What a dead run still held may have been generated and billed. MLflow knows more if another host went on.
         self._account = replace(left, spent=max(left.spent + left.held, known.spent), held=0.0, reserved=0.0)
         self._account.apply(price)
@@ -150,7 +149,7 @@ class Budget(Meter):
     def charge(self, usage: Usage) -> None:
         self.confirm()
         with self._editing():
-            super().charge(usage)
+            self.used += usage
             self._account.spend(usage, self._price)
             self._account.reserved = max(0.0, self._account.reserved - self._cost(usage))
             self._account.train_tokens += usage.train
@@ -165,7 +164,7 @@ class Budget(Meter):
 
     def settle(self, most: Usage, used: Usage) -> None:
         with suppress(OSError), self._editing():
-            super().charge(used)
+            self.used += used
             if most.cost(self._price) is None:
                 self._account.unpriced += most * -1
             self._account.held = max(0.0, self._account.held - self._cost(most))
@@ -188,7 +187,8 @@ class Budget(Meter):
 
     @contextmanager
     def _editing(self) -> Iterator[dict[str, Account]]:
-        with self._ledger.edit() as accounts:
+        edit = self._ledger.edit if self._ledger else lambda: nullcontext(dict[str, Account]())
+        with edit() as accounts:
             accounts[self._name] = self._account
             yield accounts
             self._account.used = self.used

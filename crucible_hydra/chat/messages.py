@@ -9,7 +9,8 @@ from typing import Any
 
 from crucible_hydra.data import spellings
 from crucible_hydra.data.fields import Fields, UnreadField, as_list, as_text, cached_plain_name, parsed
-from crucible_hydra.data.files.rows import MAX_MESSAGES, BrokenRowError
+from crucible_hydra.data.files.rows import MAX_MESSAGES
+from crucible_hydra.errors import BrokenRowError
 
 Message = dict[str, Any]
 

@@ -10,10 +10,9 @@ from typing import Any, TextIO
 
 from crucible_hydra.data.fields import is_null
 from crucible_hydra.data.files.json_rows import WrittenNumber, written_json
-from crucible_hydra.data.files.rows import BrokenRowError
 from crucible_hydra.data.files.sources import FileSource, Source
 from crucible_hydra.data.files.text_files import open_bytes
-from crucible_hydra.errors import ConfigError, DataError
+from crucible_hydra.errors import BrokenRowError, ConfigError, DataError
 from crucible_hydra.files import finite_json, replacing
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")

@@ -1,0 +1,1 @@
+"""Prices, usage, and the budget that every paid call passes."""
