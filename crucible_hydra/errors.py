@@ -1,8 +1,14 @@
 """Every error that we raise on purpose. A message names the cause and the fix."""
 
+from crucible_hydra.redaction import redacted
+
 
 class CrucibleError(Exception):
     exit_status = 1
+
+    def __str__(self) -> str:
+        """Messages quote users' code and servers, and are stored with the run."""
+        return redacted(super().__str__())
 
 
 class ConfigError(CrucibleError):

@@ -11,6 +11,7 @@ from typing import NoReturn
 from crucible_hydra.cli.output import lasting, printable
 from crucible_hydra.cli.parser import COMMANDS, parse
 from crucible_hydra.errors import BudgetError, CrucibleError, Interrupted
+from crucible_hydra.redaction import redacted
 from crucible_hydra.run.signals import handling_signals
 
 
@@ -19,7 +20,7 @@ class Stderr(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-        print(prefix + printable(self.format(record)), file=sys.stderr)
+        print(prefix + printable(redacted(self.format(record))), file=sys.stderr)
 
 
 def main(argv: Sequence[str]) -> int:
@@ -58,4 +59,4 @@ def run() -> NoReturn:
 
 
 def _explain(error: BaseException, prefix: str) -> None:
-    print(prefix + printable("\n".join([str(error), *getattr(error, "__notes__", [])])), file=sys.stderr)
+    print(prefix + printable(redacted("\n".join([str(error), *getattr(error, "__notes__", [])]))), file=sys.stderr)

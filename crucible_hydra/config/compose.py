@@ -21,10 +21,11 @@ from crucible_hydra.config.conf_files import PACKAGED_CONF, Layer, first_comment
 from crucible_hydra.config.data import map_paths
 from crucible_hydra.config.hosted import retirement_warning
 from crucible_hydra.config.hydra_internals import BASE, FileLoader, chosen_groups
-from crucible_hydra.config.keys import Trait, is_under, nested
+from crucible_hydra.config.keys import IN_A_FILE, Trait, is_under, nested
 from crucible_hydra.config.overrides import key_of, normalize, parse, quoted, screen, spelled, suggestion, unknown_key
 from crucible_hydra.config.presets import giving_way, restart, value_without_presets
 from crucible_hydra.config.schema import Config, PipelineConfig, SweepConfig, keys_with
+from crucible_hydra.config.stored import earlier_values
 from crucible_hydra.config.validation import validated
 from crucible_hydra.errors import ConfigError, raise_problems
 
@@ -77,12 +78,12 @@ class Composer:
             problems.append(f"{sweep_keys[0] if sweep_keys else 'This experiment'} describes a sweep. Add -m.")
         if outside_hydra and tree.hydra.callbacks:
             problems.append("hydra.callbacks are called only on the command line. Here, use trainer.callbacks.")
-        return _with_stated_sizes(self._validated(tree, readable, problems), found.layers)
+        return _with_stated_keys(self._validated(tree, readable, problems), found.layers)
 
     def load_stage(self, overrides: Sequence[str]) -> tuple[Config, set[str]]:
         """One stage of a pipeline, and the keys that its experiment or the overrides state. `check` is left out."""
         found = self.composition(overrides := normalize(overrides, sweeping=False))
-        config = _with_stated_sizes(self._validated(found.tree, overrides, checked=False), found.layers)
+        config = _with_stated_keys(self._validated(found.tree, overrides, checked=False), found.layers)
         if _describes_sweep(found.tree) or config.pipeline != PipelineConfig():
             raise ConfigError("A stage is one run. Remove its sweep or pipeline settings.")
         chosen = chosen_groups(self.loader, found.overrides)
@@ -148,7 +149,7 @@ class Composer:
         return {
             override: unknown_key(key, self.groups)
             for override in overrides
-            if not override.startswith(("+", "~")) and not self._is_choice(override)
+            if not override.startswith(("+", "~", "method.")) and not self._is_choice(override)
             if re.split("[./@]", key := key_of(override))[0] not in ("hydra", *self._own_groups)
             if not any(is_under(name, key) or (is_under(key, name) and key[len(name) + 1].isdigit()) for name in known)
         }
@@ -229,10 +230,11 @@ class Composer:
         return config
 
 
-def _with_stated_sizes(config: Config, layers: Sequence[Layer]) -> Config:
-    """A long run sizes its own evaluation unless the user has, which a file can do by stating the default."""
-    keys = {"eval.every", "eval.max_rows"} | (set() if config.data.eval else {"data.eval_fraction"})
-    stated = {key for layer in layers if not layer.packaged for key in keys.intersection(layer.values)}
+def _with_stated_keys(config: Config, layers: Sequence[Layer]) -> Config:
+    """Notes what the user's files state, where that matters even if it is the default."""
+    in_files = {key for layer in layers if not layer.packaged for key in layer.values}
+    sizes = {"eval.every", "eval.max_rows"} | (set() if config.data.eval else {"data.eval_fraction"})
+    stated = (sizes & in_files) | {IN_A_FILE + key for key in earlier_values(config) if key in in_files}
     return config.model_copy(update={"overridden": config.overridden | stated})
 
 

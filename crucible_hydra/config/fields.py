@@ -1,5 +1,6 @@
 """The types that config sections are written in."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -33,6 +34,16 @@ Incidental = Annotated[T, Trait.RUN_MAY_CHANGE, Trait.SWEEP_MAY_CHANGE]
 Shared = Annotated[T, Trait.SHARED_BY_TRIALS]
 Companion = Annotated[T, Trait.COMPANION]
 Inherited = Annotated[T, Trait.INHERITED]
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """Marks a key whose default is not what an earlier release did, with the value that says what that was.
+
+    A stored config that lacks the key gets this value. Stored work that is continued keeps the value that it has.
+    """
+
+    value: Any
 
 
 class Section(BaseModel):

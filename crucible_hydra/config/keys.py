@@ -7,6 +7,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from crucible_hydra.redaction import comparable, without_secrets
+
+IN_A_FILE = "file:"
+"""Before a key in `Config.overridden`: a file of the user's states it, and no override."""
+FREE_FORM = ("vars", "method", "trainer", "eval", "tracking", "pipeline")
+"""The sections that can hold a plugin's arguments or other values of the user's own, and so a secret."""
+
 
 class Trait(Enum):
     """A section's trait holds for every key under it."""
@@ -78,10 +85,19 @@ def is_under(key: str, *sections: str) -> bool:
     return any(key == section or key.startswith(f"{section}.") for section in sections)
 
 
+def public(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A config's plain values, nested or by dotted key, without their secrets."""
+    free = {key: value for key, value in values.items() if is_under(key, *FREE_FORM)}
+    without_secrets(free)  # A secret that its name gives away in one place is then known in the others.
+    return {**values, **without_secrets(free)}
+
+
 def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
     """For each key of two flattened configs that differs, a line that shows both values."""
+    before, after = public(before), public(after)
     return {
         key: f"{key}: {before.get(key)!r} -> {after.get(key)!r}"
         for key in sorted({*before, *after})
         if before.get(key) != after.get(key)
+        if not is_under(key, *FREE_FORM) or comparable(before.get(key), key) != comparable(after.get(key), key)
     }

@@ -114,6 +114,8 @@ def _normalize(override: str, sweeping: bool) -> str:
     is_mapping = not parsed.is_sweep_override() and isinstance(parsed.value(), dict)
     if has_trait(key, Trait.OPEN) or (has_trait(key, Trait.PATH) and (is_mapping or key not in keys_with(Trait.PATH))):
         return f"++{key}={text}"  # The user chooses the keys in these.
+    if key.startswith("method.") and key.count(".") == 1:
+        return f"++{key}={text}"  # The method is not known yet.
     return f"{override.partition('=')[0]}={text}"
 
 
