@@ -47,6 +47,14 @@ class AuthenticationError(ServiceError):
     """The service rejected the API key."""
 
 
+class RefusedError(ServiceError):
+    """A request that the caller has to change, with the HTTP status that says so."""
+
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 class StalledError(ServiceError):
     """The service made no progress for `service.stall_timeout_s`."""
 

@@ -42,7 +42,7 @@ def earlier_values(config: Config) -> dict[str, Any]:
 
 
 def kept_defaults(config: Config, started: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that work was `started` with, by dotted key, where `config` has only a newer default in their place."""
+    """The values that work was `started` with, by dotted key, where `config` has only a newer default."""
     now, then = config.flatten(), earlier_values(config) | dict(started)
     return {key: then[key] for key, _ in _earlier(config) if then[key] != now[key] and not is_stated(config, key)}
 
