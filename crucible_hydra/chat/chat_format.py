@@ -3,17 +3,20 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import date
+from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from crucible_hydra.chat.dialect import ANSWER, CALL, QUESTION, RESULT, USE_ANOTHER_TEMPLATE, Dialect
 from crucible_hydra.chat.encoder import Encoder, escape_token, unpack
-from crucible_hydra.chat.messages import Message, normalize_messages, normalize_tools, split_reasoning
+from crucible_hydra.chat.messages import Message, normalize_messages, normalize_tools, split_reasoning, to_json
 from crucible_hydra.chat.model_files import ModelFiles, load_model_files
+from crucible_hydra.chat.reply import THOUGHT_MARK, Reply, ReplyParser
 from crucible_hydra.chat.template import Template
 from crucible_hydra.config.schema import ModelConfig
 from crucible_hydra.errors import BrokenRowError, ConfigError
@@ -25,6 +28,7 @@ PLAIN_TEMPLATE = (
 )
 _OPEN_THOUGHT = re.compile(r"<think>(\n?)\Z")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
+_USUAL_OPENING_TOKENS = 32
 _SET_BY_US = ("messages", "tools", "add_generation_prompt")
 
 
@@ -51,15 +55,17 @@ class ChatFormat:
         self.start_of_text = bos if bos and files.tokenizer.encode("a").tokens[:1] == [bos] else ""
         self.template = template or ("{{ bos_token }}" if self.start_of_text else "") + PLAIN_TEMPLATE
         self._template = Template(self.template, files.special_tokens | arguments, today)
-        _refuse_unused(arguments, self._template.names)
+        self.variables = self._template.names
+        _refuse_unused(arguments, self.variables)
         self._splits_at_thought = "</think>" in self.template
         self._dialect = Dialect.of(self._template)
         self._end_of_turn, self._end_of_call = self._find_endings(files.end_tokens)
         endings = [self.encoder.control_ids[token] for token in (self._end_of_turn, self._end_of_call)]
         self.stop_tokens: Sequence[int] = tuple(dict.fromkeys([*endings, *files.end_tokens]))
         self._stop_texts = [self.decode([token]) for token in self.stop_tokens]
+        self._control_texts = {index: token for token, index in self.encoder.control_ids.items()}
         self.tokenizer_fingerprint = files.fingerprint
-        pinned_date = today if "strftime_now" in self._template.names else None
+        pinned_date = today if "strftime_now" in self.variables else None
         identity = [files.fingerprint, self.template, arguments, pinned_date, self.stop_tokens]
         self.fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()
 
@@ -67,18 +73,90 @@ class ChatFormat:
         return ChatFormat, self._recipe
 
     def prompt_tokens(self, messages: Sequence[Message], tools: Sequence[Any] | None = None) -> list[int]:
-        try:
+        with _writing_prompt():
             chat = self.prepare(normalize_messages(list(messages)), normalize_tools(tools))
             for index, message in enumerate(chat.messages):
                 if index and "tool_calls" in message:
                     self.turn(chat, index)  # Raises if the template drops a call.
             text = self._template.render(chat.adapted, chat.tools, prompt=True)
             text.encode()
-        except UnicodeEncodeError:
-            raise BrokenRowError("The prompt is not valid Unicode text. Save or type it as UTF-8.") from None
-        except BrokenRowError as error:
-            raise BrokenRowError(f"Cannot write the prompt: {error}.") from None
         return unpack(self.encoder.encode(text))
+
+    def reply(
+        self,
+        prompt: Sequence[int],
+        tokens: Sequence[int],
+        tools: Sequence[Any] | None = None,
+        *,
+        finished: bool | None = None,
+        partial: bool = False,
+    ) -> Reply:
+        """Reads the tokens sampled after `prompt`, with whatever the prompt holds of the same turn.
+
+        Calls are read only if `tools` is a list, which may be empty. `finished` defaults to whether the tokens end
+        the turn. With `partial`, more tokens are to come, and the reply has only what those cannot change.
+        """
+        stop = tokens[-1] if len(tokens) and tokens[-1] in self.stop_tokens else None
+        tokens = tokens if stop is None else tokens[:-1]
+        turn = text = self.decode(tokens)
+        if self.is_plain:  # That space belongs to "Assistant: ".
+            turn = text = text.removeprefix(" ")
+        if begun := self._begun_turn(prompt):
+            # SentencePiece drops the space at the start of a text, so the tokens are decoded after another.
+            turn = begun + self.decode([*prompt[-1:], *tokens]).removeprefix(self.decode(prompt[-1:]))
+        return self._parser.parse(
+            turn,
+            text,
+            tools,
+            finished=stop is not None if finished is None else finished,
+            partial=partial,
+            awaits_result=self._end_of_call != self._end_of_turn
+            and stop == self.encoder.control_ids[self._end_of_call],
+            control_tokens=[self._control_texts[token] for token in self._control_texts.keys() & set(tokens)],
+        )
+
+    def extend(
+        self,
+        prompt: Sequence[int],
+        tokens: Sequence[int],
+        messages: Sequence[Message],
+        tools: Sequence[Any] | None = None,
+    ) -> list[int]:
+        """The next prompt: this one, the sampled tokens as they are, and then tools' results or a user's turn.
+
+        The messages are rendered after a stand-in for the sampled turn, so a template cannot rewrite the history.
+        """
+        with _writing_prompt():
+            new, calls = normalize_messages(list(messages)), self.reply(prompt, tokens, tools or []).calls
+            for number, result in enumerate(message for message in new if message["role"] == "tool"):
+                call = calls[number] if number < len(calls) else None
+                result.setdefault("name", call.name if call else "unknown")
+                result["tool_call_id"] = (call and call.id) or result.get("tool_call_id", f"call{number:05d}")
+            calling = bool(new) and new[0]["role"] == "tool"
+            stand_in = _calling(new[0]["name"], call_id=new[0]["tool_call_id"]) if calling else ANSWER
+            chat = self.prepare([QUESTION, stand_in, *new], normalize_tools(tools))
+            mark = "probe value" if calling else ANSWER["content"]
+            opening, own = self.turn(chat, 1)
+            own_end = own.rpartition(mark)[2]
+            expected = next(filter(own_end.endswith, self._stop_texts))
+            rest = self._template.render(chat.adapted, chat.tools, prompt=True).split(mark, opening.count(mark) + 1)[-1]
+            rest = rest.removeprefix(own_end.removesuffix(expected))
+            texts = [message["content"].strip() for message in chat.messages[2:]]
+            if any(text not in rest and to_json(text)[1:-1] not in rest for text in texts):
+                raise BrokenRowError(f"the chat template leaves out a tool's result; {USE_ANOTHER_TEMPLATE}")
+            rest.encode()
+        # The model has written the end of its turn, though a template may spell it otherwise in a history.
+        if (closing := self.encoder.control_pattern.match(rest)) and self.decode(tokens[-1:]) in (expected, closing[0]):
+            rest = rest[closing.end() :]
+        return [*prompt, *tokens, *unpack(self.encoder.encode_continuation(rest))]
+
+    def begin_call(self, prompt: Sequence[int], name: str | None = None) -> list[int]:
+        """The prompt, followed by the start of a call to the tool `name` or to any tool."""
+        pair = (_calling(name), _calling(name, {})) if name else (_calling("first"), _calling("second"))
+        with _writing_prompt():
+            turns = [self.turn(self.prepare([QUESTION, call], None), 1)[1] for call in pair]
+        pairs = zip(*(unpack(self.encoder.encode_continuation(turn)) for turn in turns), strict=False)
+        return [*prompt, *(token for token, _ in takewhile(lambda both: both[0] == both[1], pairs))]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.encoder.decode(tokens)
@@ -110,6 +188,33 @@ class ChatFormat:
         if ends:
             return prompt, answer[: min(ends)]
         return prompt, answer + (self._end_of_call if calls else self._end_of_turn)
+
+    @cached_property
+    def _parser(self) -> ReplyParser:
+        return ReplyParser(self.template, self._probe(CALL))
+
+    @cached_property
+    def _turn_openers(self) -> set[str]:
+        """The text that comes before an assistant's turn, after a question and after a tool's result."""
+        openers = set()
+        for messages in ([QUESTION], [QUESTION, CALL, RESULT]):
+            with suppress(BrokenRowError):
+                chat = self.prepare(messages, None).adapted
+                closed, opened = (self._template.render(chat, None, prompt=prompt) for prompt in (False, True))
+                closed, opened = (text.rpartition(messages[-1]["content"])[2] for text in (closed, opened))
+                opener = THOUGHT_MARK.split(opened.removeprefix(closed))[0].strip()
+                openers.add(opener or THOUGHT_MARK.split(opened)[0].strip())
+        return openers - {""}
+
+    def _begun_turn(self, prompt: Sequence[int]) -> str:
+        """What the prompt holds of the assistant's turn: an opened thought, a forced call or a begun answer."""
+        for size in (_USUAL_OPENING_TOKENS, len(prompt)):
+            text = self.decode(prompt[-size:])
+            if starts := [text.rindex(opener) + len(opener) for opener in self._turn_openers if opener in text]:
+                if not any(stop in text[max(starts) :] for stop in self._stop_texts):
+                    return text[max(starts) :].lstrip()
+                break
+        return opened[0] if (opened := _OPEN_THOUGHT.search(text)) else ""
 
     def _open_turn(self, chat: Chat, index: int) -> tuple[str, str]:
         history = chat.adapted[:index]
@@ -200,6 +305,21 @@ def load_chat_format(model: ModelConfig) -> ChatFormat:
     template = files.template if model.chat_template is None else _read_template(Path(model.chat_template))
     arguments = {name: value for name, value in model.template_args.items() if value is not None}
     return ChatFormat(files, template, arguments, model.template_date or date.today())
+
+
+@contextmanager
+def _writing_prompt() -> Iterator[None]:
+    try:
+        yield
+    except UnicodeEncodeError:
+        raise BrokenRowError("The prompt is not valid Unicode text. Save or type it as UTF-8.") from None
+    except BrokenRowError as error:
+        raise BrokenRowError(f"Cannot write the prompt: {error}.") from None
+
+
+def _calling(name: str, arguments: dict[str, Any] | None = None, call_id: str = "probe0001") -> Message:
+    function = {"name": name, "arguments": {"key": "probe value"} if arguments is None else arguments}
+    return CALL | {"tool_calls": [{"id": call_id, "type": "function", "function": function}]}
 
 
 def _hide_mention(message: Message) -> Message:
