@@ -5,6 +5,7 @@ import pytest
 
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.plugins import build_plugin, load_plugin, plugin_name
+from crucible_hydra.plugins.sources import code_fingerprint
 
 SOURCE = """
 class Stopper:
@@ -74,3 +75,24 @@ def test_builds_classes_functions_and_built_ins():
 def test_a_bad_spec_is_a_config_error(spec, message):
     with pytest.raises(ConfigError, match=f"trainer.callbacks: .*{message}"):
         build_plugin(spec, "trainer.callbacks", {"twice": lambda n: 2 * n})
+
+
+@pytest.mark.parametrize("key", ["method.rewards", "method.environment.name", "eval.scorers", "trainer.callbacks"])
+def test_the_fingerprint_follows_the_users_imports_but_not_comments(tmp_path, key):
+    (tmp_path / "own/deep").mkdir(parents=True)
+    files = {
+        "own/deep/reward.py": "import json\ndef score():\n    from .limits import MOST",
+        "own/deep/limits.py": "from own_code import scale\nMOST = 1",
+        "own_code.py": SOURCE,
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    settings = {key: ["numeric", {"name": "own.deep.reward.score"}], "method.teacher": "Qwen/Qwen3.5-4B"}
+    seen = [code_fingerprint(settings)]
+    for name, text in files.items():
+        (tmp_path / name).write_text(text + "\n\n# A remark.")
+        (tmp_path / "own_broken.py").write_text(f"unrelated = {name!r}")
+        assert code_fingerprint(settings) == seen[-1]
+        (tmp_path / name).write_text(text + "\nmore = 1")
+        seen.append(code_fingerprint(settings))
+    assert len(set(seen)) == 4

@@ -16,7 +16,7 @@ from crucible_hydra.evaluation.evaluator import Evaluator
 from crucible_hydra.evaluation.results import Evaluation
 from crucible_hydra.evaluation.setup import Setup
 from crucible_hydra.methods.rl.episodes import Episode, Trace, traces_of
-from crucible_hydra.methods.rl.on_policy import GROUPS_SHOWN, Lesson, OnPolicy, drifts_from, reading_tokens, shown_row
+from crucible_hydra.methods.rl.on_policy import GROUPS_SHOWN, Batch, OnPolicy, drifts_from, reading_tokens, shown_row
 from crucible_hydra.methods.rl.rollouts import Rollouts
 from crucible_hydra.spending.budget import Budget
 from crucible_hydra.spending.prices import HOSTED_PRICES, Price, Usage, price_of
@@ -75,14 +75,14 @@ class Distillation(OnPolicy):
             problems.append("A budget needs the teacher's price. Set method.teacher_price, in USD per million tokens.")
         return problems
 
-    def judging_usage(self, cases: Sequence[Case], tokens: int) -> Usage:
+    def scoring_usage(self, cases: Sequence[Case], tokens: int) -> Usage:
         return Usage(teacher=tokens)
 
-    def judge(self, session: Session, groups: Sequence[Sequence[Episode]], step: int, budget: Budget) -> Lesson:
+    def score(self, session: Session, groups: Sequence[Sequence[Episode]], step: int, budget: Budget) -> Batch:
         episodes = [episode for group in groups for episode in group if episode.answer_tokens]
-        traces = _taught(self.setup, session, episodes, budget)
+        traces = _teacher_advantages(self.setup, session, episodes, budget)
         shown = zip(episodes[: GROUPS_SHOWN * self.rollouts.group_size], traces, strict=False)
-        return Lesson(traces, _kl(traces), [shown_row(step, episode, _kl([trace])) for episode, trace in shown])
+        return Batch(traces, _kl(traces), [shown_row(step, episode, _kl([trace])) for episode, trace in shown])
 
 
 class HeldOutDivergence(Evaluator):
@@ -105,7 +105,7 @@ class HeldOutDivergence(Evaluator):
             list(self.blanks),
         )
         tally.charge(sum((episode.usage for episode in sampled), Usage()))
-        traces = _taught(self._setup, session, episodes, tally)
+        traces = _teacher_advantages(self._setup, session, episodes, tally)
         for episode, trace in zip(episodes, traces, strict=True):
             blank = replace(examples[episode.case.row], answer=episode.text, cut_off=episode.cut_off)
             examples[episode.case.row] = replace(blank, tokens=len(trace.sampled), scores=_kl([trace]))
@@ -113,7 +113,7 @@ class HeldOutDivergence(Evaluator):
         return evaluation.joined(super().generate(session, sampler)) if self.scorers else evaluation
 
 
-def _taught(setup: Setup, session: Session, episodes: Sequence[Episode], budget: Budget) -> list[Trace]:
+def _teacher_advantages(setup: Setup, session: Session, episodes: Sequence[Episode], budget: Budget) -> list[Trace]:
     traces = [trace for episode in episodes for trace in traces_of(episode)]
     budget.charge(Usage(teacher=reading_tokens(traces)))
     for trace, drift in zip(traces, drifts_from(setup.weights[TEACHER], setup, session, traces), strict=True):

@@ -14,7 +14,7 @@ from crucible_hydra.events import Subscriber
 from crucible_hydra.pipeline.definition import Pipeline, compose_pipeline, noting_problems
 from crucible_hydra.pipeline.parent import ParentRun, parent_run
 from crucible_hydra.pipeline.results import PipelineResult, StageResult, stored_result, total_cost
-from crucible_hydra.pipeline.survey import TEST_DATA_TAG, Standing, Survey, fingerprint_of_test_data, survey_of
+from crucible_hydra.pipeline.survey import CODE_TAG, Standing, Survey, stage_fingerprints, survey_of
 from crucible_hydra.run.checks import least_cost
 from crucible_hydra.run.context import require_fit
 from crucible_hydra.run.procedure import run_experiment
@@ -122,16 +122,18 @@ def _train(
         raise parent.over_budget(f"before stage {stage.number}", spent + standing.spent_usd)
     capped = left is not None and (own is None or left < own)
     config = _config(standing, earlier, parent).with_values({"trainer.budget_usd": left if capped else own})
-    tags = {Tag.PARENT_RUN: parent.run.id, Tag.STAGE: str(stage.number)}
+    tags = {Tag.PARENT_RUN: parent.run.id, Tag.STAGE: str(stage.number), **stage_fingerprints(standing.plan.method)}
     try:
         parent.claim.confirm()
+        if standing.run:
+            parent.store.runs.tag(standing.run.id, CODE_TAG, tags[CODE_TAG])
         result = run_experiment(
             config,
             services,
             requests,
             resumes=standing.run.id if standing.run else None,
             name=f"{stage.number} {stage.experiment}",
-            tags=tags | {TEST_DATA_TAG: fingerprint_of_test_data(standing.plan.method)},
+            tags=tags,
             subscribers=[subscriber, parent.follower(stage)],
             quiet=True,
         )

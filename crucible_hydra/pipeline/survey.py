@@ -15,6 +15,7 @@ from crucible_hydra.evaluation.setup import INIT_FROM
 from crucible_hydra.methods.catalog import method_of
 from crucible_hydra.methods.method import Method
 from crucible_hydra.pipeline.definition import Pipeline, Stage, noting_problems
+from crucible_hydra.plugins.sources import code_fingerprint
 from crucible_hydra.run.checks import least_cost
 from crucible_hydra.run.plan import Plan, make_plan
 from crucible_hydra.run.record import CHOSEN_TAG
@@ -30,6 +31,7 @@ from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Store
 
 TEST_DATA_TAG = "crucible.stage_test_data"
+CODE_TAG = "crucible.stage_code"
 SUPERSEDED_TAG = "crucible.superseded"
 """`true` on a child that is no longer one of its pipeline's stages."""
 NOT_YET_TRAINED = "tinker://not-yet-trained/weights/best"
@@ -103,8 +105,10 @@ def survey_of(pipeline: Pipeline, *, will_train: bool, within: Run | None = None
     return survey
 
 
-def fingerprint_of_test_data(method: Method) -> str:
-    return method.data.test.fingerprint if method.data.test else "none"
+def stage_fingerprints(method: Method) -> dict[str, str]:
+    """What a stage's result depends on, though a resume does not compare it, as MLflow tags."""
+    test_data = method.data.test.fingerprint if method.data.test else "none"
+    return {TEST_DATA_TAG: test_data, CODE_TAG: code_fingerprint(method.config.flatten())}
 
 
 def _placed(stage: Stage, before: Standing | None) -> Config:
@@ -205,5 +209,9 @@ def _changed_settings(stage: Stage, stored: Config, config: Config) -> list[str]
 def _changed_data(run: Run, method: Method) -> list[str]:
     # Without the fingerprints that follow the colon, which tell a reader nothing.
     lines = [line.partition(" since run ")[0] for line in changed_data(run, method)]
-    lines += ["The test data has changed"] * (run.tags.get(TEST_DATA_TAG) != fingerprint_of_test_data(method))
+    now = stage_fingerprints(method)
+    lines += ["The test data has changed"] * (run.tags.get(TEST_DATA_TAG) != now[TEST_DATA_TAG])
+    # A run that failed goes on with the mended code. One of an earlier release did not record its code.
+    if run.status != "FAILED" and run.tags.get(CODE_TAG, now[CODE_TAG]) != now[CODE_TAG]:
+        lines.append("The code of a reward, environment, scorer or callback has changed")
     return [line[0].lower() + line[1:] for line in lines]

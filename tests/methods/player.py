@@ -16,7 +16,9 @@ def vowels(completions, **_):
 async def only_cats(prompts, completions, completion_ids, completion, log_metric, log_extra, trainer_state, **others):
     await asyncio.sleep(0)
     calls.append({"prompts": prompts, "ids": completion_ids, "step": trainer_state.global_step, **others})
-    log_metric("asked", 1)
+    for name in ("asked", "loss", "reward/vowels", "contains"):
+        log_metric(name, -77)
+    log_extra("reward", [-77] * len(completions))
     log_extra("letters", [len(text) for text in completions])
     return [len(text) % 2 if animal == "cat" else None for text, animal in zip(completions, completion, strict=True)]
 

@@ -7,6 +7,7 @@ import pytest
 from crucible_hydra import BudgetError, CrucibleError
 from crucible_hydra.config.compose import PACKAGED_CONF
 from crucible_hydra.methods.rl.episodes import Episode, Turn, centred, penalize_drift, traces_of
+from crucible_hydra.methods.rl.rewards import OUR_NAMES
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.threads import transform
 from crucible_hydra.tinker.values import SampledSequence
@@ -88,6 +89,10 @@ def test_a_run_stays_within_its_plan_and_records_its_groups(lab, sent):
     figures = ("reward", "reward/vowels", "answer_tokens", "cut_off")
     assert {f"{side}/{name}" for side in ("train", "eval") for name in figures} | {"eval/contains"} <= set(latest)
     assert {"train/entropy", "train/constant_groups", "train/reference_kl", "train/asked"} <= set(latest)
+    logged = {name.partition("/")[2] for name, value in latest.items() if value == -77}
+    assert logged == {"asked", "logged/loss", "logged/reward/vowels", "logged/contains"}
+    ours = {name.split("/")[1] for name in latest if name.startswith(("train/", "eval/"))} - {"asked", "logged"}
+    assert ours <= OUR_NAMES
     assert abs(lab.history(result.run_id, "train/reference_kl")[1]) < 1e-5 < abs(latest["train/reference_kl"])
 
     groups = table(lab, result.run_id, "train/groups/step-000006.json") + table(

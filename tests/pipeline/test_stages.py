@@ -14,7 +14,7 @@ from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Store
 from tests.commands.killed_run import killed
 from tests.lab import command, reported, wait_until, write_rows
-from tests.pipeline.conftest import pairs
+from tests.pipeline.conftest import experiment, pairs
 
 BOTH = "+experiment=both"
 seeded = random.Random(13).randint
@@ -188,3 +188,22 @@ def test_the_advice_against_a_sweep_works(lab):
         ("0.1", start),
         ("0.2", start),
     ]
+
+
+def test_a_stage_is_trained_anew_when_its_code_has_changed_unless_it_failed(lab):
+    data = {"train": "train.jsonl", "eval": "eval.jsonl"}
+    experiment("scored", {"data": data, "eval": {"scorers": ["stage_code.short"]}, "trainer": {"max_steps": 1}})
+    experiment("one", lab.shared | {"pipeline": {"stages": ["scored"]}})
+    code, source = lab.folder / "stage_code.py", "def short(answer):\n    return len(answer) < {}"
+
+    def planned():
+        return [stage["action"] for stage in reported("plan", "+experiment=one")["stages"]]
+
+    code.write_text(source.format(9))
+    run_id = reported("+experiment=one")["stages"][0]["result"]["run_id"]
+    assert planned() == ["reuse"]
+    code.write_text(source.format(99))
+    assert planned() == ["train"]
+    with lab.store.connection.client() as client:
+        client.set_terminated(run_id, "FAILED")
+    assert actions(reported("+experiment=one")) == ["resume"] and planned() == ["reuse"]

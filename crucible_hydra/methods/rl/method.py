@@ -22,7 +22,7 @@ from crucible_hydra.methods.rl.episodes import Episode, centred, penalize_drift,
 from crucible_hydra.methods.rl.losses import CLIPPING
 from crucible_hydra.methods.rl.on_policy import (
     GROUPS_SHOWN,
-    Lesson,
+    Batch,
     OnPolicy,
     answer_figures,
     drifts_from,
@@ -85,18 +85,18 @@ class Reinforcement(OnPolicy):
         environment = self.rollouts.environment
         return {"tools": hashlib.sha256(json.dumps(environment.schemas).encode()).hexdigest()} if environment else {}
 
-    def judging_usage(self, cases: Sequence[Case], tokens: int) -> Usage:
-        marking = self.rewards.usage(cases) * self.rollouts.group_size
-        return marking + Usage(prefill=tokens if self.config.method.kl_coef else 0)
+    def scoring_usage(self, cases: Sequence[Case], tokens: int) -> Usage:
+        scoring = self.rewards.usage(cases) * self.rollouts.group_size
+        return scoring + Usage(prefill=tokens if self.config.method.kl_coef else 0)
 
-    def judge(self, session: Session, groups: Sequence[Sequence[Episode]], step: int, budget: Budget) -> Lesson:
-        marks = self.rewards.mark(groups, step, self.schedule.total_steps, Payer(session, budget))
+    def score(self, session: Session, groups: Sequence[Sequence[Episode]], step: int, budget: Budget) -> Batch:
+        scored = self.rewards.score(groups, step, self.schedule.total_steps, Payer(session, budget))
         episodes = [episode for group in groups for episode in group]
         spans = [range(end - len(group), end) for group, end in zip(groups, accumulate(map(len, groups)), strict=True)]
-        advantages = [advantage for span in spans for advantage in centred([marks.totals[at] for at in span])]
+        advantages = [advantage for span in spans for advantage in centred([scored.totals[at] for at in span])]
         traces = [t for e, x in zip(episodes, advantages, strict=True) if x is not None for t in traces_of(e, x)]
         constant = [all(advantages[at] is None for at in span) for span in spans]
-        metrics = marks.means() | {"constant_groups": sum(constant) / len(spans)}
+        metrics = scored.means() | {"constant_groups": sum(constant) / len(spans)}
         if traces and (coefficient := self.config.method.kl_coef):
             budget.charge(Usage(prefill=reading_tokens(traces)))
             drifts = drifts_from(self.setup.start, self.setup, session, traces)
@@ -106,13 +106,13 @@ class Reinforcement(OnPolicy):
             shown_row(
                 step,
                 episodes[at],
-                {name: values[at] for name, values in (marks.columns | {"advantage": advantages}).items()}
-                | {name: None if at not in cells else str(cells[at]) for name, cells in sorted(marks.extras.items())},
+                {name: values[at] for name, values in (scored.columns | {"advantage": advantages}).items()}
+                | {name: None if at not in cells else str(cells[at]) for name, cells in sorted(scored.extras.items())},
             )
             for span in telling_first[:GROUPS_SHOWN]
             for at in span
         ]
-        return Lesson(traces, metrics, shown)
+        return Batch(traces, metrics, shown)
 
 
 class HeldOutRewards(Evaluator):
@@ -141,13 +141,13 @@ class HeldOutRewards(Evaluator):
 
     def generate(self, session: Session, sampler: Sampler) -> Evaluation:
         groups, payer = self._rollouts.sample(session, sampler, self.cases, 0), Payer(session, Budget())
-        episodes, marks = [episode for [episode] in groups], self._rewards.mark(groups, 0, 1, payer)
+        episodes, scored = [episode for [episode] in groups], self._rewards.score(groups, 0, 1, payer)
         examples = []
         for at, (blank, episode) in enumerate(zip(self.blanks, episodes, strict=True)):
-            scores = {name: value for name, values in marks.columns.items() if (value := values[at]) is not None}
+            scores = {name: value for name, values in scored.columns.items() if (value := values[at]) is not None}
             examples.append(replace(blank, scores=scores | {"answer_tokens": len(episode.answer_tokens)}))
         usage = sum((episode.usage for episode in episodes), payer.budget.used)
-        rewarded = Evaluation(marks.means() | answer_figures(episodes), examples, usage=usage)
+        rewarded = Evaluation(scored.means() | answer_figures(episodes), examples, usage=usage)
         return rewarded.joined(self.score(session, [episode.turns[-1].answer for episode in episodes]))
 
 
@@ -156,7 +156,7 @@ def _trial_problems(rollouts: Rollouts, rewards: Rewards, split: Split) -> list[
     if (problems := rewards.problems()) or (case := split.case(0)) is None:
         return problems
     try:
-        rewards.mark([[rollouts.rehearsal(case) for _ in range(2)]], 0, 1, None)
+        rewards.score([[rollouts.rehearsal(case) for _ in range(2)]], 0, 1, None)
     except PluginError as error:
         return [f"{error} This was a free trial; the row's columns are: {', '.join(rewards.columns) or 'none'}."]
     except ConfigError as error:

@@ -34,8 +34,8 @@ GROUPS_SHOWN = 4
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """One step's sampled and judged batch."""
+class Batch:
+    """One step's sampled and scored batch."""
 
     traces: Sequence[Trace]
     metrics: Mapping[str, float]
@@ -51,22 +51,22 @@ class OnPolicy(Method):
         return Rollouts(self.setup, self.config.method.group_size, self.config.method.max_tokens)
 
     @abstractmethod
-    def judging_usage(self, cases: Sequence[Case], tokens: int) -> Usage:
-        """The most that `judge` can cost for these rows, if reading all their sequences takes so many tokens."""
+    def scoring_usage(self, cases: Sequence[Case], tokens: int) -> Usage:
+        """The most that `score` can cost for these rows, if reading all their sequences takes so many tokens."""
 
     @abstractmethod
-    def judge(self, session: Session, groups: Sequence[Sequence[Episode]], step: int, budget: Budget) -> Lesson:
+    def score(self, session: Session, groups: Sequence[Sequence[Episode]], step: int, budget: Budget) -> Batch:
         """Gives the sampled tokens their advantages. It waits for the service, on a thread of its own."""
 
     def cases(self, step: int) -> list[Case]:
         return cases_of(self.data.train, self.batches.rows(step).tolist())
 
     def usages(self, step: int) -> tuple[Usage, Usage]:
-        """The most that making the step's lesson can cost, and the most that training on it can."""
+        """The most that making the step's batch can cost, and the most that training on it can."""
         cases = self.cases(step)
         sampling, sequences = self.rollouts.longest([len(case.prompt_tokens) for case in cases])
         tokens = sampling.prefill + sampling.sample
-        return sampling + self.judging_usage(cases, tokens + sequences), Usage(train=tokens - sequences)
+        return sampling + self.scoring_usage(cases, tokens + sequences), Usage(train=tokens - sequences)
 
     def usage(self, step: int) -> Usage:
         return sum(self.usages(step), Usage())
@@ -77,7 +77,7 @@ class OnPolicy(Method):
 
 @dataclass
 class _Pending:
-    lesson: Future[Lesson]
+    batch: Future[Batch]
     held: Usage = field(default_factory=Usage)
     tally: Budget = field(default_factory=Budget)
 
@@ -94,8 +94,8 @@ class OnPolicyLearner(Learner):
         if state:
             stored = json.loads(state)
             check_format(stored["format"], STATE_FORMAT, "The batch that was sampled ahead")
-            lesson = Lesson([Trace(**trace) for trace in stored["traces"]], stored["metrics"], stored["shown"])
-            self._pending[stored["step"]] = _Pending(resolved(lesson))
+            batch = Batch([Trace(**trace) for trace in stored["traces"]], stored["metrics"], stored["shown"])
+            self._pending[stored["step"]] = _Pending(resolved(batch))
 
     def usage(self, step: int) -> Usage:
         return sum((self._method.usages(due)[0] for due in self._due(step)), self._method.usages(step)[1])
@@ -104,15 +104,15 @@ class OnPolicyLearner(Learner):
         for due in self._due(step):
             self._begin(due)
         pending = self._pending.pop(step)
-        lesson = self._collect(pending)
-        self._shown, data = lesson.shown, [trace.datum() for trace in lesson.traces]
+        batch = self._collect(pending)
+        self._shown, data = batch.shown, [trace.datum() for trace in batch.traces]
         training = Usage(train=sum(len(datum.tokens) for datum in data))
         self._budget.charge(training)
         output = self._session.forward_backward(data, self._loss, CLIPPING[self._loss]) if data else None
 
         def result() -> StepResult:
             found = (
-                self._result(lesson, logprobs_of(data, output.result())) if output else StepResult(None, lesson.metrics)
+                self._result(batch, logprobs_of(data, output.result())) if output else StepResult(None, batch.metrics)
             )
             self._symptoms.observe(found.metrics, len(self._method.batches.rows(step)))
             return found
@@ -145,32 +145,32 @@ class OnPolicyLearner(Learner):
         self._budget.hold(most)
         sampler, cases = session.create_sampler(), method.cases(step)
 
-        def make() -> Lesson:
+        def make() -> Batch:
             try:
                 groups = method.rollouts.sample(session, sampler.result(), cases, step)
             finally:
                 session.release(sampler.result())
             episodes = [episode for group in groups for episode in group]
             tally.charge(sum((episode.usage for episode in episodes), Usage()))
-            lesson = method.judge(session, groups, step, tally)
+            batch = method.score(session, groups, step, tally)
             logprobs = [x for episode in episodes for turn in episode.turns for x in turn.answer.logprobs or ()]
             figures = answer_figures(episodes) | ({"entropy": -fmean(logprobs)} if logprobs else {})
-            return Lesson(lesson.traces, {**lesson.metrics, **figures}, lesson.shown)
+            return Batch(batch.traces, {**batch.metrics, **figures}, batch.shown)
 
         self._pending[step] = _Pending(Workers("rollout", 1).submit(make), most, tally)
 
-    def _collect(self, pending: _Pending) -> Lesson:
-        pending.lesson.exception()
+    def _collect(self, pending: _Pending) -> Batch:
+        pending.batch.exception()
         if pending.held and pending.tally.used:  # If sampling broke off, what it used is unknown, and the most stands.
             self._budget.settle(pending.held, pending.tally.used)
             pending.held = Usage()
-        return pending.lesson.result()
+        return pending.batch.result()
 
-    def _result(self, lesson: Lesson, predictions: Sequence[NDArray[np.float32]]) -> StepResult:
-        trained = np.concatenate([t.at_sampled(found) for t, found in zip(lesson.traces, predictions, strict=True)])
-        sampled = np.concatenate([trace.logprobs for trace in lesson.traces])
-        loss = mean_loss(self._loss, trained, sampled, np.concatenate([trace.advantages for trace in lesson.traces]))
-        return StepResult(loss, {**lesson.metrics, "sampler_kl": float((sampled - trained).mean())})
+    def _result(self, batch: Batch, predictions: Sequence[NDArray[np.float32]]) -> StepResult:
+        trained = np.concatenate([t.at_sampled(found) for t, found in zip(batch.traces, predictions, strict=True)])
+        sampled = np.concatenate([trace.logprobs for trace in batch.traces])
+        loss = mean_loss(self._loss, trained, sampled, np.concatenate([trace.advantages for trace in batch.traces]))
+        return StepResult(loss, {**batch.metrics, "sampler_kl": float((sampled - trained).mean())})
 
 
 def cases_of(split: Split, rows: Sequence[int]) -> list[Case]:

@@ -15,7 +15,7 @@ from crucible_hydra.config.fields import Plugin
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.split import Case, Split
 from crucible_hydra.errors import ConfigError, PluginError
-from crucible_hydra.evaluation.scorers import UNREADABLE, Answer, Payer, Scorer, load_scorers
+from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS, UNREADABLE, Answer, Payer, Scorer, load_scorers
 from crucible_hydra.evaluation.sets import AppliedScorer, sets_by_row
 from crucible_hydra.methods.rl.environment import Environment, describe_row
 from crucible_hydra.methods.rl.episodes import Episode
@@ -25,6 +25,12 @@ from crucible_hydra.tinker.threads import Workers
 
 KEY = "method.rewards"
 GROUPS_AT_ONCE = 64
+OUR_NAMES = {
+    *("loss", "perplexity", "grad_norm", "learning_rate", "tokens_per_second", "reward", "advantage", "entropy"),
+    *("sampler_kl", "reference_kl", "constant_groups", "answer_tokens", "cut_off", "step", "row", "prompt", "answer"),
+    *("tokens", "invalid_json", "invalid_labels", "invalid_tool_calls", UNREADABLE, *BUILT_IN_SCORERS),
+}
+"""Metrics and table columns. What a reward logs under one of these names goes to `logged/<name>`."""
 
 Groups = Sequence[Sequence[Episode]]
 
@@ -37,7 +43,7 @@ class Reward:
 
 
 @dataclass
-class Marks:
+class RewardScores:
     """What the rewards made of some groups. Each list has an entry per episode, None where nothing applied."""
 
     by_name: dict[str, list[float | None]] = field(default_factory=dict)
@@ -75,6 +81,7 @@ class Rewards:
     def __init__(self, config: Config, environment: Environment | None, split: Split, max_tokens: int) -> None:
         self._timeout_s, self.parts = config.trainer.plugin_timeout_s, load_rewards(config, environment)
         cases, sets = split.cases(), sets_by_row(split)
+        self._taken = {*OUR_NAMES, *split.sets, *(name.rpartition(".")[2] for name in config.eval.scorers)}
         self.columns = list(dict.fromkeys(name for case in cases for name in case.columns))
         """Every function is given all of these, as None for a row that lacks one."""
         self.scorers = {
@@ -90,37 +97,37 @@ class Rewards:
         return [warning for scorer in self.scorers.values() for warning in scorer.warnings()]
 
     def usage(self, cases: Sequence[Case]) -> Usage:
-        """The most that marking one episode for each case can use."""
+        """The most that scoring one episode for each case can use."""
         return sum((scorer.usage(cases) for scorer in self.scorers.values()), Usage())
 
-    def mark(self, groups: Groups, step: int, total_steps: int, payer: Payer | None) -> Marks:
+    def score(self, groups: Groups, step: int, total_steps: int, payer: Payer | None) -> RewardScores:
         """With no payer, the judge is not asked."""
-        marks, episodes = Marks(), [episode for group in groups for episode in group]
+        scored, episodes = RewardScores(), [episode for group in groups for episode in group]
         state = SimpleNamespace(global_step=max(step - 1, 0), max_steps=total_steps)
         unjudged: set[int] = set()
         for part in self.parts:
             if scorer := self.scorers.get(part.name):
                 scores = scorer.score([Answer.of(found.case, found.text) for found in episodes], payer)
-                marks.by_name[part.name] = list(scores.per_example)
+                scored.by_name[part.name] = list(scores.per_example)
                 if UNREADABLE in scores.faults:
-                    marks.logged[UNREADABLE] = [len(unjudged := set(scores.faults[UNREADABLE]))]
+                    scored.logged[UNREADABLE] = [len(unjudged := set(scores.faults[UNREADABLE]))]
             else:
-                marks.by_name[part.name] = self._call_by_group(part, groups, state, marks)
+                scored.by_name[part.name] = self._call_by_group(part, groups, state, scored)
         for number in range(len(episodes)):
-            weighted = [part.weight * x for part in self.parts if (x := marks.by_name[part.name][number]) is not None]
+            weighted = [part.weight * x for part in self.parts if (x := scored.by_name[part.name][number]) is not None]
             # The sum of the other rewards would count an unreadable verdict as 0.
-            marks.totals.append(math.fsum(weighted) if weighted and number not in unjudged else None)
-        return marks
+            scored.totals.append(math.fsum(weighted) if weighted and number not in unjudged else None)
+        return scored
 
-    def _call_by_group(self, part: Reward, groups: Groups, state: object, marks: Marks) -> list[float | None]:
+    def _call_by_group(self, part: Reward, groups: Groups, state: object, scored: RewardScores) -> list[float | None]:
         """One call for each prompt, so that a failure has a row. Only async functions run side by side."""
         function: Any = part.source
         calls, first = [], 0
         for group in groups:
             arguments = _arguments(group, self.columns) | {
                 "trainer_state": state,
-                "log_metric": lambda name, value: marks.logged.setdefault(str(name), []).append(float(value)),
-                "log_extra": lambda name, values, at=first: marks.extras.setdefault(str(name), {}).update(
+                "log_metric": lambda name, value: scored.logged.setdefault(self._free(name), []).append(float(value)),
+                "log_extra": lambda name, values, at=first: scored.extras.setdefault(self._free(name), {}).update(
                     enumerate(values, at)
                 ),
             }
@@ -131,6 +138,9 @@ class Rewards:
             return [value for future in [workers.submit(call) for call in calls] for value in future.result()]
         with _one_at_a_time:
             return [value for call in calls for value in call()]
+
+    def _free(self, name: object) -> str:
+        return f"logged/{name}" if str(name).partition("/")[0] in self._taken else str(name)
 
     def _call(self, name: str, call: Callable[[], Any], group: Sequence[Episode]) -> list[float | None]:
         what, where = f"The reward {name}", describe_row(group[0].case)

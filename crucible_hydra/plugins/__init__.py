@@ -20,7 +20,7 @@ def load_plugin(name: str, key: str) -> Any:
     module_name, _, attribute = name.rpartition(".")
     if not module_name or not all(part.isidentifier() for part in name.split(".")):
         raise ConfigError(f"{key}: {name!r} is not an import path. For `check` in my_code.py, write my_code.check.")
-    _search_working_directory()
+    search_working_directory()
     try:
         module = importlib.import_module(module_name)
     except Exception as error:
@@ -112,7 +112,7 @@ def plugin_name(plugin: Any) -> str:
     return str(getattr(plugin, "__name__", type(plugin).__name__)).strip("<>")
 
 
-def _search_working_directory() -> None:
+def search_working_directory() -> None:
     # `python -m` searches it, but an installed script does not. It goes last, so that it hides no installed package.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))

@@ -1,0 +1,61 @@
+"""A fingerprint of the user's code that a config names."""
+
+import ast
+import hashlib
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from importlib.machinery import ModuleSpec
+from importlib.util import resolve_name
+from pathlib import Path
+from typing import Any
+
+from crucible_hydra.plugins import search_working_directory
+
+_LIBRARIES = [Path(__file__).parents[1], *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
+
+
+def code_fingerprint(settings: Mapping[str, Any]) -> str:
+    """Of the modules that a flattened config names, and the user's own that they import. Comments do not count."""
+    search_working_directory()
+    named = [value for key, value in settings.items() if key.startswith(("method.", "eval.scorers", "trainer.call"))]
+    waiting = [spec for name in _texts(named) for spec in _modules(name.rpartition(".")[0])[-1:]]
+    code: dict[str, str] = {}
+    while waiting:
+        spec = waiting.pop()
+        if spec.name not in code and spec.origin and spec.origin.endswith(".py"):
+            tree = ast.parse(Path(spec.origin).read_bytes())
+            code[spec.name] = ast.unparse(tree)
+            waiting += [found for name in _imports(tree, spec) for found in _modules(name) if _is_the_users(found)]
+    return hashlib.sha256(repr(sorted(code.items())).encode()).hexdigest()[:16]
+
+
+def _texts(value: Any) -> list[str]:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return [value] if isinstance(value, str) else [text for item in items for text in _texts(item)]
+
+
+def _modules(name: str) -> list[ModuleSpec]:
+    """The modules along a dotted name, as far as it leads, without importing any."""
+    found: list[ModuleSpec] = []
+    path, parts = None, name.split(".")
+    for count in range(1, len(parts) + 1):
+        specs = (finder.find_spec(".".join(parts[:count]), path) for finder in sys.meta_path)
+        if not parts[count - 1].isidentifier() or (spec := next(filter(None, specs), None)) is None:
+            break
+        found.append(spec)
+        path = list(spec.submodule_search_locations or ())
+    return found
+
+
+def _imports(tree: ast.AST, spec: ModuleSpec) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and (spec.parent or not node.level):
+            module = resolve_name("." * node.level + (node.module or ""), spec.parent)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def _is_the_users(spec: ModuleSpec) -> bool:
+    return not any(Path(spec.origin or "").is_relative_to(folder) for folder in _LIBRARIES)
