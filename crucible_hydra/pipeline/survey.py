@@ -10,6 +10,7 @@ from typing import Any, Literal
 from crucible_hydra.checkpoints.ranking import rank
 from crucible_hydra.config.keys import Trait, differences, is_under
 from crucible_hydra.config.schema import Config, has_trait
+from crucible_hydra.config.stored import with_kept_defaults
 from crucible_hydra.errors import ConfigError, raise_problems
 from crucible_hydra.evaluation.setup import INIT_FROM
 from crucible_hydra.methods.catalog import method_of
@@ -164,7 +165,7 @@ class _History:
         for run in sorted(runs, key=lambda run: run.tags.get(SUPERSEDED_TAG) == "true"):
             stored, chosen = self._store.runs.config(run), json.loads(run.tags.get(CHOSEN_TAG, "{}"))
             day = config.model.template_date or stored.model.template_date  # A new day is no change.
-            as_then = pinned(with_chosen(resolved, chosen).with_values({DATE: day}))
+            as_then = pinned(with_chosen(with_kept_defaults(resolved, stored), chosen).with_values({DATE: day}))
             if not (changes := _changed_settings(stage, stored, as_then)):
                 plan = make_plan(as_then, will_train=will_train, size_evaluation=False)
                 live = [checkpoint for checkpoint in self._store.offered(run) if not checkpoint.expired]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from crucible_hydra.errors import ConfigError, PluginError
+from crucible_hydra.redaction import with_secrets
 
 _loop_lock = threading.Lock()
 
@@ -51,11 +52,11 @@ def build_plugin(spec: str | dict[str, Any], key: str, builtins: Mapping[str, Ca
     target = builtins[name] if name in builtins else load_plugin(name, key)
     try:
         if name in builtins or inspect.isclass(target):
-            return target(**arguments)
+            return target(**with_secrets(arguments))
         if not arguments:
             return target
         inspect.signature(target).bind_partial(**arguments)
-        return functools.partial(target, **arguments)
+        return functools.partial(target, **with_secrets(arguments))
     except Exception as error:
         raise ConfigError(f"{key}: cannot build {name} from {arguments}: {error}.{_parameters(target)}") from error
 

@@ -5,8 +5,9 @@ import hashlib
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import resolve_name
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -38,13 +39,14 @@ def _texts(value: Any) -> list[str]:
 def _modules(name: str) -> list[ModuleSpec]:
     """The modules along a dotted name, as far as it leads, without importing any."""
     found: list[ModuleSpec] = []
-    path, parts = None, name.split(".")
-    for count in range(1, len(parts) + 1):
-        specs = (finder.find_spec(".".join(parts[:count]), path) for finder in sys.meta_path)
-        if not parts[count - 1].isidentifier() or (spec := next(filter(None, specs), None)) is None:
+    path = None
+    for part in takewhile(str.isidentifier, name.split(".")):
+        finders = [PathFinder] if found else sys.meta_path
+        if (spec := next(filter(None, (finder.find_spec(part, path) for finder in finders)), None)) is None:
             break
-        found.append(spec)
         path = list(spec.submodule_search_locations or ())
+        spec.name = f"{found[-1].name}.{part}" if found else part
+        found.append(spec)
     return found
 
 
