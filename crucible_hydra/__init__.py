@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from crucible_hydra.checkpoints.manager import CheckpointManager
+    from crucible_hydra.commands.checkpoints import CheckpointManager
     from crucible_hydra.commands.configure import load_config
     from crucible_hydra.commands.connect import connect, open_checkpoints
     from crucible_hydra.commands.predict import predict
@@ -71,7 +71,7 @@ __all__ = [
 # Searched in order, and only on first use, so that `--help` and the local service import none of them.
 _MODULES = (
     *("errors", "config.schema", "tinker.values", "tinker.session", "tracking.collector"),
-    *("tracking.checkpoint_records", "training.callbacks", "checkpoints.manager"),
+    *("tracking.checkpoint_records", "training.callbacks", "commands.checkpoints"),
     *("commands.configure", "commands.connect", "commands.train", "commands.predict", "commands.prepare"),
     *("pipeline.results", "pipeline.procedure"),
 )

@@ -2,12 +2,12 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
 from crucible_hydra.config.schema import Config, ServiceConfig
-from crucible_hydra.errors import ConfigError
+from crucible_hydra.errors import ConfigError, ServiceError
 from crucible_hydra.events import EventStream
 from crucible_hydra.local.launcher import LocalService, require_local_extra
 from crucible_hydra.local.weights import Address, WeightStore
@@ -70,6 +70,14 @@ class Services:
         """For a config that came from the store, and so may name any address."""
         self.require_trusted(address_of(config.service), what)
         return self._client(self.endpoint(config, *models))
+
+    def config_for(self, path: str) -> Config:
+        """For weights that no run saved: on the local service if this folder holds them, or else on the user's."""
+        config = Config(output_dir=str(self._weights_dir.parent))
+        with suppress(ServiceError):  # The local service would not have given that name.
+            if saved := WeightStore(self._weights_dir).find(Address.parse(path)):
+                return config.with_values({"model.name": saved.base_model})
+        return config.with_values({"service.kind": "tinker", "service.base_url": address_of(self._service)})
 
     def local_client(self, weights_dir: Path, *models: str) -> Client:
         return self._client(self._local_endpoint(weights_dir, *models))

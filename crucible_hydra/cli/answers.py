@@ -12,14 +12,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from crucible_hydra.cli.flags import selection_of, services_of
+from crucible_hydra.cli.flags import resolver_of
 from crucible_hydra.cli.output import money, printable, report, say
 from crucible_hydra.cli.progress import row_progress
 from crucible_hydra.commands import sample as replies
 from crucible_hydra.commands.predict import predict_file
 from crucible_hydra.data.files.rows import MAX_ROW_CHARS
 from crucible_hydra.errors import BudgetError, ConfigError, DataError, ServiceError
-from crucible_hydra.inference.responder import Responder, find_responder
+from crucible_hydra.inference.model import Model
 from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.values import SamplingParams
 
@@ -34,9 +34,9 @@ def sample(arguments: Namespace) -> None:
         raise ConfigError("Give either a PROMPT, which may come on stdin, or --messages FILE.")
     if len(prompt or "") > MAX_ROW_CHARS:
         raise ConfigError(f"The prompt is over the limit of {MAX_ROW_CHARS:,} characters. For many, use `predict`.")
-    with _responder(arguments, "sample") as (responder, params):
+    with _model(arguments, "sample") as (model, params):
         _note_temperature(params)
-        reply = replies.sample(responder, Path(arguments.messages) if prompt is None else prompt, params)
+        reply = replies.sample(model, Path(arguments.messages) if prompt is None else prompt, params)
     report(arguments.json, reply, lambda found: say(found["text"]))
     if not arguments.json:
         _note_cut_off(reply)
@@ -44,30 +44,30 @@ def sample(arguments: Namespace) -> None:
 
 def chat(arguments: Namespace) -> None:
     stdout = sys.stdout
-    with _responder(arguments, "chat") as (responder, params):
+    with _model(arguments, "chat") as (model, params):
         log.info(
-            "Chatting with %s. %s starts again; %s or Ctrl-D ends.", responder.name, replies.NEW_CHAT, replies.END_CHAT
+            "Chatting with %s. %s starts again; %s or Ctrl-D ends.", model.name, replies.NEW_CHAT, replies.END_CHAT
         )
         _note_temperature(params)
-        for reply in map(asdict, replies.chat(responder, _typed_lines(), params)):
+        for reply in map(asdict, replies.chat(model, _typed_lines(), params)):
             print(json.dumps(reply) if arguments.json else printable(reply["text"]), file=stdout, flush=True)
             _note_cut_off(reply)
 
 
 def predict(arguments: Namespace) -> None:
-    with _responder(arguments, "predict") as (responder, params), row_progress() as on_progress:
+    with _model(arguments, "predict") as (model, params), row_progress() as on_progress:
 
         def state_cost(rows: int, remaining: int, most: Usage) -> None:
             log.info(
                 "%s of %s rows to ask %s: %s prompt tokens and at most %s generated. Cost at most %s (%s).",
-                *(f"{remaining:,}", f"{rows:,}", responder.name, f"{most.prefill:,}", f"{most.sample:,}"),
-                *(money(most.cost(responder.price)), responder.price_source),
+                *(f"{remaining:,}", f"{rows:,}", model.name, f"{most.prefill:,}", f"{most.sample:,}"),
+                *(money(most.cost(model.budget.price)), model.price_source),
             )
 
-        options = {name: vars(arguments)[name] for name in ("column", "overwrite", "budget_usd")}
+        options = {name: vars(arguments)[name] for name in ("column", "overwrite")}
         output = Path(arguments.output).expanduser()
         done = predict_file(
-            responder, arguments.file, output, params, on_start=state_cost, on_progress=on_progress, **options
+            model, arguments.file, output, params, on_start=state_cost, on_progress=on_progress, **options
         )
     report(
         arguments.json,
@@ -76,7 +76,10 @@ def predict(arguments: Namespace) -> None:
     )
     if done["cut_off"]:
         log.warning(
-            "%d answers were cut off at %d tokens. Raise --max-tokens for more.", done["cut_off"], params.max_tokens
+            "%d answers were cut off at %d tokens, as the column %s_error says. Raise --max-tokens for more.",
+            done["cut_off"],
+            params.max_tokens,
+            arguments.column,
         )
     if missing := done["unreadable"] + done["refused"]:
         log.warning("%d rows could not be answered; the column %s_error says why.", missing, arguments.column)
@@ -92,18 +95,17 @@ def predict(arguments: Namespace) -> None:
 
 
 @contextmanager
-def _responder(arguments: Namespace, command: str) -> Iterator[tuple[Responder, SamplingParams]]:
+def _model(arguments: Namespace, command: str) -> Iterator[tuple[Model, SamplingParams]]:
     """Says what was spent, however the block ends."""
-    place = (arguments.output_dir, arguments.tracking_uri, arguments.base_url)
-    overrides = vars(arguments).get("overrides", ())
-    with services_of(arguments) as services:
-        responder = find_responder(*place, services, selection_of(arguments), arguments.ckpt, command, overrides)
+    overrides, budget_usd = vars(arguments).get("overrides", ()), vars(arguments).get("budget_usd")
+    with resolver_of(arguments) as resolver:
+        model = Model(resolver, arguments.ckpt, command, overrides, budget_usd)
         try:
-            yield responder, responder.params(arguments.temperature, arguments.top_p, arguments.max_tokens)
+            yield model, model.params(arguments.temperature, arguments.top_p, arguments.max_tokens)
         finally:
-            if (cost := (used := responder.budget.used).cost(responder.price)) != 0:
+            if (cost := (used := model.budget.used).cost(model.budget.price)) != 0:
                 tokens = f"{used.prefill:,} prompt tokens and {used.sample:,} generated"
-                log.info("Used %s; cost %s (%s).", tokens, money(cost), responder.price_source)
+                log.info("Used %s; cost %s (%s).", tokens, money(cost), model.price_source)
 
 
 def _typed_lines() -> Iterator[str]:

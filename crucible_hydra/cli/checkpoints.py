@@ -6,15 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from crucible_hydra.checkpoints.export.download import read_manifest
-from crucible_hydra.checkpoints.foreign import download_foreign, foreign_weights, is_foreign
-from crucible_hydra.checkpoints.manager import CheckpointManager
+from crucible_hydra.checkpoints.export.download import download_bare_adapter, read_manifest
 from crucible_hydra.checkpoints.pruning import plan_pruning
 from crucible_hydra.checkpoints.retention import Retention
-from crucible_hydra.cli.flags import selection_of, services_of, store_of
+from crucible_hydra.cli.flags import resolver_of, selection_of, store_of
 from crucible_hydra.cli.output import Shown, money, report, say, size, table
 from crucible_hydra.cli.progress import download_progress
 from crucible_hydra.commands import queries
+from crucible_hydra.commands.checkpoints import CheckpointManager
 from crucible_hydra.commands.connect import open_events
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.spending.prices import PRICE_DATE, storage_cost
@@ -76,10 +75,10 @@ def delete(arguments: Namespace) -> None:
 
 
 def prune(arguments: Namespace) -> None:
-    store, ranking = store_of(arguments), (arguments.keep, arguments.metric, arguments.mode)
-    with services_of(arguments) as services:
-        plan = plan_pruning(store, selection_of(arguments), *ranking, mixed_data=arguments.mixed_data)
-        retention = Retention(store.records, services, open_events(store))
+    with resolver_of(arguments) as resolver:
+        store, ranking = resolver.store, (arguments.keep, arguments.metric, arguments.mode)
+        plan = plan_pruning(store, resolver.selection, *ranking, mixed_data=arguments.mixed_data)
+        retention = Retention(store.records, resolver.services, open_events(store))
         removed = plan.losers if arguments.dry_run else retention.prune(plan)
 
     def show(_: object) -> None:
@@ -96,8 +95,8 @@ def prune(arguments: Namespace) -> None:
 
 
 def download(arguments: Namespace) -> None:
-    with services_of(arguments) as services:
-        foreign = is_foreign(arguments.output_dir, arguments.tracking_uri, services, arguments.ckpt)
+    with resolver_of(arguments) as resolver:
+        foreign = resolver.is_foreign(arguments.ckpt)
     (_download_foreign if foreign else _download)(arguments)
 
 
@@ -107,12 +106,13 @@ def _download_foreign(arguments: Namespace) -> None:
         raise ConfigError(
             f"No run in this store saved {path}, so only its adapter can be had. Remove --merge and --to-mlflow."
         )
-    with services_of(arguments) as services, download_progress() as progress:
-        config, client = foreign_weights(arguments.output_dir, arguments.base_url, services, path)
-        for note in download_foreign(client, config.model.name, path, target, arguments.overwrite, progress):
+    with resolver_of(arguments) as resolver, download_progress() as progress:
+        weights = resolver.resolve(path)
+        client, model = weights.client(resolver.services), weights.base_model
+        for note in download_bare_adapter(client, model, path, target, arguments.overwrite, progress):
             log.warning("%s", note)
-    found = {"name": path, "base_model": config.model.name, "local_path": str(target)}
-    report(arguments.json, found, lambda _: say(f"Downloaded {path}, an adapter for {config.model.name}, to {target}."))
+    found = {"name": path, "base_model": model, "local_path": str(target)}
+    report(arguments.json, found, lambda _: say(f"Downloaded {path}, an adapter for {model}, to {target}."))
 
 
 def _download(arguments: Namespace) -> None:
@@ -133,9 +133,8 @@ def _download(arguments: Namespace) -> None:
 
 
 def _manage(arguments: Namespace, ask: Callable[[CheckpointManager], Shown], show: Callable[[Shown], None]) -> None:
-    store = store_of(arguments)
-    with services_of(arguments) as services:
-        result = ask(CheckpointManager(store, services, selection_of(arguments), open_events(store)))
+    with resolver_of(arguments) as resolver:
+        result = ask(CheckpointManager(resolver, open_events(resolver.store)))
     report(arguments.json, result, show)
 
 

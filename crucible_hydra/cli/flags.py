@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 
-from crucible_hydra.checkpoints.services import Services
+from crucible_hydra.checkpoints.weights import Resolver
 from crucible_hydra.commands.connect import open_services
 from crucible_hydra.tracking.store import Selection, Store
 
@@ -19,8 +19,8 @@ def selection_of(arguments: Namespace) -> Selection:
 
 
 @contextmanager
-def services_of(arguments: Namespace) -> Iterator[Services]:
+def resolver_of(arguments: Namespace) -> Iterator[Resolver]:
     """Meanwhile, what users' scorers print goes to stderr, so that it cannot end up inside the JSON."""
     client = vars(arguments).get("client", "http")
     with open_services(arguments.output_dir, arguments.base_url, client) as services, redirect_stdout(sys.stderr):
-        yield services
+        yield Resolver(arguments.output_dir, arguments.tracking_uri, services, selection_of(arguments))

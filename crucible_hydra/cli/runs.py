@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from crucible_hydra.checkpoints.manager import CheckpointManager
 from crucible_hydra.checkpoints.retention import Retention
-from crucible_hydra.cli.flags import selection_of, services_of, store_of
+from crucible_hydra.cli.flags import resolver_of, selection_of, store_of
 from crucible_hydra.cli.output import figure, money, report, say, table
 from crucible_hydra.commands import queries
+from crucible_hydra.commands.checkpoints import CheckpointManager
 from crucible_hydra.commands.connect import open_events
 from crucible_hydra.commands.stop import stop as stop_run
 from crucible_hydra.commands.sync import sync as deliver
@@ -60,11 +60,10 @@ def stop(arguments: Namespace) -> None:
 
 
 def sync(arguments: Namespace) -> None:
-    store = store_of(arguments)
-    with services_of(arguments) as services:
-        events = open_events(store)
-        delivered = deliver(store, Retention(store.records, services, events))
-        CheckpointManager(store, services, Selection(), events).tidy()
+    with resolver_of(arguments) as resolver:
+        events = open_events(store := resolver.store)
+        delivered = deliver(store, Retention(store.records, resolver.services, events))
+        CheckpointManager(resolver, events).tidy()
     lines = [f"Delivered {run['records']:,} records of run {run['run_id']}." for run in delivered]
     report(arguments.json, delivered, lambda _: say(*lines or [f"Nothing waits in {store.output_dir}."]))
 

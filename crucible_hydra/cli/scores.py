@@ -5,9 +5,7 @@ from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
-from crucible_hydra.checkpoints.foreign import is_foreign
-from crucible_hydra.checkpoints.targets import find_target
-from crucible_hydra.cli.flags import selection_of, services_of, store_of
+from crucible_hydra.cli.flags import resolver_of
 from crucible_hydra.cli.output import clipped, figure, money, report, say, table
 from crucible_hydra.commands import compare as comparison
 from crucible_hydra.commands import evaluate as evaluation
@@ -22,22 +20,14 @@ TITLES = {
 
 
 def evaluate(arguments: Namespace) -> None:
-    name, data, overrides = arguments.ckpt, arguments.data or (), _overrides(arguments)
-    with services_of(arguments) as services:
-        if is_foreign(arguments.output_dir, arguments.tracking_uri, services, name):
-            place = (arguments.output_dir, arguments.base_url)
-            found = evaluation.evaluate_foreign(*place, services, name, data, overrides)
-        else:
-            store = store_of(arguments)
-            target = find_target(store, services, selection_of(arguments), name)
-            found = evaluation.evaluate(store, services, target, data, overrides)
+    with resolver_of(arguments) as resolver:
+        found = evaluation.evaluate(resolver, arguments.ckpt, arguments.data or (), _overrides(arguments))
     report(arguments.json, found, _show_evaluation)
 
 
 def compare(arguments: Namespace) -> None:
-    store, selection, data = store_of(arguments), selection_of(arguments), arguments.data or ()
-    with services_of(arguments) as services:
-        found = comparison.compare(store, services, selection, arguments.a, arguments.b, data, _overrides(arguments))
+    with resolver_of(arguments) as resolver:
+        found = comparison.compare(resolver, arguments.a, arguments.b, arguments.data or (), _overrides(arguments))
     report(arguments.json, found, _show_comparison)
 
 

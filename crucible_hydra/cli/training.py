@@ -115,6 +115,7 @@ def _place(arguments: Namespace) -> list[str]:
 def _run(arguments: Namespace, config: Config, **options: Any) -> None:
     from crucible_hydra.cli.progress import training_progress
     from crucible_hydra.commands.train import run_to_end
+    from crucible_hydra.run.procedure import Job
     from crucible_hydra.training.steering import Requests
 
     # Whatever users' callbacks print must not end up inside the JSON.
@@ -122,7 +123,7 @@ def _run(arguments: Namespace, config: Config, **options: Any) -> None:
         training_progress(config.checkpoint.metric) as progress,
         redirect_stdout(sys.stderr if arguments.json else sys.stdout),
     ):
-        result = run_to_end(config, Requests(), subscribers=[progress], **options)
+        result = run_to_end(Job(config, subscribers=[progress], **options), Requests())
     print_json(result.to_json()) if arguments.json else reports.show_result(result, config)
 
 

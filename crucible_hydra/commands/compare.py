@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from crucible_hydra.checkpoints.services import Services
-from crucible_hydra.checkpoints.targets import BASE, Target, find_target
-from crucible_hydra.commands.evaluate import Examinee, Measurement, adjusted, has_same_rows, spending
+from crucible_hydra.checkpoints.weights import BASE, Resolver, Weights
+from crucible_hydra.commands.evaluate import Measurement, adjusted, spending
 from crucible_hydra.config.keys import Trait, is_under
 from crucible_hydra.config.schema import Config, has_trait
 from crucible_hydra.errors import ConfigError, DataError
@@ -16,8 +15,8 @@ from crucible_hydra.evaluation.judge import uses_judge
 from crucible_hydra.evaluation.results import ExampleResult, scorer_names
 from crucible_hydra.evaluation.stored import stored_examples
 from crucible_hydra.methods.catalog import method_of
-from crucible_hydra.tracking.runs import Tag
-from crucible_hydra.tracking.store import Selection, Store
+from crucible_hydra.tracking.runs import Run, Tag
+from crucible_hydra.tracking.store import Store
 
 Results = Sequence[ExampleResult]
 
@@ -25,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class Alignment:
     """The configs that measure A and B alike."""
 
     a: Config
@@ -36,30 +35,24 @@ class Yardstick:
 
 
 def compare(
-    store: Store,
-    services: Services,
-    selection: Selection,
-    first: str,
-    second: str,
-    data: Sequence[str] = (),
-    overrides: Sequence[str] = (),
+    resolver: Resolver, first: str, second: str, data: Sequence[str] = (), overrides: Sequence[str] = ()
 ) -> dict[str, Any]:
     if first == BASE:
-        b = find_target(store, services, selection, second)
-        a = find_target(store, services, selection, first, like=b)
+        b = resolver.resolve(second)
+        a = resolver.resolve(first, like=b)
     else:
-        a = find_target(store, services, selection, first)
-        b = find_target(store, services, selection, second, like=a)
-    yardstick = _yardstick(a, b)
-    results = None if data or overrides or yardstick.note else _recorded(store, a, b)
-    measurements = [] if results else _measurements(store, services, a, b, yardstick, data, overrides)
+        a = resolver.resolve(first)
+        b = resolver.resolve(second, like=a)
+    aligned = _aligned(a, b)
+    results = None if data or overrides or aligned.note else _recorded(resolver.store, a, b)
+    measurements = [] if results else _measurements(resolver, a, b, aligned, data, overrides)
     results = results or [measurement.take().examples for measurement in measurements]
     return {
         "a": a.name,
         "b": b.name,
         **_differences(*results),
         "settings": _differing_settings(a.config, b.config),
-        "note": yardstick.note,
+        "note": aligned.note,
         **spending(measurements[1].evaluator.config if measurements else b.config, [m.budget for m in measurements]),
     }
 
@@ -95,9 +88,9 @@ def _differing_settings(a: Config, b: Config) -> dict[str, dict[str, Any]]:
     }
 
 
-def _yardstick(target_a: Target, target_b: Target) -> Yardstick:
+def _aligned(weights_a: Weights, weights_b: Weights) -> Alignment:
     """B's way of measuring decides. A method's own figures may not carry over to another base model."""
-    a, b = target_a.config, target_b.config
+    a, b = weights_a.config, weights_b.config
     method, differing, same_method = method_of(b), _differing_settings(a, b), a.method.name == b.method.name
     keys = [*method.measuring_keys(a), *method.measuring_keys(b)] if same_method else ["method.name"]
     unlike = [key for key in differing if is_under(key, *keys)]
@@ -117,50 +110,45 @@ def _yardstick(target_a: Target, target_b: Target) -> Yardstick:
     caps = [b.eval.max_rows, a.eval.max_rows if same_method or a.data.train == b.data.train else None]
     both["eval.max_rows"] = min(filter(None, caps), default=None)
     reasons = ", ".join([*["model.name"] * only_scorers, *unlike])
-    how = "only the scorers compare them" if only_scorers else f"both are measured as the run of {target_b.name} does"
+    how = "only the scorers compare them" if only_scorers else f"both are measured as the run of {weights_b.name} does"
     note = f"The runs differ in {reasons}, so {how}." if reasons else None
-    return Yardstick(a.with_values(both | as_b), b.with_values(both), only_scorers, note)
+    return Alignment(a.with_values(both | as_b), b.with_values(both), only_scorers, note)
 
 
-def _recorded(store: Store, a: Target, b: Target) -> list[Results] | None:
+def _recorded(store: Store, a: Weights, b: Weights) -> list[Results] | None:
     """What the runs measured themselves, if that is the same metrics on the same rows."""
-    if a.run.tags.get(Tag.HELD_OUT) != b.run.tags.get(Tag.HELD_OUT):
+    if not (a.run and b.run) or a.run.tags.get(Tag.HELD_OUT) != b.run.tags.get(Tag.HELD_OUT):
         return None
-    first, second = _recorded_for(store, a), _recorded_for(store, b)
+    first, second = _recorded_for(store, a, a.run), _recorded_for(store, b, b.run)
     return [first, second] if first and second and set(metrics_of(first)) == set(metrics_of(second)) else None
 
 
-def _recorded_for(store: Store, target: Target) -> Results | None:
-    if target.checkpoint is None and target.config.trainer.init_from:
+def _recorded_for(store: Store, weights: Weights, run: Run) -> Results | None:
+    if weights.checkpoint is None and weights.config.trainer.init_from:
         return None  # Its step 0 is a checkpoint, and `base` is the untuned model.
-    return stored_examples(store.runs, target.run.id, target.checkpoint.step if target.checkpoint else 0)
+    return stored_examples(store.runs, run.id, weights.checkpoint.step if weights.checkpoint else 0)
 
 
 def _measurements(
-    store: Store,
-    services: Services,
-    a: Target,
-    b: Target,
-    yardstick: Yardstick,
-    data: Sequence[str],
-    overrides: Sequence[str],
+    resolver: Resolver, a: Weights, b: Weights, aligned: Alignment, data: Sequence[str], overrides: Sequence[str]
 ) -> list[Measurement]:
     found = []
-    for target, aligned in ((a, yardstick.a), (b, yardstick.b)):
-        config = adjusted(aligned.with_values({"tracking.uri": store.connection.uri}), overrides, data)
-        if yardstick.only_scorers and not config.eval.scorers:
-            raise ConfigError(f"{yardstick.note} Add --scorers, such as --scorers token_f1.")
-        run = target.run if has_same_rows(config, target.config) and aligned.method == target.config.method else None
-        examinee = Examinee.of(store, services, target, "compare")
-        found.append(Measurement(examinee, config, data, run, only_scorers=yardstick.only_scorers))
+    for weights, measuring in ((a, aligned.a), (b, aligned.b)):
+        config = adjusted(measuring, overrides, data)
+        only_scorers = aligned.only_scorers or any(side.sampler_path and not side.state_path for side in (a, b))
+        if only_scorers and not config.eval.scorers:
+            why = aligned.note or "A sampler's path gives no loss."
+            raise ConfigError(f"{why} Add --scorers, such as --scorers token_f1.")
+        found.append(Measurement(resolver, "compare", weights, config, data, only_scorers=only_scorers))
     first, second = (measurement.evaluator for measurement in found)
     same_template = first.config.data.prompt_template == second.config.data.prompt_template
     rows = {tuple((row.reference, same_template and row.prompt) for row in side.blanks) for side in (first, second)}
     if len(rows) > 1:
         fix = "Give both the same data.* settings as overrides." if data else "Score both on one file with --data FILE."
         raise DataError(f"{a.name} and {b.name} have different held-out rows. {fix}")
-    if first.chat.tokenizer_fingerprint != second.chat.tokenizer_fingerprint and not yardstick.only_scorers:
-        log.warning("The two sides use different tokenizers, so their losses are not comparable.")
+    if first.chat.tokenizer_fingerprint != second.chat.tokenizer_fingerprint and not aligned.only_scorers:
+        aligned = replace(aligned, only_scorers=True, note="The two sides use different tokenizers.")
+        return _measurements(resolver, a, b, aligned, data, overrides)
     for warning in second.warnings():
         log.warning("%s", warning)
     return found

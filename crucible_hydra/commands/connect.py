@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from crucible_hydra.checkpoints.manager import CheckpointManager
 from crucible_hydra.checkpoints.services import Services
+from crucible_hydra.checkpoints.weights import Resolver
+from crucible_hydra.commands.checkpoints import CheckpointManager
 from crucible_hydra.config.schema import Config, ServiceConfig
 from crucible_hydra.events import Event, EventStream, Subscriber
 from crucible_hydra.tinker.client import Client
@@ -32,9 +33,9 @@ def open_checkpoints(
     subscribers: Sequence[Subscriber] = (),
 ) -> Iterator[CheckpointManager]:
     """With no run, sweep or experiment, the scope is the experiment that this user ran last."""
-    store = Store(output_dir, tracking_uri)
     with open_services(output_dir, base_url) as services:
-        yield CheckpointManager(store, services, Selection(run, sweep, experiment), open_events(store, subscribers))
+        resolver = Resolver(output_dir, tracking_uri, services, Selection(run, sweep, experiment))
+        yield CheckpointManager(resolver, open_events(resolver.store, subscribers))
 
 
 def open_services(output_dir: str | Path, base_url: str | None, client: str = "http") -> Services:

@@ -2,17 +2,13 @@
 
 import logging
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from crucible_hydra.chat.chat_format import ChatFormat, load_chat_format
-from crucible_hydra.checkpoints.foreign import foreign_weights
-from crucible_hydra.checkpoints.services import Services
-from crucible_hydra.checkpoints.targets import Target
-from crucible_hydra.checkpoints.weights import Weights
+from crucible_hydra.checkpoints.weights import Resolver, Weights
 from crucible_hydra.config.data import SourceConfig
 from crucible_hydra.config.keys import is_under
 from crucible_hydra.config.schema import Config, JudgeConfig
@@ -27,14 +23,10 @@ from crucible_hydra.evaluation.setup import Setup
 from crucible_hydra.methods.catalog import method_of
 from crucible_hydra.run.checks import held_out_identity
 from crucible_hydra.run.scoring import score_weights
-from crucible_hydra.run.start import measuring_weights, models_of
+from crucible_hydra.run.start import models_of, named_weights
 from crucible_hydra.spending.budget import Budget
-from crucible_hydra.spending.prices import Price, Usage, price_of, price_source
-from crucible_hydra.tinker.client import Client
-from crucible_hydra.tinker.paths import parse_path
-from crucible_hydra.tracking.runs import Run, Tag
-from crucible_hydra.tracking.spending import SpendingEntry
-from crucible_hydra.tracking.store import Store
+from crucible_hydra.spending.prices import Usage, price_of, price_source, total_cost
+from crucible_hydra.tracking.runs import Tag
 
 ROW_KEYS = (
     "data",
@@ -53,64 +45,30 @@ _IDLE_KEYS = ("data.test", "data.shuffle")
 log = logging.getLogger(__name__)
 
 
-class RecordedMeter(Budget):
-    """Tells MLflow before each paid call, so that a killed command is counted too. Free work leaves no record."""
-
-    def __init__(self, price: Price, entry: SpendingEntry | None) -> None:
-        super().__init__(price)
-        self._entry = entry
-
-    @property
-    def cost(self) -> float | None:
-        return self.used.cost(self._price)
-
-    def charge(self, usage: Usage) -> None:
-        super().charge(usage)
-        if self._entry and self.cost != 0:
-            self._entry.update(token_counts(self.used), self.cost)
-
-    def hold(self, most: Usage) -> None:
-        self.charge(most)
-
-    def settle(self, most: Usage, used: Usage) -> None:
-        self.charge(used + most * -1)
-
-
-@dataclass(frozen=True)
-class Examinee:
-    """Weights to measure."""
-
-    name: str
-    weights: Weights
-    client: Callable[..., Client]
-    """Takes the base models that the service must hold."""
-    entry: SpendingEntry | None = None
-    """None for weights that belong to no run."""
-    has_expired: bool = False
-
-    @classmethod
-    def of(cls, store: Store, services: Services, target: Target, command: str) -> "Examinee":
-        found, model = target.checkpoint, target.config.model.name
-        weights = Weights(model, found.state_path, found.sampler_path) if found else Weights(model)
-        entry = store.spending(target.run, command, target.name)
-        return cls(target.name, weights, partial(target.client, services), entry, bool(found and found.expired))
-
-
 class Measurement:
     """Making one reads the data and runs the free checks. Only `take` costs anything."""
 
     def __init__(
-        self, examinee: Examinee, config: Config, data: Sequence[str], run: Run | None, *, only_scorers: bool = False
+        self,
+        resolver: Resolver,
+        command: str,
+        weights: Weights,
+        config: Config,
+        data: Sequence[str],
+        *,
+        only_scorers: bool = False,
     ) -> None:
-        """`run` is the run whose held-out rows these should be, if they should."""
-        if examinee.has_expired:
-            raise CheckpointNotFoundError(f"{examinee.name} has expired. Pin checkpoints that must last.")
+        """`config` says how to measure, which need not be as the weights' own run did."""
+        if weights.checkpoint and weights.checkpoint.expired:
+            raise CheckpointNotFoundError(f"{weights.name} has expired. Pin checkpoints that must last.")
         scorers, method, chat = load_scorers(config.eval.scorers), method_of(config), load_chat_format(config.model)
         split = _given_rows(config, chat, method.rows, data) if data else _held_out(config, chat, method.rows)
-        if run and not data and held_out_identity(split, chat) != run.tags.get(Tag.HELD_OUT):
+        run = weights.run if not data and _has_same_rows(config, weights.config) else None
+        if run and held_out_identity(split, chat) != run.tags.get(Tag.HELD_OUT):
             log.warning("The held-out data has changed since run %s, so these figures differ from its own.", run.id)
         try:
-            others = {} if only_scorers else measuring_weights(config)
+            keys = set(method.weight_keys(config)) & set(method.measuring_keys(config))
+            others = {} if only_scorers else named_weights(config, keys)
         except CheckpointNotFoundError as error:
             gone = f"The figures of method={config.method.name} need other weights, which are gone"
             if not scorers:
@@ -119,36 +77,41 @@ class Measurement:
             others, only_scorers = {}, True
         self.evaluator = (Evaluator if only_scorers else method.evaluator)(Setup(config, chat, scorers, others), split)
         raise_problems(self.evaluator.problems())
-        self.budget = RecordedMeter(price_of(config) if only_scorers else method.price(config, others), examinee.entry)
-        self._examinee, self._config, self._models = examinee, config, models_of(config, others)
+        price = price_of(config) if only_scorers else method.price(config, others)
+        self.budget = Budget(price, entry=resolver.spending_entry(weights, command))
+        self._weights, self._services, self._models = weights, resolver.services, models_of(config, others)
 
     def take(self) -> Evaluation:
-        client = self._examinee.client(*self._models)
-        return score_weights(client, self._config, self.evaluator, self._examinee.weights, self.budget)
+        client = self._weights.client(self._services, *self._models)
+        try:
+            return score_weights(client, self.evaluator.config, self.evaluator, self._weights, self.budget)
+        finally:
+            self.budget.release()
 
 
-def evaluate(
-    store: Store, services: Services, target: Target, data: Sequence[str] = (), overrides: Sequence[str] = ()
-) -> dict[str, Any]:
+def evaluate(resolver: Resolver, name: str, data: Sequence[str] = (), overrides: Sequence[str] = ()) -> dict[str, Any]:
     """`data` holds FILE or NAME=FILE. With none, the rows are the run's held-out ones."""
-    config = adjusted(target.config.with_values({"tracking.uri": store.connection.uri}), overrides, data)
-    run = target.run if has_same_rows(config, target.config) else None
-    return _report(target.name, Measurement(Examinee.of(store, services, target, "evaluate"), config, data, run))
-
-
-def evaluate_foreign(
-    output_dir: str, base_url: str | None, services: Services, path: str, data: Sequence[str], overrides: Sequence[str]
-) -> dict[str, Any]:
-    """For a `tinker://` path that no run in the store saved."""
-    if not data:
-        raise DataError(f"No run here saved {path}, so it has no held-out rows. Give --data FILE.")
-    config = adjusted(foreign_weights(output_dir, base_url, services, path)[0], overrides, data)
-    only_samples = parse_path(path).kind != "weights"
+    weights = resolver.resolve(name)
+    if not (weights.run or data):
+        raise DataError(f"No run here saved {name}, so it has no held-out rows. Give --data FILE.")
+    config, only_samples = (
+        adjusted(weights.config, overrides, data),
+        bool(weights.sampler_path and not weights.state_path),
+    )
     if only_samples and not config.eval.scorers:
-        raise ConfigError(f"{path} only samples. Add --scorers exact_match, or give a weights/ path for the loss.")
-    weights = Weights(config.model.name, *((None, path) if only_samples else (path, None)))
-    examinee = Examinee(path, weights, partial(services.client_for_stored, config, path))
-    return _report(path, Measurement(examinee, config, data, None, only_scorers=only_samples))
+        raise ConfigError(f"{name} only samples. Add --scorers exact_match, or give a weights/ path for the loss.")
+    measurement = Measurement(resolver, "evaluate", weights, config, data, only_scorers=only_samples)
+    for warning in measurement.evaluator.warnings():
+        log.warning("%s", warning)
+    evaluation = measurement.take()
+    return {
+        "checkpoint": weights.name,
+        "rows": len(evaluation.examples),
+        "metrics": evaluation.named("eval"),
+        "tables": evaluation.tables,
+        "examples": [asdict(example) for example in evaluation.examples],
+        **spending(config, [measurement.budget]),
+    }
 
 
 def adjusted(config: Config, overrides: Sequence[str], data: Sequence[str]) -> Config:
@@ -172,35 +135,16 @@ def adjusted(config: Config, overrides: Sequence[str], data: Sequence[str]) -> C
     return config
 
 
-def has_same_rows(config: Config, other: Config) -> bool:
+def _has_same_rows(config: Config, other: Config) -> bool:
     first, second = config.flatten(), other.flatten()
     return all(first.get(key) == second.get(key) for key in first | second if is_under(key, *ROW_KEYS, "method.name"))
 
 
-def token_counts(usage: Usage) -> dict[str, int]:
-    return {kind: count for kind, count in vars(usage).items() if count}
-
-
-def spending(config: Config, meters: Sequence[RecordedMeter]) -> dict[str, Any]:
-    costs = [budget.cost for budget in meters]
+def spending(config: Config, budgets: Sequence[Budget]) -> dict[str, Any]:
     return {
-        "tokens": token_counts(sum((budget.used for budget in meters), Usage())),
-        "cost_usd": None if None in costs else sum(cost or 0.0 for cost in costs),
+        "tokens": sum((budget.used for budget in budgets), Usage()).counts(),
+        "cost_usd": total_cost(budget.used.cost(budget.price) for budget in budgets),
         "price_source": price_source(config),
-    }
-
-
-def _report(name: str, measurement: Measurement) -> dict[str, Any]:
-    for warning in measurement.evaluator.warnings():
-        log.warning("%s", warning)
-    evaluation = measurement.take()
-    return {
-        "checkpoint": name,
-        "rows": len(evaluation.examples),
-        "metrics": evaluation.named("eval"),
-        "tables": evaluation.tables,
-        "examples": [asdict(example) for example in evaluation.examples],
-        **spending(measurement.evaluator.config, [measurement.budget]),
     }
 
 

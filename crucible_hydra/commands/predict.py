@@ -9,14 +9,15 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
+from crucible_hydra.checkpoints.weights import Resolver
 from crucible_hydra.commands.connect import open_services
 from crucible_hydra.data.files.objects import is_instance
 from crucible_hydra.data.files.sources import FileSource, idle_settings, open_sources, rows_source
 from crucible_hydra.errors import BudgetError, ConfigError, raise_problems
-from crucible_hydra.inference.batch import AT_ONCE, OVER_BUDGET, REFUSED, Batch, OnProgress, check_budget
+from crucible_hydra.inference.batch import AT_ONCE, OVER_BUDGET, REFUSED, Batch, OnProgress
 from crucible_hydra.inference.journal import Journal, JournalError, Prediction, open_journal
+from crucible_hydra.inference.model import Model
 from crucible_hydra.inference.questions import questions_for, questions_in
-from crucible_hydra.inference.responder import Responder, find_responder
 from crucible_hydra.inference.tables import TableWriter, check_output
 from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.values import SamplingParams
@@ -41,7 +42,8 @@ def predict(
 ) -> Any:
     """A list of texts gives a list of answers, with None where there is none.
 
-    Rows give a list of dicts, and a DataFrame a copy, with `column` added, and `COLUMN_error` if a row has no answer.
+    Rows give a list of dicts, and a DataFrame a copy, with `column` added, and `COLUMN_error` if an answer is missing or
+    cut off.
     """
     if isinstance(rows, str | bytes | Mapping | Path) or not isinstance(rows, Iterable):
         raise ConfigError(
@@ -52,89 +54,92 @@ def predict(
     are_texts = isinstance(rows, list) and not any(isinstance(row, Mapping | list) for row in rows)
     source = rows_source("The list of rows", rows)
     with open_services(output_dir, base_url) as services, TemporaryFile() as scratch:
-        place = (output_dir, tracking_uri, base_url)
-        responder = find_responder(*place, services, Selection(), checkpoint, "predict", overrides)
-        params, data = responder.params(temperature, top_p, max_tokens), responder.config.data
-        check_budget(budget_usd, responder)
-        asked = (
-            questions_for(source.rows, data, responder.chat)
-            if are_texts
-            else questions_in(source, data, responder.chat)
+        model = Model(
+            Resolver(output_dir, tracking_uri, services, Selection()), checkpoint, "predict", overrides, budget_usd
         )
+        params, data = model.params(temperature, top_p, max_tokens), model.config.data
+        asked = questions_for(source.rows, data, model.chat) if are_texts else questions_in(source, data, model.chat)
         # The caller has the cells, which may be objects that cannot be pickled.
-        batch = Batch(responder, params, (one._replace(row=dict.fromkeys(one.row)) for one in asked), scratch)
+        batch = Batch(model, params, (one._replace(row=dict.fromkeys(one.row)) for one in asked), scratch)
         _require_free(column, batch, "column=NAME")
-        found = _answer_in_memory(responder, batch, Path(output_dir).expanduser(), budget_usd)
+        found = _answer_in_memory(model, batch, Path(output_dir).expanduser())
     if are_texts:
         return [prediction.text for prediction in found]
-    names = _added_columns(column, any(prediction.problem for prediction in found))
+    names = _added_columns(column, any(prediction.error for prediction in found))
+    cells = [(prediction.text, prediction.error) for prediction in found]
     if is_frame:
-        return rows.assign(**{name: [one[index] for one in found] for index, name in enumerate(names)})
+        return rows.assign(**{name: [one[index] for one in cells] for index, name in enumerate(names)})
     given = rows if isinstance(rows, list) else (row for _, row in source.records(None, log.warning))
     return [
         {**(row if isinstance(row, Mapping) else {"messages": row}), **dict(zip(names, one, strict=False))}
-        for row, one in zip(given, found, strict=True)
+        for row, one in zip(given, cells, strict=True)
     ]
 
 
 def predict_file(
-    responder: Responder,
+    model: Model,
     file: str,
     output: Path,
     params: SamplingParams,
     *,
     column: str,
     overwrite: bool,
-    budget_usd: float | None,
     on_start: Callable[[int, int, Usage], object],
     on_progress: OnProgress,
 ) -> dict[str, Any]:
     """`on_start` hears the rows in all, those still to be asked, and the most that they can use."""
     check_output(output)
-    check_budget(budget_usd, responder)
     kept = output.with_name(f".{output.name}.answers")
-    data = responder.config.data
+    data = model.config.data
     sources = open_sources("FILE", file, data)
     raise_problems(idle_settings(data, sources))
     if output.exists() and any(isinstance(source, FileSource) and output.samefile(source.path) for source in sources):
         raise ConfigError(f"{output} holds the rows to be answered. Give --output another file.")
+    exists = ConfigError(f"{output} exists. Name another file, or replace it with --overwrite.")
     if output.exists() and not overwrite and not kept.exists():
-        raise ConfigError(f"{output} exists. Name another file, or replace it with --overwrite.")
+        raise exists
     output.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryFile(dir=output.parent) as scratch:  # Not in /tmp, which may be held in memory.
-        questions = chain.from_iterable(questions_in(source, data, responder.chat) for source in sources)
-        batch = Batch(responder, params, questions, scratch)
+        questions = chain.from_iterable(questions_in(source, data, model.chat) for source in sources)
+        batch = Batch(model, params, questions, scratch)
         _require_free(column, batch, "--column NAME")
         writer = TableWriter(output, batch.columns, batch.rows(), sources)
         with open_journal(kept) as journal:
+            if output.exists() and not overwrite and not journal.wrote(batch.digest, output):
+                raise exists
             on_start(batch.count, *(remaining := batch.remaining(journal)))
             if remaining[0]:
-                batch.answer(journal, budget_usd, on_progress)
+                batch.answer(journal, on_progress)
             tally = _tally(batch, journal)
-            names = _added_columns(column, tally["answered"] < batch.count)
+            names = _added_columns(column, tally["answered"] - tally["cut_off"] < batch.count)
             writer.write(
-                batch.rows(), names, ((found.text, found.problem)[: len(names)] for found in batch.predictions(journal))
+                batch.rows(), names, ((found.text, found.error)[: len(names)] for found in batch.predictions(journal))
             )
             journal.keep = bool(tally["over_budget"] or tally["refused"])
-    return {"checkpoint": responder.name, "output": str(output), "rows": batch.count, **tally, **responder.spending()}
+            if journal.keep:
+                journal.note_output(batch.digest, output)
+    return {"checkpoint": model.name, "output": str(output), "rows": batch.count, **tally, **model.spending()}
 
 
-def _answer_in_memory(
-    responder: Responder, batch: Batch, output_dir: Path, budget_usd: float | None
-) -> list[Prediction]:
+def _answer_in_memory(model: Model, batch: Batch, output_dir: Path) -> list[Prediction]:
     """The same call finds the same journal. A short list needs none, and a read-only or busy folder gets none."""
     with ExitStack() as stack:
         journal = None
-        if budget_usd or batch.count > AT_ONCE:
+        if model.budget.limit or batch.count > AT_ONCE:
             with suppress(OSError, JournalError):
                 (folder := output_dir / "predictions").mkdir(parents=True, exist_ok=True)
                 journal = stack.enter_context(open_journal(folder / f"{batch.digest}.answers"))
         journal = journal or stack.enter_context(open_journal(None))
         count, most = batch.remaining(journal)
         if count:
-            log.info("Asking %d rows. At most: %s", count, responder.spending(most))
-            batch.answer(journal, budget_usd, lambda *_: None)
-            log.info("Used: %s", responder.spending())
+            log.info(
+                "Asking %d rows. At most: %s, at a cost in USD of %s.",
+                count,
+                most.counts(),
+                most.cost(model.budget.price),
+            )
+            batch.answer(journal, lambda *_: None)
+            log.info("Used: %s", model.spending())
         tally = _tally(batch, journal)
         if tally["over_budget"]:
             raise BudgetError(
@@ -145,6 +150,8 @@ def _answer_in_memory(
         found = list(batch.predictions(journal))
     if problem := next((prediction.problem for prediction in found if prediction.problem), None):
         log.warning("%d of %d rows have no answer. The first: %s", len(found) - tally["answered"], len(found), problem)
+    if tally["cut_off"]:
+        log.warning("%d answers were cut off. Raise max_tokens for more.", tally["cut_off"])
     return found
 
 

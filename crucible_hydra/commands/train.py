@@ -1,21 +1,19 @@
 """Training, as Python callers and the command line start it."""
 
-import signal
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.config.compose import with_absolute_paths
 from crucible_hydra.config.schema import Config
-from crucible_hydra.errors import BudgetError, ConfigError, Interrupted
+from crucible_hydra.errors import ConfigError
 from crucible_hydra.events import Evaluated, Event, StepEnded, Subscriber
-from crucible_hydra.run.advice import command_for
 from crucible_hydra.run.checks import Additions, Rows
-from crucible_hydra.run.procedure import run_experiment
+from crucible_hydra.run.procedure import Job, run_experiment
 from crucible_hydra.run.record import TrainResult
-from crucible_hydra.run.signals import handling_signals
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.collector import MetricsCollector
 from crucible_hydra.training.callbacks import Callback
@@ -41,18 +39,17 @@ class Trainer:
         self.collector = MetricsCollector()
         self._metrics: dict[str, float] = {}
         self._used = False
-        self._config, self._requests, self._resume = with_absolute_paths(config, Path.cwd()), Requests(), resume
-        self._additions = Additions(rows, eval_rows, callbacks, scorers, gradient_hooks)
-        self._subscribers = [self.collector, self._note_metrics, *subscribers]
+        additions = Additions(rows, eval_rows, callbacks, scorers, gradient_hooks)
+        subscribers = [self.collector, self._note_metrics, *subscribers]
+        self._job = Job(with_absolute_paths(config, Path.cwd()), resume, additions=additions, subscribers=subscribers)
+        self._requests = Requests()
 
     def train(self) -> TrainResult:
         """Raises `BudgetError` or `KeyboardInterrupt` after saving, if the budget or a signal stopped the run."""
         if self._used:
             raise ConfigError("A Trainer runs once. Make a new one; give it resume=RUN_ID to continue this run.")
         self._used = True
-        return run_to_end(
-            self._config, self._requests, resumes=self._resume, additions=self._additions, subscribers=self._subscribers
-        )
+        return run_to_end(self._job, self._requests)
 
     def stop(self) -> None:
         """Finish the queued steps, evaluate, save and end the run. Safe on any thread."""
@@ -78,22 +75,6 @@ def train(config: Config, **options: Any) -> TrainResult:
     return Trainer(config, **options).train()
 
 
-def run_to_end(config: Config, requests: Requests, **options: Any) -> TrainResult:
-    """`run_experiment` with its own services and signal handlers. A run that is left unfinished raises."""
-    try:
-        with handling_signals(requests.interrupt) as signals, Services(config.weights_dir, config.service) as services:
-            result = run_experiment(config, services, requests, **options)
-    finally:
-        requests.close()
-    if result.outcome == "interrupted":
-        resume = command_for(config, "resume", result.run_id)
-        number = signals[0] if signals else signal.SIGTERM  # `stop` sends none.
-        raise Interrupted(number, f"Interrupted at step {result.steps}. Continue with: {resume}")
-    if result.outcome == "budget":
-        budgets = {"trainer.budget_usd": config.trainer.budget_usd, "sweep.budget_usd": config.sweep.budget_usd}
-        doubled = [f"{key}={2 * usd:g}" for key, usd in budgets.items() if usd]
-        raise BudgetError(
-            f"Stopped by the budget at step {result.steps}, after an estimated ${result.cost_usd or 0:.4f}. "
-            f"Continue with a higher one, such as: {command_for(config, 'resume', result.run_id, *doubled)}"
-        )
-    return result
+def run_to_end(job: Job, requests: Requests) -> TrainResult:
+    with closing(requests), Services(job.config.weights_dir, job.config.service) as services:
+        return run_experiment(job, services, requests)

@@ -11,8 +11,9 @@ from contextlib import suppress
 
 import httpx
 
-from crucible_hydra.checkpoints.manager import CheckpointManager
 from crucible_hydra.checkpoints.services import Services
+from crucible_hydra.checkpoints.weights import Resolver
+from crucible_hydra.commands.checkpoints import CheckpointManager
 from crucible_hydra.errors import ConfigError, CrucibleError, TrackingError
 from crucible_hydra.tracking.connection import without_password
 from crucible_hydra.tracking.store import Selection, Store
@@ -34,7 +35,7 @@ def serve_ui(
 
     def tidy() -> None:
         with suppress(CrucibleError), open_services() as services:
-            CheckpointManager(store, services, selection).tidy()
+            CheckpointManager(Resolver(store.output_dir, store.connection.uri, services, selection)).tidy()
 
     page = _page(store, selection)
     tidy()

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from crucible_hydra.chat.chat_format import ChatFormat
 from crucible_hydra.checkpoints.weights import Weights
 from crucible_hydra.config.schema import Config
+from crucible_hydra.errors import CheckpointNotFoundError
 from crucible_hydra.evaluation.scorers import Scorer
+from crucible_hydra.tracking.checkpoint_records import Checkpoint
 
 INIT_FROM = "trainer.init_from"
 
@@ -17,9 +19,17 @@ class Setup:
     chat: ChatFormat
     scorers: Sequence[Scorer]
     weights: Mapping[str, Weights]
-    """By config key, for each of the method's `weight_keys`."""
+    """By config key: each of the method's `weight_keys` and, in a run, its starting weights."""
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        """Those that must be neither pruned nor left to expire until the run has finished."""
+        return list({found.name: found.checkpoint for found in self.weights.values() if found.checkpoint}.values())
 
     @property
     def start(self) -> Weights:
-        """The run's starting weights, for a method that lists `trainer.init_from` among its `weight_keys`."""
-        return self.weights[INIT_FROM] if self.config.trainer.init_from else Weights(self.config.model.name)
+        if (name := self.config.trainer.init_from) and INIT_FROM not in self.weights:
+            raise CheckpointNotFoundError(
+                f"The run started from {name}, which is gone. Use `rerun` with other weights."
+            )
+        return self.weights[INIT_FROM] if name else Weights(self.config)

@@ -58,7 +58,7 @@ class Distillation(OnPolicy):
     def problems(self) -> list[str]:
         config, teacher = self.config, self.setup.weights[TEACHER]
         problems = [] if teacher.base_model == config.model.name else _tokenizer_problems(config, teacher.base_model)
-        if teacher == Weights(config.model.name) and not config.trainer.init_from:
+        if teacher.is_untuned and teacher.base_model == config.model.name and not config.trainer.init_from:
             problems.append(f"{TEACHER} is the student itself. Name a stronger model, or a checkpoint.")
         if (
             config.service.kind == "local"

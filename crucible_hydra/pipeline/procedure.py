@@ -1,25 +1,24 @@
 """A pipeline from top to bottom: check every stage, then reuse, resume or train each in turn under one parent run."""
 
 import logging
-import signal
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.commands.configure import checking_composer
 from crucible_hydra.config.schema import Config
-from crucible_hydra.errors import CheckpointError, ConfigError, Interrupted, raise_problems
+from crucible_hydra.errors import CheckpointError, ConfigError, raise_problems
 from crucible_hydra.evaluation.setup import INIT_FROM
 from crucible_hydra.events import Subscriber
 from crucible_hydra.pipeline.definition import Pipeline, compose_pipeline, noting_problems
 from crucible_hydra.pipeline.parent import ParentRun, parent_run
-from crucible_hydra.pipeline.results import PipelineResult, StageResult, stored_result, total_cost
+from crucible_hydra.pipeline.results import PipelineResult, StageResult, stored_result
 from crucible_hydra.pipeline.survey import CODE_TAG, Standing, Survey, stage_fingerprints, survey_of
 from crucible_hydra.run.checks import least_cost
 from crucible_hydra.run.context import require_fit
-from crucible_hydra.run.procedure import run_experiment
+from crucible_hydra.run.procedure import Job, run_experiment
 from crucible_hydra.run.record import TrainResult
-from crucible_hydra.run.signals import handling_signals
+from crucible_hydra.spending.prices import total_cost
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.training.steering import Requests
 
@@ -43,13 +42,10 @@ def run_stages(
     pipeline: Pipeline, watcher: Watcher, *, within: Run | None = None, anew: bool = False
 ) -> PipelineResult:
     """`within` and `anew` are as for `survey_of`."""
-    survey, stopping = survey_of(pipeline, will_train=True, within=within, anew=anew), _Stopping()
+    survey = survey_of(pipeline, will_train=True, within=within, anew=anew)
     with Services(pipeline.first.weights_dir, pipeline.first.service) as services:
         _last_checks(survey, services)
-        with (
-            parent_run(survey, services, stopping.interrupt) as parent,
-            handling_signals(stopping.interrupt) as stopping.signals,
-        ):
+        with parent_run(survey, services) as parent:
             done: list[StageResult] = []
             for standing in survey.standings:
                 stage, earlier = standing.stage, [one.result for one in done]
@@ -58,7 +54,7 @@ def run_stages(
                     result = stored_result(parent.store, standing)
                 else:
                     with watcher(standing.config) as subscriber:
-                        result = _train(standing, earlier, parent, services, stopping, subscriber)
+                        result = _train(standing, earlier, parent, subscriber)
                 if result.best is None:
                     raise CheckpointError(
                         f"{stage} left no checkpoint that can be ranked. Check its checkpoint.metric."
@@ -87,61 +83,29 @@ def _last_checks(survey: Survey, services: Services) -> None:
             log.warning("%s: %s", standing.stage, warning)
 
 
-class _Stopping:
-    """Passes a signal or a `stop` on to the stage that is running, and remembers it for the next."""
-
-    def __init__(self) -> None:
-        self.signals: list[int] = []
-        self._requests, self._asked = Requests(), False
-
-    def interrupt(self) -> bool:
-        self._asked = True
-        return self._requests.interrupt()
-
-    def next_requests(self) -> Requests | None:
-        self._requests = Requests()
-        return None if self._asked else self._requests
-
-    def error(self, where: str) -> Interrupted:
-        return Interrupted(self.signals[0] if self.signals else signal.SIGTERM, f"Interrupted {where}.")
-
-
 def _train(
-    standing: Standing,
-    earlier: Sequence[TrainResult],
-    parent: ParentRun,
-    services: Services,
-    stopping: _Stopping,
-    subscriber: Subscriber,
+    standing: Standing, earlier: Sequence[TrainResult], parent: ParentRun, subscriber: Subscriber
 ) -> TrainResult:
     stage, limit, spent = standing.stage, parent.pipeline.budget_usd, sum(one.cost_usd or 0.0 for one in earlier)
     left, own = None if limit is None else limit - spent, standing.config.trainer.budget_usd
-    if (requests := stopping.next_requests()) is None:
-        raise stopping.error(f"before stage {stage.number}")
+    parent.owner.on_stop = (requests := Requests()).interrupt
+    if parent.owner.stop_asked:
+        raise parent.owner.interruption(f"Interrupted before stage {stage.number}.")
     if not _affordable(standing, left):
         raise parent.over_budget(f"before stage {stage.number}", spent + standing.spent_usd)
     capped = left is not None and (own is None or left < own)
     config = _config(standing, earlier, parent).with_values({"trainer.budget_usd": left if capped else own})
     tags = {Tag.PARENT_RUN: parent.run.id, Tag.STAGE: str(stage.number), **stage_fingerprints(standing.plan.method)}
-    try:
-        parent.claim.confirm()
-        if standing.run:
-            parent.store.runs.tag(standing.run.id, CODE_TAG, tags[CODE_TAG])
-        result = run_experiment(
-            config,
-            services,
-            requests,
-            resumes=standing.run.id if standing.run else None,
-            name=f"{stage.number} {stage.experiment}",
-            tags=tags,
-            subscribers=[subscriber, parent.follower(stage)],
-            quiet=True,
-        )
-    finally:
-        requests.close()
+    name, subscribers = f"{stage.number} {stage.experiment}", [subscriber, parent.follower(stage)]
+    job = Job(config, standing.run.id if standing.run else None, subscribers=subscribers, name=name, tags=tags)
+    parent.owner.claim.confirm()
+    if job.resumes:
+        parent.store.runs.tag(job.resumes, CODE_TAG, tags[CODE_TAG])
+    with closing(requests):
+        result = run_experiment(job, parent.services, requests)
     where = f"at step {result.steps} of stage {stage.number}"
     if result.outcome == "interrupted":
-        raise stopping.error(where)
+        raise parent.owner.interruption(f"Interrupted {where}.")
     if result.outcome == "budget":
         raise parent.over_budget(
             where, spent + (result.cost_usd or 0.0), (result.run_id, own) if own and not capped else None

@@ -9,7 +9,7 @@ from crucible_hydra.pipeline.survey import Action, Standing, Survey
 from crucible_hydra.run.plan import describe
 from crucible_hydra.run.record import TrainResult
 from crucible_hydra.run.scoring import TestScores
-from crucible_hydra.spending.prices import Usage
+from crucible_hydra.spending.prices import Usage, total_cost
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Store
@@ -44,10 +44,6 @@ class PipelineResult:
             "stages": [one.to_json() for one in self.stages],
             "best": self.best and self.best.to_json(),
         }
-
-
-def total_cost(costs: Sequence[float | None]) -> float | None:
-    return None if None in costs else sum(cost or 0.0 for cost in costs)
 
 
 def stored_result(store: Store, standing: Standing) -> TrainResult:

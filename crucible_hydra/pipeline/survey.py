@@ -13,7 +13,6 @@ from crucible_hydra.config.schema import Config, has_trait
 from crucible_hydra.config.stored import with_kept_defaults
 from crucible_hydra.errors import ConfigError, raise_problems
 from crucible_hydra.evaluation.setup import INIT_FROM
-from crucible_hydra.methods.catalog import method_of
 from crucible_hydra.methods.method import Method
 from crucible_hydra.pipeline.definition import Pipeline, Stage, noting_problems
 from crucible_hydra.plugins.sources import code_fingerprint
@@ -22,7 +21,7 @@ from crucible_hydra.run.plan import Plan, make_plan
 from crucible_hydra.run.record import CHOSEN_TAG
 from crucible_hydra.run.resumption import changed_data
 from crucible_hydra.run.sizing import with_chosen
-from crucible_hydra.run.start import as_started, pinned, resolve_start
+from crucible_hydra.run.start import as_started, new_start, pinned, require_fixed_weights
 from crucible_hydra.spending.budget import Account, Ledger
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.claim import StillRunningError, still_running
@@ -114,11 +113,7 @@ def stage_fingerprints(method: Method) -> dict[str, str]:
 
 def _placed(stage: Stage, before: Standing | None) -> Config:
     """The stage's config with its starting weights, and with the date of the stage before."""
-    config, settings = stage.config, stage.config.flatten()
-    for key in {INIT_FROM, *method_of(config).weight_keys(config)}:
-        if settings[key] in ("best", "latest"):
-            name = resolve_start(config, None).config.flatten()[key]
-            raise ConfigError(f"The {settings[key]} checkpoint changes as stages end. Name today's with {key}={name}.")
+    require_fixed_weights(config := stage.config, "stages")
     if stage.number == 1:
         return config
     if before:
@@ -160,7 +155,7 @@ class _History:
     def standing(self, stage: Stage, config: Config, parents: Sequence[Run], will_train: bool) -> Standing:
         """From the first of those parents' runs that has the same settings, data and starting weights."""
         runs = [run for parent in parents for run in self._children(parent.id) if _is_stage(run, stage.number)]
-        resolved = resolve_start(config, None).config if runs else config
+        resolved = new_start(config).config if runs else config
         reasons: list[str] = []
         for run in sorted(runs, key=lambda run: run.tags.get(SUPERSEDED_TAG) == "true"):
             stored, chosen = self._store.runs.config(run), json.loads(run.tags.get(CHOSEN_TAG, "{}"))

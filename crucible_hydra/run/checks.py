@@ -21,7 +21,7 @@ from crucible_hydra.methods.method import Method
 from crucible_hydra.plugins import build_plugin
 from crucible_hydra.run.settings import config_problems
 from crucible_hydra.run.sizing import cost_warnings, sized
-from crucible_hydra.run.start import models_of, other_weights
+from crucible_hydra.run.start import Start, models_of
 from crucible_hydra.spending.prices import HOSTED_PRICES, Usage, price_of
 from crucible_hydra.tinker.client import require_client
 from crucible_hydra.tinker.credentials import HOSTED_URL, find_api_key
@@ -84,7 +84,7 @@ def check(
 
 
 def prepare(
-    config: Config,
+    start: Start,
     scorers: Sequence[Scorer],
     additions: Additions = NO_ADDITIONS,
     services: Services | None = None,
@@ -95,7 +95,7 @@ def prepare(
 
     With `size_evaluation`, the method's config may have another `eval.every` and `eval.max_rows` than this one.
     """
-    kind, weights = method_of(config), other_weights(config, services)
+    config, weights, kind = start.config, start.weights, method_of(start.config)
     if services:
         services.endpoint(config, *models_of(config, weights))  # A local service loads them while the data is read.
     chat = load_chat_format(config.model)

@@ -13,8 +13,8 @@ from crucible_hydra.data.split import Example
 from crucible_hydra.methods.method import Method
 from crucible_hydra.run.checks import check, prepare, warnings_of
 from crucible_hydra.run.sizing import choice, choice_notes
-from crucible_hydra.run.start import pinned, resolve_start
-from crucible_hydra.spending.prices import Usage, price_source
+from crucible_hydra.run.start import new_start, pinned
+from crucible_hydra.spending.prices import Usage, price_source, total_cost
 
 PURPOSES = ("training", "evaluation", "test")
 
@@ -49,10 +49,10 @@ class Plan:
 
 def make_plan(config: Config, *, will_train: bool = False, size_evaluation: bool = True) -> Plan:
     """`size_evaluation` chooses `eval.every` and `eval.max_rows` as a new run would; see `plan.method.config`."""
-    config, _, notes = resolve_start(pinned(config), None)
-    method = prepare(config, check(config, will_train=will_train)[0], size_evaluation=size_evaluation)
+    start = new_start(pinned(config))
+    method = prepare(start, check(start.config, will_train=will_train)[0], size_evaluation=size_evaluation)
     training = sum(map(method.usage, range(1, method.schedule.total_steps + 1)), Usage())
-    warnings = [*notes, *choice_notes(choice(config, method.config)), *warnings_of(method)]
+    warnings = [*start.notes, *choice_notes(choice(start.config, method.config)), *warnings_of(method)]
     return Plan(method, training, method.schedule.evaluations if method.held_out else 0, warnings)
 
 
@@ -62,7 +62,7 @@ def describe(plans: Sequence[Plan]) -> dict[str, Any]:
     report, parts = first.data.report, _parts(plans)
     usages = {purpose: sum((part for _, part in parts[purpose]), Usage()) for purpose in PURPOSES}
     usage = sum(usages.values(), Usage())
-    costs = {purpose: _total([plan.cost(part) for plan, part in parts[purpose]]) for purpose in PURPOSES}
+    costs = {purpose: total_cost([plan.cost(part) for plan, part in parts[purpose]]) for purpose in PURPOSES}
     lengths = np.percentile(first.data.train.sent_tokens, [0, 50, 95, 100], method="nearest").tolist()
     return {
         "model": first.config.model.name,
@@ -80,7 +80,7 @@ def describe(plans: Sequence[Plan]) -> dict[str, Any]:
         "judge_tokens": usage.judge_prefill + usage.judge_sample,
         "prefill_tokens": usage.prefill,
         "max_sample_tokens": usage.sample,
-        "cost_usd": _total(list(costs.values())),
+        "cost_usd": total_cost(list(costs.values())),
         "cost_by_purpose": costs,
         "tokens_by_purpose": {purpose: sum(vars(part).values()) for purpose, part in usages.items()},
         "eval_every": first.config.eval.every,
@@ -102,10 +102,6 @@ def _parts(plans: Sequence[Plan]) -> dict[str, list[tuple[Plan, Usage]]]:
     for (purpose, _), part in {key: (plan, usage) for plan in plans for key, usage in plan.once.items()}.items():
         parts[purpose].append(part)
     return parts
-
-
-def _total(costs: Sequence[float | None]) -> float | None:
-    return None if None in costs else sum(cost or 0.0 for cost in costs)
 
 
 def _data(method: Method) -> dict[str, Any]:

@@ -1,28 +1,31 @@
 """One run from top to bottom: check, start or resume, train, record."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from crucible_hydra.checkpoints.saving import Saver
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.config.schema import Config
-from crucible_hydra.errors import StalledError
+from crucible_hydra.errors import BudgetError, StalledError
 from crucible_hydra.events import Subscriber
 from crucible_hydra.methods.criteria import criterion_of
 from crucible_hydra.methods.method import Method
+from crucible_hydra.run.advice import command_for
 from crucible_hydra.run.checks import NO_ADDITIONS, Additions, check, prepare, warnings_of
 from crucible_hydra.run.context import require_fit
 from crucible_hydra.run.labels import run_name
-from crucible_hydra.run.record import UNFINISHED, RunRecord, TrainResult, first_tags, store_for
-from crucible_hydra.run.resumption import changed_data, continued_config, ended_run, explaining_refusals, restore
+from crucible_hydra.run.ownership import UNFINISHED, Owner, owned
+from crucible_hydra.run.record import RunRecord, TrainResult, first_tags, store_for
+from crucible_hydra.run.resumption import changed_data, continued_config, ended_run, restore
 from crucible_hydra.run.sizing import choice, choice_notes
-from crucible_hydra.run.start import models_of, pinned, resolve_start
+from crucible_hydra.run.start import Start, models_of, new_start, pinned, resumed_start
 from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.client import Client
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import GRADIENT_STATISTICS, TRAINED_LOGPROBS_ONLY, chat_metadata
-from crucible_hydra.tracking.runs import Run
+from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Store
 from crucible_hydra.training.gradient_hooks import GradientHooks
 from crucible_hydra.training.inspections import Inspections, stored_state
@@ -33,86 +36,108 @@ from crucible_hydra.training.updates import Updates
 log = logging.getLogger(__name__)
 
 
-def run_experiment(
-    given: Config,
-    services: Services,
-    requests: Requests,
-    *,
-    resumes: str | None = None,
-    repeats: Run | None = None,
-    additions: Additions = NO_ADDITIONS,
-    subscribers: Sequence[Subscriber] = (),
-    rules: Sequence[StoppingRule] = (),
-    name: str | None = None,
-    tags: Mapping[str, str] | None = None,
-    quiet: bool = False,
-    size_evaluation: bool = True,
-) -> TrainResult:
-    """`resumes` is the id of a run to continue. `quiet` leaves out the notes that a sweep gives once for all trials.
+@dataclass(frozen=True)
+class Job:
+    """A run as it is asked for."""
 
-    `size_evaluation` lets a new run choose the evaluation settings that are open. A rerun keeps the stored ones.
-    """
-    with ExitStack() as stack:
-        notes: Sequence[str] = ()
-        if resumes:
-            store = Store(given.output_dir, given.tracking.uri, patient=True)
-            claim = stack.enter_context(store.claim(ended_run(store, resumes)))
-            config = continued_config(given, claim.run, store.runs.config(claim.run))
-        else:
-            config, _, notes = resolve_start(pinned(given), services)
+    config: Config
+    resumes: str | None = None
+    """The id of a run to continue."""
+    repeats: Run | None = None
+    additions: Additions = NO_ADDITIONS
+    subscribers: Sequence[Subscriber] = ()
+    rules: Sequence[StoppingRule] = ()
+    name: str | None = None
+    tags: Mapping[str, str] = field(default_factory=dict)
 
-        scorers, callbacks, hooks = check(config, additions)
-        with explaining_refusals(claim.run if resumes else None):
-            sizes = size_evaluation and not (resumes or repeats)
-            method = prepare(config, scorers, additions, services, size_evaluation=sizes)
-        if not quiet:
-            _tell([*notes, *choice_notes(choice(config, method.config))], method, repeats, resumed=bool(resumes))
-        config, immediate = method.config, method.held_out.pass_metrics if method.held_out else ()
-        steering = Steering(method.schedule, criterion_of(config), immediate, requests, callbacks, rules)
+    @property
+    def nested(self) -> bool:
+        """A sweep or a pipeline gives the warnings of its runs, takes their signals, and reports how they end."""
+        return Tag.PARENT_RUN in self.tags
 
-        if not resumes:
-            require_fit(method, services)
-            store = store_for(config)
-            all_tags = {**first_tags(method, given, repeats), **(tags or {})}
-            run = store.runs.create(config.name, name or run_name(given, repeats), all_tags)
-            claim = stack.enter_context(store.claim(run))
-        record = RunRecord(store, claim, method, services, hooks)
-        record.recorder.on_stop_requested = requests.interrupt
-        changes = restore(record, method, steering) if resumes else {}
 
-        models = models_of(config, method.setup.weights)
-        with record.kept(changes, subscribers), services.connect(config, record.events, *models) as client:
-            outcome = _train(method, client, services, record, steering, hooks)
+def run_experiment(job: Job, services: Services, requests: Requests) -> TrainResult:
+    """A run that is left unfinished raises, unless it is nested."""
+    with (_resumed if job.resumes else _started)(job, services, requests) as (record, steering):
+        record.owner.on_stop, method = requests.interrupt, record.method
+        models = models_of(method.config, method.setup.weights)
+        with record.kept(job.subscribers), services.connect(method.config, record.events, *models) as client:
+            outcome = _train(client, record, steering)
             if outcome not in UNFINISHED and not record.score_test_data(client):
                 outcome = "budget"
-        return record.finish(outcome)
+        result = record.finish(outcome)
+    if not job.nested:
+        _raise_if_unfinished(result, job.config, record.owner)
+    return result
 
 
-def _tell(notes: Sequence[str], method: Method, repeats: Run | None, *, resumed: bool) -> None:
+@contextmanager
+def _started(job: Job, services: Services, requests: Requests) -> Iterator[tuple[RunRecord, Steering]]:
+    """A rerun keeps its stored evaluation settings, and a trial those of its sweep."""
+    start, sizes = new_start(pinned(job.config), services), not job.repeats and Tag.TRIAL not in job.tags
+    method, steering, hooks = _prepared(job, start, services, requests, size_evaluation=sizes)
+    if not job.nested:
+        warnings = [*warnings_of(method), *(changed_data(job.repeats, method) if job.repeats else ())]
+        _tell([*start.notes, *choice_notes(choice(start.config, method.config))], warnings)
+    require_fit(method, services)
+    store, tags = store_for(method.config), {**first_tags(method, job.config, job.repeats), **job.tags}
+    run = store.runs.create(method.config.name, job.name or run_name(job.config, job.repeats), tags)
+    with owned(store, run, job.config, nested=job.nested) as owner:
+        yield RunRecord(owner, method, services, hooks), steering
+
+
+@contextmanager
+def _resumed(job: Job, services: Services, requests: Requests) -> Iterator[tuple[RunRecord, Steering]]:
+    """The run is claimed first, so that it cannot change while it is checked."""
+    store = Store(job.config.output_dir, job.config.tracking.uri, patient=True)
+    with owned(store, ended_run(store, str(job.resumes)), job.config, nested=job.nested) as owner:
+        start = resumed_start(continued_config(job.config, owner.run, store.runs.config(owner.run)), services)
+        method, steering, hooks = _prepared(job, start, services, requests, size_evaluation=False)
+        if not job.nested:
+            _tell([], warnings_of(method, resumed=True))
+        require_fit(method, services)
+        record = RunRecord(owner, method, services, hooks)
+        restore(record, steering)
+        yield record, steering
+
+
+def _prepared(
+    job: Job, start: Start, services: Services, requests: Requests, *, size_evaluation: bool
+) -> tuple[Method, Steering, GradientHooks]:
+    scorers, callbacks, hooks = check(start.config, job.additions)
+    method = prepare(start, scorers, job.additions, services, size_evaluation=size_evaluation)
+    immediate = method.held_out.pass_metrics if method.held_out else ()
+    return (
+        method,
+        Steering(method.schedule, criterion_of(method.config), immediate, requests, callbacks, job.rules),
+        hooks,
+    )
+
+
+def _tell(notes: Sequence[str], warnings: Sequence[str]) -> None:
     for note in notes:
         log.info("%s", note)
-    for warning in [*warnings_of(method, resumed=resumed), *(changed_data(repeats, method) if repeats else ())]:
+    for warning in warnings:
         log.warning("%s", warning)
 
 
-def _train(
-    method: Method, client: Client, services: Services, record: RunRecord, steering: Steering, hooks: GradientHooks
-) -> Outcome:
-    config, latest, budget, totals = method.config, record.latest, record.budget, record.totals
+def _train(client: Client, record: RunRecord, steering: Steering) -> Outcome:
+    method, latest, budget, hooks = record.method, record.latest, record.budget, record.hooks
+    config = method.config
     metadata = {TRAINED_LOGPROBS_ONLY: "1"} | ({GRADIENT_STATISTICS: "1"} if hooks else {})
     with Session(
         client,
         config.model.name,
         config.lora,
         seed=config.seed,
-        state_path=latest.state_path if latest else resolve_start(config, services).weights.state_path,
+        state_path=(latest or method.setup.start).state_path,
         with_optimizer=latest is not None,
         user_metadata=metadata | chat_metadata(config.model),
         events=record.events,
     ) as session:
         state = stored_state(record.store.runs, record.run.id, latest.step) if latest else None
         learner = method.open(session, budget, state)
-        updates = Updates(session, learner, method.schedule, budget, hooks, steering, record.events, totals)
+        updates = Updates(session, learner, method.schedule, budget, hooks, steering, record.events, record.totals)
         saver = Saver(session, record.recorder, config, record.run.id)
         inspections = Inspections(updates, method.held_out, saver, record.recorder, record.offered)
         afterwards = method.test_usage if record.scores_test_data else Usage()
@@ -124,3 +149,15 @@ def _train(
             if not isinstance(error, StalledError):
                 record.discard(inspections.abandon())
             raise
+
+
+def _raise_if_unfinished(result: TrainResult, config: Config, owner: Owner) -> None:
+    if result.outcome == "interrupted":
+        raise owner.interruption(f"Interrupted at step {result.steps}. {owner.advice}")
+    if result.outcome == "budget":
+        budgets = {"trainer.budget_usd": config.trainer.budget_usd, "sweep.budget_usd": config.sweep.budget_usd}
+        doubled = [f"{key}={2 * usd:g}" for key, usd in budgets.items() if usd]
+        raise BudgetError(
+            f"Stopped by the budget at step {result.steps}, after an estimated ${result.cost_usd or 0:.4f}. "
+            f"Continue with a higher one, such as: {command_for(config, 'resume', result.run_id, *doubled)}"
+        )

@@ -15,23 +15,21 @@ from crucible_hydra.checkpoints.saving import QueuedSave
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.config.keys import is_under
 from crucible_hydra.config.schema import Config
-from crucible_hydra.errors import CrucibleError, DivergedError, ServiceError
+from crucible_hydra.errors import CrucibleError, ServiceError
 from crucible_hydra.events import Evaluated, Event, EventStream, Subscriber
 from crucible_hydra.methods.criteria import criterion_of, directions_of, scales_of
 from crucible_hydra.methods.method import Method
-from crucible_hydra.run.advice import command_for
 from crucible_hydra.run.checks import fingerprints
 from crucible_hydra.run.labels import git_tags, record_origin
+from crucible_hydra.run.ownership import UNFINISHED, Owner
 from crucible_hydra.run.scoring import TestScores
 from crucible_hydra.run.sizing import choice
-from crucible_hydra.run.start import resolve_start
 from crucible_hydra.spending.budget import Budget, Ledger
 from crucible_hydra.tinker.client import Client
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
-from crucible_hydra.tracking.claim import Claim, ClaimLostError
+from crucible_hydra.tracking.claim import ClaimLostError
 from crucible_hydra.tracking.connection import mlflow_key
 from crucible_hydra.tracking.inference import InferenceLog
-from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.run_folder import EventLog, ownership_tags
 from crucible_hydra.tracking.runs import CONFIG_FILE, TEMPLATE_FILE, Run, Tag, dump_config
 from crucible_hydra.tracking.store import Store
@@ -39,8 +37,6 @@ from crucible_hydra.training.gradient_hooks import GradientHooks
 from crucible_hydra.training.steering import Outcome
 from crucible_hydra.training.updates import Totals
 
-UNFINISHED: tuple[Outcome, ...] = ("budget", "interrupted")
-HURRIED_DELIVERY_S = 1.0
 TOTAL_STEPS_TAG = "crucible.total_steps"
 CHOSEN_TAG = "crucible.chosen"
 """A JSON object: the evaluation settings that the run chose for itself."""
@@ -106,16 +102,16 @@ def first_tags(method: Method, given: Config, repeats: Run | None) -> dict[str, 
 class RunRecord:
     """A claimed run's state and records. It starts at step 0; `restore` moves it to the latest checkpoint."""
 
-    def __init__(self, store: Store, claim: Claim, method: Method, services: Services, hooks: GradientHooks) -> None:
-        self.store, self._claim, self._method, self._services, self._hooks = store, claim, method, services, hooks
-        self.run = run = claim.run
+    def __init__(self, owner: Owner, method: Method, services: Services, hooks: GradientHooks) -> None:
+        self.owner, self.method, self._services, self.hooks = owner, method, services, hooks
+        self.store, self.run, self.recorder = store, run, _ = owner.store, owner.run, owner.recorder
+        self.tags = {TOTAL_STEPS_TAG: str(method.schedule.total_steps)}
         self._config = config = method.config
         self.totals = Totals(method.batches.steps_per_epoch)
         self.offered: dict[str, Checkpoint] = {}
         self.leftovers: list[Checkpoint] = []
         self.baseline: dict[str, float] = {}
         self.events = EventStream(run.id)
-        self.recorder = Recorder(store.connection, run, store.run_folder(run.id), claim)
         self.retention = Retention(store.records, services, self.events)
         self._test = TestScores.stored(store.runs, run)
         # A trial shares its sweep's ledger, and leaves `data.test` to the sweep.
@@ -128,7 +124,7 @@ class RunRecord:
             limit=config.trainer.budget_usd,
             shared_limit=config.sweep.budget_usd if is_trial else None,
             recorded=run.metrics,
-            confirm=claim.confirm,
+            confirm=owner.claim.confirm,
         )
 
     @property
@@ -136,9 +132,8 @@ class RunRecord:
         return max(self.offered.values(), key=lambda checkpoint: checkpoint.step, default=None)
 
     @contextmanager
-    def kept(self, tags: Mapping[str, str], subscribers: Sequence[Subscriber]) -> Iterator[None]:
-        """Records what happens meanwhile, and ends the run if that is an error. Otherwise call `finish`."""
-        self._begin(tags)
+    def kept(self, subscribers: Sequence[Subscriber]) -> Iterator[None]:
+        """Records what happens meanwhile, and what it cost. Unless it raises, call `finish` next."""
         own: list[Subscriber] = [
             EventLog(self.store.run_folder(self.run.id)),
             self.recorder,
@@ -147,27 +142,20 @@ class RunRecord:
         for subscriber in (*own, self._note_baseline, *subscribers):
             self.events.subscribe(subscriber)
         self.recorder.on_checkpoints_delivered = self._retain
-        self.recorder.start()
+        self._begin()
         try:
-            self._hold_weights()
+            for checkpoint in self.method.setup.checkpoints:
+                self.retention.hold(checkpoint, self.run.id)
             for leftover in self.leftovers:
                 self.retention.remove(leftover, "pruned")
             yield
-            self._claim.confirm()
-        except ClaimLostError:  # The record is the new owner's now.
-            self.budget.release()
-            self.recorder.close(HURRIED_DELIVERY_S)
-            raise
+            self.owner.claim.confirm()
         except BaseException as error:
-            if isinstance(error, Exception):
-                self._end("FAILED", {Tag.OUTCOME: "failed", Tag.ERROR: f"{type(error).__name__}: {error}"})
-            else:
-                self._end("KILLED", {Tag.OUTCOME: "interrupted"}, HURRIED_DELIVERY_S)
             if isinstance(error, ServiceError) and (failure := self._services.local_failure()):
                 error.add_note(failure)
-            if not isinstance(error, DivergedError):
-                error.add_note(f"Continue with: {command_for(self._config, 'resume', self.run.id)}")
+            self._close_accounts(error)
             raise
+        self._close_accounts(None)
 
     def discard(self, saves: Iterable[QueuedSave]) -> None:
         """Deletes the saves that were queued behind a failure: nobody may use their weights."""
@@ -182,12 +170,11 @@ class RunRecord:
         best = self._best(self.offered.values())
         if not (self.scores_test_data and best):
             return True
-        return self._test.complete(client, self._services, self._method, best, self.recorder, self.budget)
+        return self._test.complete(client, self.method, best, self.recorder, self.budget)
 
     def finish(self, outcome: Outcome) -> TrainResult:
         finished, totals = outcome not in UNFINISHED, self.totals
-        delivered = self._end("FINISHED" if finished else "KILLED", {Tag.OUTCOME: outcome})
-        kept = self._retain(finished) if delivered else None
+        kept = self._retain(finished) if self.owner.end(outcome) else None
         checkpoints = list(self.offered.values()) if kept is None else kept
         return TrainResult(
             run_id=self.run.id,
@@ -204,53 +191,35 @@ class RunRecord:
             cost_usd=self.budget.spent,
         )
 
-    def _hold_weights(self) -> None:
-        """Keeps what the run leans on from being pruned or expiring until it has finished."""
-        needed = list(self._method.setup.weights.values())
-        if not self.latest or (self.scores_test_data and not self._test.base):
-            needed.append(resolve_start(self._config, self._services).weights)
-        for checkpoint in {found.checkpoint.name: found.checkpoint for found in needed if found.checkpoint}.values():
-            self.retention.hold(checkpoint, self.run.id)
-
-    def _begin(self, tags: Mapping[str, str]) -> None:
+    def _begin(self) -> None:
         config, recorder, is_new = self._config, self.recorder, not self.run.params
         recorder.artifact(CONFIG_FILE, dump_config(config))
         if config.model.chat_template:
-            recorder.artifact(TEMPLATE_FILE, self._method.chat.template)
+            recorder.artifact(TEMPLATE_FILE, self.method.chat.template)
         # MLflow's params cannot change, so they keep the settings that the run began with.
-        own = [f"method.{key}" for key in ("name", *self._method.settings)]
+        own = [f"method.{key}" for key in ("name", *self.method.settings)]
         settings = config.flatten().items()
         params = {key: value for key, value in settings if key in own or not is_under(key, "tracking", "method")}
         users_tags = {name: str(value) for name, value in config.tracking.tags.items()}
-        own_tags = {} if is_new else {Tag.OUTCOME: "running", Tag.ERROR: ""}
-        own_tags[TOTAL_STEPS_TAG] = str(self._method.schedule.total_steps)
-        recorder.describe({**users_tags, **tags, **own_tags}, params if is_new else {})
-        recorder.status("RUNNING")
+        self.owner.begin(users_tags | self.tags, params if is_new else {})
         if is_new:
-            record_origin(recorder, self._method, self.run.id)
-        if tags:
-            recorder.flush()  # Others must see at once that it runs again, or a prune could take what it holds.
+            record_origin(recorder, self.method, self.run.id)
 
-    def _end(self, status: str, tags: Mapping[str, str], timeout: float | None = None) -> bool:
+    def _close_accounts(self, error: BaseException | None) -> None:
         self.budget.release()
-        cost = {} if self.budget.spent is None else {"cost/usd": self.budget.spent}
-        self.recorder.metrics(self.totals.step, cost | self.budget.token_counts())
-        if timeout is None:
-            for name, content in self._hooks.artifacts().items():
+        if isinstance(error, ClaimLostError):
+            return
+        self.recorder.metrics(self.totals.step, self.budget.metrics())
+        if isinstance(error, Exception | None):  # A second signal leaves at once.
+            for name, content in self.hooks.artifacts().items():
                 self.recorder.artifact(name, content)
             self.recorder.flush()  # Retention catches up while a crash would still leave the run resumable.
-        self.recorder.describe(tags)
-        self.recorder.status(status)
-        delivered = self.recorder.close(timeout)
-        if not delivered:
-            log.warning("Some records wait on disk. Deliver them with: %s", command_for(self._config, "sync"))
-        return delivered
 
     def _retain(self, finished: bool = False) -> list[Checkpoint] | None:
         """Returns the checkpoints that are left. A failure only postpones the clean-up."""
         try:
             offered = self.store.offered(self.run)
-            kept = self.retention.apply(offered, self._config.checkpoint, ranking_of(self._method), finished=finished)
+            kept = self.retention.apply(offered, self._config.checkpoint, ranking_of(self.method), finished=finished)
             return self.retention.with_sizes(kept)
         except CrucibleError as error:
             log.warning("Old checkpoints could not be cleaned up this time. %s", error)
@@ -261,4 +230,4 @@ class RunRecord:
             self.baseline = {mlflow_key(name): value for name, value in event.metrics.items()}
 
     def _best(self, checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
-        return next(iter(rank(checkpoints, ranking_of(self._method))), None)
+        return next(iter(rank(checkpoints, ranking_of(self.method))), None)

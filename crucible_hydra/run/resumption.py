@@ -2,14 +2,11 @@
 
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from crucible_hydra.config.hosted import with_started_rate
 from crucible_hydra.config.keys import Trait, differences, is_under
 from crucible_hydra.config.schema import Config, has_trait
-from crucible_hydra.errors import ConfigError, DataError, TrackingError, raise_problems
-from crucible_hydra.evaluation.stored import stored_examples
+from crucible_hydra.errors import ConfigError, TrackingError, raise_problems
 from crucible_hydra.methods.method import Method
 from crucible_hydra.run.checks import METHOD_TAG, fingerprints
 from crucible_hydra.run.record import CHOSEN_TAG, RunRecord
@@ -71,14 +68,15 @@ def changed_data(run: Run, method: Method) -> list[str]:
     ]
 
 
-def restore(record: RunRecord, method: Method, steering: Steering) -> dict[str, str]:
-    """Moves the record and the stopping rules to the latest checkpoint. Returns the tags that note the resume."""
-    store, run = record.store, record.run
+def restore(record: RunRecord, steering: Steering) -> None:
+    """Moves the record and the stopping rules to the latest checkpoint."""
+    store, run, method = record.store, record.run, record.method
     if run.finished and run.tags.get(Tag.OUTCOME) == "pruned":
         raise ConfigError(
             f"Run {run.id} is a pruned trial, whose weights are deleted. Use `rerun` to train it in full."
         )
-    _require_same_data(store, run, method)
+    ways_on = f"Restore it, use `rerun` to start again, or build on its weights with trainer.init_from={run.id}."
+    raise_problems([f"{line} {ways_on}" for line in changed_data(run, method)])
     records = list(store.records_in(store.run_scope(run)))
     live = [checkpoint for checkpoint in records if checkpoint.state == "offered" and not checkpoint.expired]
     record.leftovers = [checkpoint for checkpoint in records if checkpoint not in live]
@@ -101,52 +99,7 @@ def restore(record: RunRecord, method: Method, steering: Steering) -> dict[str, 
     steering.requests.reserve_labels(name.partition("-")[2] for name in record.offered)
     histories = {name: store.runs.history(run, name) for name in run.metrics if name.startswith("eval/")}
     record.baseline = {name: values[0] for name, values in histories.items() if 0 in values}
-    return _record_of_changes(run, store.runs.config(run), method, step)
-
-
-@contextmanager
-def explaining_refusals(run: Run | None) -> Iterator[None]:
-    """Around reading a resumed run's data, which release 1 may have accepted and this version may not."""
-    try:
-        yield
-    except DataError as error:
-        if run and _is_from_release_one(run):
-            error.add_note(f"Run {run.id} was begun by an earlier version, which checked data less. {_ways_on(run)}")
-        raise
-
-
-def _is_from_release_one(run: Run) -> bool:
-    return Tag.DIRECTIONS not in run.tags
-
-
-def _ways_on(run: Run) -> str:
-    return f"Use `rerun` to start again, or train with trainer.init_from={run.id} to build on its weights."
-
-
-def _require_same_data(store: Store, run: Run, method: Method) -> None:
-    if not (changed := changed_data(run, method)):
-        return
-    if not _is_from_release_one(run):
-        raise_problems([f"{line} Restore it, or use `rerun`." for line in changed])
-    cause = "If no file has changed, this version reads them differently from the one that began the run."
-    seen = [f"  - {line}" for line in (*_differences_in_rows(store, run, method), *method.data.report.warnings)]
-    raise ConfigError("\n".join([*changed, cause, *seen, f"Restore any file that has changed. {_ways_on(run)}"]))
-
-
-def _differences_in_rows(store: Store, run: Run, method: Method) -> Iterator[str]:
-    """The first of each kind that the run's records show: it kept token counts and held-out texts, but no rows."""
-    totals = store.runs.history(run, "tokens/train")
-    for step in range(1, min(max(totals, default=0), method.schedule.total_steps) + 1):
-        then, now = int(totals.get(step, 0) - totals.get(step - 1, 0)), method.usage(step).train
-        if then != now:
-            yield f"Step {step} had {then:,} tokens, and now has {now:,}."
-            break
-    stored = stored_examples(store.runs, run.id, 0) or []
-    for old, new in zip(stored, method.held_out.blanks if method.held_out else [], strict=False):
-        for part in ("prompt", "reference"):
-            if (was := getattr(old, part)) != (text := getattr(new, part)):
-                yield f"The {part} of held-out row {new.row} was {was!r:.200}, and is now {text!r:.200}."
-                return
+    record.tags |= _record_of_changes(run, store.runs.config(run), method, step)
 
 
 def _record_of_changes(run: Run, stored: Config, method: Method, step: int) -> dict[str, str]:

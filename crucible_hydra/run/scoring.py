@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 
-from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.checkpoints.weights import Weights
 from crucible_hydra.config.schema import Config
 from crucible_hydra.evaluation.evaluator import Evaluator
 from crucible_hydra.evaluation.results import Evaluation
 from crucible_hydra.evaluation.stored import store_examples
 from crucible_hydra.methods.method import Method
-from crucible_hydra.run.start import resolve_start
 from crucible_hydra.spending.budget import Budget
 from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.client import Client
@@ -22,13 +20,12 @@ from crucible_hydra.tracking.runs import Run, Runs, Tag
 
 
 def score_weights(
-    client: Client, config: Config, evaluator: Evaluator, weights: Checkpoint | Weights | None, budget: Budget
+    client: Client, config: Config, evaluator: Evaluator, weights: Checkpoint | Weights, budget: Budget
 ) -> Evaluation:
-    """Evaluates saved weights. With none it evaluates the base model, through a new adapter that changes nothing."""
-    state_path, sampler_path = (weights.state_path, weights.sampler_path) if weights else (None, None)
-    metadata = {TRAINED_LOGPROBS_ONLY: "1"}
+    """An untuned model is evaluated through a new adapter that changes nothing."""
+    state_path, metadata = weights.state_path, {TRAINED_LOGPROBS_ONLY: "1"}
     with Session(client, config.model.name, config.lora, state_path=state_path, user_metadata=metadata) as session:
-        return evaluator.evaluate(session, budget, sampler_path)
+        return evaluator.evaluate(session, budget, weights.sampler_path)
 
 
 @dataclass
@@ -49,9 +46,7 @@ class TestScores:
         winner = {metric: values[int(step)] for metric, values in histories.items() if step and int(step) in values}
         return cls(base, winner, name or None)
 
-    def complete(
-        self, client: Client, services: Services, method: Method, winner: Checkpoint, recorder: Recorder, budget: Budget
-    ) -> bool:
+    def complete(self, client: Client, method: Method, winner: Checkpoint, recorder: Recorder, budget: Budget) -> bool:
         """Score what is missing. Returns False, having sent nothing, if the budget does not cover that."""
         assert method.test
         missing: list[Checkpoint | None] = [] if self.base else [None]
@@ -59,7 +54,7 @@ class TestScores:
         if missing and not budget.reserve(sum(method.test.once().values(), Usage()) + method.test.usage * len(missing)):
             return False
         for checkpoint in missing:
-            weights = checkpoint or resolve_start(method.config, services).weights
+            weights = checkpoint or method.setup.start
             evaluation = score_weights(client, method.config, method.test, weights, budget)
             step, scores = checkpoint.step if checkpoint else 0, evaluation.named("test")
             # These belong to the run and not to the checkpoint, so that nothing can be ranked by them.

@@ -1,26 +1,27 @@
 """The weights that a run starts from or leans on, and the settings that `trainer.init_from` brings with it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from crucible_hydra.checkpoints.manager import CheckpointManager
 from crucible_hydra.checkpoints.services import Services, address_of
-from crucible_hydra.checkpoints.weights import Weights
+from crucible_hydra.checkpoints.weights import BASE, Resolver, Weights
 from crucible_hydra.config.keys import Trait, is_under
 from crucible_hydra.config.schema import Config, has_trait
-from crucible_hydra.errors import CheckpointNotFoundError, ConfigError, TrackingError, raise_problems
+from crucible_hydra.errors import CheckpointError, ConfigError, TrackingError, raise_problems
 from crucible_hydra.evaluation.setup import INIT_FROM
 from crucible_hydra.methods.catalog import method_of
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tracking.checkpoint_records import LOCAL, Checkpoint
-from crucible_hydra.tracking.store import Selection, Store
+from crucible_hydra.tracking.store import Selection
 
 
 class Start(NamedTuple):
     config: Config
-    weights: Weights
+    weights: Mapping[str, Weights]
+    """By the config key that names them."""
     notes: tuple[str, ...] = ()
     """What was inherited, to tell the user."""
 
@@ -33,35 +34,52 @@ def pinned(config: Config) -> Config:
     return config.with_values(values)
 
 
-def resolve_start(config: Config, services: Services | None) -> Start:
-    """The starting weights, and the config with what they bring and with `best` or `latest` replaced by a name.
+def new_start(config: Config, services: Services | None = None) -> Start:
+    """The config gets what its starting weights bring, and a name in place of `best` or `latest`.
 
-    With no services, a path that MLflow does not know is taken on trust.
+    With no services nothing is called, and a path that MLflow does not know is taken on trust.
     """
+    weights, notes = named_weights(config, [INIT_FROM], services), tuple[str, ...]()
+    if parent := weights.get(INIT_FROM):
+        config, notes = _inherit(config, parent.config.as_one_source() if parent.run else parent.config)
+    weights |= named_weights(config, set(method_of(config).weight_keys(config)) - {INIT_FROM}, services)
+    names = {key: found.name for key, found in weights.items() if found.checkpoint}
+    return Start(config.with_values(names), weights, notes)
+
+
+def resumed_start(config: Config, services: Services) -> Start:
+    """The starting weights may be gone by now, unless the method leans on them."""
+    weights = named_weights(config, method_of(config).weight_keys(config), services)
+    with suppress(CheckpointError, ConfigError, TrackingError):
+        weights |= named_weights(config, {INIT_FROM} - weights.keys(), services)
+    return Start(config, weights)
+
+
+def named_weights(config: Config, keys: Iterable[str], services: Services | None = None) -> dict[str, Weights]:
+    """For those of the keys that are set. Any but `trainer.init_from` may also name an untuned model."""
+    settings, found = config.flatten(), {}
+    with _resolver(config, services) as resolver:
+        for key, name in ((key, settings[key]) for key in keys if settings[key] is not None):
+            if key == INIT_FROM and name.startswith("tinker://"):
+                parse_path(name, "weights")
+            if key != INIT_FROM and ":/" not in name and ("/" in name or Path(name).is_dir()):
+                found[key] = Weights(config.with_values({"model.name": name}))
+            elif key == INIT_FROM and name == BASE:
+                raise ConfigError(f"A run starts from the base model by default. Remove {key}={name}.")
+            else:
+                found[key] = resolver.resolve(name, Weights(config), ask=services is not None)
+            if checkpoint := found[key].checkpoint:
+                _require_reachable(key, checkpoint, config, resolver.services)
+    return found
+
+
+def require_fixed_weights(config: Config, parts: str) -> None:
+    """For a config that is run many times. `parts` is what those runs are called."""
+    settings = config.flatten()
     for key in {INIT_FROM, *method_of(config).weight_keys(config)}:
-        if checkpoint := _recorded(config, key, services):
-            config = config.with_values({key: checkpoint.name})
-    if (source := config.trainer.init_from) is None:
-        return Start(config, Weights(config.model.name))
-    weights = _weights(config, INIT_FROM, services)
-    if weights.checkpoint:
-        parent = _settings(_store(config, services).config_as_trained(weights.checkpoint.run_id).as_one_source())
-    else:
-        parse_path(source, "weights")
-        parent = _from_service(config, services, source) if services else {}
-    config, notes = _inherit(config, parent)
-    return Start(config, weights, notes)
-
-
-def other_weights(config: Config, services: Services | None) -> dict[str, Weights]:
-    return {key: _weights(config, key, services) for key in method_of(config).weight_keys(config)}
-
-
-def measuring_weights(config: Config) -> dict[str, Weights]:
-    """Those of `other_weights` that the held-out figures need."""
-    method = method_of(config)
-    keys = [key for key in method.weight_keys(config) if key in method.measuring_keys(config)]
-    return {key: _weights(config, key, None) for key in keys}
+        if settings[key] in ("best", "latest"):
+            name = named_weights(config, [key])[key].name
+            raise ConfigError(f"The {settings[key]} checkpoint changes as {parts} end. Name today's with {key}={name}.")
 
 
 def models_of(config: Config, weights: Mapping[str, Weights]) -> list[str]:
@@ -72,46 +90,15 @@ def models_of(config: Config, weights: Mapping[str, Weights]) -> list[str]:
 
 def as_started(config: Config, stored: Config) -> Config:
     """The config that began a run, completed as it was then: `best` may mean another checkpoint by now."""
-    return _inherit(config.with_values({INIT_FROM: stored.trainer.init_from}), _settings(stored))[0]
+    return _inherit(config.with_values({INIT_FROM: stored.trainer.init_from}), stored)[0]
 
 
-def _store(config: Config, services: Services | None) -> Store:
-    """A run or a trial outwaits a short outage; a plan does not."""
-    return Store(config.output_dir, config.tracking.uri, patient=bool(services or config.sweep.name))
-
-
-def _names_a_model(key: str, source: str) -> bool:
-    return key != INIT_FROM and (source == "base" or (":/" not in source and ("/" in source or Path(source).is_dir())))
-
-
-def _recorded(config: Config, key: str, services: Services | None) -> Checkpoint | None:
-    """The checkpoint that the key names, unless that is a model, or a path that MLflow does not know."""
-    source = config.flatten()[key]
-    if source is None or _names_a_model(key, source):
-        return None
-    path = parse_path(source, "weights" if key == INIT_FROM else None) if source.startswith("tinker://") else None
-    try:
-        with Services(config.weights_dir) as idle:
-            checkpoint = CheckpointManager(_store(config, services), idle, Selection()).get(source)
-            _require_reachable(key, checkpoint, config, idle)
-            return checkpoint
-    except (CheckpointNotFoundError, TrackingError):
-        if path is None:
-            raise
-        return None
-
-
-def _weights(config: Config, key: str, services: Services | None) -> Weights:
-    source = config.flatten()[key]
-    if checkpoint := _recorded(config, key, services):
-        return Weights(checkpoint.base_model, checkpoint.state_path, checkpoint.sampler_path, checkpoint)
-    if _names_a_model(key, source):
-        return Weights(config.model.name if source == "base" else source)
-    model = config.model.name
-    if services and key != INIT_FROM:
-        with services.connect(config) as client:
-            model = client.weights_info(source).base_model
-    return Weights(model, source) if parse_path(source).kind == "weights" else Weights(model, None, source)
+@contextmanager
+def _resolver(config: Config, services: Services | None) -> Iterator[Resolver]:
+    """A run or a trial outwaits a short outage of the store; a plan does not."""
+    with Services(config.weights_dir) as idle:
+        patient = bool(services or config.sweep.name)
+        yield Resolver(config.output_dir, config.tracking.uri, services or idle, Selection(), patient)
 
 
 def _settings(config: Config) -> dict[str, Any]:
@@ -130,17 +117,9 @@ def _require_reachable(key: str, checkpoint: Checkpoint, config: Config, service
         raise ConfigError(f"{key}: {checkpoint.name} is in another folder. Add output_dir={folder.parent}.")
 
 
-def _from_service(config: Config, services: Services, path: str) -> dict[str, Any]:
-    with services.connect(config) as client:
-        info = client.weights_info(path)
-    found = {"model.name": info.base_model, "lora.rank": info.lora_rank}
-    found |= {f"lora.{name}": getattr(info, name) for name in ("train_attn", "train_mlp", "train_unembed")}
-    return {key: value for key, value in found.items() if value is not None}
-
-
-def _inherit(config: Config, parent: dict[str, Any]) -> tuple[Config, tuple[str, ...]]:
+def _inherit(config: Config, trained: Config) -> tuple[Config, tuple[str, ...]]:
     """The weights fix the model and the LoRA shape. Prompt settings are inherited where the config leaves them open."""
-    own, defaults = _settings(config), _settings(Config())
+    own, defaults, parent = _settings(config), _settings(Config()), _settings(trained)
     values, problems = {}, []
     # Rows over the parent's cap were trained on, so they must not be held out now.
     capped = "eval.max_rows" if config.data.eval is None and parent.get("data.eval") is None else None

@@ -2,8 +2,11 @@
 
 import json
 import logging
+import math
+import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
@@ -12,10 +15,12 @@ from filelock import FileLock
 from crucible_hydra.config.schema import PriceConfig
 from crucible_hydra.files import check_format, write_atomically
 from crucible_hydra.spending.prices import FREE, Usage
+from crucible_hydra.tracking.spending import SpendingEntry
 
 FORMAT = 2
 """Format 1 lacks `used`, and the kinds of token that only other methods than supervised training pay for."""
 ROUNDING_USD = 1e-12
+RECORD_EVERY_S = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -80,13 +85,15 @@ class Ledger:
         return {}
 
     @contextmanager
-    def edit(self) -> Iterator[dict[str, Account]]:
+    def edit(self, *, durable: bool = False) -> Iterator[dict[str, Account]]:
+        """A `durable` edit outlasts a power cut. Others only lower the total or free a reservation."""
         with self._lock:
             accounts = self.read()
             yield accounts
             text = json.dumps({"format": FORMAT, "accounts": {name: asdict(one) for name, one in accounts.items()}})
-            write_atomically(self._copy, text)
-            write_atomically(self._path, text)
+            if durable or not self._copy.exists():
+                write_atomically(self._copy, text, durable=durable)
+            write_atomically(self._path, text, durable=durable)
 
 
 def _accounts_in(path: Path) -> dict[str, Account]:
@@ -99,9 +106,10 @@ def _accounts_in(path: Path) -> dict[str, Account]:
 
 
 class Budget:
-    """One run's account. Generation is held at its longest until its real length is known.
+    """The account that every paid call passes. Generation is held at its longest until its real length is known.
 
-    Work that cannot be noted on disk is not sent. A correction that cannot be noted waits for the next write.
+    A run's is kept in a ledger: work that cannot be noted there is not sent. A command's is kept in an MLflow entry.
+    With neither, it only counts. Safe on any thread.
     """
 
     def __init__(
@@ -110,14 +118,18 @@ class Budget:
         ledger: Ledger | None = None,
         name: str = "",
         *,
+        entry: SpendingEntry | None = None,
         limit: float | None = None,
         shared_limit: float | None = None,
         recorded: Mapping[str, float] | None = None,
         confirm: Callable[[], None] = lambda: None,
     ) -> None:
         """`recorded` are the run's MLflow metrics. `confirm` raises if this process may no longer spend for the run."""
-        self._ledger, self._name, self._price = ledger, name, price
-        self._limit, self._shared_limit, self.confirm = limit, shared_limit, confirm
+        self.price, self.limit, self.confirm = price, limit, confirm
+        self._ledger, self._name, self._entry, self._shared_limit = ledger, name, entry, shared_limit
+        self._lock, self._recording, self._recorded_at = threading.RLock(), threading.Lock(), -math.inf
+        self.reported = self._held = Usage()
+        """What the entry has been told."""
         known = Account.recorded(recorded or {})
         left = ledger.read().get(name, known) if ledger else known
         # What a dead run still held may have been generated and billed. MLflow knows more if another host went on.
@@ -129,16 +141,16 @@ class Budget:
 
     @property
     def spent(self) -> float | None:
-        return None if self._price.train is None or self._account.cost is None else self._account.spent
+        return None if self.price.train is None or self._account.cost is None else self._account.spent
 
     def reserve(self, usage: Usage) -> bool:
         """Set aside the cost of all that may be charged next, in place of the last reservation, if the limits allow."""
-        if self._limit is None and self._shared_limit is None:
+        if self.limit is None and self._shared_limit is None:
             return True
         with self._editing() as accounts:
             extra = self._cost(usage) - self._account.reserved
             totals = [
-                (self._account.committed, self._limit),
+                (self._account.committed, self.limit),
                 (sum(account.committed for account in accounts.values()), self._shared_limit),
             ]
             if any(limit is not None and total + extra > limit + ROUNDING_USD for total, limit in totals):
@@ -147,48 +159,80 @@ class Budget:
             return True
 
     def charge(self, usage: Usage) -> None:
+        """Notes work of a known size, before it is sent."""
         self.confirm()
-        with self._editing():
+        with self._editing(durable=usage.cost(self.price) != 0):
             self.used += usage
-            self._account.spend(usage, self._price)
+            self._account.spend(usage, self.price)
             self._account.reserved = max(0.0, self._account.reserved - self._cost(usage))
             self._account.train_tokens += usage.train
+        self.record()
 
     def hold(self, most: Usage) -> None:
-        self.confirm()
-        with self._editing():
-            if most.cost(self._price) is None:
-                self._account.unpriced += most
-            self._account.held += self._cost(most)
-            self._account.reserved = max(0.0, self._account.reserved - self._cost(most))
+        """Notes the most that some work can use, before it is sent. `settle` gives its real size."""
+        self._hold(most)
+        self.record()
+
+    def hold_within_limit(self, most: Usage) -> bool:
+        """`reserve` and `hold` as one step, for many small requests. The entry hears of them once a second."""
+        with self._lock:
+            if not self.reserve(most):
+                return False
+            self._hold(most)
+        if time.monotonic() - self._recorded_at > RECORD_EVERY_S:
+            self.record()
+        return True
 
     def settle(self, most: Usage, used: Usage) -> None:
+        """If the ledger cannot be written, the correction waits for the next write."""
         with suppress(OSError), self._editing():
-            self.used += used
-            if most.cost(self._price) is None:
-                self._account.unpriced += most * -1
+            self.used, self._held = self.used + used, self._held - most
+            if most.cost(self.price) is None:
+                self._account.unpriced -= most
             self._account.held = max(0.0, self._account.held - self._cost(most))
-            self._account.spend(used, self._price)
+            self._account.spend(used, self.price)
 
     def release(self) -> None:
-        """Frees the reservation when a run ends. What is still held may have been generated and billed."""
+        """Frees the reservation when the work ends. What is still held may have been generated and billed."""
         with suppress(OSError), self._editing():
             self._account.spent += self._account.held
             self._account.held = self._account.reserved = 0.0
+        self.record()
+
+    def record(self) -> None:
+        """Tells the entry the total. Free work leaves no record, so that a local model does not fill the store."""
+        with self._recording:
+            with self._lock:
+                total = self.used + self._held
+            if self._entry and total != self.reported and (cost := total.cost(self.price)) != 0:
+                self._entry.update(dict.fromkeys(self.reported.counts(), 0) | total.counts(), cost)
+                self.reported, self._recorded_at = total, time.monotonic()
 
     def token_counts(self) -> dict[str, float]:
         """The tokens paid for so far, as metrics. Each step logs `tokens/train` itself."""
         counts = vars(self.used).items()
         return {f"tokens/{kind}": n for kind, n in counts if kind in ("eval", "sample") or (n and kind != "train")}
 
+    def metrics(self) -> dict[str, float]:
+        return self.token_counts() | ({} if self.spent is None else {"cost/usd": self.spent})
+
+    def _hold(self, most: Usage) -> None:
+        self.confirm()
+        with self._editing(durable=most.cost(self.price) != 0):
+            self._held += most
+            if most.cost(self.price) is None:
+                self._account.unpriced += most
+            self._account.held += self._cost(most)
+            self._account.reserved = max(0.0, self._account.reserved - self._cost(most))
+
     def _cost(self, usage: Usage) -> float:
         """An unknown cost counts as 0. A limit is refused unless every price that the run needs is known."""
-        return usage.cost(self._price) or 0.0
+        return usage.cost(self.price) or 0.0
 
     @contextmanager
-    def _editing(self) -> Iterator[dict[str, Account]]:
-        edit = self._ledger.edit if self._ledger else lambda: nullcontext(dict[str, Account]())
-        with edit() as accounts:
+    def _editing(self, *, durable: bool = False) -> Iterator[dict[str, Account]]:
+        with self._lock, ExitStack() as stack:
+            accounts = stack.enter_context(self._ledger.edit(durable=durable)) if self._ledger else {}
             accounts[self._name] = self._account
             yield accounts
             self._account.used = self.used

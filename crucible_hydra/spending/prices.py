@@ -1,5 +1,6 @@
 """What the hosted service charges. Every cost derived from these figures is an estimate."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from crucible_hydra.config.schema import Config, PriceConfig
@@ -44,11 +45,18 @@ class Usage:
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
 
+    def __sub__(self, other: "Usage") -> "Usage":
+        return self + other * -1
+
     def __mul__(self, times: int) -> "Usage":
         return Usage(*(tokens * times for tokens in vars(self).values()))
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
+
+    def counts(self) -> dict[str, int]:
+        """By kind, for the kinds that were used."""
+        return {kind: count for kind, count in vars(self).items() if count}
 
     def cost(self, price: PriceConfig) -> float | None:
         """None when a price that is needed is unknown. A forward pass counts at the training price, to be cautious."""
@@ -84,6 +92,12 @@ def price_source(config: Config) -> str:
     if config.model.name in HOSTED_PRICES:
         return f"estimated from the prices of {PRICE_DATE}"
     return "no price is known for this model; set model.price.train, .prefill and .sample"
+
+
+def total_cost(costs: Iterable[float | None]) -> float | None:
+    """None if any is unknown."""
+    known = list(costs)
+    return None if None in known else sum(cost or 0.0 for cost in known)
 
 
 def storage_cost(size_bytes: int) -> float:

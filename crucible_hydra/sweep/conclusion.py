@@ -71,9 +71,7 @@ class Conclusion:
         method = make_plan(config.with_values({"tracking.uri": self.config.tracking.uri}), size_evaluation=False).method
         models = models_of(config, method.setup.weights)
         client = self.services.client_for(self._checkpoint, with_model=True, others=models)
-        return not method.test or self._test.complete(
-            client, self.services, method, self._checkpoint, self.recorder, self.test_budget
-        )
+        return not method.test or self._test.complete(client, method, self._checkpoint, self.recorder, self.test_budget)
 
     def record(self) -> None:
         metric, names = self.objective[0] if self.objective else "value", list(self.space.distributions)
@@ -85,8 +83,7 @@ class Conclusion:
         # The MLflow UI reads a dot in a column's name as a path, and shows the column blank.
         self.recorder.table("trials.json", {"columns": [name.replace(".", "_") for name in columns], "data": data})
         if self.test_budget.used:  # The trials record their own spending.
-            cost = {} if self.test_budget.spent is None else {"cost/usd": self.test_budget.spent}
-            self.recorder.metrics(0, cost | self.test_budget.token_counts())
+            self.recorder.metrics(0, self.test_budget.metrics())
         if self._winner and self._checkpoint and self._winner.value is not None:
             settings = {f"crucible.winner.{key}": value for key, value in self._winner.settings.items()}
             self.recorder.describe({Tag.WINNER: self._checkpoint.name, **settings})

@@ -17,13 +17,11 @@ from crucible_hydra.config.keys import Trait, differences, flatten
 from crucible_hydra.config.overrides import normalize
 from crucible_hydra.config.schema import Config, has_trait
 from crucible_hydra.errors import ConfigError, DataError, raise_problems
-from crucible_hydra.evaluation.setup import INIT_FROM
-from crucible_hydra.methods.catalog import method_of
 from crucible_hydra.methods.criteria import criterion_of
 from crucible_hydra.run.plan import Plan, make_plan
 from crucible_hydra.run.record import sweep_folder
 from crucible_hydra.run.sizing import EVERY, choice, choice_notes, is_open, with_chosen
-from crucible_hydra.run.start import resolve_start
+from crucible_hydra.run.start import require_fixed_weights
 from crucible_hydra.sweep.search import next_point
 from crucible_hydra.sweep.space import Point, Space
 from crucible_hydra.sweep.state import stored_header
@@ -142,11 +140,7 @@ class Design:
 
 
 def _with_fixed_start(config: Config) -> Config:
-    settings = config.flatten()
-    for key in {INIT_FROM, *method_of(config).weight_keys(config)}:
-        if settings[key] in ("best", "latest"):
-            name = resolve_start(config, None).config.flatten()[key]
-            raise ConfigError(f"The {settings[key]} checkpoint changes as trials end. Name today's with {key}={name}.")
+    require_fixed_weights(config, "trials")
     return config
 
 

@@ -1,9 +1,8 @@
 """A sweep from its overrides to its report. Hydra's `-m` arrives here through the shim in hydra_plugins."""
 
 import logging
-import signal
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import date, datetime
 from typing import Any
@@ -22,10 +21,10 @@ from crucible_hydra.events import EventStream
 from crucible_hydra.run.checks import fingerprints
 from crucible_hydra.run.context import require_fit
 from crucible_hydra.run.labels import git_tags
+from crucible_hydra.run.ownership import Owner, owned
 from crucible_hydra.run.plan import Plan
 from crucible_hydra.run.record import ranking_of, store_for, sweep_folder
-from crucible_hydra.run.signals import handling_signals
-from crucible_hydra.run.start import models_of, resolve_start
+from crucible_hydra.run.start import models_of
 from crucible_hydra.spending.budget import Account, Budget, Ledger
 from crucible_hydra.sweep.conclusion import Conclusion
 from crucible_hydra.sweep.design import Design
@@ -35,7 +34,6 @@ from crucible_hydra.sweep.scheduler import Scheduler
 from crucible_hydra.sweep.state import SweepState
 from crucible_hydra.sweep.trial import Ending, Trial, run_trial, stop_file
 from crucible_hydra.tracking.claim import Claim
-from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.run_folder import ownership_tags, owning
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Store
@@ -84,48 +82,35 @@ class Sweep:
             self._endpoints()
             require_fit(self._plan.method, self._services)
             store = store_for(self._config)
-            with store.claim(self._parent_run(store, state)) as claim:
-                recorder = Recorder(store.connection, claim.run, store.run_folder(claim.run.id), claim)
-                recorder.describe({}, self._design.space.identity())
-                recorder.status("RUNNING")
-                recorder.flush()  # What a finished run holds is not protected.
-                recorder.start()
-                outcome = "interrupted"
-                try:
-                    self._hold_weights(store, claim.run)
-                    result = self._run_trials(state, store, claim, recorder)
-                    outcome = _outcome(result.shortfall)
-                    return result
-                except Exception as error:
-                    outcome = "failed"
-                    error.add_note(f"{self._again} to continue.")
-                    raise
-                finally:
-                    recorder.describe({Tag.OUTCOME: outcome})
-                    recorder.status({"completed": "FINISHED", "failed": "FAILED"}.get(outcome, "KILLED"))
-                    recorder.close(1.0 if outcome == "interrupted" else None)
+            with owned(store, self._parent_run(store, state), self._config) as owner:
+                owner.advice = f"{self._again} to continue."
+                owner.begin({}, self._design.space.identity())
+                # Later trials and the test score need these too, after the first trial has let go.
+                for checkpoint in self._plan.method.setup.checkpoints:
+                    Retention(store.records, self._services, EventStream()).hold(checkpoint, owner.run.id)
+                result = self._run_trials(state, owner)
+                owner.end(result.shortfall or "completed", hurried=isinstance(result.shortfall, Interrupted))
+                return result
 
-    def _run_trials(self, state: SweepState, store: Store, claim: Claim, recorder: Recorder) -> SweepResult:
+    def _run_trials(self, state: SweepState, owner: Owner) -> SweepResult:
         log.info("Sweep %s: %d trials. %s to continue it.", self._name, self._design.trial_count, self._again)
-        test_budget = self._test_budget(store, claim)
+        test_budget = self._test_budget(owner.store, owner.claim)
         shared = {"sweep.name": self._name, "model.template_date": state.header["template_date"]}
-        scheduler = Scheduler(self._design, state, claim.run.id, shared, self._run_trial, self._stop_jobs)
-        with ExitStack() as stack:
-            if self._launching:
-                stack.enter_context(self._launching.started(self._config, self._endpoints()))
-            signals = stack.enter_context(handling_signals(scheduler.interrupt))
-            recorder.on_stop_requested = scheduler.interrupt
-            if claim.stop_requested:
+        scheduler = Scheduler(self._design, state, owner.run.id, shared, self._run_trial, self._stop_jobs)
+        with self._launching.started(self._config, self._endpoints()) if self._launching else nullcontext():
+            idle, owner.on_stop = owner.on_stop, scheduler.interrupt
+            if owner.claim.stop_requested:
                 scheduler.interrupt()
             scheduler.run()
+            owner.on_stop = idle
         conclusion = Conclusion(
             config=self._config,
             space=self._design.space,
             objective=ranking_of(self._plan.method),
-            store=store,
+            store=owner.store,
             services=self._services,
-            parent=claim.run,
-            recorder=recorder,
+            parent=owner.run,
+            recorder=owner.recorder,
             folder=self._folder,
             test_budget=test_budget,
             trials=state.trials,
@@ -136,8 +121,7 @@ class Sweep:
         conclusion.record()
         report = conclusion.report()
         if cut_short and not scheduler.stopped_by_failure:
-            number = signals[0] if signals else signal.SIGTERM
-            return SweepResult(self._config, report, Interrupted(number, f"Interrupted. {self._again} to continue."))
+            return SweepResult(self._config, report, owner.interruption(f"Interrupted. {owner.advice}"))
         return SweepResult(self._config, report, self._shortfall(report, scheduler, over_budget))
 
     def _shortfall(self, report: dict[str, Any], scheduler: Scheduler, over_budget: bool) -> CrucibleError | None:
@@ -149,13 +133,6 @@ class Sweep:
         if over_budget:
             return BudgetError(f"Stopped by the budget. {self._again} and a higher budget to continue.")
         return None
-
-    def _hold_weights(self, store: Store, parent: Run) -> None:
-        """Later trials and the test score need them too, after the first trial has let go."""
-        method, retention = self._plan.method, Retention(store.records, self._services, EventStream())
-        for weights in (resolve_start(method.config, self._services).weights, *method.setup.weights.values()):
-            if weights.checkpoint:
-                retention.hold(weights.checkpoint, parent.id)
 
     def _endpoints(self) -> dict[str, Endpoint]:
         """The local service, by the models that it holds. It is started on the first call."""
@@ -220,9 +197,3 @@ class Sweep:
             if expected.items() <= run.tags.items() and Tag.CLAIM not in run.tags and not store.runs.children(run):
                 return run
         return store.runs.create(self._config.name, f"sweep {self._name}", tags | owner | git_tags())
-
-
-def _outcome(shortfall: BaseException | None) -> str:
-    if isinstance(shortfall, Interrupted | BudgetError):
-        return "interrupted" if isinstance(shortfall, Interrupted) else "budget"
-    return "failed" if shortfall else "completed"

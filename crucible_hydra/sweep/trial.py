@@ -19,8 +19,9 @@ from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import ConfigError, DivergedError
 from crucible_hydra.events import EventStream
 from crucible_hydra.methods.criteria import criterion_of
-from crucible_hydra.run.procedure import run_experiment
-from crucible_hydra.run.record import UNFINISHED, sweep_folder
+from crucible_hydra.run.ownership import UNFINISHED
+from crucible_hydra.run.procedure import Job, run_experiment
+from crucible_hydra.run.record import sweep_folder
 from crucible_hydra.run.resumption import ended_run
 from crucible_hydra.run.signals import handling_signals
 from crucible_hydra.sweep.state import Halving, SweepState
@@ -117,17 +118,9 @@ def _run(trial: Trial, services: Services, requests: Requests) -> Ending:
         rules = []
         if config.sweep.method == "asha":
             rules.append(Halving(SweepState(sweep_folder(config), config), trial.number, config.eval.every))
-        result = run_experiment(
-            config,
-            services,
-            requests,
-            rules=rules,
-            resumes=earlier.id if earlier and earlier.params else None,
-            name=trial.name,
-            tags={Tag.PARENT_RUN: trial.parent_run_id, Tag.TRIAL: str(trial.number)},
-            quiet=True,
-            size_evaluation=False,
-        )
+        tags = {Tag.PARENT_RUN: trial.parent_run_id, Tag.TRIAL: str(trial.number)}
+        job = Job(config, earlier.id if earlier and earlier.params else None, rules=rules, name=trial.name, tags=tags)
+        result = run_experiment(job, services, requests)
         outcome, checkpoints = result.outcome, result.checkpoints
     objective = criterion_of(config)
     best = next(iter(rank(checkpoints, objective)), None)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from crucible_hydra.errors import TrackingError
-from crucible_hydra.files import append_lines, check_format, write_atomically
+from crucible_hydra.files import append_lines, check_format, sync, write_atomically
 
 FORMAT = 1
 BATCH = 500
@@ -38,7 +38,7 @@ class Outbox:
             self._cursor.unlink(missing_ok=True)
             return
         try:
-            append_lines(self._path, "")  # Drops half a line, which was never acted on.
+            append_lines(self._path, "", durable=False)  # Drops half a line, which was never acted on.
         except OSError as error:
             raise TrackingError(f"{self._path} holds records for MLflow, but cannot be used: {error}.") from error
         self._position = self._stored_position()
@@ -58,7 +58,7 @@ class Outbox:
         with self._lock:
             self._unwritten.append(_line(record))
             try:
-                self._write()
+                self._write(durable=durable)
             except OSError:
                 if durable:
                     self._unwritten.pop()
@@ -74,8 +74,14 @@ class Outbox:
                 lines = self._next_lines()
                 unwritten = [] if lines else self._unwritten[:BATCH]
             records = self._parse(lines or (line.encode() for line in unwritten))
-            if records:
-                send(records)
+            try:
+                if records:
+                    send(records)
+            except Exception:
+                with suppress(OSError):  # This file is their only copy now, perhaps for long.
+                    sync(self._path)
+                    sync(self._path.parent)
+                raise
             with self._lock:
                 self._position += sum(map(len, lines))
                 sent = set(map(id, unwritten))
@@ -83,7 +89,7 @@ class Outbox:
                 more = len(lines) == BATCH or bool(self._unwritten)
             if lines:
                 with suppress(OSError):  # Without it records are sent again, which is safe.
-                    write_atomically(self._cursor, str(self._position))
+                    write_atomically(self._cursor, str(self._position), durable=False)
             delivered += len(records)
             if not more:
                 return delivered
@@ -105,9 +111,9 @@ class Outbox:
                 self._position = 0
                 self._cursor.unlink(missing_ok=True)
 
-    def _write(self) -> None:
+    def _write(self, *, durable: bool = False) -> None:
         if self._unwritten:
-            append_lines(self._path, "".join(self._unwritten))
+            append_lines(self._path, "".join(self._unwritten), durable=durable)
             self._unwritten = []
 
     def _size(self) -> int:

@@ -86,7 +86,8 @@ class EventLog:
 
     def __call__(self, event: Event) -> None:
         try:
-            append_lines(self._path, json.dumps({"format": EVENTS_FORMAT, **finite_json(event.to_json())}) + "\n")
+            line = json.dumps({"format": EVENTS_FORMAT, **finite_json(event.to_json())})
+            append_lines(self._path, line + "\n", durable=False)
             self._failing = False
         except OSError as error:
             if not self._failing:

@@ -23,7 +23,7 @@ from crucible_hydra.tracking.delivery import Delivery
 from crucible_hydra.tracking.outbox import Outbox
 from crucible_hydra.tracking.run_folder import folder_on_this_host, is_alive, ownership_tags, owning, run_folder
 from crucible_hydra.tracking.runs import TEMPLATE_FILE, Run, Runs, Tag, current_user
-from crucible_hydra.tracking.spending import Expense, SpendingEntry, spending_since
+from crucible_hydra.tracking.spending import Expense, spending_since
 
 log = logging.getLogger(__name__)
 
@@ -168,10 +168,6 @@ class Store:
         if not is_alive(run):
             raise ConfigError(f"Run {run.id} is not running, so there is nothing to stop.")
         self.runs.tag(run.id, Tag.STOP, f"{current_user()} at {time.time()}")
-
-    def spending(self, run: Run, command: str, subject: str) -> SpendingEntry:
-        """Where a command that uses one of the run's checkpoints records what it spends."""
-        return SpendingEntry(self.connection, run, command, subject)
 
     def spending_since(self, since: float = 0.0) -> list[Expense]:
         return spending_since(self.connection, since)

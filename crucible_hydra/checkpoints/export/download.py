@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePath
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -23,6 +24,7 @@ from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG, ADAPTER_FILES, p
 from crucible_hydra.tinker.client import Client
 from crucible_hydra.tinker.download import Progress as Progress
 from crucible_hydra.tinker.download import fetch_adapter
+from crucible_hydra.tinker.paths import TinkerPath, parse_path
 from crucible_hydra.tinker.values import CheckpointPaths
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 
@@ -33,6 +35,26 @@ CARD, CARD_BESIDE_A_README = "README.md", "MODEL_CARD.md"
 VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 log = logging.getLogger(__name__)
+
+
+def download_bare_adapter(
+    client: Client, base_model: str, path: str, target: Path, overwrite: bool, on_progress: Progress
+) -> list[str]:
+    """For weights of no run, of which no model card can be written. Returns notes on where it will not load.
+
+    A service that exports from training state needs that to have been saved under the same name.
+    """
+    check_target(target, overwrite=overwrite)
+    given = parse_path(path)
+    paths = (str(TinkerPath(given.model_id, kind, given.name)) for kind in ("weights", "sampler_weights"))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
+        fetch_adapter(client, base_model, CheckpointPaths(*paths), Path(scratch), on_progress)
+        notes = finish_adapter(Path(scratch), base_model=published_name(base_model))
+        target.mkdir(exist_ok=True)
+        for file in Path(scratch).iterdir():
+            file.replace(target / file.name)
+    return notes
 
 
 def check_target(target: Path, *, overwrite: bool) -> None:

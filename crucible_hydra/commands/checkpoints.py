@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,9 +14,9 @@ from crucible_hydra.checkpoints.export import download as downloads
 from crucible_hydra.checkpoints.pruning import heirs, plan_pruning, stranded
 from crucible_hydra.checkpoints.ranking import Ranking
 from crucible_hydra.checkpoints.retention import Retention
-from crucible_hydra.checkpoints.sampling import LoadedModel, load_checkpoint
 from crucible_hydra.checkpoints.saving import save_outside_a_run
 from crucible_hydra.checkpoints.services import Services
+from crucible_hydra.checkpoints.weights import Resolver, not_found
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.errors import (
     CheckpointError,
@@ -26,15 +26,14 @@ from crucible_hydra.errors import (
     TrackingError,
 )
 from crucible_hydra.events import EventStream
+from crucible_hydra.inference.model import Model
 from crucible_hydra.local.launcher import require_local_extra
 from crucible_hydra.local.weights import Address, WeightStore
 from crucible_hydra.tinker.client import Client
-from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tracking.checkpoint_records import LOCAL, Checkpoint
 from crucible_hydra.tracking.model_files import write_model_files
-from crucible_hydra.tracking.registry import RECORD_ID, REGISTRY_SCHEME, check_names
-from crucible_hydra.tracking.store import Scope, Selection, Store
+from crucible_hydra.tracking.registry import check_names
 
 _RELEASES = {
     "pinned": "Unpin it first.",
@@ -52,12 +51,10 @@ class CheckpointManager:
     or `models:/NAME@ALIAS`.
     """
 
-    def __init__(
-        self, store: Store, services: Services, selection: Selection, events: EventStream | None = None
-    ) -> None:
-        self._store, self._services = store, services
-        self._selection = selection
-        self._retention = Retention(store.records, services, events or EventStream())
+    def __init__(self, resolver: Resolver, events: EventStream | None = None) -> None:
+        self._resolver, self._store, self._services = resolver, resolver.store, resolver.services
+        self._selection, self._find = resolver.selection, resolver.checkpoint
+        self._retention = Retention(self._store.records, self._services, events or EventStream())
 
     def save(
         self, session: Session, step: int, metrics: Mapping[str, float] | None = None, name: str | None = None
@@ -72,7 +69,7 @@ class CheckpointManager:
 
     def list(self) -> builtins.list[Checkpoint]:
         """The live checkpoints of the scope, highest step first."""
-        scope = self._scope()
+        scope = self._store.scope(self._selection)
         live = Ranking(self._store, scope).live(self._store.records_in(scope))
         return self._with_registrations(sorted(live, key=lambda checkpoint: (-checkpoint.step, -checkpoint.created_at)))
 
@@ -80,7 +77,7 @@ class CheckpointManager:
         return self._with_registrations([self._find(checkpoint)])[0]
 
     def best(self, metric: str | None = None, mode: Mode | None = None) -> Checkpoint:
-        return self._best(self._scope(), metric, mode)
+        return Ranking(self._store, self._store.scope(self._selection)).verdict(metric, mode).best
 
     def prune(self, keep: int, metric: str | None = None, mode: Mode | None = None, *, mixed_data: bool = False) -> int:
         """Delete all but the best `keep` of the scope, and return how many went.
@@ -92,9 +89,9 @@ class CheckpointManager:
 
     def delete(self, name: str, *, local: bool = False) -> Checkpoint:
         """`local` deletes the downloaded copy too."""
-        checkpoint = self._named(name)
+        checkpoint = self._resolver.named(name)
         if checkpoint is None:
-            raise _not_found(name)
+            raise not_found(name)
         copy = downloads.downloaded_copy(checkpoint)
         if local and copy is None:
             raise NotDownloadedError(f"{name} has no downloaded copy on this machine. Delete it without --local.")
@@ -173,10 +170,9 @@ class CheckpointManager:
         self._retention.announce(found, "downloaded")
         return replace(found, local_path=str(target))
 
-    def load_for_sampling(self, checkpoint: str) -> AbstractContextManager[LoadedModel]:
-        """On the checkpoint's service, or from its downloaded copy when that service is gone."""
-        found = self.get(checkpoint)
-        return load_checkpoint(self._services, found, self._store.config_as_trained(found.run_id).as_one_source())
+    def load_for_sampling(self, checkpoint: str) -> Model:
+        """A context manager. It loads on the checkpoint's service, or from its downloaded copy when that is gone."""
+        return Model(self._resolver, checkpoint, "sample")
 
     @contextmanager
     def _exporter(self, checkpoint: Checkpoint) -> Iterator[Client]:
@@ -193,36 +189,6 @@ class CheckpointManager:
                     shutil.copyfile(file, folder / file.name)
             yield services.local_client(Path(scratch), checkpoint.base_model)
 
-    def _scope(self) -> Scope:
-        return self._store.scope(self._selection)
-
-    def _best(self, scope: Scope, metric: str | None = None, mode: Mode | None = None) -> Checkpoint:
-        return Ranking(self._store, scope).verdict(metric, mode).best
-
-    def _find(self, checkpoint: str) -> Checkpoint:
-        if checkpoint == "best":
-            return self.best()
-        if checkpoint.startswith(REGISTRY_SCHEME):
-            return self._registered(checkpoint)
-        if checkpoint.startswith("tinker://"):
-            found = self._named(parse_path(checkpoint).name)
-            if found is None or checkpoint not in (found.state_path, found.sampler_path):
-                raise _not_found(checkpoint)
-            return found
-        if named := self._named(checkpoint):
-            return named
-        if run := self._store.runs.find(checkpoint):
-            return self._best(self._store.run_scope(run))
-        raise _not_found(checkpoint)
-
-    def _registered(self, address: str) -> Checkpoint:
-        reference = self._store.records.registry.resolve(address)
-        record = self._store.records.get(reference) if RECORD_ID.fullmatch(reference) else None
-        found = self._named(record.name if record else reference)
-        if found is None:
-            raise CheckpointNotFoundError(f"{address} is no checkpoint of crucible_hydra, or one that was deleted.")
-        return found
-
     def _with_registrations(self, checkpoints: builtins.list[Checkpoint]) -> builtins.list[Checkpoint]:
         registered = self._store.records.registry.addresses([found for found in checkpoints if not found.pinned])
         for found in checkpoints:
@@ -231,20 +197,12 @@ class CheckpointManager:
         return [replace(found, pinned=True) if found.record_id in registered else found for found in checkpoints]
 
     def _deleted_in_ui(self, name: str) -> Checkpoint | None:
-        run = "-" in name and not self._named(name) and self._store.runs.find(name.partition("-")[0])
+        run = "-" in name and not self._resolver.named(name) and self._store.runs.find(name.partition("-")[0])
         found = stranded(self._store, run, self._store.records_in(self._store.run_scope(run))) if run else []
         return next((checkpoint for checkpoint in found if checkpoint.name == name), None)
-
-    def _named(self, name: str) -> Checkpoint | None:
-        found = self._store.records.search(self._store.runs.experiments(), name=name)
-        return next((checkpoint for checkpoint in found if checkpoint.state == "offered"), None)
 
     def _with_weights(self, checkpoint: str) -> Checkpoint:
         found = self._find(checkpoint)
         if found.expired:
             raise CheckpointNotFoundError(f"{found.name} has expired. Pin checkpoints that must last.")
         return found
-
-
-def _not_found(name: str) -> CheckpointNotFoundError:
-    return CheckpointNotFoundError(f"There is no checkpoint {name!r}. `checkpoints list` shows their names.")

@@ -1,0 +1,218 @@
+"""Sampling from weights with their run's prompt settings, through a budget."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+from crucible_hydra.chat.chat_format import load_chat_format
+from crucible_hydra.checkpoints.export.download import downloaded_copy, read_manifest
+from crucible_hydra.checkpoints.services import Services
+from crucible_hydra.checkpoints.weights import Resolver
+from crucible_hydra.config.keys import is_under
+from crucible_hydra.config.schema import Config
+from crucible_hydra.data.prompts import messages_for_prompt
+from crucible_hydra.errors import (
+    BudgetError,
+    CheckpointError,
+    CheckpointNotFoundError,
+    ConfigError,
+    NotDownloadedError,
+    ServiceError,
+    raise_problems,
+)
+from crucible_hydra.local.launcher import require_local_extra
+from crucible_hydra.spending.budget import Budget
+from crucible_hydra.spending.prices import Usage, price_of, price_source
+from crucible_hydra.tinker.adapter_files import published_name
+from crucible_hydra.tinker.client import Client
+from crucible_hydra.tinker.failures import RequestFailedError, StatusError
+from crucible_hydra.tinker.paths import parse_path
+from crucible_hydra.tinker.session import Session
+from crucible_hydra.tinker.values import SampledSequence, SamplingParams
+
+ADJUSTABLE = (
+    *(f"data.{key}" for key in ("system", "prompt_field", "prompt_template", "encoding", "delimiter", "ignore_fields")),
+    *(f"model.{key}" for key in ("tokenizer", "chat_template", "template_args", "price")),
+)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    stop_reason: str
+    tokens: int
+
+
+class Model:
+    """Making one is free. Entering it loads the weights, and leaving it records what was spent."""
+
+    session: Session
+
+    def __init__(
+        self,
+        resolver: Resolver,
+        name: str,
+        command: str,
+        overrides: Sequence[str] = (),
+        budget_usd: float | None = None,
+    ) -> None:
+        weights = resolver.resolve(name)
+        if weights.state_path and not weights.sampler_path:
+            parse_path(weights.state_path, "sampler_weights")
+        of_one_file = {"data.encoding": None, "data.delimiter": None}
+        self.config = config = _amended(weights.config.as_one_source().with_values(of_one_file), overrides)
+        self.weights, self.name, self._services = replace(weights, config=config), weights.name, resolver.services
+        self.chat, self.price_source = load_chat_format(config.model), price_source(config)
+        self.budget = Budget(price_of(config), limit=budget_usd, entry=resolver.spending_entry(weights, command))
+        if budget_usd is not None and not budget_usd > 0:
+            raise ConfigError(f"A budget of {budget_usd} allows nothing. Give a positive number of dollars.")
+        if budget_usd and Usage(prefill=1, sample=1).cost(self.budget.price) is None:
+            raise ConfigError(
+                f"A budget needs prices, and those of {config.model.name} are not known. "
+                "Add model.price.prefill=USD model.price.sample=USD, per million tokens."
+            )
+        if config.flatten().get("method.environment"):
+            log.warning(
+                "%s was trained with method.environment, whose tools are neither offered nor run here. "
+                "`evaluate` plays whole episodes.",
+                self.name,
+            )
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            stack.callback(self.budget.release)
+            self.session = self._load(stack)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
+
+    def params(self, temperature: float, top_p: float, max_tokens: int | None) -> SamplingParams:
+        """With no `max_tokens`, answers are as long as the run's evaluation allowed."""
+        max_tokens = self.config.eval.max_tokens if max_tokens is None else max_tokens
+        if not (0 <= temperature < float("inf") and 0 < top_p <= 1 and max_tokens >= 1):
+            raise ConfigError(
+                "Sampling needs a temperature of 0 or more, a top-p above 0 and up to 1, and 1 token or more."
+            )
+        return SamplingParams(max_tokens, temperature, top_p, stop=list(self.chat.stop_tokens))
+
+    def submit(self, prompt: Sequence[int], params: SamplingParams) -> Future[SampledSequence]:
+        """Safe on any thread. Raises `BudgetError`, having sent nothing, if the longest answer is not covered."""
+        most = Usage(prefill=len(prompt), sample=params.max_tokens)
+        if not self.budget.hold_within_limit(most):
+            raise BudgetError("The budget does not cover this request. Give a higher one.")
+        sent = self.session.sample(prompt, params)
+        settled: Future[SampledSequence] = Future()
+
+        def settle(_: object) -> None:
+            if error := sent.exception():
+                if is_refusal(error):  # After any other failure, it may have been generated and billed.
+                    self.budget.settle(most, Usage())
+                return settled.set_exception(error)
+            self.budget.settle(most, replace(most, sample=len(sent.result()[0].tokens)))
+            return settled.set_result(sent.result()[0])
+
+        settled.set_running_or_notify_cancel()
+        sent.add_done_callback(settle)
+        return settled
+
+    def sample(
+        self,
+        prompt: str | Sequence[dict[str, Any]],
+        *,
+        tools: Sequence[Any] | None = None,
+        temperature: float = 0.7,
+        top_p: float = 0.95,
+        max_tokens: int = 512,
+    ) -> Answer:
+        """`prompt` is the user's text, which gets the run's system prompt and template, or a list of messages."""
+        messages = messages_for_prompt(prompt, self.config.data) if isinstance(prompt, str) else prompt
+        return self.answer(self.chat.prompt_tokens(messages, tools), self.params(temperature, top_p, max_tokens))
+
+    def answer(self, prompt: Sequence[int], params: SamplingParams) -> Answer:
+        sequence = self.submit(prompt, params).result()
+        self.budget.record()
+        return Answer(self.chat.decode_answer(sequence.tokens), sequence.stop_reason, len(sequence.tokens))
+
+    def spending(self) -> dict[str, float | None]:
+        used = self.budget.used
+        return {"prefill_tokens": used.prefill, "sample_tokens": used.sample, "cost_usd": used.cost(self.budget.price)}
+
+    def _load(self, stack: ExitStack) -> Session:
+        """On its service or, if that fails, from a checkpoint's downloaded copy on this machine."""
+        weights, checkpoint = self.weights, self.weights.checkpoint
+        try:
+            if checkpoint and checkpoint.expired:
+                raise CheckpointNotFoundError("Its weights have expired.")
+            return stack.enter_context(
+                _sampling(weights.client(self._services), weights.base_model, weights.sampler_path)
+            )
+        except (ServiceError, CheckpointNotFoundError, ConfigError) as error:
+            copy = checkpoint and downloaded_copy(checkpoint)
+            if not copy and (not checkpoint or isinstance(error, ConfigError)):
+                raise
+            if not copy:
+                raise NotDownloadedError(
+                    f"{self.name} cannot be loaded on its service, and has no downloaded copy. {error}"
+                ) from error
+            log.warning("%s Turning to the copy in %s.", error, copy)
+            self.budget, self.price_source = Budget(), "the local service is free"
+            return stack.enter_context(_from_copy(copy, weights.base_model))
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether the service turned down one request, and may take the next."""
+    return isinstance(error, RequestFailedError) or (isinstance(error, StatusError) and error.status in (400, 413, 422))
+
+
+@contextmanager
+def _sampling(client: Client, base_model: str, sampler_path: str | None) -> Iterator[Session]:
+    with Session(client, base_model, lora=None) as session:
+        session.create_sampler(sampler_path).result()
+        yield session
+
+
+@contextmanager
+def _from_copy(folder: Path, base_model: str) -> Iterator[Session]:
+    require_local_extra()
+    from crucible_hydra.local.memory import available_bytes, bytes_to_load
+    from crucible_hydra.local.weights import import_adapter
+
+    manifest = read_manifest(folder)
+    model = str(folder) if manifest["merged"] else published_name(base_model)
+    needed, available = bytes_to_load(model), available_bytes()
+    memory = f"about {needed / 1e9:.1f} GB of memory on this machine, which has {available / 1e9:.1f} GB available"
+    if needed > available:
+        raise CheckpointError(
+            f"The copy in {folder} would need {memory}. Serve it on a machine with room:\n  {manifest['vllm']}"
+        )
+    log.warning("Loading %s, which takes %s.", model, memory)
+    with TemporaryDirectory() as scratch, Services(Path(scratch)) as services:
+        client = services.local_client(Path(scratch), model)
+        path = None if manifest["merged"] else import_adapter(folder, model, Path(scratch))
+        with _sampling(client, model, path) as session:
+            yield session
+
+
+def _amended(config: Config, overrides: Sequence[str]) -> Config:
+    if not overrides:
+        return config
+    from crucible_hydra.config.compose import Composer  # Hydra is slow to import.
+    from crucible_hydra.config.overrides import key_of, normalize
+
+    keys = [key_of(override) for override in normalize(overrides, sweeping=False)]
+    allowed = ", ".join(ADJUSTABLE)
+    raise_problems(
+        [f"{key} has no effect on answers. These do: {allowed}." for key in keys if not is_under(key, *ADJUSTABLE)]
+    )
+    if {"data.prompt_field", "data.prompt_template"} & set(keys):
+        config = config.with_values({"data.prompt_field": None, "data.prompt_template": None})
+    return Composer().amend(config, overrides)
