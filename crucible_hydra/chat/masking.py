@@ -1,5 +1,6 @@
 """Turns a conversation into token sequences, and marks the tokens that carry loss."""
 
+import re
 from array import array
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 from crucible_hydra.chat.chat_format import Chat, ChatFormat
 from crucible_hydra.chat.encoder import TOKEN_BYTES
 from crucible_hydra.chat.messages import Message, split_reasoning, to_json
-from crucible_hydra.data import spellings
 
 CONTROL_TOKENS = "Text that spells a control token of the model is trained as ordinary text"
 REASONING_LEFT_OUT = (
@@ -20,6 +20,7 @@ ALREADY_TEMPLATED = (
 )
 TEXT_LEFT_OUT = "The chat template leaves out or changes the text of a message"
 TOOLS_LEFT_OUT = "The chat template does not show the tools to the model (a system prompt can describe them)"
+_TEMPLATED = re.compile(r"<\|(im_start|start_header_id|user|start)\|>|<start_of_turn>|\[INST\]|<\uff5cUser\uff5c>")
 
 
 @dataclass
@@ -114,7 +115,7 @@ def mask_document(text: str, chat_format: ChatFormat, max_length: int) -> Masked
     if text.strip():
         document = chat_format.start_of_text + chat_format.encoder.escape(text, found) + chat_format.end_of_text
         row.add(b"", chat_format.encoder.encode(document), max_length)
-    if spellings.TEMPLATED.search(text):
+    if _TEMPLATED.search(text):
         row.notes[ALREADY_TEMPLATED] = ""
     elif found:
         row.notes[CONTROL_TOKENS] = found[0]

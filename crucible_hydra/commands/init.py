@@ -15,7 +15,8 @@ from crucible_hydra.config.keys import Trait, by_key, is_under, nested
 from crucible_hydra.config.overrides import as_override, key_of, literal, normalize
 from crucible_hydra.config.schema import Config, keys_with
 from crucible_hydra.data.files.sources import missing_sources
-from crucible_hydra.data.kinds import guess_rows
+from crucible_hydra.data.guess import guess_rows
+from crucible_hydra.data.kinds import PAIRS, PROMPTS
 from crucible_hydra.errors import ConfigError, raise_problems
 from crucible_hydra.run.advice import PROGRAM
 from crucible_hydra.tinker.credentials import HOSTED_URL
@@ -73,7 +74,7 @@ def write_starter(data_file: str, name: str | None, overrides: Sequence[str] = (
     config = Composer().amend(config, overrides) if overrides else config
     raise_problems(missing_sources(config.data))
     guess = guess_rows(str(config.data.train), config.data)
-    if guess.kind == "prompts":
+    if guess.kind == PROMPTS:
         train = f"{PROGRAM} {shlex.quote(as_override('data.train', data_file))}"
         raise ConfigError(
             f"{data_file} has prompts but no answers. If a column holds them, add data.completion_field=COLUMN. "
@@ -86,7 +87,7 @@ def write_starter(data_file: str, name: str | None, overrides: Sequence[str] = (
             {"data.prompt_field": guess.prompt_field, "data.completion_field": guess.completion_field}
         )
     data = _yaml(_portable(config))
-    if guess.kind == "pairs":
+    if guess.kind == PAIRS:
         body = (
             STARTER.format(method="  - override /method: dpo  # The rows are preference pairs.\n", data=data)
             + FOR_PAIRS

@@ -31,6 +31,7 @@ class SourceConfig(Section):
     completion_field: str | None = None
     chosen_field: str | None = None
     rejected_field: str | None = None
+    label_field: str | None = None
     prompt_template: str | None = None
     system: str | None = None
     ignore_fields: list[str] = []
@@ -119,6 +120,7 @@ class DataConfig(Section):
     completion_field: Companion[Text[str | None]] = None
     chosen_field: Companion[Text[str | None]] = None
     rejected_field: Companion[Text[str | None]] = None
+    label_field: Companion[Text[str | None]] = None
     prompt_template: Inherited[Companion[Text[str | None]]] = None
     system: Inherited[Companion[Text[str | None]]] = None
     ignore_fields: Adjustable[list[str]] = []
@@ -127,6 +129,8 @@ class DataConfig(Section):
     shuffle: bool = True
     skip_broken_rows: bool = False
     overlong: Literal["drop", "truncate", "error"] = "drop"
+    rules: Literal[1, 2] = 2
+    """The version of the rules that turn files into rows. A stored run keeps its own, and so resumes on its rows."""
 
     def for_source(self, source: SourceConfig) -> Self:
         """These settings under the source's own. Its way of giving the prompt replaces either of ours."""

@@ -35,7 +35,7 @@ def are_classes(labels: Collection[str], rows: int) -> bool:
 
 def count_classes(train: Split, held_out: Split | None) -> dict[str, ClassCount]:
     """The largest first. Empty unless the training answers are class labels."""
-    if not train.label_hashes.all() or not are_classes(trained := _count(train), len(train)):
+    if not train.class_hashes.all() or not are_classes(trained := _count(train), len(train)):
         return {}
     held = _count(held_out) if held_out else {}
     counts = {label: ClassCount(trained.get(label, 0), held.get(label, 0)) for label in trained | held}
@@ -57,7 +57,7 @@ def class_warnings(classes: Mapping[str, ClassCount]) -> list[str]:
 
 
 def _count(split: Split) -> dict[str, int]:
-    hashes, rows, counts = np.unique(split.label_hashes, return_index=True, return_counts=True)
+    hashes, rows, counts = np.unique(split.class_hashes, return_index=True, return_counts=True)
     if len(hashes) > MAX_CLASSES:
         return {}
     cases = (split.case(row) if label else None for label, row in zip(hashes, rows, strict=True))

@@ -1,77 +1,36 @@
-"""What a file seems to hold, for `init`. It reads rows but needs no tokenizer."""
+"""What a method needs of each row."""
 
-from contextlib import closing, suppress
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
+from typing import Any, Literal
 
-from crucible_hydra.chat.masking import trained_turns
-from crucible_hydra.config.data import DataConfig
-from crucible_hydra.data import spellings
-from crucible_hydra.data.classes import MAX_CLASSES, are_classes, as_label
-from crucible_hydra.data.conversations import Conversation
-from crucible_hydra.data.files.sources import Source, open_sources
-from crucible_hydra.data.reading import SourceReader
-from crucible_hydra.data.shapes import UnknownShapeError
-from crucible_hydra.data.split import RowKind
-from crucible_hydra.errors import ConfigError
+from crucible_hydra.errors import BrokenRowError
 
-_ROWS_SEARCHED_FOR_CLASSES = 100_000
+_GOOD = ("true", "1", "+1", "yes", "good", "desirable", "correct", "chosen", "positive", "up", "thumbs up")
+_BAD = ("false", "0", "-1", "no", "bad", "undesirable", "incorrect", "rejected", "negative", "down", "thumbs down")
+_VERDICTS = dict.fromkeys(_GOOD, 1.0) | dict.fromkeys(_BAD, 0.0)
 
 
 @dataclass(frozen=True)
-class Guess:
-    kind: RowKind
-    prompt_field: str | None
-    completion_field: str | None
-    """Both are None where the rows need no more settings than were given."""
-    labels: tuple[str, ...]
-    """Empty unless the answers look like class labels."""
+class RowKind:
+    answers: Literal[0, 1, 2]
+    """How many are trained: none for a prompt to sample from, two for a chosen and a rejected one."""
+    label: Callable[[Any], float] | None = None
+    """Reads the column `data.label_field` for `Split.labels`, or raises BrokenRowError.
+
+    The label is about the row's last answer, so only that is trained. It is a reference only if the label is over 0.
+    """
 
 
-def guess_rows(source: str, data: DataConfig) -> Guess:
-    """From the first file that `source` names. Raises the DataError that `plan` would, if there is no guess."""
-    first = open_sources("data.train", source, data)[0]
-    try:
-        labels = _labels(first, data, "answers")
-        return Guess("prompts" if _is_unanswered(first, data) else "answers", None, None, labels)
-    except UnknownShapeError as error:
-        if _fits(first, data, "pairs"):
-            return Guess("pairs", None, None, ())
-        prompt, completion = error.suggestion or (None, None)
-        if completion not in (*spellings.REFERENCES, *spellings.LABELS) and _fits(first, data, "prompts"):
-            return Guess("prompts", None, None, ())
-        if completion is None:
-            raise
-    suggested = data.model_copy(update={"prompt_field": prompt, "completion_field": completion})
-    return Guess("answers", prompt, completion, _labels(first, suggested, "answers"))
+PROMPTS, ANSWERS, PAIRS = RowKind(answers=0), RowKind(answers=1), RowKind(answers=2)
 
 
-def _fits(source: Source, data: DataConfig, kind: RowKind) -> bool:
-    with suppress(UnknownShapeError, ConfigError):
-        _labels(source, data, kind)
-        return True
-    return False
+def verdict(value: Any) -> float | None:
+    """1 for a value that says good, 0 for one that says bad, and None for any other."""
+    return _VERDICTS.get(str(value).strip().casefold().replace("_", " ").removesuffix(".0"))
 
 
-def _labels(source: Source, data: DataConfig, kind: RowKind) -> tuple[str, ...]:
-    """Reads on while the answers could be labels, because files are often sorted by label."""
-    labels: set[str] = set()
-    rows = 0
-    with closing(SourceReader(source, data, kind).conversations(lambda _: None)) as records:
-        for _, row in islice(records, _ROWS_SEARCHED_FOR_CLASSES):
-            if isinstance(row, Conversation):
-                if not row.messages or row.messages[-1]["role"] != "assistant" or len(labels) > MAX_CLASSES:
-                    return ()
-                if answer := row.messages[-1]["content"].strip():
-                    if not as_label(answer):
-                        return ()
-                    labels.add(answer)
-                    rows += 1
-    return tuple(sorted(labels)) if are_classes(labels, rows) else ()
-
-
-def _is_unanswered(source: Source, data: DataConfig) -> bool:
-    """Whether the first rows are chats without any answer."""
-    with closing(SourceReader(source, data, "answers").conversations(lambda _: None)) as records:
-        rows = [row for _, row in islice(records, 20) if isinstance(row, Conversation)]
-    return bool(rows) and not any(row.text is not None or trained_turns(row.messages) for row in rows)
+def good_or_bad(value: Any) -> float:
+    if (found := verdict(value)) is None:
+        raise BrokenRowError(f"the label {repr(value)[:40]} is neither good nor bad; write true or false, or 1 or 0")
+    return found

@@ -15,9 +15,10 @@ from crucible_hydra.data.batches import Batches, MixedBatches
 from crucible_hydra.data.classes import ClassCount, class_warnings, count_classes
 from crucible_hydra.data.files.rows import plain_name
 from crucible_hydra.data.files.sources import idle_settings
-from crucible_hydra.data.findings import count_rows
-from crucible_hydra.data.loading import Loaded, Loader, OpenSource, open_group, open_rows
-from crucible_hydra.data.split import RowKind, Split
+from crucible_hydra.data.kinds import ANSWERS, RowKind
+from crucible_hydra.data.split import Split
+from crucible_hydra.data.tokens.findings import count_rows
+from crucible_hydra.data.tokens.loading import Loaded, Loader, OpenSource, open_group, open_rows
 from crucible_hydra.errors import ConfigError, DataError, raise_problems
 
 OVER_THE_HELD_OUT_CAP = "over eval.max_rows"
@@ -77,7 +78,7 @@ class PreparedData:
         sources = [source.rows for source in self.sources if len(source.rows)]
         for turn in range(max(count, len(sources))):
             rows = np.setdiff1d(sources[turn % len(sources)], chosen)
-            fresh = rows[~np.isin(self.train.label_hashes[rows], self.train.label_hashes[chosen])]
+            fresh = rows[~np.isin(self.train.class_hashes[rows], self.train.class_hashes[chosen])]
             if len(rows := fresh if len(fresh) else rows):
                 by_length = rows[np.argsort(self.train.sent_tokens[rows], kind="stable")]
                 chosen.append(int(by_length[int(len(rows) * (0.5, 0.1, 0.9)[turn // len(sources) % 3])]))
@@ -85,7 +86,7 @@ class PreparedData:
 
 
 def prepare_split(
-    sources: Sources, data: DataConfig, chat: ChatFormat, max_length: int, cache_dir: Path, *, kind: RowKind = "answers"
+    sources: Sources, data: DataConfig, chat: ChatFormat, max_length: int, cache_dir: Path, *, kind: RowKind = ANSWERS
 ) -> Split:
     loaded = Loader(data, chat, max_length, cache_dir, kind).load(open_group("--data", sources, data), held_out=True)
     return Split(loaded.pool, loaded.rows, loaded.warnings)
@@ -99,7 +100,7 @@ def prepare_data(
     *,
     rows: Iterable[Mapping[str, Any]] | None = None,
     eval_rows: Iterable[Mapping[str, Any]] | None = None,
-    kind: RowKind = "answers",
+    kind: RowKind = ANSWERS,
 ) -> PreparedData:
     """`rows` and `eval_rows` stand in for data.train and data.eval."""
     loader = Loader(data, chat, max_length, cache_dir, kind)
@@ -161,7 +162,7 @@ def _divide(loader: Loader, groups: Mapping[str, Loaded], held_out_limit: int | 
     sources = _training_sources(training, train_rows)
     mixing = [(len(source.rows), round(source.share, 12)) for source in sources if source.weight]
     train = Split(training.pool, train_rows, training.warnings, str(mixing) if len(mixing) > 1 else "")
-    classes = {} if loader.kind == "pairs" else count_classes(train, held_out)
+    classes = {} if loader.kind.answers == 2 else count_classes(train, held_out)
     warnings += _overlap("held-out", held_out, "training", train) + _overlap("test", test, "training", train)
     warnings += _overlap("test", test, "held-out", held_out) + class_warnings(classes)
     read = sum(findings.read for group in counted for findings in group.findings)

@@ -3,18 +3,15 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from crucible_hydra.chat.encoder import TOKEN_BYTES, unpack
 from crucible_hydra.chat.messages import Message
-from crucible_hydra.data.cache import Entry
+from crucible_hydra.data.tokens.cache import Entry
 from crucible_hydra.errors import ConfigError
-
-RowKind = Literal["answers", "pairs", "prompts"]
-"""What a method trains on: answers to imitate, a chosen and a rejected answer, or prompts to sample from."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +34,7 @@ class Case:
     """The answer's text, without reasoning."""
     tool_calls: Sequence[Mapping[str, Any]]
     has_reference: bool = True
-    """False for a prompt without an answer, whose `reference` is empty."""
+    """False for a prompt without an answer, or with a bad one. `reference` is then empty."""
     columns: Mapping[str, Any] = field(default_factory=dict)
     """The row's JSON values by their names as written, but for the prompt or chat. A template's columns are here."""
     messages: Sequence[Message] = ()
@@ -79,7 +76,9 @@ class Split:
         self.sent_tokens: NDArray[np.int64] = index["sent"].copy()
         self.trained_tokens: NDArray[np.int64] = index["trained"].copy()
         self.prompt_hashes: NDArray[np.uint64] = index["prompt_hash"].copy()
-        self.label_hashes: NDArray[np.uint64] = index["label_hash"].copy()
+        self.class_hashes: NDArray[np.uint64] = index["class_hash"].copy()
+        self.labels: NDArray[np.float64] = index["label"].copy()
+        """What the row kind's `label` read from each row; NaN if it has none."""
         self.fingerprint = hashlib.sha256(index["digest"].tobytes() + mixing.encode()).hexdigest()
         self.source_numbers: NDArray[np.intp] = pool.sources_of(rows)
         self.sets: Mapping[str, NDArray[np.intp]] = {

@@ -6,6 +6,7 @@ import pytest
 from crucible_hydra.chat.chat_format import load_chat_format
 from crucible_hydra.config.data import DataConfig
 from crucible_hydra.config.schema import ModelConfig
+from crucible_hydra.data.kinds import ANSWERS
 from crucible_hydra.data.prepare import prepare_data
 from tests.data.families import save_family
 
@@ -60,7 +61,7 @@ def write(tmp_path):
 def prepare(chat, write, tmp_path):
     """Prepares a path or a list of rows, holding nothing out unless asked to."""
 
-    def run(train, chat=chat, max_length=2048, kind="answers", **settings):
+    def run(train, chat=chat, max_length=2048, kind=ANSWERS, **settings):
         train = write(train) if isinstance(train, list) and isinstance(train[0], dict) else train
         data = DataConfig(train=train, **{"eval_fraction": 0, **settings})
         return prepare_data(data, chat, max_length, tmp_path / "cache", kind=kind)

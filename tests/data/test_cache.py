@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from crucible_hydra.config.data import DataConfig
-from crucible_hydra.data import cache, loading, workers
 from crucible_hydra.data.prepare import prepare_data
+from crucible_hydra.data.tokens import cache, loading, workers
 from crucible_hydra.errors import CrucibleError, DataError
 from tests.data.chats import all_tokens, pair, pairs
 
@@ -116,8 +116,8 @@ def test_a_worker_that_dies_is_an_error(early_workers, monkeypatch):
 STUCK_BUILDER = """
 import sys, time
 from pathlib import Path
-from crucible_hydra.data import cache
-from crucible_hydra.data import workers
+from crucible_hydra.data.tokens import cache
+from crucible_hydra.data.tokens import workers
 from crucible_hydra.chat.chat_format import load_chat_format
 from crucible_hydra.data.prepare import prepare_data
 from crucible_hydra.config.schema import ModelConfig

@@ -12,6 +12,7 @@ import pytest
 
 from crucible_hydra.chat.messages import split_reasoning
 from crucible_hydra.config.compose import Composer
+from crucible_hydra.data.kinds import ANSWERS, PAIRS, PROMPTS
 from crucible_hydra.errors import DataError
 from tests.data.chats import TOOLS, all_tokens, assistant, call, pair, pairs, result, system, trained_text, user
 
@@ -131,7 +132,7 @@ def test_an_answer_that_is_marked_bad_is_dropped(prepare, column, good, bad):
     data = prepare(rows)
     assert pairs(data.train) == [("Sky?", "Blue.")]
     assert data.report.drops == {f"marked as a bad answer by '{column}'": 1}
-    assert [case.has_reference for case in prepare(rows, kind="prompts").train.cases()] == [False, True]
+    assert [case.has_reference for case in prepare(rows, kind=PROMPTS).train.cases()] == [False, True]
     assert len(prepare(rows, ignore_fields=[column]).train) == len(prepare(rows, completion_field=column).train) == 2
 
 
@@ -203,13 +204,13 @@ def objects(value):
 @pytest.mark.parametrize(
     ("row", "kind", "settings"),
     [
-        *((row, "answers", {}) for row in (OPENAI, *VENDORS.values())),
-        ({"instruction": "a", "input": "b", "output": {"c": 1}}, "answers", {}),
-        ({"a": "b", "c": CHAT[1]}, "answers", {"prompt_template": "{a}", "completion_field": "c"}),
-        ({"text": "a"}, "answers", {}),
-        ({"input": {"messages": CHAT[:1]}, "preferred_output": CHAT[1:], "non_preferred_output": "a"}, "pairs", {}),
-        ({"chosen": CHAT, "rejected": [user("Sky?"), assistant("Red.")], "messages": CHAT}, "pairs", {}),
-        ({"input": OPENAI | {"messages": CHAT[:1]}}, "prompts", {}),
+        *((row, ANSWERS, {}) for row in (OPENAI, *VENDORS.values())),
+        ({"instruction": "a", "input": "b", "output": {"c": 1}}, ANSWERS, {}),
+        ({"a": "b", "c": CHAT[1]}, ANSWERS, {"prompt_template": "{a}", "completion_field": "c"}),
+        ({"text": "a"}, ANSWERS, {}),
+        ({"input": {"messages": CHAT[:1]}, "preferred_output": CHAT[1:], "non_preferred_output": "a"}, PAIRS, {}),
+        ({"chosen": CHAT, "rejected": [user("Sky?"), assistant("Red.")], "messages": CHAT}, PAIRS, {}),
+        ({"input": OPENAI | {"messages": CHAT[:1]}}, PROMPTS, {}),
     ],
 )
 def test_an_unknown_field_anywhere_in_any_row_is_never_passed_over(prepare, family, row, kind, settings):
@@ -227,7 +228,7 @@ def test_an_unknown_field_anywhere_in_any_row_is_never_passed_over(prepare, fami
             seen = str(error)
         else:
             seen = f"{data.report.warnings} {qwen.decode(data.train.examples(before)[-1].tokens)}"
-            seen += str(data.train.case(before).columns) if kind == "prompts" else ""
+            seen += str(data.train.case(before).columns) if kind == PROMPTS else ""
         inside_bookkeeping = f'"ephemeral", "{name}"' in json.dumps(changed)
         assert name.lower() in seen.lower() or inside_bookkeeping, changed
 

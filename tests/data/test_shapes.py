@@ -6,7 +6,7 @@ import pytest
 
 from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data.prepare import prepare_data
-from crucible_hydra.data.prompts import messages_for_prompt, read_messages
+from crucible_hydra.data.shapes.prompts import messages_for_prompt, read_messages
 from crucible_hydra.errors import ConfigError, DataError
 from tests.data.chats import TOOLS, all_tokens, assistant, call, pair, pairs, result, system, trained_text, user
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from crucible_hydra.config.data import DataConfig
-from crucible_hydra.data import spellings
 from crucible_hydra.data.files.rows import plain_name
-from crucible_hydra.data.split import RowKind
+from crucible_hydra.data.kinds import ANSWERS, RowKind
+from crucible_hydra.data.shapes import spellings
 from crucible_hydra.errors import ConfigError, DataError
 
 COLUMN_SETTINGS = ("prompt_field", "prompt_template", "completion_field", "chosen_field", "rejected_field")
@@ -54,32 +54,52 @@ class Shape:
     rejected: str | None = None
     template: PromptTemplate | None = None
     needs_answer: bool = True
+    label: str | None = None
     picked: bool = False
     """Settings named the columns."""
 
     @property
     def columns(self) -> tuple[str, ...]:
         """Those that every row needs."""
-        return tuple(filter(None, (self.prompt, *((self.answer, self.rejected) if self.needs_answer else ()))))
+        answers = (self.answer, self.rejected) if self.needs_answer else ()
+        return tuple(filter(None, (self.prompt, *answers, self.label)))
 
 
 def column_settings(data: DataConfig) -> list[str]:
     return [f"data.{key}" for key in COLUMN_SETTINGS if getattr(data, key) is not None]
 
 
-def find_shape(written_columns: Collection[str], data: DataConfig, kind: RowKind = "answers") -> Shape:
+def find_shape(written_columns: Collection[str], data: DataConfig, kind: RowKind = ANSWERS) -> Shape:
     if data.prompt_template is not None and data.prompt_field is not None:
         raise ConfigError("data.prompt_field has no effect beside data.prompt_template. Set one of them to null.")
     ignored = set(map(plain_name, data.ignore_fields))
     columns = [name for column in written_columns if column and (name := plain_name(column)) not in ignored]
     try:
         picked = bool(column_settings(data))
+        label = _label_column(columns, data, kind)
+        columns = [column for column in columns if column != label]
         shape = _preference_shape(columns, data, kind)
         shape = shape or (_configured_shape(columns, data, kind) if picked else _detected_shape(columns, kind))
-        return replace(shape, picked=picked)
+        if label and (shape.form == "document" or kind.answers == 2):
+            raise UnknownShapeError(
+                f"{label!r} cannot label one answer to a prompt here. Give rows with such a prompt and answer, or set "
+                "data.label_field=null and choose a method that needs no label."
+            )
+        return replace(shape, picked=picked, label=label)
     except UnknownShapeError as error:
         found = ", ".join(repr(str(column)[:40]) for column in list(written_columns)[:20] if column)
         raise type(error)(f"has the columns {found}. {error}", error.suggestion) from None
+
+
+def _label_column(columns: list[str], data: DataConfig, kind: RowKind) -> str | None:
+    if data.label_field is not None:
+        return _require(columns, "label_field", data.label_field)
+    if kind.label and not _first(columns, spellings.VERDICTS):
+        raise UnknownShapeError(
+            "This method needs a label for each answer: name its column with data.label_field=COLUMN. "
+            "Preference pairs need method=dpo, and answers without a label method=sft."
+        )
+    return _first(columns, spellings.VERDICTS) if kind.label else None
 
 
 def _suggest_columns(columns: list[str]) -> tuple[str, str] | None:
@@ -98,7 +118,7 @@ def _preference_shape(columns: list[str], data: DataConfig, kind: RowKind) -> Sh
     """None if the rows are to be read as something other than pairs."""
     known = next((pair for pair in spellings.PREFERENCES if set(pair) <= set(columns)), None)
     named = data.chosen_field is not None or data.rejected_field is not None
-    if not known and not named and kind != "pairs":
+    if not known and not named and kind.answers != 2:
         return None
     chosen, rejected = (
         _first(columns, usual) if name is None else _require(columns, setting, name)
@@ -112,10 +132,10 @@ def _preference_shape(columns: list[str], data: DataConfig, kind: RowKind) -> Sh
             "A preference pair has two answers to one prompt, in columns such as 'chosen' and 'rejected'. Name two "
             "different ones with data.chosen_field=COLUMN data.rejected_field=COLUMN. Single answers need method=sft."
         )
-    if data.completion_field is None and kind == "answers":
+    if data.completion_field is None and kind.answers == 1:
         raise UnwantedPairsError(f"Its rows are preference pairs. {TWO_WAYS_ON}")
     if data.completion_field is not None and plain_name(data.completion_field) not in ("chosen", chosen):
-        if kind == "pairs":
+        if kind.answers == 2:
             raise ConfigError("data.completion_field has no effect on pairs. Set it to null, or use data.chosen_field.")
         if named:
             raise ConfigError(
@@ -136,7 +156,7 @@ def _preference_shape(columns: list[str], data: DataConfig, kind: RowKind) -> Sh
 
 
 def _detected_shape(columns: list[str], kind: RowKind) -> Shape:
-    answered = kind != "prompts"
+    answered = kind.answers != 0
     if chats := [column for column in spellings.CHATS if column in columns]:
         if len(chats) > 1 and chats[1] != "contents":
             raise UnknownShapeError(f"Both {chats[0]} and {chats[1]} could be the chat: remove or rename one.")
@@ -161,7 +181,7 @@ def _detected_shape(columns: list[str], kind: RowKind) -> Shape:
 
 
 def _configured_shape(columns: list[str], data: DataConfig, kind: RowKind) -> Shape:
-    answered = kind != "prompts"
+    answered = kind.answers != 0
     advice = None
     if chat := _first(columns, spellings.CHATS):
         settings = " and ".join(column_settings(data))

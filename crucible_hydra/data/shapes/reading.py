@@ -5,20 +5,20 @@ from collections.abc import Generator, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain, islice
 
-from crucible_hydra.chat.messages import is_messages
 from crucible_hydra.config.data import DataConfig
-from crucible_hydra.data.conversations import Conversation, read_row
-from crucible_hydra.data.fields import Fields, UnreadField, ignoring
 from crucible_hydra.data.files.rows import Record, Warn, check_limits, plain_name
 from crucible_hydra.data.files.sources import Source
-from crucible_hydra.data.shapes import (
+from crucible_hydra.data.kinds import RowKind
+from crucible_hydra.data.shapes.columns import (
     TWO_WAYS_ON,
     Shape,
     UnknownShapeError,
     UnwantedPairsError,
     find_shape,
 )
-from crucible_hydra.data.split import RowKind
+from crucible_hydra.data.shapes.conversations import Conversation, read_row
+from crucible_hydra.data.shapes.fields import Fields, UnreadField, ignoring
+from crucible_hydra.data.shapes.messages import is_messages
 from crucible_hydra.errors import BrokenRowError
 
 _ROWS_THAT_DECIDE_THE_SHAPE = 20
@@ -64,7 +64,7 @@ class SourceReader:
         for name in self._ignored:
             if row.pop(name, None) is not None:
                 self.silenced.add(name)
-        conversation = read_row(shape, row, passes_columns_on=self._kind == "prompts")
+        conversation = read_row(shape, row, self._kind)
         if isinstance(own, Shape) and own is not shape:
             raise BrokenRowError(
                 f"the row has {', '.join(columns)}, but the first rows have {', '.join(usual.columns)}"

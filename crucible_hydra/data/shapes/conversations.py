@@ -4,16 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from crucible_hydra.chat.messages import (
-    Message,
-    is_messages,
-    normalize_messages,
-    normalize_tools,
-    written_messages,
-)
-from crucible_hydra.data import spellings
-from crucible_hydra.data.fields import Fields, UnreadField, as_list, as_text, cached_plain_name, is_null
-from crucible_hydra.data.shapes import Shape, content_columns
+from crucible_hydra.chat.messages import Message
+from crucible_hydra.data.kinds import ANSWERS, RowKind, good_or_bad
+from crucible_hydra.data.shapes import spellings
+from crucible_hydra.data.shapes.columns import Shape, content_columns
+from crucible_hydra.data.shapes.fields import Fields, UnreadField, as_list, as_text, cached_plain_name, is_null
+from crucible_hydra.data.shapes.messages import is_messages, normalize_messages, normalize_tools, written_messages
 from crucible_hydra.errors import BrokenRowError
 
 
@@ -36,14 +32,21 @@ class Conversation:
     """Those that do not hold the prompt, as written."""
     marked_bad_by: str | None = None
     """The column that says that the answer is not to be imitated."""
+    label: float | None = None
     unread: list[UnreadField] = field(default_factory=list)
 
 
-def read_row(shape: Shape, row: Fields, *, passes_columns_on: bool = False) -> Conversation:
+def read_row(shape: Shape, row: Fields, kind: RowKind = ANSWERS) -> Conversation:
     """Takes from `row` what it uses. Where rewards receive the other columns, those do not count as unread."""
     if missing := [column for column in shape.columns if column not in row]:
         raise BrokenRowError(f"{missing[0]!r} is missing or null; the row has {', '.join(row) or 'no values'}")
+    label = row.pop(shape.label, None) if shape.label else None
     chat = _RowReader(shape, row).read()
+    if kind.label:
+        chat.label = kind.label(label)
+        chat.messages = [*_as_context(chat.messages[:-1]), *chat.messages[-1:]]
+    elif label is not None and not good_or_bad(label):
+        chat.marked_bad_by = shape.label
     if not row and len(row.written) == 1 and shape.prompt:
         return chat
     in_prompt = {shape.prompt, *(spellings.INSTRUCTION_EXTRAS if shape.form == "instruction" else ())}
@@ -54,7 +57,7 @@ def read_row(shape: Shape, row: Fields, *, passes_columns_on: bool = False) -> C
         if cached_plain_name(name) not in in_prompt
     }
     for name in list(row):
-        if _repeats(name, row[name], chat) or (passes_columns_on and name not in spellings.MEDIA | spellings.CONTEXT):
+        if _repeats(name, row[name], chat) or (not kind.answers and name not in spellings.MEDIA | spellings.CONTEXT):
             del row[name]
     # Beside columns that the user picked from a table, a picture is just another column.
     picked = shape.picked and not chat.conversational

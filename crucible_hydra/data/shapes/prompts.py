@@ -5,14 +5,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from crucible_hydra.chat.messages import Message, normalize_messages
+from crucible_hydra.chat.messages import Message
 from crucible_hydra.config.data import DataConfig
-from crucible_hydra.data.conversations import Conversation, read_row, with_system
-from crucible_hydra.data.fields import Fields
 from crucible_hydra.data.files.json_rows import read_json
 from crucible_hydra.data.files.rows import MAX_MESSAGES, check_limits
 from crucible_hydra.data.files.text_files import open_text
-from crucible_hydra.data.shapes import PromptTemplate, UnknownShapeError, find_shape
+from crucible_hydra.data.shapes.columns import PromptTemplate, UnknownShapeError, find_shape
+from crucible_hydra.data.shapes.conversations import Conversation, read_row, with_system
+from crucible_hydra.data.shapes.fields import Fields
+from crucible_hydra.data.shapes.messages import normalize_messages
 from crucible_hydra.errors import BrokenRowError, DataError
 
 _EXPECTED = 'It must hold one chat: a JSON list of messages, or an object with "messages" and, optionally, "tools".'

@@ -18,10 +18,10 @@ import tokenizers
 
 from crucible_hydra.errors import DataError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _FOOTER = struct.Struct("<QQI")  # Rows, summary bytes, format version. A CRC-32 of all that came before ends the file.
 _CHECKSUM_BYTES = 4
-_INDEX_ROW = struct.Struct("<QIqqQQ16s")
+_INDEX_ROW = struct.Struct("<QIqqQQd16s")
 _INDEX = np.dtype(
     [
         ("offset", "<u8"),
@@ -29,7 +29,8 @@ _INDEX = np.dtype(
         ("sent", "<i8"),
         ("trained", "<i8"),
         ("prompt_hash", "<u8"),
-        ("label_hash", "<u8"),
+        ("class_hash", "<u8"),
+        ("label", "<f8"),
         ("digest", "V16"),
     ]
 )
@@ -41,8 +42,9 @@ class StoredRow(NamedTuple):
     sent: int
     trained: int
     prompt_hash: int
-    label_hash: int
+    class_hash: int
     """0 if the answer is too long to be a class label."""
+    label: float
     digest: bytes
 
 
@@ -54,9 +56,7 @@ class EntryWriter:
         self._index = bytearray()
 
     def add(self, row: StoredRow) -> None:
-        self._index += _INDEX_ROW.pack(
-            self._offset, len(row.layout), row.sent, row.trained, row.prompt_hash, row.label_hash, row.digest
-        )
+        self._index += _INDEX_ROW.pack(self._offset, len(row.layout), *row[2:])
         self._write(row.layout + row.tokens)
 
     def finish(self, summary: Any) -> None:
@@ -146,5 +146,6 @@ def _is_intact(file: BinaryIO) -> bool:
 @cache
 def _code_version() -> str:
     """A fix to how rows are read or masked must never be hidden by an old entry."""
-    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    package = Path(__file__).parents[2]
+    source = b"".join(path.read_bytes() for part in ("data", "chat") for path in sorted((package / part).rglob("*.py")))
     return f"{hashlib.sha256(source).hexdigest()} {tokenizers.__version__}"

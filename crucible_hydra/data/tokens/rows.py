@@ -2,21 +2,21 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from crucible_hydra.chat.chat_format import ChatFormat
 from crucible_hydra.chat.masking import MaskedRow, mask_chat, mask_document, mask_prompt, trained_turns
-from crucible_hydra.chat.messages import Message, split_reasoning, to_json, without_result_tags
+from crucible_hydra.chat.messages import TOOL_RESULT_TAGS, Message, split_reasoning, to_json, without_result_tags
 from crucible_hydra.config.data import DataConfig
-from crucible_hydra.data import spellings
-from crucible_hydra.data.cache import StoredRow
 from crucible_hydra.data.classes import as_label
-from crucible_hydra.data.conversations import Conversation, with_system
-from crucible_hydra.data.fields import UnreadField
 from crucible_hydra.data.files.rows import Record
-from crucible_hydra.data.split import RowKind
+from crucible_hydra.data.kinds import RowKind
+from crucible_hydra.data.shapes.conversations import Conversation, with_system
+from crucible_hydra.data.shapes.fields import UnreadField
+from crucible_hydra.data.tokens.cache import StoredRow
 from crucible_hydra.errors import BrokenRowError
 
 BROKEN = "broken"
@@ -72,7 +72,7 @@ class RowTokenizer:
 
     def _settle(self, conversation: Conversation, outcome: RowOutcome) -> None:
         """Applies what depends on the settings and the template."""
-        if conversation.marked_bad_by and self.kind == "answers":
+        if conversation.marked_bad_by and self.kind.answers == 1:
             raise _DroppedError(f"marked as a bad answer by {conversation.marked_bad_by!r}")
         if self.data.system and conversation.text is None:
             messages = with_system(conversation.messages, self.data.system)
@@ -80,17 +80,18 @@ class RowTokenizer:
             if not outcome.given_system:
                 outcome.notes[_OWN_SYSTEM] = ""
             conversation.messages = messages
-        if spellings.TOOL_RESULT_TAGS[0] in self.chat.template:
+        if TOOL_RESULT_TAGS[0] in self.chat.template:
             conversation.messages = without_result_tags(conversation.messages)
 
     def _tokenize(self, conversation: Conversation, outcome: RowOutcome) -> StoredRow:
         self._settle(conversation, outcome)
         content = to_json([conversation.messages, conversation.tools, conversation.text])
-        if self.kind == "pairs":
+        if self.kind.answers == 2:
             content += to_json(conversation.rejected)
-        digest = _digest(content + (_LAYOUT.encode(conversation.columns) if self.kind == "prompts" else ""))
-        read = {"answers": self._answers, "pairs": self._pair, "prompts": self._prompt}[self.kind]
-        row, case = read(conversation)
+        if conversation.label is not None:
+            content += str(conversation.label)
+        digest = _digest(content + (_LAYOUT.encode(conversation.columns) if self.kind.answers == 0 else ""))
+        row, case = (self._prompt, self._answers, self._pair)[self.kind.answers](conversation)
         if _has_empty_prompt(conversation):
             raise _DroppedError(EMPTY_PROMPT)
         outcome.notes |= row.notes
@@ -105,10 +106,11 @@ class RowTokenizer:
             layout=_LAYOUT.encode({"sequences": sequences, "case": case}).encode(),
             tokens=b"".join(sequence.tokens for sequence in row.sequences),
             # In training, the last token is only a target.
-            sent=sum(length - (self.kind != "prompts") for length, _ in sequences),
+            sent=sum(length - (self.kind.answers != 0) for length, _ in sequences),
             trained=sum(end - start for _, spans in sequences for start, end in spans),
             prompt_hash=_hash(" ".join(_subject(conversation).casefold().split())),
-            label_hash=_hash(label) if case and (label := as_label(case["reference"])) else 0,
+            class_hash=_hash(label) if case and (label := as_label(case["reference"])) else 0,
+            label=math.nan if conversation.label is None else conversation.label,
             digest=digest,
         )
 
@@ -119,6 +121,8 @@ class RowTokenizer:
         assert row.last_turn is not None
         *earlier, last = row.sequences
         case = _case(conversation.messages[: row.last_turn], conversation.messages[row.last_turn])
+        if conversation.label is not None and conversation.label <= 0:
+            case |= {"reference": "", "tool_calls": [], "has_reference": False}
         return row, case | {"prompt_tokens": (sum(map(len, earlier)), last.spans[-1][0])}
 
     def _pair(self, conversation: Conversation) -> tuple[MaskedRow, dict[str, Any] | None]:

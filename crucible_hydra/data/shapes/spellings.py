@@ -73,8 +73,6 @@ CALL_IDS = ("tool_use_id", "tooluseid", "call_id", "id")
 
 # Text.
 TRANSCRIPT_ROLE = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
-TOOL_RESULT_TAGS = ("<tool_response>", "</tool_response>")
-TEMPLATED = re.compile(r"<\|(im_start|start_header_id|user|start)\|>|<start_of_turn>|\[INST\]|<\uff5cUser\uff5c>")
 
 # Fields that are not read. Any that is not listed here is reported.
 BOOKKEEPING = re.compile(

@@ -5,14 +5,14 @@ from contextlib import closing
 from functools import partial
 
 from crucible_hydra.config.data import DataConfig
-from crucible_hydra.data import spellings
-from crucible_hydra.data.cache import EntryWriter
-from crucible_hydra.data.fields import UnreadField, ignoring
 from crucible_hydra.data.files.sources import Source, locate
-from crucible_hydra.data.findings import Findings, Place
-from crucible_hydra.data.reading import SourceReader
-from crucible_hydra.data.row_tokens import BROKEN, OVERLONG, RowOutcome, RowTokenizer
-from crucible_hydra.data.workers import parallel_map
+from crucible_hydra.data.shapes import spellings
+from crucible_hydra.data.shapes.fields import UnreadField, ignoring
+from crucible_hydra.data.shapes.reading import SourceReader
+from crucible_hydra.data.tokens.cache import EntryWriter
+from crucible_hydra.data.tokens.findings import Findings, Place
+from crucible_hydra.data.tokens.rows import BROKEN, OVERLONG, RowOutcome, RowTokenizer
+from crucible_hydra.data.tokens.workers import parallel_map
 from crucible_hydra.errors import DataError
 
 _REPEATED = "An earlier row is repeated, and each copy is kept"

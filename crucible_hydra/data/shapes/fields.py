@@ -12,9 +12,9 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from crucible_hydra.config.data import DataConfig
-from crucible_hydra.data import spellings
 from crucible_hydra.data.files.json_rows import WrittenNumber, check_unique_keys, parse_json, written_json
 from crucible_hydra.data.files.rows import check_limits, plain_name
+from crucible_hydra.data.shapes import spellings
 from crucible_hydra.errors import BrokenRowError
 
 cached_plain_name = lru_cache(maxsize=1024)(plain_name)

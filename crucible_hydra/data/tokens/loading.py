@@ -1,7 +1,8 @@
 """From the sources that a setting names to their cached tokens."""
 
+import inspect
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,13 +13,14 @@ from numpy.typing import NDArray
 
 from crucible_hydra.chat.chat_format import ChatFormat
 from crucible_hydra.config.data import DataConfig, SourceConfig, Sources, source_list
-from crucible_hydra.data.cache import Entry, EntryWriter, cached_entry
 from crucible_hydra.data.files.sources import Source, idle_settings, open_sources, rows_source
-from crucible_hydra.data.findings import Findings, count_rows
-from crucible_hydra.data.row_tokens import OVERLONG, RowTokenizer
-from crucible_hydra.data.shapes import COLUMN_SETTINGS, UnknownShapeError, column_settings
-from crucible_hydra.data.split import Pool, RowKind
-from crucible_hydra.data.tokenizing import write_rows
+from crucible_hydra.data.kinds import RowKind
+from crucible_hydra.data.shapes.columns import COLUMN_SETTINGS, UnknownShapeError, column_settings
+from crucible_hydra.data.split import Pool
+from crucible_hydra.data.tokens.cache import Entry, EntryWriter, cached_entry
+from crucible_hydra.data.tokens.findings import Findings, count_rows
+from crucible_hydra.data.tokens.rows import OVERLONG, RowTokenizer
+from crucible_hydra.data.tokens.writing import write_rows
 from crucible_hydra.errors import ConfigError, DataError, raise_problems
 
 OVER_THE_CAP = "over the source's max_rows"
@@ -140,10 +142,17 @@ class Loader:
             return asdict(findings)
 
         settings = data.model_dump(exclude=_SETTINGS_THAT_LEAVE_TOKENS_ALONE)
-        identity = [digests, settings, self.chat.fingerprint, self.max_length, self.kind]
+        kind = [self.kind.answers, _code_of(self.kind.label)]
+        identity = [digests, settings, self.chat.fingerprint, self.max_length, kind]
         entry = cached_entry(self.cache_dir, identity, build)
         findings = Findings(**entry.summary)
         return _Tokenized(entry, findings, findings.lines(files))
+
+
+def _code_of(function: Callable[[Any], float] | None) -> str:
+    with suppress(TypeError, OSError):
+        return inspect.getsource(function) if function else ""
+    return repr(function)
 
 
 def _rows_in_several(digests: list[NDArray[np.void]]) -> int:
