@@ -14,7 +14,7 @@ from typing import Any
 
 from crucible_hydra.chat.dialect import ANSWER, CALL, QUESTION, RESULT, USE_ANOTHER_TEMPLATE, Dialect
 from crucible_hydra.chat.encoder import Encoder, escape_token, unpack
-from crucible_hydra.chat.messages import Message, normalize_messages, normalize_tools, split_reasoning, to_json
+from crucible_hydra.chat.messages import Message, split_reasoning, to_json
 from crucible_hydra.chat.model_files import ModelFiles, load_model_files
 from crucible_hydra.chat.reply import THOUGHT_MARK, Reply, ReplyParser
 from crucible_hydra.chat.template import Template
@@ -74,7 +74,7 @@ class ChatFormat:
 
     def prompt_tokens(self, messages: Sequence[Message], tools: Sequence[Any] | None = None) -> list[int]:
         with _writing_prompt():
-            chat = self.prepare(normalize_messages(list(messages)), normalize_tools(tools))
+            chat = self.prepare(list(messages), list(tools) if tools else None)
             for index, message in enumerate(chat.messages):
                 if index and "tool_calls" in message:
                     self.turn(chat, index)  # Raises if the template drops a call.

@@ -44,6 +44,11 @@ class Weights:
     def is_untuned(self) -> bool:
         return not (self.state_path or self.sampler_path)
 
+    @property
+    def only_samples(self) -> bool:
+        """A sampler's path gives answers, but no loss."""
+        return bool(self.sampler_path and not self.state_path)
+
     def client(self, services: Services, *models: str) -> Client:
         """`models` are those that the service must also hold."""
         if self.checkpoint:
@@ -101,7 +106,7 @@ class Resolver:
 
     def spending_entry(self, weights: Weights, command: str) -> SpendingEntry | None:
         """Where a command records what it spends on these weights. None if they belong to no run."""
-        return weights.run and SpendingEntry(self.store.connection, weights.run, command, weights.name)
+        return SpendingEntry(self.store.connection, weights.run, command, weights.name) if weights.run else None
 
     def is_foreign(self, name: str) -> bool:
         """Whether another tool saved it. A store that is out of reach is an error, since it may know the run."""
@@ -118,9 +123,8 @@ class Resolver:
     def _foreign(self, path: str, config: Config, ask: bool) -> Weights:
         if ask:
             info = self.services.client_for_stored(config, path).weights_info(path)
-            shape = {"rank": info.lora_rank} | {
-                f"train_{part}": getattr(info, f"train_{part}") for part in ("attn", "mlp", "unembed")
-            }
+            shape = {name: getattr(info, name) for name in ("train_attn", "train_mlp", "train_unembed")}
+            shape["rank"] = info.lora_rank
             known = {f"lora.{key}": value for key, value in shape.items() if value is not None}
             config = config.with_values({"model.name": info.base_model, **known})
         return Weights(config, path) if parse_path(path).kind == "weights" else Weights(config, None, path)

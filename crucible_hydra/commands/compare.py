@@ -9,6 +9,7 @@ from crucible_hydra.checkpoints.weights import BASE, Resolver, Weights
 from crucible_hydra.commands.evaluate import Measurement, adjusted, spending
 from crucible_hydra.config.keys import Trait, is_under
 from crucible_hydra.config.schema import Config, has_trait
+from crucible_hydra.data.kinds import PAIRS, PROMPTS
 from crucible_hydra.errors import ConfigError, DataError
 from crucible_hydra.evaluation.comparison import compare_results, metrics_of, shared_metrics
 from crucible_hydra.evaluation.judge import uses_judge
@@ -94,9 +95,9 @@ def _aligned(weights_a: Weights, weights_b: Weights) -> Alignment:
     method, differing, same_method = method_of(b), _differing_settings(a, b), a.method.name == b.method.name
     keys = [*method.measuring_keys(a), *method.measuring_keys(b)] if same_method else ["method.name"]
     unlike = [key for key in differing if is_under(key, *keys)]
-    only_scorers = a.model.name != b.model.name and (bool(unlike) or method.rows == "pairs")
+    only_scorers = a.model.name != b.model.name and (bool(unlike) or method.rows == PAIRS)
     scorers = [*a.eval.scorers, *b.eval.scorers] if same_method or only_scorers else b.eval.scorers
-    keys = ["eval.max_tokens"] * bool(scorers or method.rows == "prompts")
+    keys = ["eval.max_tokens"] * bool(scorers or method.rows == PROMPTS)
     unlike += [key for key in differing if is_under(key, *keys, *["eval.judge"] * (uses_judge(a) and uses_judge(b)))]
 
     both: dict[str, Any] = {
@@ -135,7 +136,7 @@ def _measurements(
     found = []
     for weights, measuring in ((a, aligned.a), (b, aligned.b)):
         config = adjusted(measuring, overrides, data)
-        only_scorers = aligned.only_scorers or any(side.sampler_path and not side.state_path for side in (a, b))
+        only_scorers = aligned.only_scorers or a.only_samples or b.only_samples
         if only_scorers and not config.eval.scorers:
             why = aligned.note or "A sampler's path gives no loss."
             raise ConfigError(f"{why} Add --scorers, such as --scorers token_f1.")

@@ -12,8 +12,9 @@ from crucible_hydra.checkpoints.weights import Resolver, Weights
 from crucible_hydra.config.data import SourceConfig
 from crucible_hydra.config.keys import is_under
 from crucible_hydra.config.schema import Config, JudgeConfig
+from crucible_hydra.data.kinds import RowKind
 from crucible_hydra.data.prepare import prepare_data, prepare_split
-from crucible_hydra.data.split import RowKind, Split
+from crucible_hydra.data.split import Split
 from crucible_hydra.errors import CheckpointNotFoundError, ConfigError, DataError, raise_problems
 from crucible_hydra.evaluation.evaluator import Evaluator
 from crucible_hydra.evaluation.judge import judge_problems, uses_judge
@@ -94,13 +95,10 @@ def evaluate(resolver: Resolver, name: str, data: Sequence[str] = (), overrides:
     weights = resolver.resolve(name)
     if not (weights.run or data):
         raise DataError(f"No run here saved {name}, so it has no held-out rows. Give --data FILE.")
-    config, only_samples = (
-        adjusted(weights.config, overrides, data),
-        bool(weights.sampler_path and not weights.state_path),
-    )
-    if only_samples and not config.eval.scorers:
+    config = adjusted(weights.config, overrides, data)
+    if weights.only_samples and not config.eval.scorers:
         raise ConfigError(f"{name} only samples. Add --scorers exact_match, or give a weights/ path for the loss.")
-    measurement = Measurement(resolver, "evaluate", weights, config, data, only_scorers=only_samples)
+    measurement = Measurement(resolver, "evaluate", weights, config, data, only_scorers=weights.only_samples)
     for warning in measurement.evaluator.warnings():
         log.warning("%s", warning)
     evaluation = measurement.take()

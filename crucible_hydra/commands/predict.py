@@ -42,8 +42,8 @@ def predict(
 ) -> Any:
     """A list of texts gives a list of answers, with None where there is none.
 
-    Rows give a list of dicts, and a DataFrame a copy, with `column` added, and `COLUMN_error` if an answer is missing or
-    cut off.
+    Rows give a list of dicts, and a DataFrame a copy, with `column` added, and `COLUMN_error` if an answer is missing
+    or cut off.
     """
     if isinstance(rows, str | bytes | Mapping | Path) or not isinstance(rows, Iterable):
         raise ConfigError(
@@ -54,9 +54,8 @@ def predict(
     are_texts = isinstance(rows, list) and not any(isinstance(row, Mapping | list) for row in rows)
     source = rows_source("The list of rows", rows)
     with open_services(output_dir, base_url) as services, TemporaryFile() as scratch:
-        model = Model(
-            Resolver(output_dir, tracking_uri, services, Selection()), checkpoint, "predict", overrides, budget_usd
-        )
+        resolver = Resolver(output_dir, tracking_uri, services, Selection())
+        model = Model(resolver, checkpoint, "predict", overrides, budget_usd)
         params, data = model.params(temperature, top_p, max_tokens), model.config.data
         asked = questions_for(source.rows, data, model.chat) if are_texts else questions_in(source, data, model.chat)
         # The caller has the cells, which may be objects that cannot be pickled.
@@ -132,12 +131,7 @@ def _answer_in_memory(model: Model, batch: Batch, output_dir: Path) -> list[Pred
         journal = journal or stack.enter_context(open_journal(None))
         count, most = batch.remaining(journal)
         if count:
-            log.info(
-                "Asking %d rows. At most: %s, at a cost in USD of %s.",
-                count,
-                most.counts(),
-                most.cost(model.budget.price),
-            )
+            log.info("Asking %d rows. At most: %s", count, model.spending(most))
             batch.answer(journal, lambda *_: None)
             log.info("Used: %s", model.spending())
         tally = _tally(batch, journal)

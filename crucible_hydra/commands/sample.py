@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from crucible_hydra.chat.messages import Message
-from crucible_hydra.data.prompts import messages_for_prompt, read_messages
+from crucible_hydra.data.shapes.prompts import messages_for_prompt, read_messages
 from crucible_hydra.errors import BrokenRowError
 from crucible_hydra.inference.model import Answer, Model
 from crucible_hydra.tinker.failures import RequestFailedError, StatusError

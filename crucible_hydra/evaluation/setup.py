@@ -29,7 +29,5 @@ class Setup:
     @property
     def start(self) -> Weights:
         if (name := self.config.trainer.init_from) and INIT_FROM not in self.weights:
-            raise CheckpointNotFoundError(
-                f"The run started from {name}, which is gone. Use `rerun` with other weights."
-            )
+            raise CheckpointNotFoundError(f"The run's start, {name}, is gone. Use `rerun` with other weights.")
         return self.weights[INIT_FROM] if name else Weights(self.config)

@@ -15,7 +15,8 @@ from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.checkpoints.weights import Resolver
 from crucible_hydra.config.keys import is_under
 from crucible_hydra.config.schema import Config
-from crucible_hydra.data.prompts import messages_for_prompt
+from crucible_hydra.data.shapes.messages import read_chat
+from crucible_hydra.data.shapes.prompts import messages_for_prompt
 from crucible_hydra.errors import (
     BudgetError,
     CheckpointError,
@@ -56,13 +57,9 @@ class Model:
     session: Session
 
     def __init__(
-        self,
-        resolver: Resolver,
-        name: str,
-        command: str,
-        overrides: Sequence[str] = (),
-        budget_usd: float | None = None,
+        self, resolver: Resolver, name: str, command: str, overrides: Sequence[str] = (), limit: float | None = None
     ) -> None:
+        """`limit` is the budget in USD. What is spent is recorded under the name of the `command`."""
         weights = resolver.resolve(name)
         if weights.state_path and not weights.sampler_path:
             parse_path(weights.state_path, "sampler_weights")
@@ -70,10 +67,10 @@ class Model:
         self.config = config = _amended(weights.config.as_one_source().with_values(of_one_file), overrides)
         self.weights, self.name, self._services = replace(weights, config=config), weights.name, resolver.services
         self.chat, self.price_source = load_chat_format(config.model), price_source(config)
-        self.budget = Budget(price_of(config), limit=budget_usd, entry=resolver.spending_entry(weights, command))
-        if budget_usd is not None and not budget_usd > 0:
-            raise ConfigError(f"A budget of {budget_usd} allows nothing. Give a positive number of dollars.")
-        if budget_usd and Usage(prefill=1, sample=1).cost(self.budget.price) is None:
+        self.budget = Budget(price_of(config), limit=limit, entry=resolver.spending_entry(weights, command))
+        if limit is not None and not limit > 0:
+            raise ConfigError(f"A budget of {limit} allows nothing. Give a positive number of dollars.")
+        if limit and Usage(prefill=1, sample=1).cost(self.budget.price) is None:
             raise ConfigError(
                 f"A budget needs prices, and those of {config.model.name} are not known. "
                 "Add model.price.prefill=USD model.price.sample=USD, per million tokens."
@@ -135,15 +132,17 @@ class Model:
     ) -> Answer:
         """`prompt` is the user's text, which gets the run's system prompt and template, or a list of messages."""
         messages = messages_for_prompt(prompt, self.config.data) if isinstance(prompt, str) else prompt
-        return self.answer(self.chat.prompt_tokens(messages, tools), self.params(temperature, top_p, max_tokens))
+        params = self.params(temperature, top_p, max_tokens)
+        return self.answer(self.chat.prompt_tokens(*read_chat(messages, tools)), params)
 
     def answer(self, prompt: Sequence[int], params: SamplingParams) -> Answer:
         sequence = self.submit(prompt, params).result()
         self.budget.record()
         return Answer(self.chat.decode_answer(sequence.tokens), sequence.stop_reason, len(sequence.tokens))
 
-    def spending(self) -> dict[str, float | None]:
-        used = self.budget.used
+    def spending(self, usage: Usage | None = None) -> dict[str, float | None]:
+        """So far, or what `usage` would come to."""
+        used = self.budget.used if usage is None else usage
         return {"prefill_tokens": used.prefill, "sample_tokens": used.sample, "cost_usd": used.cost(self.budget.price)}
 
     def _load(self, stack: ExitStack) -> Session:
@@ -152,9 +151,8 @@ class Model:
         try:
             if checkpoint and checkpoint.expired:
                 raise CheckpointNotFoundError("Its weights have expired.")
-            return stack.enter_context(
-                _sampling(weights.client(self._services), weights.base_model, weights.sampler_path)
-            )
+            client = weights.client(self._services)
+            return stack.enter_context(_sampling(client, weights.base_model, weights.sampler_path))
         except (ServiceError, CheckpointNotFoundError, ConfigError) as error:
             copy = checkpoint and downloaded_copy(checkpoint)
             if not copy and (not checkpoint or isinstance(error, ConfigError)):

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 from crucible_hydra.chat.chat_format import ChatFormat
 from crucible_hydra.chat.encoder import unpack
-from crucible_hydra.chat.messages import is_messages
 from crucible_hydra.config.data import DataConfig
-from crucible_hydra.data.conversations import Conversation, read_row
-from crucible_hydra.data.fields import Fields, as_text
 from crucible_hydra.data.files.rows import Record, check_limits, plain_name
 from crucible_hydra.data.files.sources import Source, locate
-from crucible_hydra.data.prompts import messages_for_prompt
-from crucible_hydra.data.row_tokens import RowTokenizer
-from crucible_hydra.data.shapes import Shape, UnknownShapeError, find_shape
+from crucible_hydra.data.kinds import PROMPTS
+from crucible_hydra.data.shapes.columns import Shape, UnknownShapeError, find_shape
+from crucible_hydra.data.shapes.conversations import Conversation, read_row
+from crucible_hydra.data.shapes.fields import Fields, as_text
+from crucible_hydra.data.shapes.messages import is_messages
+from crucible_hydra.data.shapes.prompts import messages_for_prompt
+from crucible_hydra.data.tokens.rows import RowTokenizer
 from crucible_hydra.errors import BrokenRowError, DataError
 
 _ROWS_THAT_DECIDE_THE_SHAPE = 20
@@ -71,7 +72,7 @@ def questions_for(texts: Iterable[Any], data: DataConfig, chat: ChatFormat) -> I
 
 def _tokenizer(data: DataConfig, chat: ChatFormat) -> RowTokenizer:
     """The limit on training rows does not bind answers. The service refuses what its model cannot hold."""
-    return RowTokenizer(data, chat, sys.maxsize // 1024, "prompts")
+    return RowTokenizer(data, chat, sys.maxsize // 1024, PROMPTS)
 
 
 def _question(row: Mapping[Any, Any], conversation: Conversation, tokenizer: RowTokenizer) -> Question:
@@ -91,7 +92,7 @@ def _conversation(shape: Shape, value: Any, data: DataConfig) -> Conversation:
     row = Fields(value, "the row")
     for name in data.ignore_fields:
         row.pop(plain_name(name), None)
-    conversation = read_row(shape, row, passes_columns_on=True)
+    conversation = read_row(shape, row, PROMPTS)
     if data.prompt_template and not shape.template and not conversation.conversational:
         asked = next(message for message in reversed(conversation.messages) if message["role"] == "user")
         asked["content"] = _messages(asked["content"], data)[-1]["content"]
@@ -103,9 +104,9 @@ def _shape(columns: Sequence[str], data: DataConfig) -> Shape | None:
     answer = [data.completion_field] if data.completion_field and data.completion_field not in columns else []
     own = data.model_copy(update={"chosen_field": None, "rejected_field": None})
     with suppress(UnknownShapeError):
-        return find_shape([*columns, *answer], own, "prompts")
+        return find_shape([*columns, *answer], own, PROMPTS)
     with suppress(UnknownShapeError):
-        return find_shape(columns, DataConfig(ignore_fields=data.ignore_fields), "prompts")
+        return find_shape(columns, DataConfig(ignore_fields=data.ignore_fields), PROMPTS)
     return None
 
 

@@ -8,10 +8,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from crucible_hydra.data.fields import is_null
 from crucible_hydra.data.files.json_rows import WrittenNumber, written_json
 from crucible_hydra.data.files.sources import FileSource, Source
 from crucible_hydra.data.files.text_files import open_bytes
+from crucible_hydra.data.shapes.fields import is_null
 from crucible_hydra.errors import BrokenRowError, ConfigError, DataError
 from crucible_hydra.files import finite_json, replacing
 

@@ -8,8 +8,9 @@ from typing import ClassVar
 from crucible_hydra.checkpoints.weights import Weights
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.config.schema import Config
+from crucible_hydra.data.kinds import ANSWERS, RowKind
 from crucible_hydra.data.prepare import PreparedData
-from crucible_hydra.data.split import Example, RowKind, Split
+from crucible_hydra.data.split import Example, Split
 from crucible_hydra.evaluation.evaluator import Evaluator
 from crucible_hydra.evaluation.judge import SET_JUDGE_PRICE, judge_is_priced
 from crucible_hydra.evaluation.setup import Setup
@@ -23,7 +24,7 @@ from crucible_hydra.training.schedule import Schedule
 class Method(ABC):
     """A kind of training, on one run's data. The class methods need no data, and building one calls no service."""
 
-    rows: ClassVar[RowKind] = "answers"
+    rows: ClassVar[RowKind] = ANSWERS
     settings: ClassVar[tuple[str, ...]] = ()
     """The `method.*` keys that it reads. Any other is refused."""
     directions: ClassVar[Mapping[str, Mode]]

@@ -78,9 +78,8 @@ def parent_run(survey: Survey, services: Services) -> Iterator[ParentRun]:
     config = survey.pipeline.first
     store = store_for(config)
     tags = {Tag.PIPELINE: f"format {FORMAT}", **git_tags(), **ownership_tags(store.output_dir)}
-    with owned(
-        store, survey.parent or store.runs.create(config.name, f"pipeline {config.name}", tags), config
-    ) as owner:
+    run = survey.parent or store.runs.create(config.name, f"pipeline {config.name}", tags)
+    with owned(store, run, config) as owner:
         parent = ParentRun(survey.pipeline, owner, services)
         parent.begin(survey)
         yield parent

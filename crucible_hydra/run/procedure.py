@@ -107,11 +107,8 @@ def _prepared(
     scorers, callbacks, hooks = check(start.config, job.additions)
     method = prepare(start, scorers, job.additions, services, size_evaluation=size_evaluation)
     immediate = method.held_out.pass_metrics if method.held_out else ()
-    return (
-        method,
-        Steering(method.schedule, criterion_of(method.config), immediate, requests, callbacks, job.rules),
-        hooks,
-    )
+    steering = Steering(method.schedule, criterion_of(method.config), immediate, requests, callbacks, job.rules)
+    return method, steering, hooks
 
 
 def _tell(notes: Sequence[str], warnings: Sequence[str]) -> None:

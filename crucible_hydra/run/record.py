@@ -134,11 +134,8 @@ class RunRecord:
     @contextmanager
     def kept(self, subscribers: Sequence[Subscriber]) -> Iterator[None]:
         """Records what happens meanwhile, and what it cost. Unless it raises, call `finish` next."""
-        own: list[Subscriber] = [
-            EventLog(self.store.run_folder(self.run.id)),
-            self.recorder,
-            InferenceLog(self.recorder),
-        ]
+        folder = self.store.run_folder(self.run.id)
+        own: list[Subscriber] = [EventLog(folder), self.recorder, InferenceLog(self.recorder)]
         for subscriber in (*own, self._note_baseline, *subscribers):
             self.events.subscribe(subscriber)
         self.recorder.on_checkpoints_delivered = self._retain

@@ -3,9 +3,9 @@
 import json
 import logging
 
-from crucible_hydra.config.hosted import with_started_rate
 from crucible_hydra.config.keys import Trait, differences, is_under
 from crucible_hydra.config.schema import Config, has_trait
+from crucible_hydra.config.stored import with_kept_defaults
 from crucible_hydra.errors import ConfigError, TrackingError, raise_problems
 from crucible_hydra.methods.method import Method
 from crucible_hydra.run.checks import METHOD_TAG, fingerprints
@@ -45,7 +45,7 @@ def continued_config(config: Config, run: Run, stored: Config) -> Config:
     """The config, completed as it was when the run began. Raises if it would change what the run computes."""
     if config.trainer.init_from and config.trainer.init_from == run.tags.get(Tag.INIT_FROM):
         config = as_started(config, stored)
-    config = with_chosen(with_started_rate(config, stored.flatten()), json.loads(run.tags.get(CHOSEN_TAG, "{}")))
+    config = with_chosen(with_kept_defaults(config, stored), json.loads(run.tags.get(CHOSEN_TAG, "{}")))
     config = pinned(
         config.with_values({"model.template_date": config.model.template_date or stored.model.template_date})
     )

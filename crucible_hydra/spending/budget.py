@@ -194,7 +194,7 @@ class Budget:
 
     def release(self) -> None:
         """Frees the reservation when the work ends. What is still held may have been generated and billed."""
-        with suppress(OSError), self._editing():
+        with suppress(OSError), self._editing(durable=True):
             self._account.spent += self._account.held
             self._account.held = self._account.reserved = 0.0
         self.record()

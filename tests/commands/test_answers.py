@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from crucible_hydra import BudgetError, Session, predict
+from crucible_hydra import BudgetError, Session, open_checkpoints, predict
 from crucible_hydra.chat.chat_format import ChatFormat
 from crucible_hydra.inference.batch import AT_ONCE
 from crucible_hydra.inference.journal import open_journal
@@ -41,6 +41,8 @@ def test_a_csv_goes_through_training_predict_and_the_registry_with_equal_answers
     assert printed.status == 0 and printed.err.index("Cost at most $") < printed.err.index("Used ")
     written = [json.loads(line) for line in (router.folder / "labelled.jsonl").read_text().splitlines()]
     answers = [row.pop("prediction") for row in written]
+    marked = ["cut off" in (row.pop("prediction_error", None) or "") for row in written]
+    assert marked == [example["cut_off"] for example in evaluated] and any(marked)
     assert written == read_table(router.folder / "new.csv") and answers == [example["answer"] for example in evaluated]
 
     address = reported("checkpoints", "register", "best", "router", "--alias", "live")["address"]
@@ -104,6 +106,29 @@ def test_a_budget_holds_across_repeats_and_the_spending_is_recorded(router):
     assert None not in predict("best", prompts, max_tokens=2, budget_usd=10) and len(asked(router)) == 16
 
 
+def test_another_jobs_answers_neither_free_the_output_nor_count_against_the_budget(router):
+    for name in ("first", "second"):
+        write_table(router.folder / f"{name}.csv", ["body"], [[f"{name} {number}"] for number in range(8)])
+    options, output = ("--output", "shared.csv", *SHORT, "--budget-usd", 0.1), router.folder / "shared.csv"
+    assert command("predict", "best", "first.csv", *options).status == 3
+    paid, before = len(asked(router)), output.read_bytes()
+    assert "--overwrite" in command("predict", "best", "second.csv", *options).err and output.read_bytes() == before
+    output.write_text("my corrections")
+    output.chmod(0o600)
+    assert "--overwrite" in command("predict", "best", "first.csv", *options).err
+    assert command("predict", "best", "second.csv", *options, "--overwrite").status == 3
+    assert len(asked(router)) == 2 * paid > 0 and "second 0" in output.read_text()
+    assert {file.stat().st_mode & 0o777 for file in router.folder.glob("*shared.csv*")} == {0o600}
+
+
+def test_sampling_from_python_is_recorded(router):
+    before = reported("runs", "--all")["cost_usd"]
+    with open_checkpoints() as manager, manager.load_for_sampling("best") as model:
+        reply = model.sample("Hello", max_tokens=2)
+    tokens = len(asked(router)[0]["prompt"]["chunks"][0]["tokens"]) + reply.tokens
+    assert reported("runs", "--all")["cost_usd"] - before == pytest.approx(tokens / 1000)
+
+
 def test_no_generated_cell_becomes_a_formula(router, monkeypatch):
     texts = ["=1+1", " @SUM(A1)", "-2+3", "+cmd", "\t=1", "-5", "a=b"]
     answers = iter(texts)
@@ -128,7 +153,8 @@ def test_parquet_and_data_frames_keep_their_types(router):
     frame = pandas.DataFrame({"body": ["A", None], "n": [1.5, 2]}, index=[7, 3])
     answered = predict("best", frame, max_tokens=2)
     assert answered[["body", "n"]].equals(frame) and answered["prediction"][7] == written["prediction"][0].as_py()
-    assert predict("best", [{"body": "A"}], max_tokens=2) == [{"body": "A", "prediction": answered["prediction"][7]}]
+    assert predict("best", [{"body": "A"}], max_tokens=2) == [answered.drop(columns="n").loc[7].to_dict()]
+    assert "cut off" in answered["prediction_error"][7]
     assert predict("best", [{"body": "A", "open": sys.stdin}], max_tokens=2)[0]["open"] is sys.stdin
     assert predict("best", ["A", "", None], max_tokens=2) == [answered["prediction"][7], None, None]
 

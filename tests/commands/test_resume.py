@@ -24,7 +24,7 @@ MOMENTS = {
     "during delivery": ("tracking.checkpoint_records:CheckpointRecords.offer", seeded(2, 4), "before"),
     "during a prune, withdrawn": ("checkpoints.retention:Retention.delete_weights", seeded(1, 3), "before"),
     "during a prune, deleted": ("checkpoints.retention:Retention.delete_weights", seeded(1, 3), "after"),
-    "after the last save": ("run.record:RunRecord._end", 1, "before"),
+    "after the last save": ("run.record:RunRecord._close_accounts", 1, "before"),
 }
 _unbroken = {}
 

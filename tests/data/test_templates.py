@@ -7,6 +7,7 @@ import pytest
 from crucible_hydra.chat.chat_format import load_chat_format
 from crucible_hydra.chat.template import Template
 from crucible_hydra.config.schema import ModelConfig
+from crucible_hydra.data.shapes.messages import read_chat
 from crucible_hydra.errors import BrokenRowError, ConfigError, DataError
 from tests.data.chats import TOOLS, assistant, call, pair, result, spans, system, trained_text, user
 from tests.data.families import DEEPSEEK_BOS, DEEPSEEK_USER, FAMILIES, TEMPLATES, deepseek
@@ -44,7 +45,9 @@ def test_each_turn_follows_its_sampling_prompt_and_ends_at_its_only_stop(prepare
     chat = family(name)
     split = prepare([{"messages": messages, "tools": tools}], chat).train
     turns = [(e.tokens[:start].tolist(), e.tokens[start:end]) for e in split.examples(0) for start, end in spans(e)]
-    prompts = [chat.prompt_tokens(messages[:i], tools) for i, m in enumerate(messages) if m["role"] == "assistant"]
+    prompts = [
+        chat.prompt_tokens(*read_chat(messages[:i], tools)) for i, m in enumerate(messages) if m["role"] == "assistant"
+    ]
 
     assert [context for context, _ in turns] == prompts
     for _, answer in turns:
@@ -66,7 +69,7 @@ def test_prompts_equal_those_of_transformers(family_folder, name):
     tool_chat = [user("Weather <b> & 12345?"), call(arguments) | {"content": ""}, result("Sunny")]
     for messages, tools in ((CHAT[:-1], None), ([user("  spaced \n\n out ")], None), (tool_chat, TOOLS)):
         expected = theirs.apply_chat_template(messages, tools=tools, add_generation_prompt=True)["input_ids"]
-        assert ours.prompt_tokens(messages, tools) == expected
+        assert ours.prompt_tokens(*read_chat(messages, tools)) == expected
 
 
 @pytest.mark.parametrize("name", ["qwen3_training", "gptoss_training", "smollm2_training", "gemma3", "mistral"])
@@ -129,7 +132,7 @@ def test_a_dropped_call_is_an_error_even_in_the_context(prepare, family, weight)
     with pytest.raises(DataError, match="line 1: the chat template drops a call to weather"):
         prepare([{"messages": messages}], family("gptoss"))
     with pytest.raises(DataError, match="drops a call to weather"):
-        family("gptoss").prompt_tokens(messages[:-1])
+        family("gptoss").prompt_tokens(*read_chat(messages[:-1]))
 
 
 def test_a_template_that_refuses_a_row_is_quoted(prepare, family):
@@ -204,7 +207,7 @@ def test_control_tokens_in_the_data_stay_text(prepare, family, name, spelt):
     assert controls(spelling) == controls(clean)
     assert f"a {spelt} b" in chat.decode(spelling.tokens)
     assert f"c {spelt} \ufdd0d" in chat.decode(spelling.tokens)
-    assert data.train.cases()[0].prompt_tokens == chat.prompt_tokens(row(spelt)["messages"][:-1])
+    assert data.train.cases()[0].prompt_tokens == chat.prompt_tokens(*read_chat(row(spelt)["messages"][:-1]))
     [warning] = data.report.warnings
     assert "control token" in warning and "in 1 row" in warning and "line 1 (<" in warning
 

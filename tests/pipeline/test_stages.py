@@ -26,7 +26,7 @@ MOMENTS = [
             "before the parent is described": ("pipeline.parent:ParentRun.begin", 1, "before"),
             "before any checkpoint": ("training.updates:Updates._finish", 1, "after"),
             "in the first stage": ("training.updates:Updates._finish", seeded(1, 4), "after"),
-            "as the first stage ends": ("run.record:RunRecord._end", 1, "before"),
+            "as the first stage ends": ("run.record:RunRecord._close_accounts", 1, "before"),
             "between the stages": ("pipeline.parent:ParentRun.stage_finished", 1, "before"),
             "as the second stage is created": ("tracking.runs:Runs.create", 3, "after"),
             "during a save": ("checkpoints.saving:Saver.offer", seeded(3, 4), "before"),

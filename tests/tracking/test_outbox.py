@@ -18,6 +18,7 @@ from crucible_hydra.tracking.outbox import Outbox
 from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.run_folder import EventLog, ownership_tags
 from crucible_hydra.tracking.runs import Tag
+from crucible_hydra.tracking.spending import SpendingEntry
 from crucible_hydra.tracking.store import Store
 
 
@@ -192,11 +193,11 @@ def test_spending_is_totalled_since_a_date_and_disturbs_no_run(store):
     recorder.metrics(6, {"cost/usd": 2.5})
     assert recorder.flush()
     before, other = store.runs.get(run.id), store.runs.create("other", None, {})
-    entry = store.spending(run, "predict", "step-1")
+    entry = SpendingEntry(store.connection, run, "predict", "step-1")
     for tokens in (10, 40):
         entry.update({"sample": tokens}, tokens / 100)
-    store.spending(other, "sample", "base").update({"sample": 1}, 0.1)
-    store.spending(other, "sample", "free").update({"sample": 1}, None)
+    SpendingEntry(store.connection, other, "sample", "base").update({"sample": 1}, 0.1)
+    SpendingEntry(store.connection, other, "sample", "free").update({"sample": 1}, None)
     assert store.runs.get(run.id) == before and store.runs.get("latest").id == other.id
     assert store.runs.children(run) == [] and (before.step, other.step) == (9, 0)
     with store.connection.client() as client:

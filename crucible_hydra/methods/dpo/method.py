@@ -9,6 +9,7 @@ import numpy as np
 
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.config.schema import Config, MethodConfig
+from crucible_hydra.data.kinds import PAIRS
 from crucible_hydra.data.split import Example, Split
 from crucible_hydra.evaluation.evaluator import Evaluator
 from crucible_hydra.evaluation.results import Evaluation
@@ -33,7 +34,7 @@ DIRECTIONS: Mapping[str, Mode] = {
 
 
 class Preferences(Method):
-    rows = "pairs"
+    rows = PAIRS
     settings = ("loss", "beta", "gamma", "sft_weight")
     directions: ClassVar[Mapping[str, Mode]] = DIRECTIONS
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crucible_hydra.checkpoints.weights import Weights
+from crucible_hydra.data.kinds import PROMPTS
 from crucible_hydra.data.split import Case, Split
 from crucible_hydra.errors import PluginError
 from crucible_hydra.evaluation.setup import Setup
@@ -44,7 +45,7 @@ class Batch:
 
 
 class OnPolicy(Method):
-    rows = "prompts"
+    rows = PROMPTS
 
     @cached_property
     def rollouts(self) -> Rollouts:

@@ -14,6 +14,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 from numpy.typing import NDArray
 
+from crucible_hydra.data.shapes.messages import read_chat
 from crucible_hydra.local.server.bodies import parse, read_start, reply
 from crucible_hydra.local.server.checks import checked_sampling
 from crucible_hydra.local.server.messages import MOST_SAMPLES
@@ -63,7 +64,7 @@ class OpenAiRoutes:
         origin = self._store.origin(Address.parse(body.model).model_id) if weights.adapter_dir else None
         metadata = (origin.user_metadata if origin else None) or {}
         chat = await self._formats.chat(weights.base_model, metadata, body.chat_template_kwargs or {})
-        prompt = await in_thread(lambda: chat.prompt_tokens(body.messages, body.tools))
+        prompt = await in_thread(lambda: chat.prompt_tokens(*read_chat(body.messages, body.tools)))
         generation = self._plan(body, weights, limits, [prompt], chat, lambda _, tokens: chat.decode_answer(tokens))
         if body.stream:
             return _stream(request, body, generation, "chat.completion.chunk", partial(_delta, set()))
