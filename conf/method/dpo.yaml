@@ -1,3 +1,2 @@
 # Preference training on pairs of a chosen and a rejected answer.
 name: dpo
-loss: dpo

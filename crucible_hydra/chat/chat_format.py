@@ -127,14 +127,14 @@ class ChatFormat:
         The messages are rendered after a stand-in for the sampled turn, so a template cannot rewrite the history.
         """
         with _writing_prompt():
-            new, calls = normalize_messages(list(messages)), self.reply(prompt, tokens, tools or []).calls
+            new, calls = list(messages), self.reply(prompt, tokens, tools or []).calls
             for number, result in enumerate(message for message in new if message["role"] == "tool"):
                 call = calls[number] if number < len(calls) else None
                 result.setdefault("name", call.name if call else "unknown")
                 result["tool_call_id"] = (call and call.id) or result.get("tool_call_id", f"call{number:05d}")
             calling = bool(new) and new[0]["role"] == "tool"
             stand_in = _calling(new[0]["name"], call_id=new[0]["tool_call_id"]) if calling else ANSWER
-            chat = self.prepare([QUESTION, stand_in, *new], normalize_tools(tools))
+            chat = self.prepare([QUESTION, stand_in, *new], list(tools) if tools else None)
             mark = "probe value" if calling else ANSWER["content"]
             opening, own = self.turn(chat, 1)
             own_end = own.rpartition(mark)[2]

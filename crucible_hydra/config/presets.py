@@ -52,7 +52,9 @@ def restart(
     """
     before, defaults = _settings(stored), _settings(Config())
     values = {key: _escaped(value) for key, value in before.items()}
-    emptied = {key for key in defaults if is_under(key, *(layer.group for layer in chosen))}
+    groups = [layer.group for layer in chosen]
+    emptied = {key for key in defaults if is_under(key, *groups)}
+    values = {key: value for key, value in values.items() if not is_under(key, *groups)}
     values |= {key: defaults[key] for key in emptied}
     presets = [preset for group in LEADERS if (preset := _preset_of(before, group))]
     in_force = []

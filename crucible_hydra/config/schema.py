@@ -1,11 +1,11 @@
 """The typed config. Every default lives here; the files in conf/ state only what differs."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, SerializeAsAny, field_validator
 
 from crucible_hydra.config.data import DataConfig, source_list
 from crucible_hydra.config.fields import (
@@ -25,6 +25,8 @@ from crucible_hydra.config.fields import (
     Whole,
 )
 from crucible_hydra.config.keys import Trait, flatten, is_under, marked_keys
+from crucible_hydra.config.method import MethodConfig as MethodConfig
+from crucible_hydra.config.method import classes_with, config_class_of
 
 
 class ServiceConfig(Section):
@@ -71,26 +73,6 @@ class OptimizerConfig(Section):
     eps: Positive = 1e-8
     weight_decay: NonNegative = 0.0
     grad_clip_norm: NonNegative = 0.0
-
-
-class MethodConfig(Section):
-    """Each method reads some of these keys, and refuses the others."""
-
-    name: str = "sft"
-    loss: str | None = None
-    """None stands for the method's first."""
-    beta: Positive = 0.1
-    gamma: NonNegative = 0.5
-    sft_weight: NonNegative = 0.0
-    rewards: list[Plugin] = []
-    group_size: Count = 8
-    max_tokens: Count = 256
-    kl_coef: NonNegative = 0.0
-    lag: Annotated[Whole, Field(le=1)] = 0
-    environment: Plugin | None = None
-    max_turns: Count = 4
-    teacher: Text[str | None] = None
-    teacher_price: Incidental[NonNegative | None] = None
 
 
 class TrainerConfig(Section):
@@ -161,7 +143,7 @@ class Config(Section):
     output_dir: Annotated[Shared[Incidental[Text[str]]], Trait.PATH] = "outputs"
     service: Shared[ServiceConfig] = ServiceConfig()
     model: ModelConfig = ModelConfig()
-    method: MethodConfig = MethodConfig()
+    method: SerializeAsAny[MethodConfig] = MethodConfig()
     lora: Annotated[LoraConfig, Trait.BOUND_TO_WEIGHTS] = LoraConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     data: DataConfig = DataConfig()
@@ -175,6 +157,23 @@ class Config(Section):
     """The user's own values, for `${vars.x}` and for their own config groups."""
     overridden: frozenset[str] = Field(default=frozenset(), exclude=True, repr=False)
     """The keys that the user named in overrides; inherited settings give way to them."""
+
+    @field_validator("method", mode="before")
+    @classmethod
+    def _with_the_methods_keys(cls, values: Any) -> Any:
+        return config_class_of(values.get("name")).model_validate(values) if isinstance(values, dict) else values
+
+    def defaults(self) -> "Config":
+        """Every key of this config, its method's included, at its default."""
+        return Config(method=type(self.method)())
+
+    def in_todays_keys(self, stored: Mapping[str, Any], wanted: Container[str]) -> dict[str, Any]:
+        """Flat settings that were stored for this config. A wanted key that did not exist then had its default."""
+        return {key: value for key, value in self.defaults().flatten().items() if key in wanted} | {
+            key: value
+            for key, value in stored.items()
+            if not (is_under(key, "method") and self.method.is_placeholder(key.removeprefix("method."), value))
+        }
 
     @property
     def weights_dir(self) -> Path:
@@ -210,9 +209,16 @@ class Config(Section):
         return self.model_validate({**tree, "overridden": self.overridden})
 
 
-def keys_with(trait: Trait) -> tuple[str, ...]:
-    return marked_keys(Config, trait)
+def keys_with(trait: Trait, config: Config | None = None) -> tuple[str, ...]:
+    """With a config, its method's keys are included."""
+    own = marked_keys(type(config.method), trait) if config else ()
+    return (*marked_keys(Config, trait), *(f"method.{key}" for key in own))
 
 
 def has_trait(key: str, trait: Trait) -> bool:
+    """A key that several methods declare has the traits that they all give it."""
+    section, _, rest = key.partition(".")
+    if section == "method" and rest not in ("", "name"):
+        declaring = classes_with(rest.partition(".")[0])
+        return bool(declaring) and all(is_under(rest, *marked_keys(found, trait)) for found in declaring)
     return is_under(key, *keys_with(trait))

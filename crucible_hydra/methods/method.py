@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from crucible_hydra.checkpoints.weights import Weights
 from crucible_hydra.config.fields import Mode
+from crucible_hydra.config.method import MethodConfig
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.kinds import ANSWERS, RowKind
 from crucible_hydra.data.prepare import PreparedData
@@ -25,8 +26,8 @@ class Method(ABC):
     """A kind of training, on one run's data. The class methods need no data, and building one calls no service."""
 
     rows: ClassVar[RowKind] = ANSWERS
-    settings: ClassVar[tuple[str, ...]] = ()
-    """The `method.*` keys that it reads. Any other is refused."""
+    config_class: ClassVar[type[MethodConfig]] = MethodConfig
+    """Its `method.*` keys. Any other is refused."""
     directions: ClassVar[Mapping[str, Mode]]
     """Its held-out metrics by bare name, and whether each is better low or high."""
 
@@ -53,7 +54,7 @@ class Method(ABC):
     @classmethod
     def measuring_keys(cls, config: Config) -> list[str]:
         """The config keys that its held-out figures depend on. `compare` needs them equal on both sides."""
-        return [*(f"method.{key}" for key in cls.settings), *cls.weight_keys(config)]
+        return [*(f"method.{key}" for key in cls.config_class.model_fields if key != "name"), *cls.weight_keys(config)]
 
     @classmethod
     def scale_keys(cls, config: Config) -> Mapping[str, Sequence[str]]:
@@ -113,7 +114,7 @@ class Method(ABC):
 
 
 def loss_problems(config: Config, losses: Sequence[str]) -> list[str]:
-    loss, name = config.method.loss, config.method.name
+    loss, name = dict(config.method)["loss"], config.method.name
     return (
         [] if loss in (None, *losses) else [f"method={name} has no loss {loss}. Set method.loss={' or '.join(losses)}."]
     )

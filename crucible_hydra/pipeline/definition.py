@@ -137,7 +137,7 @@ def noting_problems(stage: object, problems: list[str]) -> Iterator[None]:
 def reads(config: Config, key: str) -> bool:
     """Whether the stage's method has a use for the key."""
     section, _, setting = key.partition(".")
-    return section != "method" or setting.partition(".")[0] in ("", "name", *method_of(config).settings)
+    return section != "method" or setting.partition(".")[0] in ("", *type(config.method).model_fields)
 
 
 def _completed(drafts: Sequence[_Draft], budget_usd: float | None) -> Pipeline:
@@ -182,7 +182,7 @@ def _takers(key: str, configs: Sequence[Config]) -> list[int]:
 
 def _rejects(config: Config, key: str) -> bool:
     """Whether this value is what the method objects to, as with another method's `method.loss`."""
-    defaults = Config().flatten()
+    defaults = config.defaults().flatten()
     if not is_under(key, "method") or key == "method.name" or key not in defaults:
         return False
     problems = method_of(config).setting_problems

@@ -33,8 +33,8 @@ def _problems(method: Method, context: int, model: str) -> list[str]:
     prompts: dict[str, Iterable[int]] = {
         "eval.max_tokens": [len(case.prompt_tokens) for evaluator in generating for case in evaluator.cases]
     }
-    if "max_tokens" in method.settings:
-        prompts["method.max_tokens"] = [_longest(data.train, context - config.method.max_tokens)]
+    if sampled := dict(config.method).get("max_tokens"):
+        prompts["method.max_tokens"] = [_longest(data.train, context - sampled)]
     for key, lengths in prompts.items():
         prompt, most = max(lengths, default=None), config.flatten()[key]
         if prompt is not None and prompt + most > context:

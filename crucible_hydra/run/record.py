@@ -194,9 +194,7 @@ class RunRecord:
         if config.model.chat_template:
             recorder.artifact(TEMPLATE_FILE, self.method.chat.template)
         # MLflow's params cannot change, so they keep the settings that the run began with.
-        own = [f"method.{key}" for key in ("name", *self.method.settings)]
-        settings = config.flatten().items()
-        params = {key: value for key, value in settings if key in own or not is_under(key, "tracking", "method")}
+        params = {key: value for key, value in config.flatten().items() if not is_under(key, "tracking")}
         users_tags = {name: str(value) for name, value in config.tracking.tags.items()}
         self.owner.begin(users_tags | self.tags, params if is_new else {})
         if is_new:

@@ -4,7 +4,9 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from crucible_hydra.config.hosted import hosted_problems
-from crucible_hydra.config.schema import CheckpointConfig, Config, MethodConfig
+from crucible_hydra.config.method import MethodConfig, classes_with, find_method
+from crucible_hydra.config.overrides import suggestion
+from crucible_hydra.config.schema import CheckpointConfig, Config
 from crucible_hydra.data.files.sources import missing_sources
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.tinker.credentials import HOSTED_URL, default_base_url
@@ -37,21 +39,22 @@ def config_problems(config: Config) -> list[str]:
 
 
 def _method_problems(config: Config) -> list[str]:
-    defaults, metric = MethodConfig(), config.checkpoint.metric
-    if config.method == defaults and metric == CheckpointConfig().metric:
+    metric = config.checkpoint.metric
+    if config.method == MethodConfig() and metric == CheckpointConfig().metric:
         return []  # The methods are slow to import, and most config errors need none of them.
     from crucible_hydra.checkpoints.ranking import natural_mode
-    from crucible_hydra.methods.catalog import method_of
     from crucible_hydra.methods.criteria import directions_of
 
     try:
-        own = ("name", *method_of(config).settings)
+        find_method(config.method.name)
     except ConfigError as error:
         return [str(error)]
+    own = [f"method.{key}" for key in type(config.method).model_fields]
     problems = [
         f"method.{key} has no effect with method={config.method.name}. Remove it, or choose another method."
-        for key, value in config.method
-        if key not in own and value != getattr(defaults, key)
+        if classes_with(key)
+        else f"method.{key} is not a config key.{suggestion(f'method.{key}', own) or ' --cfg job lists the keys.'}"
+        for key in config.method.model_extra or {}
     ]
     if config.checkpoint.mode is None and natural_mode(metric, directions_of(config)) is None:
         problems.append(f"Is {metric} better when low or high? Set checkpoint.mode=min or max.")

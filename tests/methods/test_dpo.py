@@ -5,8 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from crucible_hydra.config.schema import MethodConfig
-from crucible_hydra.methods.dpo.losses import pair_losses
+from crucible_hydra.methods.dpo.losses import DpoConfig, pair_losses
 from tests.commands.killed_run import killed
 from tests.lab import ANIMALS, command, reported, rows, write_rows
 
@@ -64,7 +63,7 @@ def test_losses_and_gradients_match_trl(loss, sft_weight):
     import torch
 
     random, pairs = np.random.default_rng(0), 5
-    settings = MethodConfig(loss=loss, beta=0.3, sft_weight=sft_weight)
+    settings = DpoConfig(loss=loss, beta=0.3, sft_weight=sft_weight)
     lengths = random.integers(1, 8, 2 * pairs)
     mask = torch.tensor([[0] + [1] * length + [0] * (8 - length) for length in lengths])
     logprobs = torch.tensor(-random.exponential(2, (2 * pairs, 8)), requires_grad=True)

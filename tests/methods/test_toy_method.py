@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from crucible_hydra import Datum
+from crucible_hydra.config.fields import Adjustable, Count
+from crucible_hydra.config.method import MethodConfig
 from crucible_hydra.evaluation.evaluator import Evaluator
 from crucible_hydra.evaluation.results import Evaluation
 from crucible_hydra.methods.method import Method
@@ -52,7 +54,7 @@ class Skipping(Learner):
     def queue(self, step):
         if step in breaking_steps:
             raise RuntimeError("the method broke")
-        if step % 3 == 0:
+        if step % self.method.config.method.skip_every == 0:
             return QueuedStep(Usage(), lambda: StepResult(None, {"skipped": 1}))
         self.budget.charge(self.usage(step))
         data = [opening(self.method.data.train, row) for row in self.method.batches.rows(step)]
@@ -60,7 +62,13 @@ class Skipping(Learner):
         return QueuedStep(self.usage(step), lambda: StepResult(output.result().metrics["loss:sum"], {"skipped": 0}))
 
 
+class OpeningConfig(MethodConfig):
+    skip_every: Count = 3
+    note: Adjustable[str] = ""
+
+
 class Opening(Method):
+    config_class = OpeningConfig
     directions: ClassVar = {"likelihood": "max"}
 
     @classmethod
@@ -96,7 +104,7 @@ def test_an_error_while_queueing_keeps_the_steps_before_it_and_the_run_resumes(l
         lab.train(*TOY, "trainer.lookahead=4")
     (run,) = lab.all_runs()
     assert sorted(found.step for found in lab.store.offered(run)) == [2, 3]
-    resumed, unbroken = reported("resume", run.id), lab.train(*TOY)
+    resumed, unbroken = reported("resume", run.id, "method.note=mended"), lab.train(*TOY)
     assert (resumed["mean_loss"], resumed["train_tokens"]) == (unbroken.mean_loss, unbroken.train_tokens)
     assert lab.adapter(resumed["checkpoints"][0]["name"]) == lab.adapter(unbroken.checkpoints[0].name)
 

@@ -17,7 +17,7 @@ def composed(*overrides):
 
 
 def values(pipeline, key):
-    return [stage.config.flatten()[key] for stage in pipeline.stages]
+    return [stage.config.flatten().get(key) for stage in pipeline.stages]
 
 
 def test_each_layer_of_settings_beats_the_one_below(lab):
@@ -45,7 +45,7 @@ def test_each_layer_of_settings_beats_the_one_below(lab):
 def test_a_method_setting_goes_to_the_stages_that_can_use_it(lab):
     stages = "pipeline.stages=[answers,choices,{experiment:answers,overrides:['method=rl']}]"
     pipeline = composed(BOTH, stages, "method.beta=0.3", "method.loss=ppo")
-    assert values(pipeline, "method.beta") == [0.1, 0.3, 0.1]
+    assert values(pipeline, "method.beta") == [None, 0.3, None]
     assert values(pipeline, "method.loss") == [None, "dpo", "ppo"]
     assert "method.beta applies only to stage 2." in pipeline.notes
 

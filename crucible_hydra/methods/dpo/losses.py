@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from crucible_hydra.config.schema import MethodConfig
+from crucible_hydra.config.fields import NonNegative, Positive
+from crucible_hydra.config.method import MethodConfig
 
 Floats = NDArray[np.float64]
 
@@ -13,6 +14,13 @@ LOSSES = ("dpo", "ipo", "simpo")
 TIE = 1e-4
 """A smaller margin is rounding, as when the weights are still the reference's."""
 _SIGNS = np.array([1.0, -1.0])
+
+
+class DpoConfig(MethodConfig):
+    loss: str = "dpo"
+    beta: Positive = 0.1
+    gamma: NonNegative = 0.5
+    sft_weight: NonNegative = 0.0
 
 
 @dataclass(frozen=True)
@@ -24,7 +32,7 @@ class PairLosses:
 
 
 def pair_losses(
-    settings: MethodConfig, scores: Floats, reference: Floats, lengths: Floats, mean_chosen_length: float
+    settings: DpoConfig, scores: Floats, reference: Floats, lengths: Floats, mean_chosen_length: float
 ) -> PairLosses:
     """`scores` and `reference` are summed log-probabilities; `simpo` takes a reference of zeros."""
     beta, gains = settings.beta, scores - reference

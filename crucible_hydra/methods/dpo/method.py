@@ -8,13 +8,13 @@ from typing import ClassVar
 import numpy as np
 
 from crucible_hydra.config.fields import Mode
-from crucible_hydra.config.schema import Config, MethodConfig
+from crucible_hydra.config.schema import Config
 from crucible_hydra.data.kinds import PAIRS
 from crucible_hydra.data.split import Example, Split
 from crucible_hydra.evaluation.evaluator import Evaluator
 from crucible_hydra.evaluation.results import Evaluation
 from crucible_hydra.evaluation.setup import INIT_FROM, Setup
-from crucible_hydra.methods.dpo.losses import LOSSES, pair_losses
+from crucible_hydra.methods.dpo.losses import LOSSES, DpoConfig, pair_losses
 from crucible_hydra.methods.dpo.pairs import Pairs
 from crucible_hydra.methods.dpo.reference import Reference
 from crucible_hydra.methods.method import Method, loss_problems
@@ -35,17 +35,17 @@ DIRECTIONS: Mapping[str, Mode] = {
 
 class Preferences(Method):
     rows = PAIRS
-    settings = ("loss", "beta", "gamma", "sft_weight")
+    config_class = DpoConfig
     directions: ClassVar[Mapping[str, Mode]] = DIRECTIONS
 
     @classmethod
     def setting_problems(cls, config: Config) -> list[str]:
-        idle = config.method.loss != "simpo" and config.method.gamma != MethodConfig().gamma
+        idle = DpoConfig.of(config).loss != "simpo" and DpoConfig.of(config).gamma != DpoConfig().gamma
         return loss_problems(config, LOSSES) + ["method.gamma has no effect without method.loss=simpo."] * idle
 
     @classmethod
     def weight_keys(cls, config: Config) -> list[str]:
-        return [INIT_FROM] if config.trainer.init_from and config.method.loss != "simpo" else []
+        return [INIT_FROM] if config.trainer.init_from and DpoConfig.of(config).loss != "simpo" else []
 
     @classmethod
     def scale_keys(cls, config: Config) -> Mapping[str, Sequence[str]]:
@@ -95,7 +95,7 @@ class PreferenceLearner(Learner):
             reference = reference_scores()
         figures, sent = [], []
         for part, half, scores in zip(places, halves, queued, strict=True):
-            losses = pair_losses(method.config.method, scores(), reference[part], half.lengths, mean_length)
+            losses = pair_losses(DpoConfig.of(method.config), scores(), reference[part], half.lengths, mean_length)
             require_finite(step, {"The loss": float(losses.figures["loss"].sum())})
             sent.append(session.forward_backward(half.with_gradients(losses.gradients / len(rows))))
             figures.append(losses.figures)
@@ -133,7 +133,7 @@ class HeldOutPairs(Evaluator):
 
         def finish() -> Evaluation:
             lengths = pairs.lengths
-            figures = pair_losses(self.config.method, scores(), reference, lengths, lengths[:, 0].mean()).figures
+            figures = pair_losses(DpoConfig.of(self.config), scores(), reference, lengths, lengths[:, 0].mean()).figures
             examples = []
             for row, blank in enumerate(self.blanks):
                 values = {name: float(found[row]) for name, found in figures.items()}

@@ -14,7 +14,7 @@ from crucible_hydra.checkpoints.services import address_of
 from crucible_hydra.data.split import Split
 from crucible_hydra.errors import CrucibleError
 from crucible_hydra.evaluation.setup import Setup
-from crucible_hydra.methods.dpo.losses import Floats
+from crucible_hydra.methods.dpo.losses import DpoConfig, Floats
 from crucible_hydra.methods.dpo.pairs import Pairs
 from crucible_hydra.spending.budget import Budget
 from crucible_hydra.spending.prices import Usage
@@ -29,7 +29,7 @@ class Reference:
 
     def __init__(self, setup: Setup, split: Split, one_token: Usage) -> None:
         self._setup, self._split, self._one_token = setup, split, one_token
-        self._needed = setup.config.method.loss != "simpo"
+        self._needed = DpoConfig.of(setup.config).loss != "simpo"
         self._path = setup.config.cache_dir / f"{_identity(setup)}.v{FORMAT}.reference" if self._needed else Path()
         self._digests: dict[int, bytes] = {}
 
