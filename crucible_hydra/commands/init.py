@@ -130,7 +130,7 @@ def _portable(config: Config) -> dict[str, Any]:
             log.warning("%s is outside this folder, so the experiment names it by its whole path.", text)
         return text
 
-    own, defaults = (by_key(Config, each.model_dump(mode="json")) for each in (config, Config()))
+    own, defaults = (by_key(Config, each.model_dump(mode="json")) for each in (config, config.defaults()))
     paths = (*keys_with(Trait.PATH), "model.name", "model.tokenizer")
     return {
         key: map_paths(value, relative) if key in paths and value else value

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from crucible_hydra.config.compose import Composer
 from crucible_hydra.config.keys import by_key, section_at
+from crucible_hydra.config.method import built_in_methods, method_defaults
 from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import ConfigError
 
@@ -68,6 +69,8 @@ def _overrides(composer: Composer, partial: str) -> list[str]:
         return [f"{plus}{key}={option}" for option in options]
     depth = key.count(".") + 1
     names = [name.split(".") for name in by_key(Config, Config().model_dump())]
+    if key.startswith("method."):
+        names += [["method", own] for method in built_in_methods() for own in method_defaults(method)]
     keys = [".".join(name[:depth]) + ("." if len(name) > depth else "=") for name in names]
     return [*(f"{plus}{group}=" for group in composer.groups), *keys]
 

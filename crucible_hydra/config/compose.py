@@ -289,7 +289,7 @@ def with_absolute_paths(config: Config, cwd: Path) -> Config:
 
     values = config.flatten()
     paths: dict[str, Any] = {}
-    for key in keys_with(Trait.PATH):
+    for key in keys_with(Trait.PATH, config):
         if value := values[key]:
             paths[key] = map_paths(value, absolute)
     for key in ("model.name", "model.tokenizer"):

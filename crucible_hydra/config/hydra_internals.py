@@ -16,10 +16,11 @@ from hydra.core.default_element import ResultDefault
 from hydra.core.utils import setup_globals
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from crucible_hydra.config.conf_files import PACKAGED_CONF, Layer, read_config_file
 from crucible_hydra.config.keys import by_key
+from crucible_hydra.config.method import method_defaults
 from crucible_hydra.config.schema import Config
 
 BASE = "schema"
@@ -37,6 +38,15 @@ class FileLoader(ConfigLoaderImpl):
         super().__init__(search_path)
         self.repository = _Repository(search_path, base or Config().model_dump(mode="json"))
         self.layers: list[Layer] = []
+
+    def load_configuration(self, *args: Any, **kwargs: Any) -> DictConfig:
+        """With the chosen method's other keys at their defaults, for interpolations and `--cfg job`."""
+        tree = super().load_configuration(*args, **kwargs)
+        if isinstance(method := tree.get("method"), DictConfig):
+            for key, value in method_defaults(method.get("name")).items():
+                if key not in method.keys():  # noqa: SIM118 (`in` alone denies a key that is set to ???)
+                    OmegaConf.update(method, key, value, force_add=True)
+        return tree
 
     def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
         result = super()._load_single_config(default, repo)

@@ -167,9 +167,7 @@ class Sweep:
 
     def _require_same_design(self, state: SweepState) -> None:
         now = self._identity()
-        # A key that did not exist when the sweep began had its default.
-        defaults = {key: value for key, value in Config().flatten().items() if key in now}
-        if changed := state.header and differences(defaults | state.header["identity"], now):
+        if changed := state.header and differences(self._config.in_todays_keys(state.header["identity"], now), now):
             raise ConfigError(
                 f"Sweep {self._name} was started with another search space, other settings or other data: "
                 f"{'; '.join(changed.values())}. Restore them, or choose another sweep.name."
