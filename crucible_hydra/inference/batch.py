@@ -133,7 +133,7 @@ class _OpenRequests:
                 self._journal.put(key, Prediction(None, f"{REFUSED}: {error}"), Usage())
             else:
                 sequence = future.result()
-                text = self._model.chat.decode_answer(sequence.tokens)
+                text = self._model.chat.reply(question.prompt, sequence.tokens).content
                 used = Usage(prefill=len(question.prompt), sample=len(sequence.tokens))
                 self._journal.put(key, Prediction(text, None, sequence.stop_reason == "length"), used)
             self.keys.remove(key)

@@ -138,7 +138,7 @@ class Model:
     def answer(self, prompt: Sequence[int], params: SamplingParams) -> Answer:
         sequence = self.submit(prompt, params).result()
         self.budget.record()
-        return Answer(self.chat.decode_answer(sequence.tokens), sequence.stop_reason, len(sequence.tokens))
+        return Answer(self.chat.reply(prompt, sequence.tokens).content, sequence.stop_reason, len(sequence.tokens))
 
     def spending(self, usage: Usage | None = None) -> dict[str, float | None]:
         """So far, or what `usage` would come to."""

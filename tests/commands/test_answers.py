@@ -11,6 +11,7 @@ import pytest
 
 from crucible_hydra import BudgetError, Session, open_checkpoints, predict
 from crucible_hydra.chat.chat_format import ChatFormat
+from crucible_hydra.chat.reply import Reply
 from crucible_hydra.inference.batch import AT_ONCE
 from crucible_hydra.inference.journal import open_journal
 from tests.commands.conftest import write_table
@@ -132,7 +133,7 @@ def test_sampling_from_python_is_recorded(router):
 def test_no_generated_cell_becomes_a_formula(router, monkeypatch):
     texts = ["=1+1", " @SUM(A1)", "-2+3", "+cmd", "\t=1", "-5", "a=b"]
     answers = iter(texts)
-    monkeypatch.setattr(ChatFormat, "decode_answer", lambda *_: next(answers))
+    monkeypatch.setattr(ChatFormat, "reply", lambda *_, **__: Reply(next(answers)))
     write_table(router.folder / "cells.csv", ["body"], [[f"={number}"] for number in range(len(texts))])
     assert command("predict", "best", "cells.csv", "-o", "cells_out.csv", *SHORT).status == 0
     written = read_table(router.folder / "cells_out.csv")

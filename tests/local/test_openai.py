@@ -69,7 +69,7 @@ def test_a_chat_is_written_as_its_run_wrote_it_and_answered_by_its_weights(clien
     (expected,) = decode_sample_output(wire.result(wire.sample(sampler, 0, prompt, **GREEDY)).content).sequences
 
     answer = client.chat.completions.create(model=trained, messages=MESSAGES, **GREEDY)
-    assert answer.choices[0].message.content == chat.decode_answer(expected.tokens)
+    assert answer.choices[0].message.content == chat.reply(prompt, expected.tokens).text
     assert answer.choices[0].finish_reason == "length"
     assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(prompt), 12)
     same_prompt = {"extra_body": {"chat_template_kwargs": {"greeting": "Good day. "}}}

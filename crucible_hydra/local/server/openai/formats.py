@@ -1,57 +1,34 @@
-"""Chat formats, which belong to a layer above this one and are handed in by whoever starts the service."""
+"""The chat formats of the served models."""
 
 import asyncio
 import json
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from datetime import date
 from functools import lru_cache
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
+from crucible_hydra.chat.chat_format import ChatFormat
 from crucible_hydra.config.schema import ModelConfig
 from crucible_hydra.errors import CrucibleError
 from crucible_hydra.local.values import RefusedError
 from crucible_hydra.tinker.values import CHAT_SETTINGS
 
 T = TypeVar("T")
-
-
-class TextEncoder(Protocol):
-    def escape(self, value: Any, found: list[str]) -> Any: ...
-
-    def encode(self, text: str) -> bytes: ...
-
-
-class TextFormat(Protocol):
-    start_of_text: str
-
-    @property
-    def encoder(self) -> TextEncoder: ...
-
-    @property
-    def stop_tokens(self) -> Sequence[int]: ...
-
-    def prompt_tokens(self, messages: Sequence[dict[str, Any]], tools: Sequence[Any] | None = None) -> list[int]: ...
-
-    def decode(self, tokens: Sequence[int]) -> str: ...
-
-    def decode_answer(self, tokens: Sequence[int]) -> str: ...
-
-
-LoadFormat = Callable[[ModelConfig], TextFormat]
+LoadFormat = Callable[[ModelConfig], ChatFormat]
 
 
 class Formats:
     def __init__(self, load: LoadFormat) -> None:
         self._load = lru_cache(maxsize=8)(lambda model: load(ModelConfig.model_validate_json(model)))
 
-    async def plain(self, base_model: str) -> TextFormat:
+    async def plain(self, base_model: str) -> ChatFormat:
         return await in_thread(lambda: self._load(json.dumps({"name": base_model})))
 
-    async def chat(self, base_model: str, run_metadata: Mapping[str, Any], arguments: Mapping[str, Any]) -> TextFormat:
+    async def chat(self, base_model: str, run_metadata: Mapping[str, Any], arguments: Mapping[str, Any]) -> ChatFormat:
         """The format that the run trained with, with the request's `arguments` on top."""
 
-        def load() -> TextFormat:
+        def load() -> ChatFormat:
             trained = json.loads(run_metadata.get(CHAT_SETTINGS, "{}"))
             if trained.get("own_template"):
                 raise RefusedError(
@@ -68,7 +45,7 @@ class Formats:
         return await in_thread(load)
 
 
-def text_tokens(plain: TextFormat, text: str) -> list[int]:
+def text_tokens(plain: ChatFormat, text: str) -> list[int]:
     """As training writes the start of a text row: control tokens that the text spells stay text."""
     return array("i", plain.encoder.encode(plain.start_of_text + plain.encoder.escape(text, []))).tolist()
 

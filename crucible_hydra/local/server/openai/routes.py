@@ -14,11 +14,12 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 from numpy.typing import NDArray
 
+from crucible_hydra.chat.chat_format import ChatFormat
 from crucible_hydra.data.shapes.messages import read_chat
 from crucible_hydra.local.server.bodies import parse, read_start, reply
 from crucible_hydra.local.server.checks import checked_sampling
 from crucible_hydra.local.server.messages import MOST_SAMPLES
-from crucible_hydra.local.server.openai.formats import Formats, LoadFormat, TextFormat, in_thread, text_tokens
+from crucible_hydra.local.server.openai.formats import Formats, LoadFormat, in_thread, text_tokens
 from crucible_hydra.local.server.openai.generation import Decode, Generation, TextPiece
 from crucible_hydra.local.server.openai.requests import AnyCompletion, ChatCompletion, TextCompletion
 from crucible_hydra.local.server.sampling_routes import saved_for_sampling
@@ -65,7 +66,7 @@ class OpenAiRoutes:
         metadata = (origin.user_metadata if origin else None) or {}
         chat = await self._formats.chat(weights.base_model, metadata, body.chat_template_kwargs or {})
         prompt = await in_thread(lambda: chat.prompt_tokens(*read_chat(body.messages, body.tools)))
-        generation = self._plan(body, weights, limits, [prompt], chat, lambda _, tokens: chat.decode_answer(tokens))
+        generation = self._plan(body, weights, limits, [prompt], chat, lambda _, ids: chat.reply(prompt, ids).text)
         if body.stream:
             return _stream(request, body, generation, "chat.completion.chunk", partial(_delta, set()))
         return await _whole(request, body, generation, "chat.completion", _message)
@@ -98,7 +99,7 @@ class OpenAiRoutes:
         weights: SamplerWeights,
         limits: ModelLimits,
         prompts: Sequence[Sequence[int]],
-        text_format: TextFormat,
+        text_format: ChatFormat,
         decode: Decode,
     ) -> Generation:
         generation = Generation(self._worker, weights, decode, stream=bool(body.stream))
@@ -171,7 +172,7 @@ def _model(name: str, created: float) -> Json:
     return {"id": name, "object": "model", "created": int(created), "owned_by": "local"}
 
 
-def _continuation(plain: TextFormat, prompt: NDArray[np.int32], tokens: Sequence[int]) -> str:
+def _continuation(plain: ChatFormat, prompt: NDArray[np.int32], tokens: Sequence[int]) -> str:
     """Decoded behind the end of the prompt, since SentencePiece drops a space at the start of a text."""
     before = prompt[-4:].tolist()
     written = tokens[:-1] if tokens[-1] in plain.stop_tokens else tokens
