@@ -9,7 +9,7 @@ from typing import Self
 from crucible_hydra.config.schema import Config, ServiceConfig
 from crucible_hydra.errors import ConfigError, ServiceError
 from crucible_hydra.events import EventStream
-from crucible_hydra.local.launcher import LocalService, require_local_extra
+from crucible_hydra.local.launcher import LocalService, add_models
 from crucible_hydra.local.weights import Address, WeightStore
 from crucible_hydra.tinker.client import Client, open_client
 from crucible_hydra.tinker.credentials import HOSTED_URL, default_base_url, find_api_key
@@ -32,12 +32,12 @@ class Services:
         service: ServiceConfig | None = None,
         running: Mapping[str, Endpoint] | None = None,
     ) -> None:
-        """`service` is what the user configured; `running` holds another process's local servers, by model."""
+        """`service` is what the user configured; `running` holds another process's local server, by model."""
         self._weights_dir = weights_dir
         self._service = service or ServiceConfig()
-        self._local: dict[Endpoint, tuple[Path, set[str]]] = {}
+        self._local: dict[Path, tuple[Endpoint, set[str]]] = {}
         for model, endpoint in (running or {}).items():
-            self._local.setdefault(endpoint, (weights_dir, set()))[1].add(model)
+            self._local.setdefault(weights_dir, (endpoint, set()))[1].add(model)
         self._servers: list[LocalService] = []
         self._clients: dict[Endpoint, Client] = {}
         self._stack = ExitStack()
@@ -106,15 +106,14 @@ class Services:
             return self._clients[endpoint]
 
     def _local_endpoint(self, weights_dir: Path, *models: str) -> Endpoint:
-        """With no model, any server on that folder will do: it only has to list and delete."""
+        """One server a folder, which takes on models as they are asked for. To list and delete, it needs none."""
         with self._lock:
-            for endpoint, (folder, served) in self._local.items():
-                if folder == weights_dir and served.issuperset(models):
-                    return endpoint
-            require_local_extra()
-            server = self._stack.enter_context(
-                LocalService(list(dict.fromkeys(models)), weights_dir, self._service.device)
-            )
-            self._servers.append(server)
-            self._local[server.base_url, server.api_key] = (weights_dir, set(models))
-            return server.base_url, server.api_key
+            if weights_dir not in self._local:
+                server = self._stack.enter_context(LocalService(models, weights_dir, self._service.device))
+                self._servers.append(server)
+                self._local[weights_dir] = (server.base_url, server.api_key), set(models)
+            endpoint, served = self._local[weights_dir]
+            if not served.issuperset(models):
+                add_models(*endpoint, models)
+                served.update(models)
+            return endpoint

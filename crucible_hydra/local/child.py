@@ -26,10 +26,10 @@ def main() -> None:
     threading.Thread(target=_exit_with_parent, args=(settings["parent"], terminated, store), daemon=True).start()
 
     from crucible_hydra.local.server.app import run_server
+    from crucible_hydra.local.server.worker import Worker
 
-    run_server(
-        socket.socket(fileno=settings["listener"]), settings["models"], store, settings["api_key"], settings["device"]
-    )
+    worker = Worker(settings["models"], device=settings["device"], is_private=True)
+    run_server(socket.socket(fileno=settings["listener"]), worker, store, settings["api_key"])
 
 
 if __name__ == "__main__":

@@ -12,7 +12,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
-from crucible_hydra.errors import ConfigError
+import httpx
+
+from crucible_hydra.errors import ConfigError, ServiceError
 from crucible_hydra.local.values import DEVICES
 
 SETTINGS_VARIABLE = "CRUCIBLE_LOCAL_SERVICE"
@@ -35,6 +37,15 @@ def require_local_extra() -> None:
         raise ConfigError(
             f"The local service needs {', '.join(missing)}. Install with: pip install 'crucible-hydra[local]'"
         )
+
+
+def add_models(base_url: str, api_key: str, names: Sequence[str]) -> None:
+    """Makes a running `LocalService`, of this process or another, serve these base models too."""
+    url, key = f"{base_url}/api/v1/base_models", {"X-API-Key": api_key}
+    try:
+        httpx.post(url, json={"names": names}, headers=key, timeout=600, trust_env=False).raise_for_status()
+    except httpx.HTTPError as error:
+        raise ServiceError(f"The local service did not take on {', '.join(names)}: {error}") from error
 
 
 class LocalService:

@@ -25,6 +25,7 @@ def serve(
     require_local_extra()
     from crucible_hydra.local.server.app import run_server
     from crucible_hydra.local.server.openai.routes import OPENAI_PREFIX
+    from crucible_hydra.local.server.worker import Worker
 
     api_key = os.environ.get("TINKER_API_KEY", "").strip() or None
     with _listen(host, port, loopback_only=api_key is None) as listener, closing(WeightStore(weights_dir)) as store:
@@ -33,7 +34,7 @@ def serve(
         print(f"Serving {', '.join(models)} at {url} (accepts {access})", flush=True)
         if chat_format is not None:
             print(f"OpenAI clients take {url}{OPENAI_PREFIX} as their base URL", flush=True)
-        run_server(listener, models, store, api_key, device, chat_format)
+        run_server(listener, Worker(models, device=device), store, api_key, chat_format)
 
 
 def _listen(host: str, port: int, *, loopback_only: bool) -> socket.socket:

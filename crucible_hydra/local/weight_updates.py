@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
 from crucible_hydra.errors import CheckpointError
+from crucible_hydra.local.engine.adapter import rank_and_scale
 from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
@@ -93,12 +94,7 @@ def _factors(folder: Path) -> Iterator[tuple[str, Tensor, Tensor, float]]:
         if len(pair) != 2:
             raise CheckpointError(f"{module} lacks its A or its B. Download the checkpoint again.")
         path = next((module.removesuffix(end) + own for end, own in _EXPERTS.items() if module.endswith(end)), module)
-        alpha = _for_path(path, config.get("alpha_pattern"), config["lora_alpha"])
-        yield path, pair["A"], pair["B"], alpha / _for_path(path, config.get("rank_pattern"), config["r"])
-
-
-def _for_path(path: str, patterns: Mapping[str, float] | None, default: float) -> float:
-    return next((value for end, value in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({end})", path)), default)
+        yield path, pair["A"], pair["B"], rank_and_scale(config, path)[1]
 
 
 def _expert_updates(

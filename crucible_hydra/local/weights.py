@@ -60,7 +60,7 @@ class Address:
 
 
 @dataclass(frozen=True)
-class Weights:
+class StoredWeights:
     address: Address
     base_model: str
     shape: LoraShape
@@ -69,7 +69,7 @@ class Weights:
     expires_at: float | None = None
     size_bytes: int = 0
 
-    def expiring_in(self, ttl_seconds: int | None) -> "Weights":
+    def expiring_in(self, ttl_seconds: int | None) -> "StoredWeights":
         return replace(self, expires_at=None if ttl_seconds is None else time.time() + ttl_seconds)
 
     @property
@@ -110,7 +110,9 @@ class WeightStore:
                 self._scratch_lock.acquire()
         return self._scratch / uuid.uuid4().hex
 
-    def save(self, checkpoint: Weights, write: Callable[[Path], None], *, overwrite: bool = False) -> Weights:
+    def save(
+        self, checkpoint: StoredWeights, write: Callable[[Path], None], *, overwrite: bool = False
+    ) -> StoredWeights:
         """`write` fills the empty folder that it is given."""
         staged, target = self.scratch_path(), self.folder(checkpoint.address)
         staged.mkdir()
@@ -128,17 +130,17 @@ class WeightStore:
             shutil.rmtree(staged, ignore_errors=True)
         return checkpoint
 
-    def find(self, address: Address) -> Weights | None:
+    def find(self, address: Address) -> StoredWeights | None:
         checkpoint = _read_record(self.folder(address))
         return None if checkpoint is None or checkpoint.expired else checkpoint
 
-    def get(self, address: Address) -> Weights:
+    def get(self, address: Address) -> StoredWeights:
         checkpoint = self.find(address)
         if checkpoint is None:
             raise RefusedError(f"{address} was not found: it was deleted, has expired, or was never saved here.", 404)
         return checkpoint
 
-    def checkpoints(self, model_id: str | None = None) -> list[Weights]:
+    def checkpoints(self, model_id: str | None = None) -> list[StoredWeights]:
         """The live ones, newest first."""
         live = (checkpoint for checkpoint in self._records(model_id) if not checkpoint.expired)
         return sorted(live, key=lambda checkpoint: (-checkpoint.created_at, str(checkpoint.address)))
@@ -196,7 +198,7 @@ class WeightStore:
         if not self._origin_file(model_id).exists() and (origin := self.origin(model_id)):
             self.remember(origin)
 
-    def _records(self, model_id: str | None) -> Iterator[Weights]:
+    def _records(self, model_id: str | None) -> Iterator[StoredWeights]:
         models = "[!.]*" if model_id is None else self._model_folder(model_id).name
         for record in self._root.glob(f"{models}/*/*/{RECORD_FILE}"):
             # One unreadable record must not hide the others; asking for it by name explains it.
@@ -218,16 +220,18 @@ class WeightStore:
             yield
 
 
-def _write_record(folder: Path, checkpoint: Weights) -> None:
+def _write_record(folder: Path, checkpoint: StoredWeights) -> None:
     write_atomically(folder / RECORD_FILE, json.dumps({"version": FORMAT_VERSION, **asdict(checkpoint)}, indent=2))
 
 
-def _read_record(folder: Path) -> Weights | None:
+def _read_record(folder: Path) -> StoredWeights | None:
     try:
         record = json.loads((folder / RECORD_FILE).read_bytes())
         if record.pop("version") > FORMAT_VERSION:
             raise RefusedError(f"{folder} was written by a newer crucible-hydra. Upgrade to use it.")
-        return Weights(**record | {"address": Address(**record["address"]), "shape": LoraShape(**record["shape"])})
+        return StoredWeights(
+            **record | {"address": Address(**record["address"]), "shape": LoraShape(**record["shape"])}
+        )
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -255,6 +259,6 @@ def import_adapter(adapter_dir: Path, base_model: str, weights_dir: Path) -> str
         try:
             store.set_ttl(address, _IMPORT_TTL_S)
         except RefusedError:
-            checkpoint = Weights(address, base_model, LoraShape(rank))
+            checkpoint = StoredWeights(address, base_model, LoraShape(rank))
             store.save(checkpoint.expiring_in(_IMPORT_TTL_S), copy, overwrite=True)
     return str(address)

@@ -73,7 +73,9 @@ def test_the_packed_path_matches_the_plain_one_under_any_memory_budget(
     small_models, monkeypatch, architecture, budget, seed
 ):
     data = random_batch(seed)
-    plain = Learner(random_adapter(BaseModel(small_models(architecture), allow_packing=False)), {})
+    with monkeypatch.context() as patch:
+        patch.setattr(BaseModel, "_has_plain_attention", lambda model: False)
+        plain = Learner(random_adapter(BaseModel(small_models(architecture))), {})
     expected = run(plain, data)
     if budget:
         monkeypatch.setattr(passes, "micro_batch_tokens", lambda model: budget)
@@ -178,13 +180,10 @@ def test_policy_gradient_losses_match_autograd(llama, tmp_path, loss_fn, config,
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
-def test_only_supervised_steps_keep_torchs_own_products(small_models, tmp_path, monkeypatch, architecture):
+def test_the_products_for_wide_layers_match_peft(small_models, tmp_path, monkeypatch, architecture):
     model, data = BaseModel(small_models(architecture)), random_batch(0)
-    before, after, signed = (Learner(random_adapter(model, train_unembed=False), {}) for _ in range(3))
-    run(before, data)
+    signed = Learner(random_adapter(model, train_unembed=False), {})
     monkeypatch.setattr(products, "_WIDE", 0)
-    run(after, data)
-    assert torch.equal(after.optimizer.gradients, before.optimizer.gradients)
     data[0].loss_inputs["weights"][:] *= -1
     twin = peft_twin(signed.adapter, tmp_path)
     expected = reference_loss(twin, data)

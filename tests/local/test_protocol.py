@@ -159,6 +159,7 @@ def test_only_the_named_models_are_served(wire):
         refusal = wire.post(route, **ids, base_model="other", lora_config={"rank": 2})
         assert refusal.status_code == 400
         assert f"Served: {wire.models[0]}" in refusal.json()["detail"]
+    assert wire.post("base_models", names=["other"]).status_code == 404
 
 
 def test_a_model_that_cannot_load_fails_its_future_clearly(tmp_path):

@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 
+from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.local.launcher import LocalService, require_local_extra
@@ -111,6 +112,20 @@ def test_a_service_without_models_manages_checkpoints_without_torch(service, cli
         if hasattr(child, "memory_maps"):
             assert not [mapped.path for mapped in child.memory_maps() if "libtorch" in mapped.path]
     assert not child.is_running()
+
+
+def test_one_server_takes_on_each_base_model_that_a_command_or_its_trials_ask_for(small_models, tmp_path):
+    names, before = [small_models("llama"), small_models("gpt2")], set(psutil.Process().children())
+    with Services(tmp_path) as services:
+        client = services.local_client(tmp_path)
+        assert services.local_client(tmp_path, names[0]) is client
+        (server,) = services._servers
+        with Services(tmp_path, running={names[0]: (server.base_url, server.api_key)}) as of_a_trial:
+            of_a_trial.local_client(tmp_path, *names)
+            assert [child.pid for child in set(psutil.Process().children()) - before] == [server.pid]
+        for name in names:
+            with Session(client, name, LoraConfig(rank=2)) as session:
+                assert train(session, [0])[0] > 0
 
 
 PARENT = """

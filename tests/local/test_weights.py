@@ -13,7 +13,7 @@ from crucible_hydra.local.engine.adapter import Adapter
 from crucible_hydra.local.engine.model import BaseModel
 from crucible_hydra.local.merge import merge_adapter
 from crucible_hydra.local.values import LoraShape, RefusedError
-from crucible_hydra.local.weights import RECORD_FILE, Address, Weights, WeightStore, import_adapter
+from crucible_hydra.local.weights import RECORD_FILE, Address, StoredWeights, WeightStore, import_adapter
 from tests.local.models import load_with_peft, random_adapter, random_batch, reference_logprobs
 
 
@@ -25,7 +25,7 @@ def store(tmp_path):
 
 
 def save(store, name, ttl_seconds=None, write=lambda folder: (folder / "data").write_bytes(b"12345")):
-    checkpoint = Weights(Address("s:train:0", "weights", name), "base", LoraShape(4))
+    checkpoint = StoredWeights(Address("s:train:0", "weights", name), "base", LoraShape(4))
     return store.save(checkpoint.expiring_in(ttl_seconds), write)
 
 
@@ -148,7 +148,7 @@ def test_a_run_stays_known_once_its_last_checkpoint_is_gone(tmp_path):
     """Nothing calls `remember` here, as in a folder that release 1 wrote."""
     store, address = WeightStore(tmp_path), Address("old:train:0", "weights", "a")
     assert store.origin(address.model_id) is None
-    store.save(Weights(address, "base", LoraShape(4)), lambda folder: None)
+    store.save(StoredWeights(address, "base", LoraShape(4)), lambda folder: None)
     store.delete(address)
     store.close()
     origin = WeightStore(tmp_path).origin(address.model_id)

@@ -28,14 +28,13 @@ class Adapter:
 
     def __init__(self, model: BaseModel, paths: list[str], config: Mapping[str, Any]) -> None:
         self.model, self._config = model, config
-        self._ranks = {path: _setting(config, "r", "rank_pattern", path) for path in paths}
+        self._ranks = {path: rank_and_scale(config, path)[0] for path in paths}
         self.sizes = {
             path: rank * (model.layers[path].inputs + model.layers[path].outputs) for path, rank in self._ranks.items()
         }
         self.values = torch.zeros(sum(self.sizes.values()), device=model.device)
         self.factors = {
-            path: LoraFactors(a, b, _setting(config, "lora_alpha", "alpha_pattern", path) / len(a))
-            for path, a, b in self.split(self.values)
+            path: LoraFactors(a, b, rank_and_scale(config, path)[1]) for path, a, b in self.split(self.values)
         }
 
     @classmethod
@@ -106,10 +105,15 @@ def _peft_config(model: BaseModel, paths: list[str], rank: int) -> dict[str, Any
     }
 
 
-def _setting(config: Mapping[str, Any], name: str, exceptions: str, path: str) -> Any:
+def rank_and_scale(config: Mapping[str, Any], path: str) -> tuple[int, float]:
     """An adapter that was downloaded from another service may give some layers their own rank or alpha."""
-    patterns = config.get(exceptions) or {}
-    return next((value for end, value in patterns.items() if re.fullmatch(rf"(.*\.)?({end})", path)), config[name])
+
+    def setting(name: str, exceptions: str) -> Any:
+        patterns = (config.get(exceptions) or {}).items()
+        return next((value for end, value in patterns if re.fullmatch(rf"(.*\.)?({end})", path)), config[name])
+
+    rank = setting("r", "rank_pattern")
+    return rank, setting("lora_alpha", "alpha_pattern") / rank
 
 
 def read_tensors(file: Path) -> dict[str, Tensor]:

@@ -5,13 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.functional import linear
 
 from crucible_hydra.local.engine.adapter import Adapter
 from crucible_hydra.local.engine.losses import make_loss
 from crucible_hydra.local.engine.optimizer import AdamW
 from crucible_hydra.local.engine.passes import KeptPasses, run_passes
-from crucible_hydra.local.engine.products import fastest_linear
 from crucible_hydra.local.values import RefusedError
 from crucible_hydra.tinker.codec import LossRequest
 from crucible_hydra.tinker.values import GRADIENT_STATISTICS, TRAINED_LOGPROBS_ONLY, AdamParams, LossOutput
@@ -28,25 +26,15 @@ class Learner:
 
     def forward_backward(self, request: LossRequest) -> LossOutput:
         model = self.adapter.model
-        # Supervised steps round as they did in version 0.1, so that its runs resume to the very same weights.
-        supervised = _is_supervised_step(request)
-        model.activate(self.adapter.factors, linear if supervised else fastest_linear)
         loss = make_loss(request.loss_fn, request.loss_fn_config)
         try:
-            with torch.set_grad_enabled(not request.forward_only):
+            with model.adapted(self.adapter.factors), torch.set_grad_enabled(not request.forward_only):
                 logprobs, total = run_passes(
-                    model,
-                    request.data,
-                    loss,
-                    trained_only=self._trained_logprobs_only,
-                    stretch=not supervised,
-                    kept=None if supervised else self._kept,
+                    model, request.data, loss, trained_only=self._trained_logprobs_only, kept=self._kept
                 )
         except Exception:
             self._gradients_are_partial |= not request.forward_only
             raise
-        finally:
-            model.activate({})
         return LossOutput([{"logprobs": values} for values in logprobs], {"loss:sum": total})
 
     def optim_step(self, params: AdamParams) -> dict[str, float]:
@@ -62,11 +50,3 @@ class Learner:
         self.adapter.save(folder)
         if with_optimizer:
             self.optimizer.save(folder)
-
-
-def _is_supervised_step(request: LossRequest) -> bool:
-    return (
-        request.loss_fn == "cross_entropy"
-        and not request.forward_only
-        and all((datum.loss_inputs["weights"] >= 0).all() for datum in request.data)
-    )

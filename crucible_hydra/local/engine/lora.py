@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
-from crucible_hydra.local.engine.products import Product
+from crucible_hydra.local.engine.products import fastest_linear
 
 _ATTENTION = re.compile(r"att(n|ention)|mixer")
 _IN_A_BLOCK = re.compile(r"\.\d+\.")
@@ -34,8 +34,8 @@ class _AdaptedLinear(torch.autograd.Function):
         flat, weight = states.reshape(-1, states.shape[-1]), layer.weight
         low_rank = linear(flat, a).mul_(scale)
         context.save_for_backward(flat, low_rank, a, b, weight)
-        context.scale, context.product = scale, layer.product
-        output = layer.product(states, weight, layer.bias).contiguous()
+        context.scale = scale
+        output = fastest_linear(states, weight, layer.bias).contiguous()
         output.view(-1, len(weight)).addmm_(low_rank, b.T)
         return output
 
@@ -47,7 +47,7 @@ class _AdaptedLinear(torch.autograd.Function):
         low_rank_gradient = (gradient @ b).mul_(context.scale)
         states_gradient = None
         if context.needs_input_grad[0]:
-            states_gradient = context.product(gradient, weight.T, None).addmm_(low_rank_gradient, a)
+            states_gradient = fastest_linear(gradient, weight.T, None).addmm_(low_rank_gradient, a)
             states_gradient = states_gradient.view(*whole.shape[:-1], -1)
         return states_gradient, low_rank_gradient.T @ flat, gradient.T @ low_rank, None, None
 
@@ -61,7 +61,6 @@ class LoraLayer:
     def __init__(self, module: nn.Linear | Conv1D, group: str) -> None:
         self.group = group
         self.factors: LoraFactors | None = None
-        self.product: Product = linear
         self.transposed = isinstance(module, Conv1D)
         self.weight, self.bias = module.weight.T if self.transposed else module.weight, module.bias
         self.outputs, self.inputs = self.weight.shape
@@ -71,7 +70,7 @@ class LoraLayer:
         if (factors := self.factors) is None:
             # The faster product has no gradient, and the blocks must round alike with and without one.
             is_fast = self.group == "unembed" and not states.requires_grad
-            return (self.product if is_fast else linear)(states, self.weight, self.bias)
+            return (fastest_linear if is_fast else linear)(states, self.weight, self.bias)
         return _adapted_linear(states, factors.a, factors.b, factors.scale, self)
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -19,7 +18,6 @@ from transformers.utils import logging as transformers_logging
 from crucible_hydra.local.engine.attention import PACKED_ATTENTION, AttentionLayout, PackLayout
 from crucible_hydra.local.engine.lora import LoraFactors, attach_lora
 from crucible_hydra.local.engine.packing import Indices, TokenIds, pack_sequences
-from crucible_hydra.local.engine.products import Product
 from crucible_hydra.local.values import ModelLimits, RefusedError
 
 _CONTEXT_WHEN_UNSTATED = 32_768
@@ -81,7 +79,7 @@ def agree(logits: Tensor, expected: Tensor) -> bool:
 
 
 class BaseModel:
-    def __init__(self, name: str, device: str = "auto", *, allow_packing: bool = True) -> None:
+    def __init__(self, name: str, device: str = "auto") -> None:
         self.name = name
         self.device = choose_device(device)
         self.network = load_network(name).to(self.device)
@@ -91,7 +89,7 @@ class BaseModel:
         self.network.generation_config = GenerationConfig()  # Only the request decides how to sample.
         context = getattr(self.config, "max_position_embeddings", None) or _CONTEXT_WHEN_UNSTATED
         self.limits = ModelLimits(self.config.vocab_size, context)
-        self.packs = allow_packing and self._has_plain_attention() and self._switch_to_packing()
+        self.packs = self._has_plain_attention() and self._switch_to_packing()
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -102,9 +100,15 @@ class BaseModel:
         ends = self.tokenizer.eos_token_id if self._stated_end_tokens is None else self._stated_end_tokens
         return [ends] if isinstance(ends, int) else list(ends or [])
 
-    def activate(self, factors: Mapping[str, LoraFactors], product: Product = linear) -> None:
+    @contextmanager
+    def adapted(self, factors: Mapping[str, LoraFactors]) -> Iterator[None]:
         for path, layer in self.layers.items():
-            layer.factors, layer.product = factors.get(path), product
+            layer.factors = factors.get(path)
+        try:
+            yield
+        finally:
+            for layer in self.layers.values():
+                layer.factors = None
 
     @contextmanager
     def recomputing(self) -> Iterator[None]:

@@ -1,11 +1,11 @@
 """AdamW on an adapter's flat tensor, with settings that arrive with every step."""
 
-import math
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 from crucible_hydra.local.engine.adapter import Adapter, read_tensors
 from crucible_hydra.tinker.values import AdamParams
@@ -16,7 +16,7 @@ OPTIMIZER_FILE = "optimizer.safetensors"
 class AdamW:
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
-        self._steps = 0
+        self._steps = adapter.values.new_zeros(())
         self._mean = torch.zeros_like(adapter.values)
         self._square = torch.zeros_like(adapter.values)
         self.gradients = torch.zeros_like(adapter.values)
@@ -28,15 +28,15 @@ class AdamW:
     @torch.no_grad()
     def step(self, params: AdamParams) -> float:
         """Applies and clears the gradients. Returns their norm before clipping."""
-        norm = math.sqrt(self.gradients.cpu().double().square_().sum())
+        # MPS has no float64, and float32 would lose digits over millions of squares.
+        norm = float(torch.linalg.vector_norm(self.gradients, dtype=None if self.gradients.is_mps else torch.float64))
         if 0 < params.grad_clip_norm < norm:
             self.gradients.mul_(params.grad_clip_norm / (norm + 1e-6))
-        self._steps += 1
-        self._mean.lerp_(self.gradients, 1 - params.beta1)
-        self._square.mul_(params.beta2).addcmul_(self.gradients, self.gradients, value=1 - params.beta2)
-        spread = self._square.sqrt().div_(math.sqrt(1 - params.beta2**self._steps)).add_(params.eps)
-        values = self._adapter.values.mul_(1 - params.learning_rate * params.weight_decay)
-        values.addcdiv_(self._mean, spread, value=-params.learning_rate / (1 - params.beta1**self._steps))
+        tensors = [self._adapter.values], [self.gradients], [self._mean], [self._square]
+        settings = {name: getattr(params, name) for name in ("beta1", "beta2", "eps", "weight_decay")}
+        adamw(
+            *tensors, [], [self._steps], fused=True, amsgrad=False, maximize=False, lr=params.learning_rate, **settings
+        )
         self.gradients.zero_()
         return norm
 
@@ -51,11 +51,11 @@ class AdamW:
 
     def save(self, folder: Path) -> None:
         moments = self._adapter.named(self._mean, "mean.") | self._adapter.named(self._square, "square.")
-        save_file(moments | {"steps": torch.tensor(self._steps)}, folder / OPTIMIZER_FILE)
+        save_file(moments | {"steps": self._steps.long()}, folder / OPTIMIZER_FILE)
 
     def load(self, folder: Path) -> None:
         saved = read_tensors(folder / OPTIMIZER_FILE)
-        self._steps = int(saved["steps"])
+        self._steps.copy_(saved["steps"])
         self._adapter.fill(self._mean, saved, "mean.")
         self._adapter.fill(self._square, saved, "square.")
 

@@ -67,18 +67,16 @@ def run_passes(
     loss: Loss | None,
     *,
     trained_only: bool = False,
-    stretch: bool = True,
     kept: KeptPasses | None = None,
 ) -> tuple[list[NDArray[np.float32]], float]:
     """Each datum's log-probabilities, and the summed loss. Gradients accumulate unless torch has them turned off.
 
     With `trained_only`, a position whose loss inputs are all 0 is not computed, and its log-probability is given as 0.
-    `stretch` is that of `pack_sequences`.
     """
     scored = [_trained_positions(datum) if trained_only else np.arange(len(datum.tokens)) for datum in data]
     logprobs = [np.zeros(len(datum.tokens), np.float32) for datum in data]
     total = 0.0
-    parts = _packed_states(model, data, scored, stretch, kept) if model.packs else _plain_logits(model, data, scored)
+    parts = _packed_states(model, data, scored, kept) if model.packs else _plain_logits(model, data, scored)
     for members, states in parts:
         inputs = {
             name: model.tensor(np.concatenate([data[index].loss_inputs[name][scored[index]] for index in members]))
@@ -99,13 +97,13 @@ def _trained_positions(datum: Datum) -> Indices:
 
 
 def _packed_states(
-    model: BaseModel, data: Sequence[Datum], scored: Sequence[Indices], stretch: bool, kept: KeptPasses | None
+    model: BaseModel, data: Sequence[Datum], scored: Sequence[Indices], kept: KeptPasses | None
 ) -> Iterator[tuple[list[int], Tensor]]:
     """The data of each micro-batch, and the hidden states at their scored positions."""
     needed = [index for index, positions in enumerate(scored) if len(positions)]
     # Tokens after the last scored position cannot affect it.
     sequences = [data[index].tokens[: scored[index][-1] + 1] for index in needed]
-    packs = list(pack_sequences(sequences, micro_batch_tokens(model), stretch=stretch))
+    packs = list(pack_sequences(sequences, micro_batch_tokens(model)))
     room = micro_batch_tokens(model) if len(packs) == 1 else 0
     for pack in packs:
         members = [needed[member] for member in pack.members]

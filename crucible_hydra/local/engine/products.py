@@ -1,14 +1,10 @@
 """Products with the frozen weights, which take most of a training step."""
 
 import os
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
-
-Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-"""Computes what `linear` does, from states, a weight and a bias."""
 
 _WIDE = 128
 _ONEDNN_HELPS = hasattr(torch.ops.mkldnn, "_linear_pointwise") and torch.backends.cpu.get_cpu_capability() == "AVX512"

@@ -39,12 +39,9 @@ class _Batch:
     def step(self, joining: list[SampleJob]) -> bool:
         """Returns whether there is more to do."""
         self._queued.extend(joining)
-        self._model.activate(self._factors)
-        try:
+        with self._model.adapted(self._factors):
             self._admit_queued()
             self._decoder.step()
-        finally:
-            self._model.activate({})
         return self._is_decoding() or bool(self._queued)
 
     def _new_decoder(self) -> NativeDecoder | PackedDecoder | PlainDecoder:

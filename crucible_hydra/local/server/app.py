@@ -6,7 +6,7 @@ import hmac
 import ipaddress
 import logging
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
@@ -109,17 +109,15 @@ async def _clean_forever(sessions: Sessions, store: WeightStore) -> None:
 
 def run_server(
     listener: socket.socket,
-    models: Sequence[str],
+    worker: Worker,
     store: WeightStore,
     api_key: str | None,
-    device: str = "auto",
     chat_format: LoadFormat | None = None,
 ) -> None:
     """Serves until a signal handler of the calling thread raises."""
     # Connections inherit this. Without it, each reply's body waits 40 ms for the acknowledgement of its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     gc.set_threshold(100_000)  # At the default, collections take a sixth of the time to import transformers.
-    worker = Worker(models, device=device)
     app = create_app(Sessions(worker), worker, store, api_key, chat_format)
     # Clients must be the ones to close idle connections, or a request can race with the closing.
     config = uvicorn.Config(app, log_level="warning", access_log=False, ws="none", timeout_keep_alive=600)

@@ -15,7 +15,7 @@ from fastapi.responses import FileResponse
 from crucible_hydra.local.server import messages
 from crucible_hydra.local.server.bodies import read, reply
 from crucible_hydra.local.values import RefusedError
-from crucible_hydra.local.weights import CHECKPOINT_TYPES, Address, ModelOrigin, Weights, WeightStore
+from crucible_hydra.local.weights import CHECKPOINT_TYPES, Address, ModelOrigin, StoredWeights, WeightStore
 from crucible_hydra.tinker.adapter_files import ADAPTER_FILES
 
 DOWNLOADS = "/downloads"
@@ -52,7 +52,7 @@ class CheckpointRoutes:
         return reply({"checkpoints": [_describe(each) for each in self._store.checkpoints(model_id)]})
 
     def list_runs(self, limit: Offset = 20, offset: Offset = 0) -> Response:
-        runs: dict[str, list[Weights]] = {}
+        runs: dict[str, list[StoredWeights]] = {}
         for checkpoint in self._store.checkpoints():
             runs.setdefault(checkpoint.address.model_id, []).append(checkpoint)
         described = [_describe_run(origin, runs[name]) for name in runs if (origin := self._store.origin(name))]
@@ -109,7 +109,7 @@ def _page(key: str, items: list[dict[str, Any]], limit: int, offset: int) -> Res
     return reply({key: items[offset : offset + limit], "cursor": cursor})
 
 
-def _describe(checkpoint: Weights) -> dict[str, Any]:
+def _describe(checkpoint: StoredWeights) -> dict[str, Any]:
     address = checkpoint.address
     return {
         "checkpoint_id": f"{address.kind}/{address.name}",
@@ -123,7 +123,7 @@ def _describe(checkpoint: Weights) -> dict[str, Any]:
     }
 
 
-def _describe_run(origin: ModelOrigin, newest_first: list[Weights]) -> dict[str, Any]:
+def _describe_run(origin: ModelOrigin, newest_first: list[StoredWeights]) -> dict[str, Any]:
     latest = {checkpoint.address.kind: _describe(checkpoint) for checkpoint in reversed(newest_first)}
     return {
         "training_run_id": origin.model_id,

@@ -21,6 +21,10 @@ class InSession(RequestBody):
     session_id: str
 
 
+class BaseModels(RequestBody):
+    names: list[str]
+
+
 class OfModel(RequestBody):
     model_id: str
 

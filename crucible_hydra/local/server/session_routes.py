@@ -18,6 +18,8 @@ class SessionRoutes:
     def add_to(self, router: APIRouter) -> None:
         router.get("/healthz")(self.health)
         router.get("/get_server_capabilities")(self.capabilities)
+        if self._worker.is_private:
+            router.post("/base_models")(self.add_models)
         router.post("/client/config")(self.client_config)
         router.post("/client/dynamic_config")(self.default_flags)
         router.post("/telemetry")(self.discard_telemetry)
@@ -37,6 +39,10 @@ class SessionRoutes:
             for name, known in limits.items()
         ]
         return reply({"supported_models": models})
+
+    async def add_models(self, request: Request) -> Response:
+        self._worker.add_models((await read(request, messages.BaseModels)).names)
+        return reply({})
 
     async def client_config(self) -> Response:
         return reply({"sample_use_retrieve_futures": True, "crucible_frees_samplers": True})

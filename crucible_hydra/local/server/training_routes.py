@@ -13,7 +13,7 @@ from crucible_hydra.local.server.checks import check_loss_request
 from crucible_hydra.local.server.sessions import Model, OpenSampler, Promise, Sessions
 from crucible_hydra.local.server.worker import Work, Worker
 from crucible_hydra.local.values import LoraShape, ModelLimits, RefusedError, SamplerWeights
-from crucible_hydra.local.weights import Address, ModelOrigin, Weights, WeightStore
+from crucible_hydra.local.weights import Address, ModelOrigin, StoredWeights, WeightStore
 from crucible_hydra.tinker.codec import CodecError, decode_loss_request, encode_loss_output
 from crucible_hydra.tinker.values import AdamParams
 
@@ -119,7 +119,7 @@ class TrainingRoutes:
         address = Address(model.id, kind, f"seq-{asked.seq_id}" if asked.path is None else asked.path)
 
         def save(engine: "Engine") -> dict[str, Any]:
-            checkpoint = Weights(address, model.base_model, model.shape, asked.user_metadata or {})
+            checkpoint = StoredWeights(address, model.base_model, model.shape, asked.user_metadata or {})
             write = partial(engine.learner(model.id).save, with_optimizer=kind == "weights")
             saved = self._store.save(checkpoint.expiring_in(asked.ttl_seconds), write, overwrite=asked.overwrite)
             return {"path": str(address), "size_bytes": saved.size_bytes}

@@ -22,10 +22,17 @@ _BURST_LIMIT_S = 0.2
 
 
 class Worker:
+    """A private one belongs to a single command, which may add base models to it."""
+
     def __init__(
-        self, models: Sequence[str], clock: Callable[[], float] = time.perf_counter, device: str = "auto"
+        self,
+        models: Sequence[str],
+        clock: Callable[[], float] = time.perf_counter,
+        device: str = "auto",
+        *,
+        is_private: bool = False,
     ) -> None:
-        self.models = list(models)
+        self.models, self.is_private = list(models), is_private
         self._clock, self._device = clock, device
         self._engine: Engine | None = None
         self._loads: dict[str, Future[ModelLimits]] = {}
@@ -36,8 +43,7 @@ class Worker:
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
 
     def start(self) -> None:
-        for name in self.models:
-            self._load(name)
+        self.add_models(self.models)
         self._thread.start()
 
     def stop(self) -> None:
@@ -45,6 +51,13 @@ class Worker:
         self._stopped = True
         self._wake.set()
         self._thread.join()
+
+    def add_models(self, names: Sequence[str]) -> None:
+        """Serves them from now on, and starts to load those that are new."""
+        for name in names:
+            if name not in self._loads:
+                self._load(name)
+        self.models = list(self._loads)
 
     def require_served(self, name: str) -> None:
         if name not in self.models:
