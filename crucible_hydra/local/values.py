@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from crucible_hydra.errors import ServiceError
+from crucible_hydra.errors import RefusedError
 from crucible_hydra.tinker.values import SamplingParams
 
 LOSS_INPUTS = {
@@ -24,14 +24,6 @@ LOSS_SETTINGS = {
     "cispo": {"clip_low_threshold": 0.0, "clip_high_threshold": 4.0},
 }
 DEVICES = ("auto", "cpu", "cuda", "mps")
-
-
-class RefusedError(ServiceError):
-    """A request that the caller has to change, with the HTTP status that says so."""
-
-    def __init__(self, message: str, status: int = 400) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from crucible_hydra.errors import CheckpointError
+from crucible_hydra.errors import CheckpointError, RefusedError
 from crucible_hydra.files import write_atomically
-from crucible_hydra.local.values import LoraShape, RefusedError
+from crucible_hydra.local.values import LoraShape
 from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG, ADAPTER_FILES
 
 FORMAT_VERSION = 1

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from crucible_hydra.errors import ConfigError
+from crucible_hydra.errors import ConfigError, RefusedError
 from crucible_hydra.local.engine import passes, products
 from crucible_hydra.local.engine.adapter import Adapter
 from crucible_hydra.local.engine.engine import Engine
 from crucible_hydra.local.engine.learner import Learner
 from crucible_hydra.local.engine.model import BaseModel, choose_device
 from crucible_hydra.local.launcher import LocalService
-from crucible_hydra.local.values import LoraShape, RefusedError, SampleJob, SamplerWeights
+from crucible_hydra.local.values import LoraShape, SampleJob, SamplerWeights
 from crucible_hydra.tinker.codec import LossRequest
 from crucible_hydra.tinker.values import GRADIENT_STATISTICS, TRAINED_LOGPROBS_ONLY, AdamParams, Datum, SamplingParams
 from tests.local.models import (

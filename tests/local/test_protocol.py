@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import zstandard
 
+from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.server import bodies, session_routes
 from crucible_hydra.local.server.sessions import ABANDONED_S, GRACE_S, MOST_SNAPSHOTS, NEWEST_SNAPSHOTS
-from crucible_hydra.local.values import RefusedError
 from crucible_hydra.tinker.codec import LossRequest, decode_loss_output, decode_sample_output, encode_loss_request
 from crucible_hydra.tinker.values import Datum
 from tests.local.models import CONTEXT, VOCABULARY, datum, random_batch

@@ -9,9 +9,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.engine import continuation, decoding
 from crucible_hydra.local.engine.engine import Engine
-from crucible_hydra.local.values import RefusedError, SampleJob, SamplerWeights
+from crucible_hydra.local.values import SampleJob, SamplerWeights
 from crucible_hydra.tinker.codec import decode_sample_output
 from crucible_hydra.tinker.values import SamplingParams
 from tests.local.models import (

@@ -8,12 +8,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from crucible_hydra.errors import CheckpointError
+from crucible_hydra.errors import CheckpointError, RefusedError
 from crucible_hydra.local.engine.adapter import Adapter
+from crucible_hydra.local.engine.learner import Learner
 from crucible_hydra.local.engine.model import BaseModel
 from crucible_hydra.local.merge import merge_adapter
-from crucible_hydra.local.values import LoraShape, RefusedError
+from crucible_hydra.local.values import LoraShape
 from crucible_hydra.local.weights import RECORD_FILE, Address, StoredWeights, WeightStore, import_adapter
+from crucible_hydra.tinker.codec import LossRequest
 from tests.local.models import load_with_peft, random_adapter, random_batch, reference_logprobs
 
 
@@ -127,9 +129,10 @@ def test_an_imported_adapter_keeps_its_own_ranks_and_scales_and_is_stored_once(s
     path = import_adapter(folder, name, tmp_path)
     assert import_adapter(folder, name, tmp_path) == path
     assert [str(checkpoint.address) for checkpoint in store.checkpoints()] == [path]
-    model = BaseModel(name, allow_packing=False)
-    model.activate(Adapter.load(model, store.folder(Address.parse(path))).factors)
-    torch.testing.assert_close(reference_logprobs(model.network, example), reference_logprobs(theirs, example))
+    model = BaseModel(name)
+    learner = Learner(Adapter.load(model, store.folder(Address.parse(path))), {})
+    (output,) = learner.forward_backward(LossRequest("model", 1, [example], "cross_entropy", {}, True)).outputs
+    torch.testing.assert_close(torch.tensor(output["logprobs"]), reference_logprobs(theirs, example))
 
     settings = json.loads((folder / "adapter_config.json").read_text())
     (folder / "adapter_config.json").write_text(json.dumps(settings | {"use_rslora": True}))

@@ -13,9 +13,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.engine.lora import LoraFactors
 from crucible_hydra.local.engine.model import BaseModel
-from crucible_hydra.local.values import LoraShape, RefusedError
+from crucible_hydra.local.values import LoraShape
 from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 ALPHA = 32

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.engine.adapter import Adapter
 from crucible_hydra.local.engine.learner import Learner
 from crucible_hydra.local.engine.model import BaseModel
 from crucible_hydra.local.engine.products import limit_onednn_caches
 from crucible_hydra.local.engine.sampling import SamplingQueue
-from crucible_hydra.local.values import LoraShape, RefusedError
+from crucible_hydra.local.values import LoraShape
 
 
 class Engine:

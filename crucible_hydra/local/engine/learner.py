@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.engine.adapter import Adapter
 from crucible_hydra.local.engine.losses import make_loss
 from crucible_hydra.local.engine.optimizer import AdamW
 from crucible_hydra.local.engine.passes import KeptPasses, run_passes
-from crucible_hydra.local.values import RefusedError
 from crucible_hydra.tinker.codec import LossRequest
 from crucible_hydra.tinker.values import GRADIENT_STATISTICS, TRAINED_LOGPROBS_ONLY, AdamParams, LossOutput
 

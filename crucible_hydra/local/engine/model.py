@@ -15,10 +15,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging as transformers_logging
 
+from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.engine.attention import PACKED_ATTENTION, AttentionLayout, PackLayout
 from crucible_hydra.local.engine.lora import LoraFactors, attach_lora
 from crucible_hydra.local.engine.packing import Indices, TokenIds, pack_sequences
-from crucible_hydra.local.values import ModelLimits, RefusedError
+from crucible_hydra.local.values import ModelLimits
 
 _CONTEXT_WHEN_UNSTATED = 32_768
 

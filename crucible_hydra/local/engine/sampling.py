@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.engine.adapter import Adapter
 from crucible_hydra.local.engine.continuation import Continuation
 from crucible_hydra.local.engine.decoding import PackedDecoder, PlainDecoder
@@ -18,7 +19,7 @@ from crucible_hydra.local.engine.native.decoder import NativeDecoder
 from crucible_hydra.local.engine.native.network import NativeNetwork, runs_natively
 from crucible_hydra.local.engine.packing import TokenIds
 from crucible_hydra.local.engine.passes import run_passes
-from crucible_hydra.local.values import RefusedError, SampleJob, SamplerWeights, without_frames
+from crucible_hydra.local.values import SampleJob, SamplerWeights, without_frames
 from crucible_hydra.tinker.codec import SampleOutput, encode_sample_output
 from crucible_hydra.tinker.values import Datum, SampledSequence
 

@@ -15,6 +15,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.server.bodies import reply
 from crucible_hydra.local.server.checkpoint_routes import DOWNLOADS, CheckpointRoutes
 from crucible_hydra.local.server.openai.formats import LoadFormat
@@ -24,7 +25,6 @@ from crucible_hydra.local.server.session_routes import SessionRoutes
 from crucible_hydra.local.server.sessions import Sessions
 from crucible_hydra.local.server.training_routes import TrainingRoutes
 from crucible_hydra.local.server.worker import Worker
-from crucible_hydra.local.values import RefusedError
 from crucible_hydra.local.weights import WeightStore
 
 PREFIX = "/api/v1"

@@ -9,8 +9,8 @@ import zstandard
 from fastapi import Request, Response
 from pydantic import ValidationError
 
+from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.server.messages import InOrder, RequestBody
-from crucible_hydra.local.values import RefusedError
 
 MAX_BODY_BYTES = 32 * 2**20
 

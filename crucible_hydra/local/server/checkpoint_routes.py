@@ -12,9 +12,9 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse
 
+from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.server import messages
 from crucible_hydra.local.server.bodies import read, reply
-from crucible_hydra.local.values import RefusedError
 from crucible_hydra.local.weights import CHECKPOINT_TYPES, Address, ModelOrigin, StoredWeights, WeightStore
 from crucible_hydra.tinker.adapter_files import ADAPTER_FILES
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.server.messages import SamplingSettings
-from crucible_hydra.local.values import LOSS_INPUTS, LOSS_SETTINGS, ModelLimits, RefusedError
+from crucible_hydra.local.values import LOSS_INPUTS, LOSS_SETTINGS, ModelLimits
 from crucible_hydra.tinker.codec import LossRequest
 from crucible_hydra.tinker.values import Datum, SamplingParams
 

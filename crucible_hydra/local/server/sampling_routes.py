@@ -2,12 +2,13 @@
 
 from fastapi import APIRouter, Request, Response
 
+from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.server import messages
 from crucible_hydra.local.server.bodies import read, reply
 from crucible_hydra.local.server.checks import checked_sampling
 from crucible_hydra.local.server.sessions import OpenSampler, Promise, Sessions
 from crucible_hydra.local.server.worker import Worker
-from crucible_hydra.local.values import RefusedError, SampleJob, SamplerWeights
+from crucible_hydra.local.values import SampleJob, SamplerWeights
 from crucible_hydra.local.weights import Address, WeightStore
 
 SEQ_IDS_PER_CLONE = 10**9

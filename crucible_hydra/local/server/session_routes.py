@@ -2,11 +2,11 @@
 
 from fastapi import APIRouter, Request, Response
 
+from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.server import messages
 from crucible_hydra.local.server.bodies import read, reply
 from crucible_hydra.local.server.sessions import GRACE_S, Promise, Sessions
 from crucible_hydra.local.server.worker import Worker
-from crucible_hydra.local.values import RefusedError
 
 LONG_POLL_S = 10.0
 

@@ -11,8 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.server.worker import Work, Worker
-from crucible_hydra.local.values import LoraShape, RefusedError, SamplerWeights
+from crucible_hydra.local.values import LoraShape, SamplerWeights
 
 GRACE_S = 300
 """How long a delivered result, a finished session and an unused old snapshot are kept."""

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from fastapi import APIRouter, Request, Response
 
+from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.server import messages
 from crucible_hydra.local.server.bodies import parse, place_in_order, read, read_start, reply, require_whole
 from crucible_hydra.local.server.checks import check_loss_request
 from crucible_hydra.local.server.sessions import Model, OpenSampler, Promise, Sessions
 from crucible_hydra.local.server.worker import Work, Worker
-from crucible_hydra.local.values import LoraShape, ModelLimits, RefusedError, SamplerWeights
+from crucible_hydra.local.values import LoraShape, ModelLimits, SamplerWeights
 from crucible_hydra.local.weights import Address, ModelOrigin, StoredWeights, WeightStore
 from crucible_hydra.tinker.codec import CodecError, decode_loss_request, encode_loss_output
 from crucible_hydra.tinker.values import AdamParams

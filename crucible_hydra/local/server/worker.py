@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from crucible_hydra.local.values import ModelLimits, RefusedError, SampleJob, without_frames
+from crucible_hydra.errors import RefusedError
+from crucible_hydra.local.values import ModelLimits, SampleJob, without_frames
 
 if TYPE_CHECKING:
     from crucible_hydra.local.engine.engine import Engine
