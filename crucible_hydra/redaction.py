@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 MASK = "***"
-REFERENCE = re.compile(r"\$\{\s*oc\.env:\s*(\w+)\s*(?:,\s*([^${}]*?)\s*)?\}")
+REFERENCE = re.compile(r"\$\{\s*oc\.env:[\s'\"]*(\w+)[\s'\"]*(?:,\s*([^${}]*?)\s*)?\}")
 """With the variable's name and its default."""
 
 _SHORTEST_SEARCHED = 6
@@ -29,6 +29,7 @@ _PARAMETER = re.compile(
     r"[^\s&'\",.:)\]]",
     re.IGNORECASE,
 )
+_ASSIGNMENT = re.compile(r"""(([\w-]{1,64})['"]? *[:=] *['"]?)(?![\[{$])([^\s,'"}\]]+)""")
 
 _seen: set[str] = set()
 
@@ -38,21 +39,28 @@ def redacted(text: str) -> str:
     return _without_credentials(_without_seen(text))
 
 
+def redacted_source(text: str) -> str:
+    """As `redacted`, for overrides or YAML that could not be read, where only its name gives a secret away."""
+    return redacted(
+        _ASSIGNMENT.sub(lambda found: found[1] + MASK if _is_secret(found[2], found[3]) else found[0], text)
+    )
+
+
 def note_variables(text: str, name: str = "") -> None:
     """From now on, `redacted` masks the secret ones among the variables that the value of `name` refers to."""
-    for variable, _ in REFERENCE.findall(text):
+    for variable in re.findall(r"oc\.env:\W*(\w+)", text):
         value = os.environ.get(variable, "")
         if _is_secret(name, value) or _is_secret(variable, value) or _MAYBE_SECRET_NAME.search(variable):
             _note(value)
 
 
-def without_secrets(value: Any, name: str = "", owner: str = "") -> Any:
-    """Plain values, with `${oc.env:CRUCIBLE_PLUGIN_ARGUMENT}` in place of each text that holds a secret."""
+def without_secrets(value: Any, name: str = "", owner: str = "", mask: str = "") -> Any:
+    """Plain values, with `mask` or else `${oc.env:CRUCIBLE_PLUGIN_ARGUMENT}` for each text that holds a secret."""
     if isinstance(value, Mapping):
         owner = str(value.get("name", owner)).rpartition(".")[2]
-        return {key: without_secrets(item, str(key), owner) for key, item in value.items()}
+        return {key: without_secrets(item, str(key), owner, mask) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [without_secrets(item, name, owner) for item in value]
+        return [without_secrets(item, name, owner, mask) for item in value]
     text = str(value)
     if references := REFERENCE.findall(text):
         note_variables(text, name)
@@ -62,7 +70,7 @@ def without_secrets(value: Any, name: str = "", owner: str = "") -> Any:
     elif isinstance(value, str):  # Prose, such as a rubric, may mention an address.
         holds_secret = (_without_seen if " " in text else redacted)(text) != text
     variable = re.sub(r"[^A-Z0-9]+", "_", f"CRUCIBLE_{owner}_{name}".upper())
-    return f"${{oc.env:{variable}}}" if holds_secret else value
+    return mask or f"${{oc.env:{variable}}}" if holds_secret else value
 
 
 def with_secrets(value: Any) -> Any:
@@ -127,4 +135,10 @@ def _without_credentials(text: str) -> str:
         # Only on the web is a lone name a token. Elsewhere it is a database's user or a storage container.
         return MASK if user.string.endswith(("http://", "https://"), 0, user.start()) else str(bare)
 
-    return _USER.sub(masked, _PARAMETER.sub(rf"\1{MASK}", text))
+    text = _PARAMETER.sub(rf"\1{MASK}", text)
+    # A driver takes what follows an `@` in a password for the host, and names that in its error.
+    tails = [user[0].partition("@")[2] for user in _USER.finditer(text)]
+    text = _USER.sub(masked, text)
+    for tail in filter(None, tails):
+        text = text.replace(f"{tail}@", f"{MASK}@")
+    return text

@@ -83,10 +83,36 @@ def test_the_quoting_that_an_error_shows_gives_the_text(text):
     assert load_config(hint).data.system == text
 
 
-@pytest.mark.parametrize("text", ["007", "1.10", "true", "[a]", "1e3"])
-def test_text_is_not_retyped(text):
-    config = load_config(f"data.system={text}", f"name={text}", f"tracking.tags.new={text}")
-    assert (config.data.system, config.name, config.tracking.tags) == (text, text, {"new": text})
+@pytest.mark.parametrize("text", ["007", "0123", "12:30", "no", "ON", "1.10", "true", "1e3", "2024_01", "0x1F", "+1"])
+def test_text_is_not_retyped(folder, text):
+    def texts(config):
+        data, ((tag, value),) = config.data, config.tracking.tags.items()
+        return {config.name, data.system, data.train.prompt_field, *data.ignore_fields, value}, tag
+
+    source = f"{{path: mine.jsonl, prompt_field: {text}}}"
+    write(folder, "data/mine", f"system: &same {text}  # Mine.\nignore_fields: [{text}, *same]\ntrain: {source}\n")
+    own = f"defaults:\n  - override /data: mine\nname: {text}\ntracking:\n  tags:\n    {text}: {text}\n"
+    write(folder, "experiment/mine", GLOBAL + own)
+    assert texts(Composer().load(["+experiment=mine"])) == ({text}, text)
+    typed = (f"data.system={text}", f"name={text}", f"data.ignore_fields=[{text}, {text}]", f"data.train={source}")
+    assert texts(Composer().load([*typed, f"tracking.tags={{new: {text}}}"])) == ({text}, "new")
+
+
+def test_text_stays_text_in_a_sweep_and_where_it_looks_like_a_list():
+    from crucible_hydra.sweep.design import Design
+
+    design = Design.of(Composer(), ["data.system=1.10,1.1,true", "name=[a]"])
+    assert {design.config(point).data.system for point in design.space.grid()} == {"1.10", "1.1", "true"}
+    assert design.first.name == "[a]"
+
+
+def test_values_with_no_type_are_numbers_unless_they_cannot_be(folder):
+    write(folder, "experiment/mine", GLOBAL + "seed: 010\ndata: {shuffle: no}\nvars: {no: [007, 12:30, 0.50, 1_000]}\n")
+    config = load_config("+experiment=mine")
+    assert (config.seed, config.data.shuffle, config.vars) == (10, False, {"no": ["007", "12:30", 0.5, 1000]})
+    write(folder, "experiment/mine", GLOBAL + "trainer:\n  callbacks: [{name: a.B, label: no}]\n")
+    with pytest.raises(ConfigError, match=r"mine.yaml, trainer.callbacks.label: no may be text or a truth value"):
+        load_config("+experiment=mine")
 
 
 def test_new_template_args_need_no_plus():

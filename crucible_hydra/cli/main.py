@@ -4,6 +4,7 @@ import gc
 import io
 import logging
 import sys
+import traceback
 from collections.abc import Sequence
 from pkgutil import resolve_name
 from typing import NoReturn
@@ -55,6 +56,7 @@ def run() -> NoReturn:
     sys.stdout, sys.stderr = lasting(sys.stdout), lasting(sys.stderr)
     if isinstance(sys.stdin, io.TextIOWrapper):  # A prompt that is not valid text then gets its own error.
         sys.stdin.reconfigure(errors="surrogateescape", newline=None)
+    sys.excepthook = lambda _, error, __: sys.stderr.write(redacted("".join(traceback.format_exception(error))))
     sys.exit(main(sys.argv[1:]))
 
 

@@ -1,9 +1,10 @@
 """Hydra's own behaviour on our command line: its job, its multirun, `--cfg`, `--info` and `--hydra-help`."""
 
+import io
 import logging
-import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from typing import Any
 
 from hydra.errors import InstantiationException
@@ -15,6 +16,7 @@ from crucible_hydra.config.hydra_internals import hydra_app
 from crucible_hydra.config.keys import is_under
 from crucible_hydra.config.overrides import key_of, normalize, parse
 from crucible_hydra.errors import ConfigError
+from crucible_hydra.redaction import redacted
 
 INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
@@ -57,12 +59,12 @@ def show_config(
     """Prints the config, unchecked. A sweep's is printed without the keys that vary."""
     fixed = [word for word in normalize(overrides, sweeping=sweeping) if not parse(word).is_sweep_override()]
     _, given = composer.compose(fixed)
-    with explained_hydra_errors():
+    with explained_hydra_errors(), redirect_stdout(io.StringIO()) as shown:
         try:
             hydra_app(composer.loader).show_cfg("config", given, kind, package, resolve)
         except SystemExit:
             raise ConfigError(f"--package {package} names no section. --cfg {kind} alone shows them all.") from None
-    sys.stdout.flush()
+    print(redacted(shown.getvalue()), end="", flush=True)  # `--resolve` fills in variables.
 
 
 def show_info(composer: Composer, overrides: Sequence[str], topic: str) -> None:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, cast
 
 import yaml
-from hydra.core.hydra_config import HydraConfig
 from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
@@ -21,13 +20,15 @@ from crucible_hydra.config.conf_files import PACKAGED_CONF, Layer, first_comment
 from crucible_hydra.config.data import map_paths
 from crucible_hydra.config.hosted import retirement_warning
 from crucible_hydra.config.hydra_internals import BASE, FileLoader, chosen_groups
-from crucible_hydra.config.keys import IN_A_FILE, Trait, is_under, nested
+from crucible_hydra.config.keys import FREE_FORM, IN_A_FILE, Trait, is_under, nested, public
 from crucible_hydra.config.overrides import key_of, normalize, parse, quoted, screen, spelled, suggestion, unknown_key
 from crucible_hydra.config.presets import giving_way, restart, value_without_presets
+from crucible_hydra.config.references import resolved
 from crucible_hydra.config.schema import Config, PipelineConfig, SweepConfig, keys_with
 from crucible_hydra.config.stored import earlier_values
 from crucible_hydra.config.validation import validated
 from crucible_hydra.errors import ConfigError, raise_problems
+from crucible_hydra.redaction import redacted_source
 
 __all__ = ["PACKAGED_CONF", "Composer", "Composition", "explained_hydra_errors", "with_absolute_paths"]
 
@@ -103,6 +104,9 @@ class Composer:
         self._refuse_idle_vars(single, chosen)
         values, dropped = restart(stored, chosen, keys)
         self._note_dropped(dropped)
+        for key, value in values.items():  # A key that was stored as a secret's reference needs the secret now.
+            if is_under(key, *FREE_FORM) and str(value).startswith("\\${oc.env:CRUCIBLE_"):
+                values[key] = value[1:]
         tree, _ = self._load(_replacing_sources(single), RunMode.RUN, nested(values))
         for key, source in _moved_sources(stored.flatten(), single).items():
             OmegaConf.update(tree, key, source, merge=False)
@@ -218,7 +222,9 @@ class Composer:
     def _validated(
         self, tree: DictConfig, overrides: Sequence[str], earlier: Sequence[str] = (), *, checked: bool = True
     ) -> Config:
-        values = _resolved(tree, leaving=("hydra", *self._own_groups))
+        with explained_hydra_errors():
+            values = {key: value for key, value in resolved(tree).items() if key not in self._own_groups}
+        public(values)  # Notes the secrets, before a message can show one.
         config, problems = validated(values | {"overridden": {key_of(override) for override in overrides}})
         config = with_absolute_paths(config, self.cwd)
         if checked and not config.pipeline.stages:  # A pipeline's settings mean something only within its stages.
@@ -268,19 +274,6 @@ def _is_collection(override: str) -> bool:
     return not parsed.is_delete() and not parsed.is_sweep_override() and isinstance(parsed.value(), dict | list)
 
 
-def _resolved(tree: DictConfig, leaving: Sequence[str]) -> dict[str, Any]:
-    hydra_config = HydraConfig.instance()
-    callers_config = hydra_config.cfg
-    try:
-        with explained_hydra_errors():
-            hydra_config.set_config(tree)  # For `${hydra:...}` in users' files.
-            job = OmegaConf.masked_copy(tree, [str(key) for key in tree if key != "hydra"])
-            values = cast(dict[str, Any], OmegaConf.to_container(job, resolve=True, throw_on_missing=True))
-    finally:
-        hydra_config.cfg = callers_config
-    return {key: value for key, value in values.items() if key not in leaving}
-
-
 def with_absolute_paths(config: Config, cwd: Path) -> Config:
     """So that paths mean the same after a change of directory, and in a later command."""
 
@@ -312,7 +305,8 @@ def explained_hydra_errors() -> Iterator[None]:
         raise ConfigError(f"There is no config named {wanted}.{hint}{listed}") from None
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]
-        raise ConfigError(f"{error.full_key}: {cause}. To keep ${{...}} as text, write \\${{...}}.") from None
+        fix = "Set it." if "Environment variable" in cause else "To keep ${...} as text, write \\${...}."
+        raise ConfigError(f"{error.full_key}: {cause}. {fix}") from None
     except (HydraException, yaml.YAMLError, ValueError) as error:
         cause = f"\n{str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
-        raise ConfigError(f"The config cannot be composed. {error}{cause}") from None
+        raise ConfigError(redacted_source(f"The config cannot be composed. {error}{cause}")) from None

@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from omegaconf import Container, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from crucible_hydra.errors import ConfigError
+from crucible_hydra.redaction import redacted_source
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 PACKAGED_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -43,25 +45,29 @@ def read_text(file: Path) -> str:
     return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
 
 
-def read_config_file(file: Path) -> tuple[Container, str | None]:
-    """Its content, and the package that its `# @package` line names."""
+def read_config_file(
+    file: Path, rewrite: Callable[[str | None, str], str] | None = None
+) -> tuple[Container, str | None]:
+    """Its content, and the package that its `# @package` line names. `rewrite` gets that and the text."""
     text = read_text(file)
+    package = line[1] if (line := _PACKAGE_LINE.match(text)) else None
     try:
-        content = OmegaConf.load(io.StringIO(text))
+        content = OmegaConf.load(io.StringIO(rewrite(package, text) if rewrite else text))
     except yaml.MarkedYAMLError as error:
         raise ConfigError(_syntax_problem(file, text, error)) from None
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]
         raise ConfigError(f"{file}, {error.full_key}: {cause}. To keep ${{ as text, write \\${{.") from None
+    except ValueError as error:
+        raise ConfigError(f"{file}, {error}.") from None
     except (OSError, AssertionError):
         raise ConfigError(f"{file} holds one value. Write lines of `key: value`.") from None
-    line = _PACKAGE_LINE.match(text)
-    return content, line[1] if line else None
+    return content, package
 
 
 def _syntax_problem(file: Path, text: str, error: yaml.MarkedYAMLError) -> str:
     """Quotes the lines, so that a tab or a no-break space shows."""
-    lines = text.split("\n")
+    lines = redacted_source(text).split("\n")
     start = error.context_mark or error.problem_mark
     numbers = range(max(start.line - 1, 0), start.line + 1) if start else ()  # The cause is often one line up.
     shown = "".join(f"\n  line {number + 1}: {lines[number][:200]!r}" for number in numbers if number < len(lines))

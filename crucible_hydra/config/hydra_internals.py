@@ -1,6 +1,7 @@
 """Every private name of Hydra that we use. Its public API keeps global state, which a caller's own app needs."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,12 +17,14 @@ from hydra.core.default_element import ResultDefault
 from hydra.core.utils import setup_globals
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, flag_override
 
 from crucible_hydra.config.conf_files import PACKAGED_CONF, Layer, read_config_file
-from crucible_hydra.config.keys import by_key
+from crucible_hydra.config.keys import FREE_FORM, by_key
 from crucible_hydra.config.method import method_defaults
+from crucible_hydra.config.scalars import with_text_quoted
 from crucible_hydra.config.schema import Config
+from crucible_hydra.redaction import MASK, note_variables, redacted_source, without_secrets
 
 BASE = "schema"
 """The name of the config that all files are merged into. Users' files may list it among their defaults."""
@@ -55,6 +58,27 @@ class FileLoader(ConfigLoaderImpl):
             self.layers.append(Layer(str(default.config_path), result.provider == "main", values))
         return result
 
+    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
+        return conceal(super().load_sweep_config(master_config, sweep_overrides))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A launcher may pickle the loader to disk, and files can hold secrets."""
+        return vars(self) | {"layers": []}
+
+
+def conceal(tree: DictConfig) -> DictConfig:
+    """Masks the secrets in a config that Hydra will write to its job's files, print or pickle. No run reads it."""
+    written = cast(dict[str, Any], OmegaConf.to_container(tree))
+    own = {key: value for key, value in written.items() if key in FREE_FORM or key not in Config.model_fields}
+    hydra = own.pop("hydra")
+    note_variables(str(own))
+    with flag_override(tree, ["struct", "readonly"], False):
+        for key, value in without_secrets(own, mask=MASK).items():
+            tree[key] = value
+        tree.hydra.overrides.task = [redacted_source(word) for word in hydra["overrides"]["task"]]
+        tree.hydra.job.override_dirname = redacted_source(hydra["job"].get("override_dirname", ""))
+    return tree
+
 
 def chosen_groups(loader: FileLoader, overrides: Sequence[str]) -> dict[str, str]:
     """The file of each group that the overrides or their experiment chose, even if that is the usual one."""
@@ -68,7 +92,14 @@ def chosen_groups(loader: FileLoader, overrides: Sequence[str]) -> dict[str, str
 
 
 def hydra_app(loader: FileLoader) -> Hydra:
-    return Hydra("crucible_hydra", loader)
+    return _App("crucible_hydra", loader)
+
+
+class _App(Hydra):
+    def compose_config(self, *arguments: Any, **options: Any) -> DictConfig:
+        """A sweeper reads its overrides from the config, and conceals it afterwards."""
+        tree = super().compose_config(*arguments, **options)
+        return tree if options.get("run_mode") is RunMode.MULTIRUN else conceal(tree)
 
 
 class _Repository(ConfigRepository):
@@ -96,7 +127,8 @@ class _Repository(ConfigRepository):
 
 class _Folder(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
-        content, package = read_config_file(Path(self.path, self._normalize_file_name(config_path)))
+        quote = None if self.provider == "main" else partial(with_text_quoted, config_path.rpartition("/")[0])
+        content, package = read_config_file(Path(self.path, self._normalize_file_name(config_path)), quote)
         return ConfigResult(self.provider, self.full_path(), content, {"package": package})
 
 

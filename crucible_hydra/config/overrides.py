@@ -4,17 +4,22 @@ import difflib
 import json
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from antlr4 import CommonTokenStream, InputStream
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString, ValueType
 from hydra.errors import HydraException
+from hydra.grammar.gen.OverrideLexer import OverrideLexer
+from hydra.grammar.gen.OverrideParser import OverrideParser
 
 from crucible_hydra.config.keys import Trait, is_under
+from crucible_hydra.config.scalars import stays_text
 from crucible_hydra.config.schema import Config, has_trait, keys_with
 from crucible_hydra.errors import ConfigError, raise_problems
+from crucible_hydra.redaction import redacted_source
 
 
 def key_of(override: str) -> str:
@@ -64,7 +69,9 @@ def parse(override: str, loader: ConfigLoader | None = None) -> Override:
         return OverridesParser.create(loader).parse_overrides([override])[0]
     except HydraException as error:
         cause = str(error).splitlines()[0]
-        raise ConfigError(f"Hydra cannot read {override} ({cause}).\n{quoting_hint(override)}") from None
+        shown = redacted_source(override)
+        cause = f" ({cause})" if shown == override else ""  # It may quote a part of the secret.
+        raise ConfigError(f"Hydra cannot read {shown}{cause}.\n{quoting_hint(shown)}") from None
 
 
 def normalize(overrides: Sequence[str], *, sweeping: bool) -> list[str]:
@@ -104,11 +111,13 @@ def _normalize(override: str, sweeping: bool) -> str:
     key, text = key_of(override), override.partition("=")[2]
     if parsed.is_delete():
         return override
-    if parsed.is_sweep_override():
-        if not sweeping:
-            raise ConfigError(f"{override} gives several values. Add -m to sweep over them.\n{quoting_hint(override)}")
-    elif has_trait(key, Trait.TEXT) and key not in keys_with(Trait.OPEN) and _retyped(parsed):
+    if parsed.is_sweep_override() and not sweeping:
+        shown = redacted_source(override)
+        raise ConfigError(f"{shown} gives several values. Add -m to sweep over them.\n{quoting_hint(shown)}")
+    if has_trait(key, Trait.TEXT) and key not in keys_with(Trait.OPEN) and _retyped(parsed):
         text = quoted(key, text).partition("=")[2]
+    else:
+        text = _with_text_quoted(override).partition("=")[2]
     if key == "experiment":
         return f"+experiment={text}"
     is_mapping = not parsed.is_sweep_override() and isinstance(parsed.value(), dict)
@@ -122,3 +131,25 @@ def _normalize(override: str, sweeping: bool) -> str:
 def _retyped(parsed: Override) -> bool:
     """Whether Hydra made a number, a list or a mapping of text such as `007`, `[a]` or `{question}`."""
     return parsed.value_type is ValueType.ELEMENT and not isinstance(parsed.value(), str | None)
+
+
+def _with_text_quoted(override: str) -> str:
+    """With quotes around the text that Hydra would retype within a list, a mapping or a sweep's values."""
+    tree = OverrideParser(CommonTokenStream(OverrideLexer(InputStream(override)))).override()
+    key = re.sub(r"\.\d+(?=\.|$)", "", key_of(override))
+    for inner, node in reversed(list(_primitives(tree, key))):
+        text = node.getText().strip()
+        value = OverridesParser.create().parse_rule(text, "primitive") if re.fullmatch(r"[-+.\w]+", text) else None
+        if isinstance(value, int | float) and str(value) != text and stays_text(inner, text):
+            override = f'{override[: node.start.start]}"{text}"{override[node.stop.stop + 1 :]}'
+    return override
+
+
+def _primitives(node: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(node, OverrideParser.PrimitiveContext):
+        yield key, node
+    elif not isinstance(node, OverrideParser.FunctionContext) or node.getText().startswith("choice("):
+        if isinstance(node, OverrideParser.DictKeyValuePairContext):
+            key = f"{key}.{node.getChild(0).getText().strip()}"
+        for child in getattr(node, "children", None) or ():
+            yield from _primitives(child, key)
