@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from antlr4 import CommonTokenStream, InputStream
+from antlr4 import CommonTokenStream, InputStream  # type: ignore[import-untyped]
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString, ValueType
@@ -135,9 +135,9 @@ def _retyped(parsed: Override) -> bool:
 
 def _with_text_quoted(override: str) -> str:
     """With quotes around the text that Hydra would retype within a list, a mapping or a sweep's values."""
-    tree = OverrideParser(CommonTokenStream(OverrideLexer(InputStream(override)))).override()
+    parser: Any = OverrideParser(CommonTokenStream(OverrideLexer(InputStream(override))))
     key = re.sub(r"\.\d+(?=\.|$)", "", key_of(override))
-    for inner, node in reversed(list(_primitives(tree, key))):
+    for inner, node in reversed(list(_primitives(parser.override(), key))):
         text = node.getText().strip()
         value = OverridesParser.create().parse_rule(text, "primitive") if re.fullmatch(r"[-+.\w]+", text) else None
         if isinstance(value, int | float) and str(value) != text and stays_text(inner, text):
