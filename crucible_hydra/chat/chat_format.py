@@ -127,7 +127,7 @@ class ChatFormat:
         The messages are rendered after a stand-in for the sampled turn, so a template cannot rewrite the history.
         """
         with _writing_prompt():
-            new, calls = list(messages), self.reply(prompt, tokens, tools or []).calls
+            new, calls = [dict(message) for message in messages], self.reply(prompt, tokens, tools or []).calls
             for number, result in enumerate(message for message in new if message["role"] == "tool"):
                 call = calls[number] if number < len(calls) else None
                 result.setdefault("name", call.name if call else "unknown")

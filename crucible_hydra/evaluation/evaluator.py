@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from crucible_hydra.chat.reply import Reply
 from crucible_hydra.data.split import Case, Split
 from crucible_hydra.evaluation.classifier import classifier_tables
 from crucible_hydra.evaluation.results import Evaluation, ExampleResult
-from crucible_hydra.evaluation.scorers import Answer, Payer
+from crucible_hydra.evaluation.scorers import Answer
 from crucible_hydra.evaluation.sets import AppliedScorer, sets_by_row
 from crucible_hydra.evaluation.setup import Setup
 from crucible_hydra.spending.budget import Budget
@@ -104,18 +105,25 @@ class Evaluator:
         futures = [session.sample(case.prompt_tokens, self.greedy, sampler=sampler) for case in self.cases]
         sequences = [future.result()[0] for future in futures]
         prompts, answers = sum(len(case.prompt_tokens) for case in self.cases), sum(len(s.tokens) for s in sequences)
-        scored = self.score(session, sequences)
+        scored = self.score(session, self.replies(sequences))
         return replace(scored, usage=scored.usage + Usage(prefill=prompts, sample=answers))
 
-    def score(self, session: Session, sequences: Sequence[SampledSequence]) -> Evaluation:
-        """The scorers' verdicts on one answer for each case."""
-        answers = [
-            Answer.of(case, self.chat.decode_answer(sequence.tokens))
-            for sequence, case in zip(sequences, self.cases, strict=True)
+    def replies(self, sequences: Sequence[SampledSequence]) -> list[Reply]:
+        """Where no row has a tool or a call, text that looks like a call is part of the answer."""
+        no_tools: list[Any] | None = [] if any(case.tools or case.tool_calls for case in self.cases) else None
+        return [
+            self.chat.reply(
+                case.prompt_tokens, found.tokens, case.tools or no_tools, finished=found.stop_reason == "stop"
+            )
+            for case, found in zip(self.cases, sequences, strict=True)
         ]
-        payer = Payer(session, Budget())
-        scores = {scorer.name: scorer.score(answers, payer) for scorer in self.scorers}
-        metrics = {"cut_off": float(sum(sequence.stop_reason == "length" for sequence in sequences))}
+
+    def score(self, session: Session, replies: Sequence[Any]) -> Evaluation:
+        """The scorers' verdicts on one reply for each case."""
+        replies = self.replies(replies) if replies and isinstance(replies[0], SampledSequence) else replies
+        answers, budget = [Answer.of(*pair) for pair in zip(self.cases, replies, strict=True)], Budget()
+        scores = {scorer.name: scorer.score(answers, session, budget) for scorer in self.scorers}
+        metrics = {"cut_off": float(sum(not reply.finished for reply in replies))}
         for scorer in self.scorers:
             found = scores[scorer.name]
             metrics |= {} if found.value is None else {scorer.name: found.value}
@@ -127,11 +135,11 @@ class Evaluator:
         for index, answer in enumerate(answers):
             examples[answer.row] = replace(
                 examples[answer.row],
-                answer=answer.text,
-                cut_off=sequences[index].stop_reason == "length",
+                answer=answer.reply.text,
+                cut_off=not answer.reply.finished,
                 scores={name: x for name, found in scores.items() if (x := found.per_example[index]) is not None},
             )
-        return Evaluation(metrics, examples, classifier_tables(examples), payer.budget.used)
+        return Evaluation(metrics, examples, classifier_tables(examples), budget.used)
 
     def evaluate(self, session: Session, budget: Budget, sampler_path: str | None = None) -> Evaluation:
         """The pass and the generations together, on the session's model."""

@@ -1,7 +1,6 @@
 """The `judge` scorer's model: what it is asked, what that can cost, and how its verdict is read."""
 
 import json
-import logging
 import re
 from collections.abc import Sequence
 from datetime import date
@@ -9,9 +8,9 @@ from functools import cached_property, lru_cache
 
 from crucible_hydra.chat.chat_format import ChatFormat
 from crucible_hydra.chat.model_files import load_model_files
+from crucible_hydra.chat.reply import Reply
 from crucible_hydra.config.schema import Config, JudgeConfig
 from crucible_hydra.errors import raise_problems
-from crucible_hydra.evaluation.answers import without_reasoning
 from crucible_hydra.spending.budget import Budget
 from crucible_hydra.spending.prices import HOSTED_PRICES, Usage, price_of
 from crucible_hydra.tinker.session import Session
@@ -37,8 +36,6 @@ _NUMBER = rf"(\d+(?:\.\d+)?)(?:\s*(?:/|out of)\s*{TOP_SCORE})?"
 _VERDICT = re.compile(
     rf"^[ *#\"]*(?:score[\s*:]*{_NUMBER}(?!\d|[.,]\d| *(?:[/%]|-\s*\d|out of))|{_NUMBER}[ *.\"]*$)", re.I | re.M
 )
-
-log = logging.getLogger(__name__)
 
 
 def uses_judge(config: Config) -> bool:
@@ -75,11 +72,10 @@ def _missing_settings(judge: JudgeConfig) -> list[str]:
     return problems
 
 
-def read_verdict(text: str, *, cut_off: bool = False) -> float | None:
-    """From 0 to 1, or None unless the text gives exactly one score on the scale."""
-    text = without_reasoning(text)
-    if cut_off:  # Its last digit may be the 1 of 10.
-        text = text.rpartition("\n")[0]
+def read_verdict(reply: Reply) -> float | None:
+    """From 0 to 1, or None unless the reply gives exactly one score on the scale."""
+    # The last digit of a reply that was cut off may be the 1 of 10.
+    text = reply.content if reply.finished else reply.content.rpartition("\n")[0]
     scores = {float(labelled or bare) for labelled, bare in _VERDICT.findall(text)}
     return min(scores) / TOP_SCORE if len(scores) == 1 and min(scores) <= TOP_SCORE else None
 
@@ -92,34 +88,39 @@ class JudgeModel:
         # The judge's tokenizer may need more tokens for the same text, and so does writing it as JSON.
         self._answer_room = 2 * answer_tokens + 16
         self._longest_prompt = lru_cache(maxsize=10_000)(self._measure_longest_prompt)
-        self._has_shortened = False
 
-    def usage(self, request: str, reference: str | None) -> Usage:
+    def usage(self, request: str, reference: str) -> Usage:
         """The most that grading one answer can use."""
         return Usage(judge_prefill=self._longest_prompt(request, reference), judge_sample=VERDICT_TOKENS)
 
-    def prompt(self, request: str, reference: str | None, answer: str) -> list[int]:
-        """Never longer than `usage` allows for, so that a budget holds."""
-        while len(tokens := self._write(request, reference, answer)) > self._longest_prompt(request, reference):
-            answer = answer[: len(answer) * 9 // 10]
-            if not self._has_shortened:
-                log.warning("The judge sees only the first %d of its own tokens of an answer.", self._answer_room)
-            self._has_shortened = True
-        return tokens
+    def prompt(self, request: str, reference: str, answer: str) -> list[int]:
+        # As a JSON string the answer cannot leave its place, and the chat format keeps control tokens as text.
+        texts = {"request": request, **({"reference": reference} if reference else {}), "answer": answer}
+        material = json.dumps(texts, ensure_ascii=False, indent=1)
+        content = _INSTRUCTIONS.format(rubric=self._config.eval.judge.rubric, material=material, top=TOP_SCORE)
+        return self._chat.prompt_tokens([{"role": "user", "content": content}])
 
-    def grade(self, session: Session, budget: Budget, prompts: Sequence[Sequence[int]]) -> list[float | None]:
-        chat, prefill = self._chat, sum(map(len, prompts))
+    def grade(self, session: Session, budget: Budget, texts: Sequence[tuple[str, str, str]]) -> list[float | None]:
+        """A verdict on each request, reference and answer. An answer is graded whole, or not at all."""
+        prompts = {index: self.prompt(*three) for index, three in enumerate(texts)}
+        excess = {index: len(prompt) - self._longest_prompt(*texts[index][:2]) for index, prompt in prompts.items()}
+        # So that a budget holds, the longest go unjudged if all together need more than `usage` allowed for.
+        while sum(excess.values()) > 0:
+            longest = max(excess, key=excess.__getitem__)
+            excess[longest] -= len(prompts.pop(longest))
+        chat, prefill = self._chat, sum(map(len, prompts.values()))
         params = SamplingParams(VERDICT_TOKENS, 0.0, top_p=1.0, seed=0, stop=list(chat.stop_tokens))
         judge = session.companion(self._model)
         sampler = judge.create_sampler().result()
         budget.hold(most := Usage(judge_prefill=prefill, judge_sample=len(prompts) * VERDICT_TOKENS))
         try:
-            asked = [judge.sample(prompt, params, sampler=sampler) for prompt in prompts]
-            replies = [future.result()[0] for future in asked]
+            asked = {index: judge.sample(prompt, params, sampler=sampler) for index, prompt in prompts.items()}
+            sampled = {index: future.result()[0].tokens for index, future in asked.items()}
         finally:
             judge.release(sampler)
-        budget.settle(most, Usage(judge_prefill=prefill, judge_sample=sum(len(reply.tokens) for reply in replies)))
-        return [read_verdict(chat.decode_answer(r.tokens), cut_off=r.stop_reason == "length") for r in replies]
+        budget.settle(most, Usage(judge_prefill=prefill, judge_sample=sum(map(len, sampled.values()))))
+        verdicts = {index: read_verdict(chat.reply(prompts[index], tokens)) for index, tokens in sampled.items()}
+        return [verdicts.get(index) for index in range(len(texts))]
 
     @cached_property
     def _chat(self) -> ChatFormat:
@@ -128,12 +129,5 @@ class JudgeModel:
         arguments = {name: value for name, value in _LEAST_THOUGHT.items() if name in (files.template or "")}
         return ChatFormat(files, files.template, arguments, own.template_date or date.today())
 
-    def _measure_longest_prompt(self, request: str, reference: str | None) -> int:
-        return len(self._write(request, reference, "")) + self._answer_room
-
-    def _write(self, request: str, reference: str | None, answer: str) -> list[int]:
-        # As a JSON string the answer cannot leave its place, and the chat format keeps control tokens as text.
-        texts = {"request": request, **({} if reference is None else {"reference": reference}), "answer": answer}
-        material = json.dumps(texts, ensure_ascii=False, indent=1)
-        content = _INSTRUCTIONS.format(rubric=self._config.eval.judge.rubric, material=material, top=TOP_SCORE)
-        return self._chat.prompt_tokens([{"role": "user", "content": content}])
+    def _measure_longest_prompt(self, request: str, reference: str) -> int:
+        return len(self.prompt(request, reference, "")) + self._answer_room

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from crucible_hydra.chat.reply import without_reasoning
 from crucible_hydra.errors import TrackingError
-from crucible_hydra.evaluation.answers import without_reasoning
 from crucible_hydra.evaluation.labels import Labels
 from crucible_hydra.spending.prices import Usage
 

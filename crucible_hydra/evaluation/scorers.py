@@ -1,4 +1,4 @@
-"""The scorers, which give each generated answer a number. None of them sees a leading reasoning block."""
+"""The scorers, which give each generated answer a number. None of them sees the reasoning."""
 
 import math
 import numbers
@@ -6,22 +6,23 @@ import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from crucible_hydra.chat.json_values import parse_json, same_json
+from crucible_hydra.chat.reply import Reply, ToolCall, parse_text, without_reasoning
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.config.schema import Config, TrainerConfig
 from crucible_hydra.data.split import Case
 from crucible_hydra.errors import ConfigError, DataError, PluginError
-from crucible_hydra.evaluation.answers import final_number, parse_json, same_json, without_reasoning
+from crucible_hydra.evaluation.answers import final_number
 from crucible_hydra.evaluation.judge import JUDGE, JudgeModel
 from crucible_hydra.evaluation.labels import Labels
 from crucible_hydra.evaluation.results import COLUMNS
-from crucible_hydra.evaluation.tool_calls import parse_tool_calls, same_calls
 from crucible_hydra.evaluation.user_functions import ScoringFunction
 from crucible_hydra.plugins import call_plugin, load_plugin, plugin_name
 from crucible_hydra.spending.budget import Budget
@@ -33,7 +34,7 @@ UNREADABLE = "unreadable_verdicts"
 
 @dataclass(frozen=True)
 class Answer:
-    """A generated text, with what its row says about it."""
+    """A reply, with what its row says about it. `text` and `reference` have no reasoning or space around them."""
 
     text: str
     reference: str
@@ -43,10 +44,13 @@ class Answer:
     row: int = 0
     prompt: str = ""
     columns: Mapping[str, Any] = field(default_factory=dict)
+    reply: Reply = field(default_factory=Reply)
 
     @classmethod
-    def of(cls, case: Case, text: str) -> "Answer":
-        return cls(text, case.reference, case.tool_calls, case.has_reference, case.row, case.prompt, case.columns)
+    def of(cls, case: Case, reply: Reply | str = "") -> "Answer":
+        reply = parse_text(reply, []) if isinstance(reply, str) else reply
+        row = (case.tool_calls, case.has_reference, case.row, case.prompt, case.columns)
+        return cls(reply.content.strip(), without_reasoning(case.reference), *row, reply)
 
     @property
     def place(self) -> str:
@@ -62,14 +66,8 @@ class Scores:
     faults: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """For each fault that is counted, such as `invalid_json`, the indices of the answers that have it."""
 
-    @property
-    def details(self) -> dict[str, float]:
-        return {name: len(indices) for name, indices in self.faults.items()}
-
 
 class Payer(NamedTuple):
-    """Where a scorer that asks a model sends its requests, and counts their tokens."""
-
     session: Session
     budget: Budget
 
@@ -88,16 +86,17 @@ class Scorer(ABC):
         """The most that scoring any texts for these rows can use."""
         return Usage()
 
-    def score(self, answers: Sequence[Answer], payer: Payer | None = None) -> Scores:
+    def score(self, answers: Sequence[Answer], session: Session | None = None, budget: Budget | None = None) -> Scores:
+        """A scorer that asks a model sends its requests to `session`, and pays for them from `budget`."""
         if not answers:
             raise DataError(f"There are no answers for {self.name} to score. Give rows that have an assistant turn.")
-        return self._score([_bare(answer) for answer in answers])
+        return self._score(answers)
 
     def problem(self, references: Sequence[Answer]) -> str | None:
         """What it needs and these rows lack, as words that follow its name. No answer has to be generated for this."""
         if self.needs_reference and (bare := [answer for answer in references if not answer.has_reference]):
             return f"needs a reference (data.completion_field names its column), but {bare[0].place} has none"
-        return self._problem([_bare(answer) for answer in references]) if references else None
+        return self._problem(references) if references else None
 
     @abstractmethod
     def _score(self, answers: Sequence[Answer]) -> Scores: ...
@@ -160,14 +159,8 @@ class ToolCallMatch(Scorer):
     name = "tool_call_match"
 
     def _score(self, answers: Sequence[Answer]) -> Scores:
-        matches, invalid = [], []
-        for index, answer in enumerate(answers):
-            try:
-                matches.append(same_calls(parse_tool_calls(answer.text), answer.tool_calls))
-            except ValueError:
-                matches.append(False)
-                invalid.append(index)
-        return _averaged(matches, invalid_tool_calls=invalid)
+        matches = [not a.reply.errors and _same_calls(a.reply.calls, a.tool_calls) for a in answers]
+        return _averaged(matches, invalid_tool_calls=[index for index, a in enumerate(answers) if a.reply.errors])
 
     def _problem(self, references: Sequence[Answer]) -> str | None:
         if any(reference.tool_calls for reference in references):
@@ -186,7 +179,7 @@ class WordOverlap(Scorer):
 
 
 class Judge(Scorer):
-    """Asks a model on the service. With no payer, as in a free trial, it gives no verdict."""
+    """Asks a model on the service. With no session, as in a free trial, it gives no verdict."""
 
     name = JUDGE
     needs_reference = False
@@ -199,22 +192,17 @@ class Judge(Scorer):
 
     def usage(self, answers: Iterable[Answer]) -> Usage:
         assert self._model
-        return sum((self._model.usage(answer.prompt, self._reference(answer)) for answer in answers), Usage())
+        return sum((self._model.usage(answer.prompt, answer.reference) for answer in answers), Usage())
 
-    def score(self, answers: Sequence[Answer], payer: Payer | None = None) -> Scores:
-        if payer is None:
+    def score(self, answers: Sequence[Answer], session: Session | None = None, budget: Budget | None = None) -> Scores:
+        if session is None or budget is None:
             return super().score(answers)
         assert self._model
-        prompts = [self._model.prompt(a.prompt, self._reference(a), without_reasoning(a.text)) for a in answers]
-        verdicts = self._model.grade(*payer, prompts)
+        verdicts = self._model.grade(session, budget, [(a.prompt, a.reference, a.text) for a in answers])
         return _averaged(verdicts, **{UNREADABLE: [index for index, found in enumerate(verdicts) if found is None]})
 
     def _score(self, answers: Sequence[Answer]) -> Scores:
         return _averaged([None] * len(answers))
-
-    @staticmethod
-    def _reference(answer: Answer) -> str | None:
-        return without_reasoning(answer.reference) or None
 
 
 class FunctionScorer(Scorer):
@@ -286,8 +274,23 @@ def _load_scorer(spec: str | Callable[..., Any]) -> Scorer:
     return scorer
 
 
-def _bare(answer: Answer) -> Answer:
-    return replace(answer, text=without_reasoning(answer.text), reference=without_reasoning(answer.reference))
+def _same_calls(calls: Sequence[ToolCall], expected: Sequence[Mapping[str, Any]]) -> bool:
+    """The calls of one turn run side by side, so their order does not count."""
+    unmatched = list(calls)
+    for wanted in expected:
+        if (index := next((n for n, call in enumerate(unmatched) if _is_call(call, wanted)), None)) is None:
+            return False
+        del unmatched[index]
+    return not unmatched
+
+
+def _is_call(call: ToolCall, wanted: Mapping[str, Any]) -> bool:
+    """An argument may match as written, since a reference need not follow the tool's schema."""
+    arguments = wanted.get("arguments") or {}
+    return (call.name, call.written.keys()) == (wanted["name"], arguments.keys()) and all(
+        same_json(call.arguments.get(key), value) or same_json(call.written[key], value)
+        for key, value in arguments.items()
+    )
 
 
 def _averaged(values: Sequence[float | None], **faults: Sequence[int]) -> Scores:

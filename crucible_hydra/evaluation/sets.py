@@ -6,7 +6,9 @@ from dataclasses import replace
 
 from crucible_hydra.data.split import Case, Split
 from crucible_hydra.evaluation.scorers import Answer, Payer, Scorer, Scores
+from crucible_hydra.spending.budget import Budget
 from crucible_hydra.spending.prices import Usage
+from crucible_hydra.tinker.session import Session
 
 
 def sets_by_row(split: Split) -> dict[int, str]:
@@ -19,7 +21,7 @@ class AppliedScorer:
     def __init__(self, scorer: Scorer, cases: Sequence[Case], sets: Mapping[int, str], key: str) -> None:
         """`sets` names the set of each row that has one. `key` is the config key that chose the scorer."""
         self.name, self._scorer, self._sets, self._key = scorer.name, scorer, sets, key
-        references = [Answer.of(case, "") for case in cases]
+        references = [Answer.of(case) for case in cases]
         groups: dict[str | None, list[Answer]] = defaultdict(list)
         if scorer.problem(references):
             for reference in references:
@@ -44,14 +46,18 @@ class AppliedScorer:
 
     def usage(self, cases: Sequence[Case]) -> Usage:
         """The most that scoring one answer to each case can use."""
-        return self._scorer.usage(Answer.of(case, "") for case in cases if self.judges(self._sets.get(case.row)))
+        return self._scorer.usage(Answer.of(case) for case in cases if self.judges(self._sets.get(case.row)))
 
-    def score(self, answers: Sequence[Answer], payer: Payer | None) -> Scores:
+    def score(
+        self, answers: Sequence[Answer], session: Session | Payer | None = None, budget: Budget | None = None
+    ) -> Scores:
         """With an entry for every answer: None where it does not apply."""
+        if isinstance(session, Payer):
+            session, budget = session
         places = [place for place, answer in enumerate(answers) if self.judges(self._sets.get(answer.row))]
         if not places:
             return Scores(None, [None] * len(answers))
-        scores = self._scorer.score([answers[place] for place in places], payer)
+        scores = self._scorer.score([answers[place] for place in places], session, budget)
         values = dict(zip(places, scores.per_example, strict=True))
         faults = {name: [places[index] for index in found] for name, found in scores.faults.items()}
         return replace(scores, per_example=[values.get(place) for place in range(len(answers))], faults=faults)

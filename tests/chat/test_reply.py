@@ -97,7 +97,8 @@ def test_a_malformed_call_is_explained_and_the_chat_goes_on(family, text, cause)
     assert cause in error
     assert reply.calls == ()
     prompt, tokens = chat.prompt_tokens([QUESTION], TOOLS), ids(chat, text)
-    extended = chat.extend(prompt, tokens, [{"role": "tool", "content": error}], TOOLS)
+    extended = chat.extend(prompt, tokens, [result := {"role": "tool", "content": error}], TOOLS)
+    assert result == {"role": "tool", "content": error}
     assert cause in chat.decode(extended[len(prompt) + len(tokens) :])
 
 

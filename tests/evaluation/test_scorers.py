@@ -3,21 +3,33 @@ import json
 import math
 import sys
 import threading
-from importlib.metadata import distribution
 
 import numpy as np
 import pytest
 from sklearn.metrics import f1_score
 
 from crucible_hydra.config.schema import Config
+from crucible_hydra.data.split import Case
 from crucible_hydra.errors import ConfigError, CrucibleError, DataError
 from crucible_hydra.evaluation.labels import Labels
 from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS, Answer, load_scorers
-from tests.data.families import deepseek
+from tests.chat.templates import load, turn_ids
 
-ARGUMENTS = {"city": "Oslo\nNorway", "zip": "0150", "days": 3, "metric": True, "unit": None, "at": {"hours": [6, 18.5]}}
+ARGUMENTS = {
+    "city": "Oslo\nNorway",
+    "zip": "0150",
+    "days": 3,
+    "code": "150",
+    "metric": True,
+    "unit": None,
+    "at": {"hours": [6, 18.5]},
+}
 FORECAST = {"name": "forecast", "arguments": ARGUMENTS}
 CLOCK = {"name": "clock", "arguments": {}}
+
+
+def answer(reply, reference, calls=()):
+    return Answer.of(Case(0, [], "", reference, calls), reply)
 
 
 def score(spec, *answers):
@@ -59,7 +71,7 @@ def score(spec, *answers):
     ],
 )
 def test_one_answer(scorer, text, reference, expected):
-    assert score(scorer, Answer(text, reference)).per_example == [expected]
+    assert score(scorer, answer(text, reference)).per_example == [expected]
 
 
 @pytest.mark.parametrize("scorer", [name for name in BUILT_IN_SCORERS if name != "judge"])
@@ -73,12 +85,12 @@ def test_one_answer(scorer, text, reference, expected):
     ],
 )
 def test_reasoning_is_ignored_on_either_side(scorer, reasoning):
-    assert score(scorer, Answer(reasoning + "7", "7"), Answer("7", reasoning + "7")).value == 1
+    assert score(scorer, answer(reasoning + "7", "7"), answer("7", reasoning + "7")).value == 1
 
 
 def test_invalid_json_is_counted():
     scores = score("json_match", *(Answer(text, "[]") for text in ("[]", "[1]", "NaN", "[" * 100_000)))
-    assert (scores.value, scores.details) == (0.25, {"invalid_json": 2})
+    assert (scores.value, scores.faults) == (0.25, {"invalid_json": [2, 3]})
 
 
 def test_numeric_reads_every_gsm8k_answer(shared_data):
@@ -100,24 +112,14 @@ def test_macro_f1_agrees_with_scikit_learn():
     table = Labels(texts, references).table()
     assert [row["f1"] for row in table] == pytest.approx(sorted(per_class))
     assert table[0] == {"label": "d", "precision": None, "recall": 0, "f1": 0, "support": references.count("d")}
-    assert scores.details == {"invalid_labels": texts.count("no such label")}
+    assert len(scores.faults["invalid_labels"]) == texts.count("no such label")
     assert scores.per_example == [text == reference for text, reference in zip(texts, references, strict=True)]
 
 
 def generation(template, calls):
     """What a model that follows this real chat template writes for these calls."""
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    source = distribution("trl").locate_file(f"trl/chat_templates/{template}.jinja").read_text()
     turn = {"role": "assistant", "content": "", "tool_calls": [{"function": call} for call in calls]}
-    [text], _ = render_jinja_template([[{"role": "user", "content": "QUESTION"}, turn]], chat_template=source)
-    return (
-        text.partition("QUESTION")[2]
-        .partition("assistant")[2]
-        .strip()
-        .removesuffix("<|im_end|>")
-        .removesuffix("<|call|>")
-    )
+    return load(template).reply(*turn_ids(load(template), [{"role": "user", "content": "Well?"}, turn]), [])
 
 
 @pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "qwen3_6", "qwen3_8", "gptoss"])
@@ -129,15 +131,15 @@ def test_tool_calls_as_real_templates_write_them(template):
         *([{**FORECAST, "arguments": ARGUMENTS | change}] for change in ({"days": 4}, {"metric": 1}, {"extra": 1})),
     ]
     text = generation(template, [FORECAST])
-    scores = score("tool_call_match", *(Answer(text, "", calls) for calls in ([FORECAST], *wrong)))
+    scores = score("tool_call_match", *(answer(text, "", calls) for calls in ([FORECAST], *wrong)))
     assert scores.per_example == [1] + [0] * len(wrong)
-    assert scores.details == {"invalid_tool_calls": 0}
+    assert scores.faults == {"invalid_tool_calls": []}
 
 
 @pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think"])
 def test_parallel_calls_match_in_any_order(template):
     text = generation(template, [CLOCK, FORECAST])
-    assert score("tool_call_match", Answer(text, "", [FORECAST, CLOCK]), Answer(text, "", [CLOCK])).per_example == [
+    assert score("tool_call_match", answer(text, "", [FORECAST, CLOCK]), answer(text, "", [CLOCK])).per_example == [
         1,
         0,
     ]
@@ -154,8 +156,8 @@ def test_parallel_calls_match_in_any_order(template):
     ],
 )
 def test_a_malformed_call_is_wrong_and_counted(body):
-    scores = score("tool_call_match", Answer(f"<tool_call>{body}", "", [CLOCK]), Answer(f"<tool_call>{body}", ""))
-    assert (scores.value, scores.details) == (0, {"invalid_tool_calls": 2})
+    scores = score("tool_call_match", answer(f"<tool_call>{body}", "", [CLOCK]), answer(f"<tool_call>{body}", ""))
+    assert (scores.value, scores.faults) == (0, {"invalid_tool_calls": [0, 1]})
 
 
 def length_ratio(answer, reference):
@@ -165,7 +167,7 @@ def length_ratio(answer, reference):
 @pytest.mark.parametrize("spec", [length_ratio, "tests.evaluation.test_scorers.length_ratio"])
 def test_own_function(spec):
     [scorer] = load_scorers([spec])
-    scores = scorer.score([Answer("<think>Hm.</think>a", "ab"), Answer("ab", "ab")])
+    scores = scorer.score([answer("<think>Hm.</think>a", "ab"), Answer("ab", "ab")])
     assert (scorer.name, scores.value, scores.per_example) == ("length_ratio", 0.75, [0.5, 1])
     with pytest.raises(CrucibleError, match=r"length_ratio raised ZeroDivisionError.* row 41 \('Why\?'\)"):
         scorer.score([Answer("a", "a", row=7), Answer("a", "", row=41, prompt="Why?")])
@@ -279,11 +281,3 @@ def test_unusable_references_are_found_up_front(name, good, message):
 def test_no_answers_give_no_score():
     with pytest.raises(DataError, match="no answers"):
         score("exact_match")
-
-
-@pytest.mark.parametrize("body", ['add|tool sep|{"a": 1}', 'function|tool sep|add\n```json\n{"a": 1}\n```'])
-def test_deepseeks_tool_calls(body):
-    begin, separator, end = deepseek("tool call begin", "tool sep", "tool call end")
-    text = begin + body.replace("|tool sep|", separator) + end
-    answers = [Answer(text, "", [{"name": "add", "arguments": {"a": value}}]) for value in (1, 2)]
-    assert score("tool_call_match", *answers).per_example == [1, 0]
