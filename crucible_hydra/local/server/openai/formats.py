@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 
 from crucible_hydra.chat.chat_format import ChatFormat
 from crucible_hydra.config.schema import ModelConfig
-from crucible_hydra.errors import CrucibleError
-from crucible_hydra.local.values import RefusedError
+from crucible_hydra.errors import CrucibleError, RefusedError
 from crucible_hydra.tinker.values import CHAT_SETTINGS
 
 T = TypeVar("T")

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from crucible_hydra.chat.chat_format import ChatFormat
 from crucible_hydra.data.shapes.messages import read_chat
+from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.server.bodies import parse, read_start, reply
 from crucible_hydra.local.server.checks import checked_sampling
 from crucible_hydra.local.server.messages import MOST_SAMPLES
@@ -24,7 +25,7 @@ from crucible_hydra.local.server.openai.generation import Decode, Generation, Te
 from crucible_hydra.local.server.openai.requests import AnyCompletion, ChatCompletion, TextCompletion
 from crucible_hydra.local.server.sampling_routes import saved_for_sampling
 from crucible_hydra.local.server.worker import Worker
-from crucible_hydra.local.values import ModelLimits, RefusedError, SamplerWeights
+from crucible_hydra.local.values import ModelLimits, SamplerWeights
 from crucible_hydra.local.weights import Address, WeightStore
 
 OPENAI_PREFIX = "/oai/api/v1"
