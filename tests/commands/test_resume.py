@@ -26,6 +26,8 @@ MOMENTS = {
     "during a prune, deleted": ("checkpoints.retention:Retention.delete_weights", seeded(1, 3), "after"),
     "after the last save": ("run.record:RunRecord._close_accounts", 1, "before"),
 }
+# One for each promise: no batch is applied twice, no save is offered early, no deleted weights stay on offer.
+QUICK = ("with a gradient but no update", "during a save", "during a prune, deleted")
 _unbroken = {}
 
 
@@ -43,7 +45,7 @@ def unbroken(lab):
 
 
 @pytest.mark.parametrize(
-    "moment", [pytest.param(name, marks=[pytest.mark.peers] * (place % 3 != 1)) for place, name in enumerate(MOMENTS)]
+    "moment", [pytest.param(name, marks=[pytest.mark.peers] * (name not in QUICK)) for name in MOMENTS]
 )
 def test_a_killed_run_resumes_to_the_same_adapter(lab, unbroken, moment):
     assert killed(*MOMENTS[moment], *lab.base, *RUN)
@@ -85,7 +87,6 @@ def test_a_signal_saves_and_a_live_run_cannot_be_resumed(lab, number):
     assert reported("resume", run_id, f"trainer.max_steps={last + 1}")["steps"] == last + 1
 
 
-@pytest.mark.peers
 def test_a_second_signal_leaves_at_once(lab):
     # Short sleeps, because Python handles a signal that lands just before a sleep only after it.
     (lab.folder / "stuck.py").write_text(

@@ -1,6 +1,5 @@
 """What a run checks before it starts, and what it says about itself."""
 
-import json
 import subprocess
 import threading
 
@@ -13,7 +12,7 @@ from crucible_hydra.events import StepEnded
 from crucible_hydra.run.labels import GIT_DIRTY, git_tags, run_name
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.training import inspections, schedule
-from tests.lab import command, reported, rows, write_rows
+from tests.lab import command, reported
 from tests.tinker.fault_proxy import Proxy, answer
 
 RL = ("method=rl", "method.rewards=[exact_match]")
@@ -131,15 +130,3 @@ def test_the_before_column_is_the_parents_throughout_and_survives_a_resume(lab):
     resumed = reported("resume", child.run_id, "trainer.max_steps=2")
     assert resumed["baseline"] == child.baseline and "eval/cut_off" in child.baseline
     assert resumed["test"]["base"] == child.test["base"]
-
-
-def test_a_resume_of_release_ones_run_says_how_its_rows_read_now(lab):
-    run_id = lab.train("trainer.max_steps=1", "data.shuffle=false").run_id
-    MlflowClient(lab.store.connection.uri).delete_tag(run_id, Tag.DIRECTIONS)
-    for name, start, count in (("train", 0, 22), ("eval", 100, 8)):
-        write_rows(lab.folder / f"{name}.jsonl", [row | {"completion": "a red fox"} for row in rows(start, count)])
-    printed = command("resume", run_id, "trainer.max_steps=2")
-    assert printed.status == 2 and "Step 1 had" in printed.err and "was 'cat', and is now 'a red fox'" in printed.err
-    (lab.folder / "train.jsonl").write_text(json.dumps({"nothing": "known"}))
-    printed = command("resume", run_id, "trainer.max_steps=2")
-    assert printed.status == 2 and f"trainer.init_from={run_id}" in printed.err

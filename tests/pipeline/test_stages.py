@@ -20,6 +20,7 @@ BOTH = "+experiment=both"
 seeded = random.Random(13).randint
 MOMENTS = [
     pytest.param("training.updates:Updates._finish", seeded(7, 8), "after", id="in the second stage"),
+    pytest.param("pipeline.parent:ParentRun.stage_finished", 1, "before", id="between the stages"),
     *(
         pytest.param(*moment, id=name, marks=pytest.mark.peers)
         for name, moment in {
@@ -27,10 +28,9 @@ MOMENTS = [
             "before any checkpoint": ("training.updates:Updates._finish", 1, "after"),
             "in the first stage": ("training.updates:Updates._finish", seeded(1, 4), "after"),
             "as the first stage ends": ("run.record:RunRecord._close_accounts", 1, "before"),
-            "between the stages": ("pipeline.parent:ParentRun.stage_finished", 1, "before"),
             "as the second stage is created": ("tracking.runs:Runs.create", 3, "after"),
             "during a save": ("checkpoints.saving:Saver.offer", seeded(3, 4), "before"),
-            "before the parent ends": ("pipeline.parent:ParentRun.end", 1, "before"),
+            "before the parent ends": ("run.ownership:Owner.end", 3, "before"),
         }.items()
     ),
 ]
@@ -120,7 +120,6 @@ def test_the_budget_caps_all_stages_across_attempts(lab, unbroken):
     assert result["cost_usd"] == pytest.approx(plan["spent_usd"] + plan["cost_usd"])
 
 
-@pytest.mark.peers
 def test_the_advice_after_a_stages_own_budget_works(lab, unbroken):
     own = f"{{experiment:answers,overrides:['trainer.budget_usd={0.8 * unbroken['costs'][0]}']}}"
     printed = command(BOTH, f"pipeline.stages=[{own},choices]")
@@ -149,7 +148,6 @@ class StopParent(Callback):
             wait_until(lambda: control.outcome)
 
 
-@pytest.mark.peers
 def test_stopping_the_parent_stops_its_stage_and_resume_finishes_all(lab, unbroken, monkeypatch):
     monkeypatch.setattr(claim, "POLL_S", 0.05)
     monkeypatch.setattr(recorder, "INTERVAL_S", 0.05)
