@@ -16,7 +16,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from crucible_hydra.errors import CheckpointError, RefusedError
-from crucible_hydra.files import write_atomically
+from crucible_hydra.files import sync, write_atomically
 from crucible_hydra.local.values import LoraShape
 from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG, ADAPTER_FILES
 
@@ -113,12 +113,14 @@ class WeightStore:
     def save(
         self, checkpoint: StoredWeights, write: Callable[[Path], None], *, overwrite: bool = False
     ) -> StoredWeights:
-        """`write` fills the empty folder that it is given."""
+        """`write` fills the empty folder that it is given. On return, the checkpoint would outlast a power cut."""
         staged, target = self.scratch_path(), self.folder(checkpoint.address)
         staged.mkdir()
         try:
             write(staged)
             checkpoint = replace(checkpoint, size_bytes=sum(file.stat().st_size for file in staged.iterdir()))
+            for file in staged.iterdir():
+                sync(file)
             _write_record(staged, checkpoint)
             with self._locked():
                 if self.find(checkpoint.address) and not overwrite:
@@ -126,6 +128,8 @@ class WeightStore:
                 self._remove(target)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 staged.rename(target)
+                for folder in target.parents[:3]:  # Each of them may have been made just now.
+                    sync(folder)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
         return checkpoint

@@ -1,6 +1,7 @@
 """Checkpoints on disk, and adapters that leave the service."""
 
 import json
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -156,3 +157,12 @@ def test_a_run_stays_known_once_its_last_checkpoint_is_gone(tmp_path):
     store.close()
     origin = WeightStore(tmp_path).origin(address.model_id)
     assert (origin.base_model, origin.lora_rank) == ("base", 4)
+
+
+def test_a_save_returns_only_when_its_files_and_the_names_that_lead_to_them_are_on_disk(store, tmp_path, monkeypatch):
+    synced = set()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
+    address = Address("s:train:0", "weights", "a")
+    store.save(StoredWeights(address, "base", LoraShape(4)), lambda folder: (folder / "adapter").write_text("x"))
+    folder = store.folder(address)
+    assert {path.stat().st_ino for path in (*folder.iterdir(), folder, *folder.parents[:3])} <= synced
