@@ -9,12 +9,14 @@ import numpy as np
 
 from crucible_hydra.chat.model_files import load_model_files
 from crucible_hydra.checkpoints.weights import Weights
-from crucible_hydra.config.fields import Mode
+from crucible_hydra.config.fields import Incidental, Mode, NonNegative, Text
 from crucible_hydra.config.schema import Config
+from crucible_hydra.data.prepare import PreparedData
 from crucible_hydra.data.split import Case, Split
 from crucible_hydra.evaluation.evaluator import Evaluator
 from crucible_hydra.evaluation.results import Evaluation
 from crucible_hydra.evaluation.setup import Setup
+from crucible_hydra.methods.rl.config import OnPolicyConfig
 from crucible_hydra.methods.rl.episodes import Episode, Trace, traces_of
 from crucible_hydra.methods.rl.on_policy import GROUPS_SHOWN, Batch, OnPolicy, drifts_from, reading_tokens, shown_row
 from crucible_hydra.methods.rl.rollouts import Rollouts
@@ -25,18 +27,29 @@ from crucible_hydra.tinker.session import Sampler, Session
 TEACHER = "method.teacher"
 
 
+class DistillConfig(OnPolicyConfig):
+    teacher: Text[str | None] = None
+    teacher_price: Incidental[NonNegative | None] = None
+
+
 class Distillation(OnPolicy):
-    settings = ("teacher", "teacher_price", "group_size", "max_tokens", "lag")
+    config_class = DistillConfig
     directions: ClassVar[Mapping[str, Mode]] = {"kl": "min"}
+
+    def __init__(self, setup: Setup, data: PreparedData) -> None:
+        super().__init__(setup, data)
+        self.rollouts = Rollouts(
+            setup, DistillConfig.of(self.config).group_size, DistillConfig.of(self.config).max_tokens
+        )
 
     @classmethod
     def setting_problems(cls, config: Config) -> list[str]:
         missing = "method=distill needs a teacher. Add method.teacher=NAME, with a model's name or a checkpoint."
-        return [] if config.method.teacher else [missing]
+        return [] if DistillConfig.of(config).teacher else [missing]
 
     @classmethod
     def weight_keys(cls, config: Config) -> list[str]:
-        return [TEACHER] if config.method.teacher else []
+        return [TEACHER] if DistillConfig.of(config).teacher else []
 
     @classmethod
     def measuring_keys(cls, config: Config) -> list[str]:
@@ -48,7 +61,7 @@ class Distillation(OnPolicy):
 
     @classmethod
     def price(cls, config: Config, weights: Mapping[str, Weights]) -> Price:
-        given, listed = config.method.teacher_price, price_of(config, weights[TEACHER].base_model).prefill
+        given, listed = DistillConfig.of(config).teacher_price, price_of(config, weights[TEACHER].base_model).prefill
         return price_of(config).model_copy(update={"teacher": listed if given is None else given})
 
     @classmethod
@@ -94,20 +107,16 @@ class HeldOutDivergence(Evaluator):
 
     @cached_property
     def generation_usage(self) -> Usage:
-        sampling, sequences = self._rollouts.longest([len(case.prompt_tokens) for case in self.cases])
+        sampling, sequences = self._rollouts.longest(self.cases)
         return super().generation_usage + sampling + Usage(teacher=sampling.prefill + sampling.sample + sequences)
 
     def generate(self, session: Session, sampler: Sampler) -> Evaluation:
-        sampled = [episode for [episode] in self._rollouts.sample(session, sampler, self.cases, 0)]
-        episodes, tally, examples = (
-            [episode for episode in sampled if episode.answer_tokens],
-            Budget(),
-            list(self.blanks),
-        )
-        tally.charge(sum((episode.usage for episode in sampled), Usage()))
+        tally, examples = Budget(), list(self.blanks)
+        groups = self._rollouts.sample(session, sampler, self.cases, 0, tally)
+        episodes = [episode for [episode] in groups if episode.answer_tokens]
         traces = _teacher_advantages(self._setup, session, episodes, tally)
         for episode, trace in zip(episodes, traces, strict=True):
-            blank = replace(examples[episode.case.row], answer=episode.text, cut_off=episode.cut_off)
+            blank = replace(examples[episode.case.row], answer=episode.reply.text, cut_off=episode.cut_off)
             examples[episode.case.row] = replace(blank, tokens=len(trace.sampled), scores=_kl([trace]))
         evaluation = Evaluation(_kl(traces), examples, usage=tally.used)
         return evaluation.joined(super().generate(session, sampler)) if self.scorers else evaluation

@@ -13,7 +13,7 @@ from typing import Any
 
 from crucible_hydra.plugins import search_working_directory
 
-_LIBRARIES = [Path(__file__).parents[1], *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
+_LIBRARIES = [str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
 
 
 def code_fingerprint(settings: Mapping[str, Any]) -> str:

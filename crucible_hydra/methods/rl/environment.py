@@ -2,16 +2,16 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from crucible_hydra.chat.messages import Message
+from crucible_hydra.chat.reply import ToolCall
+from crucible_hydra.config.fields import Plugin
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.split import Case
 from crucible_hydra.errors import ConfigError, PluginError
-from crucible_hydra.evaluation.answers import parse_json
-from crucible_hydra.evaluation.tool_calls import ToolCall
+from crucible_hydra.methods.rl.config import RlConfig
 from crucible_hydra.plugins import build_plugin, call_plugin
 
 KEY = "method.environment"
@@ -22,15 +22,14 @@ def describe_row(case: Case) -> str:
 
 
 class Environment:
-    def __init__(self, config: Config) -> None:
-        assert config.method.environment is not None
-        self._build = partial(build_plugin, config.method.environment, KEY, {})
-        self._timeout_s = config.trainer.plugin_timeout_s
+    def __init__(self, spec: Plugin, timeout_s: float) -> None:
+        self._build = partial(build_plugin, spec, KEY, {})
+        self._timeout_s = timeout_s
         probe = self._build()
         self.name = type(probe).__name__
         methods = [name for name, _ in inspect.getmembers(type(probe), inspect.isfunction) if name[0] != "_"]
         if "reset" not in methods:
-            raise ConfigError(f"{KEY}: {config.method.environment} must be a class with a reset(self, **row) method.")
+            raise ConfigError(f"{KEY}: {spec} must be a class with a reset(self, **row) method.")
         self.has_reward = "get_reward" in methods
         self._tools = {name: _schema(getattr(probe, name)) for name in methods if name not in ("reset", "get_reward")}
         self.schemas = list(self._tools.values())
@@ -47,22 +46,12 @@ class Environment:
             next((m for m in reversed(messages) if m["role"] == "user"), messages[-1])["content"] += added
         return instance, messages
 
-    def arguments(self, call: ToolCall) -> dict[str, Any]:
-        """Some templates write every value as text, and then the tool's type hints say what was meant."""
-        arguments = dict(call.arguments)
-        hints = self._tools.get(call.name, {}).get("function", {}).get("parameters", {}).get("properties", {})
-        for name, value in () if call.typed else call.arguments.items():
-            if hints.get(name, {}).get("type", "string") != "string":
-                with suppress(ValueError):
-                    arguments[name] = parse_json({"True": "true", "False": "false", "None": "null"}.get(value, value))
-        return arguments
-
     def use(self, instance: Any, call: ToolCall, case: Case) -> str:
         """A tool's result, or its error, as text for the model. A tool that hangs or exits stops the run."""
         if call.name not in self._tools:
             return error_text(f"There is no tool {call.name}. The tools are: {', '.join(self._tools)}.")
         try:
-            return str(self._call(lambda: getattr(instance, call.name)(**self.arguments(call)), call.name, case))
+            return str(self._call(lambda: getattr(instance, call.name)(**call.arguments), call.name, case))
         except PluginError as error:
             if not isinstance(error.__cause__, Exception):
                 raise
@@ -70,6 +59,11 @@ class Environment:
 
     def _call(self, call: Callable[[], Any], name: str, case: Case) -> Any:
         return call_plugin(call, self._timeout_s, f"{self.name}.{name}", describe_row(case))
+
+
+def environment_of(config: Config) -> Environment | None:
+    spec = RlConfig.of(config).environment
+    return Environment(spec, config.trainer.plugin_timeout_s) if spec else None
 
 
 def error_text(cause: object) -> str:

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crucible_hydra.chat.messages import Message
+from crucible_hydra.chat.reply import Reply
 from crucible_hydra.data.split import Case
-from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.values import Datum, SampledSequence
 
 
@@ -23,8 +23,8 @@ class Turn:
 class Episode:
     case: Case
     turns: Sequence[Turn]
-    text: str
-    """Of the last answer."""
+    reply: Reply
+    """The last one."""
     prompt: Sequence[Message]
     completion: Sequence[Message]
     """The model's messages and the tools' results."""
@@ -37,11 +37,6 @@ class Episode:
     @property
     def cut_off(self) -> bool:
         return self.turns[-1].answer.stop_reason == "length"
-
-    @property
-    def usage(self) -> Usage:
-        """A prompt counts once for each answer to it, which is the cautious reading of the prices."""
-        return Usage(prefill=sum(len(turn.prompt) for turn in self.turns), sample=len(self.answer_tokens))
 
 
 @dataclass

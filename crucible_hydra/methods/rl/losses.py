@@ -11,7 +11,6 @@ CLIPPING: dict[str, dict[str, float]] = {
     "ppo": {"clip_low_threshold": 0.8, "clip_high_threshold": 1.2},
     "cispo": {"clip_low_threshold": 0.0, "clip_high_threshold": 4.0},
 }
-DEFAULT_LOSS = "importance_sampling"
 
 
 def mean_loss(name: str, trained: Floats, sampled: Floats, advantages: Floats) -> float:

@@ -9,7 +9,8 @@ from itertools import accumulate
 from typing import ClassVar
 
 from crucible_hydra.config.fields import Mode
-from crucible_hydra.config.schema import Config, MethodConfig
+from crucible_hydra.config.schema import Config
+from crucible_hydra.data.prepare import PreparedData
 from crucible_hydra.data.split import Case, Split
 from crucible_hydra.errors import ConfigError, PluginError
 from crucible_hydra.evaluation.evaluator import Evaluator
@@ -17,7 +18,8 @@ from crucible_hydra.evaluation.results import Evaluation
 from crucible_hydra.evaluation.scorers import Payer
 from crucible_hydra.evaluation.setup import INIT_FROM, Setup
 from crucible_hydra.methods.method import loss_problems
-from crucible_hydra.methods.rl.environment import Environment
+from crucible_hydra.methods.rl.config import RlConfig
+from crucible_hydra.methods.rl.environment import environment_of
 from crucible_hydra.methods.rl.episodes import Episode, centred, penalize_drift, traces_of
 from crucible_hydra.methods.rl.losses import CLIPPING
 from crucible_hydra.methods.rl.on_policy import (
@@ -37,21 +39,27 @@ from crucible_hydra.tinker.session import Sampler, Session
 
 
 class Reinforcement(OnPolicy):
-    settings = ("loss", "rewards", "group_size", "max_tokens", "kl_coef", "lag", "environment", "max_turns")
+    config_class = RlConfig
     directions: ClassVar[Mapping[str, Mode]] = {"reward": "max", "answer_tokens": "min", "cut_off": "min"}
+
+    def __init__(self, setup: Setup, data: PreparedData) -> None:
+        super().__init__(setup, data)
+        self.settings = settings = RlConfig.of(self.config)
+        self.loss = settings.loss
+        self.rollouts = Rollouts(setup, settings.group_size, settings.max_tokens, environment_of(self.config))
 
     @classmethod
     def setting_problems(cls, config: Config) -> list[str]:
-        settings, problems = config.method, loss_problems(config, list(CLIPPING))
+        settings, problems = RlConfig.of(config), loss_problems(config, list(CLIPPING))
         if settings.group_size < 2:
             problems.append("A group of one has nothing to compare. Set method.group_size to 2 or more.")
-        if settings.environment is None and settings.max_turns != MethodConfig().max_turns:
+        if settings.environment is None and settings.max_turns != RlConfig().max_turns:
             problems.append("method.max_turns has no effect without method.environment. Remove it.")
         return problems
 
     @classmethod
     def metrics(cls, config: Config) -> list[str]:
-        rewards = load_rewards(config, Environment(config) if config.method.environment else None)
+        rewards = load_rewards(config, environment_of(config))
         return [*cls.directions, *(f"reward/{part.name}" for part in rewards)]
 
     @classmethod
@@ -64,7 +72,7 @@ class Reinforcement(OnPolicy):
 
     @classmethod
     def weight_keys(cls, config: Config) -> list[str]:
-        return [INIT_FROM] if config.trainer.init_from and config.method.kl_coef else []
+        return [INIT_FROM] if config.trainer.init_from and RlConfig.of(config).kl_coef else []
 
     @classmethod
     def evaluator(cls, setup: Setup, split: Split) -> Evaluator:
@@ -72,7 +80,7 @@ class Reinforcement(OnPolicy):
 
     @cached_property
     def rewards(self) -> Rewards:
-        return Rewards(self.config, self.rollouts.environment, self.data.train, self.config.method.max_tokens)
+        return Rewards(self.config, self.rollouts.environment, self.data.train, self.settings.max_tokens)
 
     def problems(self) -> list[str]:
         return _trial_problems(self.rollouts, self.rewards, self.data.train)
@@ -87,7 +95,7 @@ class Reinforcement(OnPolicy):
 
     def scoring_usage(self, cases: Sequence[Case], tokens: int) -> Usage:
         scoring = self.rewards.usage(cases) * self.rollouts.group_size
-        return scoring + Usage(prefill=tokens if self.config.method.kl_coef else 0)
+        return scoring + Usage(prefill=tokens if self.settings.kl_coef else 0)
 
     def score(self, session: Session, groups: Sequence[Sequence[Episode]], step: int, budget: Budget) -> Batch:
         scored = self.rewards.score(groups, step, self.schedule.total_steps, Payer(session, budget))
@@ -97,7 +105,7 @@ class Reinforcement(OnPolicy):
         traces = [t for e, x in zip(episodes, advantages, strict=True) if x is not None for t in traces_of(e, x)]
         constant = [all(advantages[at] is None for at in span) for span in spans]
         metrics = scored.means() | {"constant_groups": sum(constant) / len(spans)}
-        if traces and (coefficient := self.config.method.kl_coef):
+        if traces and (coefficient := self.settings.kl_coef):
             budget.charge(Usage(prefill=reading_tokens(traces)))
             drifts = drifts_from(self.setup.start, self.setup, session, traces)
             metrics["reference_kl"] = penalize_drift(traces, drifts, coefficient)
@@ -120,12 +128,12 @@ class HeldOutRewards(Evaluator):
 
     def __init__(self, setup: Setup, split: Split) -> None:
         super().__init__(setup, split)
-        self._rollouts = Rollouts(setup, 1, self.config.eval.max_tokens, temperature=0.0)
+        self._rollouts = Rollouts(setup, 1, self.config.eval.max_tokens, environment_of(self.config), temperature=0.0)
         self._rewards = Rewards(self.config, self._rollouts.environment, split, self.config.eval.max_tokens)
 
     @cached_property
     def generation_usage(self) -> Usage:
-        sampling = self._rollouts.longest([len(case.prompt_tokens) for case in self.cases])[0]
+        sampling = self._rollouts.longest(self.cases)[0]
         return sampling + self._rewards.usage(self.cases) + self.scoring_usage
 
     def problems(self) -> list[str]:
@@ -140,14 +148,14 @@ class HeldOutRewards(Evaluator):
         return any(judging) if parts else super().measures(set_name, metric)
 
     def generate(self, session: Session, sampler: Sampler) -> Evaluation:
-        groups, payer = self._rollouts.sample(session, sampler, self.cases, 0), Payer(session, Budget())
+        payer = Payer(session, Budget())
+        groups = self._rollouts.sample(session, sampler, self.cases, 0, payer.budget)
         episodes, scored = [episode for [episode] in groups], self._rewards.score(groups, 0, 1, payer)
         examples = []
         for at, (blank, episode) in enumerate(zip(self.blanks, episodes, strict=True)):
             scores = {name: value for name, values in scored.columns.items() if (value := values[at]) is not None}
             examples.append(replace(blank, scores=scores | {"answer_tokens": len(episode.answer_tokens)}))
-        usage = sum((episode.usage for episode in episodes), payer.budget.used)
-        rewarded = Evaluation(scored.means() | answer_figures(episodes), examples, usage=usage)
+        rewarded = Evaluation(scored.means() | answer_figures(episodes), examples, usage=payer.budget.used)
         return rewarded.joined(self.score(session, [episode.turns[-1].answer for episode in episodes]))
 
 

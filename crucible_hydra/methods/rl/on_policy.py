@@ -5,7 +5,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -14,14 +13,15 @@ from numpy.typing import NDArray
 
 from crucible_hydra.checkpoints.weights import Weights
 from crucible_hydra.data.kinds import PROMPTS
-from crucible_hydra.data.split import Case, Split
+from crucible_hydra.data.split import Case
 from crucible_hydra.errors import PluginError
 from crucible_hydra.evaluation.setup import Setup
 from crucible_hydra.files import check_format
 from crucible_hydra.methods.datums import logprobs_of
 from crucible_hydra.methods.method import Method
+from crucible_hydra.methods.rl.config import OnPolicyConfig
 from crucible_hydra.methods.rl.episodes import Episode, Trace
-from crucible_hydra.methods.rl.losses import CLIPPING, DEFAULT_LOSS, mean_loss
+from crucible_hydra.methods.rl.losses import CLIPPING, mean_loss
 from crucible_hydra.methods.rl.rollouts import Rollouts
 from crucible_hydra.methods.rl.symptoms import Symptoms
 from crucible_hydra.spending.budget import Budget
@@ -47,9 +47,8 @@ class Batch:
 class OnPolicy(Method):
     rows = PROMPTS
 
-    @cached_property
-    def rollouts(self) -> Rollouts:
-        return Rollouts(self.setup, self.config.method.group_size, self.config.method.max_tokens)
+    loss = "importance_sampling"
+    rollouts: Rollouts
 
     @abstractmethod
     def scoring_usage(self, cases: Sequence[Case], tokens: int) -> Usage:
@@ -60,12 +59,12 @@ class OnPolicy(Method):
         """Gives the sampled tokens their advantages. It waits for the service, on a thread of its own."""
 
     def cases(self, step: int) -> list[Case]:
-        return cases_of(self.data.train, self.batches.rows(step).tolist())
+        return [case for row in self.batches.rows(step).tolist() if (case := self.data.train.case(row))]
 
     def usages(self, step: int) -> tuple[Usage, Usage]:
         """The most that making the step's batch can cost, and the most that training on it can."""
         cases = self.cases(step)
-        sampling, sequences = self.rollouts.longest([len(case.prompt_tokens) for case in cases])
+        sampling, sequences = self.rollouts.longest(cases)
         tokens = sampling.prefill + sampling.sample
         return sampling + self.scoring_usage(cases, tokens + sequences), Usage(train=tokens - sequences)
 
@@ -88,8 +87,8 @@ class OnPolicyLearner(Learner):
 
     def __init__(self, method: OnPolicy, session: Session, budget: Budget, state: str | None) -> None:
         self._method, self._session, self._budget = method, session, budget
-        self._loss, self._lag = method.config.method.loss or DEFAULT_LOSS, method.config.method.lag
-        self._symptoms = Symptoms(method.config)
+        self._loss, self._lag = method.loss, OnPolicyConfig.of(method.config).lag
+        self._symptoms = Symptoms(OnPolicyConfig.of(method.config))
         self._pending: dict[int, _Pending] = {}
         self._shown: Table = ()
         if state:
@@ -148,11 +147,10 @@ class OnPolicyLearner(Learner):
 
         def make() -> Batch:
             try:
-                groups = method.rollouts.sample(session, sampler.result(), cases, step)
+                groups = method.rollouts.sample(session, sampler.result(), cases, step, tally)
             finally:
                 session.release(sampler.result())
             episodes = [episode for group in groups for episode in group]
-            tally.charge(sum((episode.usage for episode in episodes), Usage()))
             batch = method.score(session, groups, step, tally)
             logprobs = [x for episode in episodes for turn in episode.turns for x in turn.answer.logprobs or ()]
             figures = answer_figures(episodes) | ({"entropy": -fmean(logprobs)} if logprobs else {})
@@ -162,7 +160,7 @@ class OnPolicyLearner(Learner):
 
     def _collect(self, pending: _Pending) -> Batch:
         pending.batch.exception()
-        if pending.held and pending.tally.used:  # If sampling broke off, what it used is unknown, and the most stands.
+        if pending.held:
             self._budget.settle(pending.held, pending.tally.used)
             pending.held = Usage()
         return pending.batch.result()
@@ -174,10 +172,6 @@ class OnPolicyLearner(Learner):
         return StepResult(loss, {**batch.metrics, "sampler_kl": float((sampled - trained).mean())})
 
 
-def cases_of(split: Split, rows: Sequence[int]) -> list[Case]:
-    return [case for row in rows if (case := split.case(row))]
-
-
 def answer_figures(episodes: Sequence[Episode]) -> dict[str, float]:
     return {
         "answer_tokens": fmean(len(episode.answer_tokens) for episode in episodes),
@@ -186,7 +180,7 @@ def answer_figures(episodes: Sequence[Episode]) -> dict[str, float]:
 
 
 def shown_row(step: int, episode: Episode, figures: Mapping[str, Any]) -> dict[str, Any]:
-    answer = episode.text if len(episode.completion) == 1 else json.dumps(episode.completion, ensure_ascii=False)
+    answer = episode.reply.text if len(episode.completion) == 1 else json.dumps(episode.completion, ensure_ascii=False)
     texts = {"step": step, "row": episode.case.row, "prompt": episode.case.prompt, "answer": answer}
     return {**texts, **figures, "tokens": len(episode.answer_tokens), "cut_off": episode.cut_off}
 

@@ -17,6 +17,7 @@ from crucible_hydra.data.split import Case, Split
 from crucible_hydra.errors import ConfigError, PluginError
 from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS, UNREADABLE, Answer, Payer, Scorer, load_scorers
 from crucible_hydra.evaluation.sets import AppliedScorer, sets_by_row
+from crucible_hydra.methods.rl.config import RlConfig
 from crucible_hydra.methods.rl.environment import Environment, describe_row
 from crucible_hydra.methods.rl.episodes import Episode
 from crucible_hydra.plugins import build_plugin, call_plugin, plugin_name
@@ -64,7 +65,7 @@ class RewardScores:
 
 
 def load_rewards(config: Config, environment: Environment | None) -> list[Reward]:
-    parts = [_load(spec, config) for spec in config.method.rewards]
+    parts = [_load(spec, config) for spec in RlConfig.of(config).rewards]
     if environment and environment.has_reward:
         parts.append(Reward(environment.name, 1.0, _environments_own))
     names = [part.name for part in parts]
@@ -107,7 +108,7 @@ class Rewards:
         unjudged: set[int] = set()
         for part in self.parts:
             if scorer := self.scorers.get(part.name):
-                scores = scorer.score([Answer.of(found.case, found.text) for found in episodes], payer)
+                scores = scorer.score([Answer.of(found.case, found.reply) for found in episodes], payer)
                 scored.by_name[part.name] = list(scores.per_example)
                 if UNREADABLE in scores.faults:
                     scored.logged[UNREADABLE] = [len(unjudged := set(scores.faults[UNREADABLE]))]
@@ -183,11 +184,17 @@ def _arguments(group: Sequence[Episode], columns: Sequence[str]) -> dict[str, An
     as_messages = case.conversational or group[0].environment is not None
     arguments = {name: [case.columns.get(name)] * len(group) for name in (*columns, *case.columns)} | {
         "prompts": [list(episode.prompt) if as_messages else case.prompt for episode in group],
-        "completions": [list(episode.completion) if as_messages else episode.text for episode in group],
+        "completions": [_completion(episode, as_messages) for episode in group],
         "completion_ids": [episode.answer_tokens for episode in group],
     }
     environments = {"environments": [episode.environment for episode in group]}
     return deepcopy(arguments) | (environments if group[0].environment is not None else {})
+
+
+def _completion(episode: Episode, as_messages: bool) -> Any:
+    if episode.environment is not None:
+        return list(episode.completion)
+    return [{"role": "assistant", "content": episode.reply.text}] if as_messages else episode.reply.text
 
 
 def _accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Mapping[str, Any]:

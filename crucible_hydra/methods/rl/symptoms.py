@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Mapping
 from statistics import fmean
 
-from crucible_hydra.config.schema import Config
+from crucible_hydra.methods.rl.config import OnPolicyConfig
 
 WINDOW = 5
 """The steps over which a figure is averaged."""
@@ -14,9 +14,9 @@ log = logging.getLogger(__name__)
 
 
 class Symptoms:
-    def __init__(self, config: Config) -> None:
-        self._group_size = config.method.group_size
-        lag = " method.lag=1 adds to this: set it to 0, or lower optimizer.learning_rate." if config.method.lag else ""
+    def __init__(self, settings: OnPolicyConfig) -> None:
+        self._group_size = settings.group_size
+        lag = " method.lag=1 adds to this: set it to 0, or lower optimizer.learning_rate." if settings.lag else ""
         self._watched = {
             "constant_groups": (
                 0.95,
