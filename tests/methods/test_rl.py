@@ -12,12 +12,13 @@ from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.threads import transform
 from crucible_hydra.tinker.values import SampledSequence
 from tests.commands.killed_run import killed
-from tests.lab import command, reported
+from tests.lab import command, reported, write_rows
 from tests.methods import player
 from tests.tinker.fault_proxy import FaultProxy
 
 PRICES = ("model.price.train=1e6", "model.price.prefill=1e6", "model.price.sample=1e6")
 RL = ("method=rl", "method.group_size=3", "method.max_tokens=3", "trainer.batch_size=2", "trainer.max_steps=6", *PRICES)
+SETS = "[{path:train.jsonl,name:words},{path:sums.jsonl,name:sums}]"
 TOOLS = f"model.chat_template={PACKAGED_CONF / 'data/examples/tools.jinja'}"
 
 
@@ -38,7 +39,7 @@ def episode(*turns):
     played = [
         Turn(prompt, SampledSequence(answer, [-token / 100 for token in answer], "stop")) for prompt, answer in turns
     ]
-    return Episode(None, played, "", [], [])
+    return Episode(None, played, None, [], [])
 
 
 def test_rewards_are_centred_and_only_sampled_tokens_carry_them():
@@ -218,6 +219,7 @@ def test_asha_prunes_by_the_reward(lab):
         ([rewards("needs_a_column")], "'solution'.*columns are: completion"),
         ([rewards("vowels", "vowels")], "two rewards are named vowels"),
         (["method.rewards=[{name:exact_match,weight:much}]"], "must be a number"),
+        (["method.rewards=[numeric]", "data.eval=null", f"data.train={SETS}"], "No reward applies to the set words"),
         ([rewards("vowels"), "method.group_size=1"], "group_size to 2"),
         ([rewards("vowels"), "method.max_turns=2"], "without method.environment"),
         ([f"method.environment={player.__name__}.Counter"], "cannot show tools"),
@@ -225,6 +227,7 @@ def test_asha_prunes_by_the_reward(lab):
     ],
 )
 def test_the_free_checks_refuse_what_cannot_work(lab, overrides, message):
+    write_rows(lab.folder / "sums.jsonl", [{"prompt": f"{n}+1?", "completion": str(n + 1)} for n in range(9)])
     with pytest.raises(CrucibleError, match=message):
         lab.train(*RL, *overrides)
     assert lab.all_runs() == []

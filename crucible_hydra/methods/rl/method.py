@@ -83,7 +83,12 @@ class Reinforcement(OnPolicy):
         return Rewards(self.config, self.rollouts.environment, self.data.train, self.settings.max_tokens)
 
     def problems(self) -> list[str]:
-        return _trial_problems(self.rollouts, self.rewards, self.data.train)
+        return _trial_problems(self.rollouts, self.rewards, self.data.train) or [
+            f"No reward applies to the set {name}, so its answers would be paid for and teach nothing. Add one to "
+            "method.rewards, or take the set out of data.train."
+            for name in self.data.train.sets
+            if not self.rewards.judges(name)
+        ]
 
     def warnings(self) -> list[str]:
         return self.rewards.warnings() + super().warnings()

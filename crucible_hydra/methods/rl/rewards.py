@@ -94,6 +94,9 @@ class Rewards:
     def problems(self) -> list[str]:
         return [problem for scorer in self.scorers.values() for problem in scorer.problems()]
 
+    def judges(self, set_name: str) -> bool:
+        return any(part.name not in self.scorers or self.scorers[part.name].judges(set_name) for part in self.parts)
+
     def warnings(self) -> list[str]:
         return [warning for scorer in self.scorers.values() for warning in scorer.warnings()]
 
@@ -108,7 +111,7 @@ class Rewards:
         unjudged: set[int] = set()
         for part in self.parts:
             if scorer := self.scorers.get(part.name):
-                scores = scorer.score([Answer.of(found.case, found.reply) for found in episodes], payer)
+                scores = scorer.score([Answer.of(found.case, found.reply.content) for found in episodes], payer)
                 scored.by_name[part.name] = list(scores.per_example)
                 if UNREADABLE in scores.faults:
                     scored.logged[UNREADABLE] = [len(unjudged := set(scores.faults[UNREADABLE]))]
