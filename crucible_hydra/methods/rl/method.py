@@ -15,7 +15,6 @@ from crucible_hydra.data.split import Case, Split
 from crucible_hydra.errors import ConfigError, PluginError
 from crucible_hydra.evaluation.evaluator import Evaluator
 from crucible_hydra.evaluation.results import Evaluation
-from crucible_hydra.evaluation.scorers import Payer
 from crucible_hydra.evaluation.setup import INIT_FROM, Setup
 from crucible_hydra.methods.method import loss_problems
 from crucible_hydra.methods.rl.config import RlConfig
@@ -103,7 +102,7 @@ class Reinforcement(OnPolicy):
         return scoring + Usage(prefill=tokens if self.settings.kl_coef else 0)
 
     def score(self, session: Session, groups: Sequence[Sequence[Episode]], step: int, budget: Budget) -> Batch:
-        scored = self.rewards.score(groups, step, self.schedule.total_steps, Payer(session, budget))
+        scored = self.rewards.score(groups, step, self.schedule.total_steps, session, budget)
         episodes = [episode for group in groups for episode in group]
         spans = [range(end - len(group), end) for group, end in zip(groups, accumulate(map(len, groups)), strict=True)]
         advantages = [advantage for span in spans for advantage in centred([scored.totals[at] for at in span])]
@@ -153,15 +152,15 @@ class HeldOutRewards(Evaluator):
         return any(judging) if parts else super().measures(set_name, metric)
 
     def generate(self, session: Session, sampler: Sampler) -> Evaluation:
-        payer = Payer(session, Budget())
-        groups = self._rollouts.sample(session, sampler, self.cases, 0, payer.budget)
-        episodes, scored = [episode for [episode] in groups], self._rewards.score(groups, 0, 1, payer)
+        tally = Budget()
+        groups = self._rollouts.sample(session, sampler, self.cases, 0, tally)
+        episodes, scored = [episode for [episode] in groups], self._rewards.score(groups, 0, 1, session, tally)
         examples = []
         for at, (blank, episode) in enumerate(zip(self.blanks, episodes, strict=True)):
             scores = {name: value for name, values in scored.columns.items() if (value := values[at]) is not None}
             examples.append(replace(blank, scores=scores | {"answer_tokens": len(episode.answer_tokens)}))
-        rewarded = Evaluation(scored.means() | answer_figures(episodes), examples, usage=payer.budget.used)
-        return rewarded.joined(self.score(session, [episode.turns[-1].answer for episode in episodes]))
+        rewarded = Evaluation(scored.means() | answer_figures(episodes), examples, usage=tally.used)
+        return rewarded.joined(self.score(session, [episode.reply for episode in episodes]))
 
 
 def _trial_problems(rollouts: Rollouts, rewards: Rewards, split: Split) -> list[str]:
@@ -169,7 +168,7 @@ def _trial_problems(rollouts: Rollouts, rewards: Rewards, split: Split) -> list[
     if (problems := rewards.problems()) or (case := split.case(0)) is None:
         return problems
     try:
-        rewards.score([[rollouts.rehearsal(case) for _ in range(2)]], 0, 1, None)
+        rewards.score([[rollouts.rehearsal(case) for _ in range(2)]], 0, 1, None, Budget())
     except PluginError as error:
         return [f"{error} This was a free trial; the row's columns are: {', '.join(rewards.columns) or 'none'}."]
     except ConfigError as error:

@@ -15,13 +15,15 @@ from crucible_hydra.config.fields import Plugin
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.split import Case, Split
 from crucible_hydra.errors import ConfigError, PluginError
-from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS, UNREADABLE, Answer, Payer, Scorer, load_scorers
+from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS, UNREADABLE, Answer, Scorer, load_scorers
 from crucible_hydra.evaluation.sets import AppliedScorer, sets_by_row
 from crucible_hydra.methods.rl.config import RlConfig
 from crucible_hydra.methods.rl.environment import Environment, describe_row
 from crucible_hydra.methods.rl.episodes import Episode
 from crucible_hydra.plugins import build_plugin, call_plugin, plugin_name
+from crucible_hydra.spending.budget import Budget
 from crucible_hydra.spending.prices import Usage
+from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.threads import Workers
 
 KEY = "method.rewards"
@@ -104,14 +106,16 @@ class Rewards:
         """The most that scoring one episode for each case can use."""
         return sum((scorer.usage(cases) for scorer in self.scorers.values()), Usage())
 
-    def score(self, groups: Groups, step: int, total_steps: int, payer: Payer | None) -> RewardScores:
-        """With no payer, the judge is not asked."""
+    def score(
+        self, groups: Groups, step: int, total_steps: int, session: Session | None, budget: Budget
+    ) -> RewardScores:
+        """With no session, the judge is not asked."""
         scored, episodes = RewardScores(), [episode for group in groups for episode in group]
         state = SimpleNamespace(global_step=max(step - 1, 0), max_steps=total_steps)
         unjudged: set[int] = set()
         for part in self.parts:
             if scorer := self.scorers.get(part.name):
-                scores = scorer.score([Answer.of(found.case, found.reply.content) for found in episodes], payer)
+                scores = scorer.score([Answer.of(found.case, found.reply) for found in episodes], session, budget)
                 scored.by_name[part.name] = list(scores.per_example)
                 if UNREADABLE in scores.faults:
                     scored.logged[UNREADABLE] = [len(unjudged := set(scores.faults[UNREADABLE]))]
