@@ -15,7 +15,7 @@ from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.checkpoints.weights import Resolver
 from crucible_hydra.commands.checkpoints import CheckpointManager
 from crucible_hydra.errors import ConfigError, CrucibleError, TrackingError
-from crucible_hydra.tracking.connection import without_password
+from crucible_hydra.redaction import redacted
 from crucible_hydra.tracking.store import Selection, Store
 
 TIDY_EVERY_S = 10.0
@@ -41,7 +41,7 @@ def serve_ui(
     tidy()
     uri = store.connection.uri
     if uri.startswith(("http://", "https://")):
-        announce(without_password(uri.rstrip("/")) + page)
+        announce(redacted(uri.rstrip("/")) + page)
         return
     try:
         socket.create_server(("127.0.0.1", port)).close()

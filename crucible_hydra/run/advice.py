@@ -5,8 +5,8 @@ from pathlib import Path
 
 from crucible_hydra.config.overrides import as_override
 from crucible_hydra.config.schema import Config
+from crucible_hydra.redaction import redacted
 from crucible_hydra.tinker.credentials import HOSTED_URL, default_base_url
-from crucible_hydra.tracking.connection import without_password
 
 PROGRAM = "python -m crucible_hydra"
 
@@ -17,7 +17,7 @@ def command_for(config: Config, *words: str) -> str:
     if Path(config.output_dir).absolute() != Path("outputs").absolute():
         where["output_dir", "--output-dir"] = config.output_dir
     if config.tracking.uri:
-        where["tracking.uri", "--tracking-uri"] = without_password(config.tracking.uri)
+        where["tracking.uri", "--tracking-uri"] = redacted(config.tracking.uri)
     if config.service.base_url not in (None, HOSTED_URL, default_base_url()) and words[0] != "ui":
         where["service.base_url", "--base-url"] = str(config.service.base_url)
     if words[0] in ("resume", "rerun"):

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.files import replacing
-from crucible_hydra.tracking.connection import Connection, without_password
+from crucible_hydra.redaction import redacted
+from crucible_hydra.tracking.connection import Connection
 from crucible_hydra.tracking.relocation import artifact_root, local_path
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class Artifacts:
     def require_usable(self, experiment: str, location: str) -> None:
         """A run that could not store its config could never be resumed or sampled."""
         wanted, folder = self._connection.artifact_location, local_path(location)
-        shown = without_password(str(folder or location))
+        shown = redacted(str(folder or location))
         if wanted and _normalised(wanted) != _normalised(location):
             raise ConfigError(
                 f"The experiment {experiment!r} keeps its artifacts in {shown}, and MLflow cannot change that. "

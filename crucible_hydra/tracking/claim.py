@@ -5,6 +5,7 @@ the run; whoever created it has claim 0.
 """
 
 import json
+import logging
 import threading
 import time
 from collections.abc import Mapping
@@ -12,14 +13,17 @@ from contextlib import suppress
 from uuid import uuid4
 
 from crucible_hydra.errors import CrucibleError, TrackingError
-from crucible_hydra.tracking.connection import Connection
+from crucible_hydra.tracking.connection import Connection, UnreachableError
 from crucible_hydra.tracking.runs import CLAIM_PARAM, Run, Runs, Tag
 
 POLL_S = 2.0
 HEARTBEAT_S = 30.0
 PRESUMED_DEAD_AFTER_S = 120.0
-TRUSTED_S = 80.0
-"""A pause shorter than this, after the oldest possible heartbeat, cannot have made the owner look dead."""
+LEASE_S = 100.0
+"""For this long after a heartbeat, nobody else can have taken the run for dead."""
+LONGEST_WAIT_S = 600.0
+
+log = logging.getLogger(__name__)
 
 
 class StillRunningError(CrucibleError):
@@ -37,9 +41,10 @@ class Claim:
         self.run = run
         """As it stood when it was claimed."""
         self.stop_requested = False
-        self._runs, self._impatient = Runs(connection), Runs(connection.impatient())
+        self._runs = Runs(connection.impatient())
         self._successor: str | None = None
-        self._awake_at = self._beat_at = time.time()  # Not the monotonic clock, which stands still in a sleep.
+        self._beat_at = time.time()  # Not the monotonic clock, which stands still in a sleep.
+        self._waiting_since: float | None = None
         self._reachable = True
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="claim", daemon=True)
@@ -66,10 +71,22 @@ class Claim:
             raise StillRunningError(still_running(taken))
         return cls(connection, taken)
 
-    def confirm(self) -> None:
-        """Call before each paid call. It asks the store only after this process was suspended, never in an outage."""
-        if self._successor is None and self._was_suspended():
-            self._look(self._runs)
+    def confirm(self, *, wait: bool = True) -> None:
+        """Call before each paid call. Once the lease has run out, through a suspension or an outage, it asks the store.
+
+        With `wait`, it pauses for a store that is away, since only the store knows whether the run was taken over.
+        """
+        while self._successor is None and time.time() - self._beat_at > LEASE_S:
+            try:
+                self._look()
+                break
+            except UnreachableError as error:
+                if wait and self._waiting_since is None:
+                    self._waiting_since = time.time()
+                    log.warning("%s Run %s pauses for up to %d minutes.", error, self.run.id, LONGEST_WAIT_S / 60)
+                if not wait or time.time() - (self._waiting_since or time.time()) > LONGEST_WAIT_S:
+                    raise
+                time.sleep(POLL_S)
         if self._successor is not None:
             raise ClaimLostError(
                 f"Run {self.run.id} was taken over by a process on {self._successor}, so this one has stopped."
@@ -87,30 +104,25 @@ class Claim:
         self.stop_watching()
         with suppress(CrucibleError):
             if self._reachable and self._successor is None:
-                self._impatient.tag(self.run.id, Tag.CLAIM, f"released {self.run.claim}")
-
-    def _was_suspended(self) -> bool:
-        return time.time() - self._awake_at > TRUSTED_S
+                self._runs.tag(self.run.id, Tag.CLAIM, f"released {self.run.claim}")
 
     def _watch(self) -> None:
         while self._successor is None and not self._ended.wait(POLL_S):
-            if not self._was_suspended():  # Otherwise only an answer from the store restores trust.
-                self._awake_at = time.time()
             self._reachable = False
             with suppress(CrucibleError):
-                self._look(self._impatient)
+                self._look()
                 self._reachable = True
 
-    def _look(self, runs: Runs) -> None:
-        began, now = time.time(), runs.get(self.run.id)
+    def _look(self) -> None:
+        began, now = time.time(), self._runs.get(self.run.id)
         if now.claim > self.run.claim:
             self._successor = now.tags.get(Tag.HOST, "another host")
             return
         self.stop_requested = now.tags.get(Tag.STOP) != self.run.tags.get(Tag.STOP)
-        if began - self._beat_at > HEARTBEAT_S and not now.deleted:
-            runs.tag(now.id, Tag.HEARTBEAT, str(time.time()))
-            self._beat_at = began
-        self._awake_at = began
+        if began - self._beat_at > HEARTBEAT_S:
+            if not now.deleted:
+                self._runs.tag(now.id, Tag.HEARTBEAT, str(time.time()))
+            self._beat_at, self._waiting_since = began, None
 
 
 def still_running(run: Run) -> str:

@@ -15,8 +15,10 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 from uuid import uuid4
 
 from filelock import FileLock
+from tenacity import RetryCallState, Retrying, retry_if_exception, wait_fixed
 
 from crucible_hydra.errors import TrackingError
+from crucible_hydra.redaction import redacted
 from crucible_hydra.tracking.relocation import artifact_root, follow_artifacts
 
 if TYPE_CHECKING:
@@ -52,10 +54,6 @@ class UnreachableError(TrackingError):
 def tracking_uri(uri: str | None, output_dir: Path) -> str:
     uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{SQLITE}{output_dir / 'mlflow.db'}"
     return f"{SQLITE}{Path(uri.removeprefix(SQLITE)).absolute()}" if uri.startswith(SQLITE) else uri
-
-
-def without_password(text: str) -> str:
-    return re.sub(r"(://[^/:@\s]*):[^/@\s]+@", r"\1:***@", text)
 
 
 def mlflow_key(name: str) -> str:
@@ -153,31 +151,27 @@ class Connection:
             self._create_sqlite(self.file)
         if self.is_database and not _has_all_tables(self.backend_uri) and not create:
             raise TrackingError(
-                without_password(
-                    f"The database at {self.uri} is empty or was made by an older MLflow. Train first, or make a "
-                    f"backup and run: mlflow db upgrade {self.backend_uri}"
-                )
+                f"The database at {self.uri} is empty or was made by an older MLflow. Train first, or make a "
+                f"backup and run: mlflow db upgrade {self.backend_uri}"
             )
         return MlflowClient(self.backend_uri)
 
     def _persist(self, call: Callable[..., T], *arguments: Any, **options: Any) -> T:
-        warned = False
-        while True:
-            try:
-                result = call(*arguments, **options)
-            except Exception as error:
-                away = not self.file and UNREACHABLE.search(str(error))
-                self._outage.since = (self._outage.since or time.monotonic()) if away else None
-                if not self.may_come_back():
-                    raise
-                if not warned:
-                    where = without_password(self.uri)
-                    log.warning("MLflow at %s cannot be reached. Trying for up to %d seconds.", where, PATIENCE_S)
-                warned = True
-                time.sleep(RETRY_S)
-            else:
-                self._outage.since = None
-                return result
+        retrying = Retrying(wait=wait_fixed(RETRY_S), retry=retry_if_exception(self._may_pass), before_sleep=self._warn)
+        result = retrying(call, *arguments, **options)
+        self._outage.since = None
+        return result
+
+    def _may_pass(self, error: BaseException) -> bool:
+        self._outage.since = (self._outage.since or time.monotonic()) if self._is_outage(error) else None
+        return self.may_come_back()
+
+    def _is_outage(self, error: BaseException) -> bool:
+        return not self.file and bool(UNREACHABLE.search(str(error)))
+
+    def _warn(self, state: RetryCallState) -> None:
+        if state.attempt_number == 1:
+            log.warning("MLflow at %s cannot be reached. Trying for up to %d seconds.", redacted(self.uri), PATIENCE_S)
 
     def _create_sqlite(self, file: Path) -> None:
         """Built under another name, because a kill during MLflow's migrations leaves a file that never opens."""
@@ -203,11 +197,11 @@ class Connection:
         except ImportError as error:
             raise TrackingError(f"MLflow needs {error.name} for this tracking URI. Install it.") from error
         except (MlflowException, SQLAlchemyError, sqlite3.Error, OSError) as error:
-            where = without_password(f"MLflow at {self.uri}")
-            if not self.file and UNREACHABLE.search(str(error)):
+            where = redacted(f"MLflow at {self.uri}")
+            if self._is_outage(error):
                 fix = "Start the server, or correct the tracking URI."
                 raise UnreachableError(f"{where}: it cannot be reached. {fix}") from error
-            raise TrackingError(without_password(f"{where}: {str(error).partition(chr(10))[0][:400]}")) from error
+            raise TrackingError(f"{where}: {redacted(str(error)).partition(chr(10))[0][:400]}") from error
 
 
 class _Forwarder:

@@ -11,9 +11,10 @@ from pathlib import Path
 import yaml
 
 from crucible_hydra.files import check_format
+from crucible_hydra.redaction import redacted
 from crucible_hydra.tracking.artifacts import Artifacts
 from crucible_hydra.tracking.checkpoint_records import LOCAL, Checkpoint
-from crucible_hydra.tracking.connection import SQLITE, Connection, without_password
+from crucible_hydra.tracking.connection import SQLITE, Connection
 
 FORMAT = 1
 LOADER = "crucible_hydra.pyfunc"
@@ -43,7 +44,7 @@ def write_model_files(connection: Connection, checkpoint: Checkpoint) -> None:
         "run_id": checkpoint.run_id,
         "utc_time_created": f"{datetime.fromtimestamp(checkpoint.created_at, UTC):%Y-%m-%d %H:%M:%S.%f}",
     }
-    reference = ModelReference(checkpoint.name, str(connection.output_dir), without_password(connection.uri))
+    reference = ModelReference(checkpoint.name, str(connection.output_dir), redacted(connection.uri))
     conda = {"channels": ["conda-forge"], "dependencies": [f"python={python}", "pip", {"pip": [requirement]}]}
     files = {
         "MLmodel": yaml.safe_dump(model),

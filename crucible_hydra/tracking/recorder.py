@@ -12,9 +12,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from crucible_hydra.config.keys import public
 from crucible_hydra.errors import CrucibleError
 from crucible_hydra.events import EpochEnded, Event, StepEnded
 from crucible_hydra.files import write_atomically
+from crucible_hydra.redaction import redacted
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.claim import Claim, ClaimLostError
 from crucible_hydra.tracking.connection import Connection
@@ -76,8 +78,9 @@ class Recorder:
             self.metrics(event.step, {"epoch/loss": event.loss})
 
     def describe(self, tags: Mapping[str, str], params: Mapping[str, Any] | None = None) -> None:
-        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in (params or {}).items()}
-        self._append({"kind": "describe", "tags": dict(tags), "params": texts})
+        values = public(params or {}).items()
+        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in values}
+        self._append({"kind": "describe", "tags": {key: redacted(tags[key]) for key in tags}, "params": texts})
 
     def status(self, status: str) -> None:
         self._append({"kind": "status", "status": status, "time": now_ms()})
@@ -136,7 +139,7 @@ class Recorder:
             changed = self._checkpoints_changed.is_set()
             self._checkpoints_changed.clear()
             try:
-                self._claim.confirm()
+                self._claim.confirm(wait=False)
                 self._outbox.deliver(self._delivery)
             except ClaimLostError:
                 return False

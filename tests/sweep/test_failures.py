@@ -1,18 +1,12 @@
-"""Sweeps whose trials or store fail."""
+"""Sweeps whose trials fail."""
 
 import json
-import threading
-import time
-
-import pytest
 
 from crucible_hydra import Callback
 from crucible_hydra.sweep.launching import Launching
 from crucible_hydra.sweep.trial import Trial, run_launched_trial
 from tests.lab import command, reported
-from tests.tracking.test_store import Server
 
-OUTAGE_S = 12
 at_first_step = []
 
 
@@ -58,18 +52,3 @@ def test_a_launched_trial_keeps_what_the_user_overrode(lab):
     assert Launching(Here()).run(trial).outcome == "completed"
     stored = lab.store.runs.config(lab.all_runs()[0])
     assert stored.data.system is None and stored.overridden == config.overridden
-
-
-@pytest.mark.peers
-def test_a_short_mlflow_outage_fails_no_trial(lab):
-    server = Server(lab)
-    server.start()
-    back = threading.Thread(target=lambda: (time.sleep(OUTAGE_S), server.start()))
-    at_first_step[:] = [lambda: (server.stop(), back.start())]
-    try:
-        report = reported(*sweep(lab, f"tracking.uri={server.url}"))
-    finally:
-        back.join()
-        server.stop()
-    assert [trial["state"] for trial in report["trials"]] == ["finished"] * 2 and report["checkpoint"]
-    assert {run.status for run in lab.all_runs()} == {"FINISHED"}

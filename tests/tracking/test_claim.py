@@ -4,12 +4,15 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
 from crucible_hydra import ConfigError
 from crucible_hydra.tracking import claim as claims
 from crucible_hydra.tracking.claim import Claim, StillRunningError
+from crucible_hydra.tracking.connection import UnreachableError
 from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.run_folder import is_alive, ownership_tags
 from crucible_hydra.tracking.runs import Tag
@@ -24,7 +27,7 @@ from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.store import Store
 
 socket.gethostname = lambda: "laptop"
-claims.TRUSTED_S, claims.POLL_S = 0.3, 0.1
+claims.LEASE_S, claims.HEARTBEAT_S, claims.POLL_S = 0.3, 0.2, 0.1
 store = Store(sys.argv[1])
 with store.claim(run := store.runs.create("default", None, {})) as claim:
     recorder = Recorder(store.connection, run, store.run_folder(run.id), claim)
@@ -114,21 +117,30 @@ def test_a_suspended_owner_learns_of_the_takeover_and_writes_nothing_more(store)
     assert [(found.name, found.state) for found in store.records_in(store.run_scope(run))] == [("late", "pending")]
 
 
-def test_confirming_asks_nothing_of_the_store_even_in_a_long_outage(store, monkeypatch):
-    monkeypatch.setattr(claims, "POLL_S", 0.001)
-    now, asked_by = [time.time()], []
+@pytest.mark.parametrize("meanwhile", ["nothing", "a takeover", "no end"])
+def test_an_owner_that_is_cut_off_pays_only_while_nobody_could_take_its_run(store, monkeypatch, meanwhile):
+    run, now, asked = store.runs.get(ended_run(store).id), [time.time()], []
+    claim = Claim.take(store.connection, run, ownership_tags(store.output_dir), new=False)
 
-    def unreachable(_):
-        asked_by.append(threading.current_thread().name)
+    def away_for_a_while(run_id):
+        asked.append(run_id)
         now[0] += 60
-        raise claims.TrackingError("away")
+        if len(asked) < 4 or meanwhile == "no end":
+            raise UnreachableError("away")
+        return store.runs.get(run_id)
 
-    with store.claim(store.runs.create("default", None, {})) as claim:
-        monkeypatch.setattr(claims, "time", type("Clock", (), {"time": lambda: now[0]}))
-        for runs in (claim._runs, claim._impatient):
-            monkeypatch.setattr(runs, "get", unreachable)
-        wait_until(lambda: claim.confirm() or len(asked_by) > 20)
-    assert set(asked_by) == {"claim"}
+    monkeypatch.setattr(claim._runs, "get", away_for_a_while)
+    monkeypatch.setattr(claims, "time", SimpleNamespace(time=lambda: now[0], sleep=lambda _: None))
+    now[0] += claims.LEASE_S - 10
+    claim.confirm()
+    assert not asked and claims.LEASE_S < claims.PRESUMED_DEAD_AFTER_S
+    now[0] += 60
+    if meanwhile == "a takeover":
+        Claim.take(store.connection, claim.run, ownership_tags(store.output_dir), new=False)
+    errors = {"a takeover": claims.ClaimLostError, "no end": UnreachableError}
+    with pytest.raises(errors[meanwhile]) if meanwhile in errors else nullcontext():
+        claim.confirm()
+    assert len(asked) == (12 if meanwhile == "no end" else 4)
 
 
 def test_a_request_to_stop_reaches_the_owner_and_not_the_next_one(store, monkeypatch):

@@ -1,0 +1,43 @@
+"""Runs and sweeps whose store is an MLflow server."""
+
+import threading
+from typing import ClassVar
+
+from crucible_hydra import Callback
+from crucible_hydra.tracking import connection
+from tests.lab import command, reported
+
+
+class AtFirstStep(Callback):
+    actions: ClassVar[list] = []
+
+    def on_step_end(self, event, control):
+        if self.actions:
+            self.actions.pop()()
+
+
+def test_records_wait_out_an_outage_and_arrive_once(lab, remote, monkeypatch):
+    monkeypatch.setattr(connection, "PATIENCE_S", 0.0)
+    AtFirstStep.actions[:] = [remote.stop]
+    overrides = (f"tracking.uri={remote.url}", "trainer.max_steps=4", "checkpoint=best_only")
+    result = lab.train(*overrides, callbacks=[AtFirstStep()])
+    assert result.best.step == 4 and not lab.run(result.run_id).finished
+    assert len(lab.on_service(result.run_id)) == 4, "weights must stay while their records cannot be withdrawn"
+    assert "cannot be reached" in command("best", "--tracking-uri", remote.url).err
+
+    remote.start()
+    assert [found["run_id"] for found in reported("sync", "--tracking-uri", remote.url)] == [result.run_id]
+    assert reported("sync", "--tracking-uri", remote.url) == [] and lab.run(result.run_id).finished
+    with lab.store.connection.client() as client:
+        assert sorted(point.step for point in client.get_metric_history(result.run_id, "train/loss")) == [1, 2, 3, 4]
+    assert [record.step for record in lab.records(result.run_id)] == [4]
+    lab.assert_agreement(result.run_id)
+
+
+def test_a_short_outage_fails_no_trial(lab, remote):
+    back = threading.Timer(2.5, remote.start)
+    AtFirstStep.actions[:] = [lambda: (remote.stop(), back.start())]
+    acting = f"trainer.callbacks=[{__name__}.AtFirstStep]"
+    report = reported("-m", *lab.base, "trainer.max_steps=1", "seed=0,1", acting, f"tracking.uri={remote.url}")
+    assert [trial["state"] for trial in report["trials"]] == ["finished"] * 2 and report["checkpoint"]
+    assert back.finished.is_set() and {run.status for run in lab.all_runs()} == {"FINISHED"}
