@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from crucible_hydra.checkpoints.ranking import Ranking, rank, unlikeness
+from crucible_hydra.checkpoints.ranking import Ranking, rank
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.run_folder import is_alive
 from crucible_hydra.tracking.runs import Run, Tag
-from crucible_hydra.tracking.store import Scope, Selection, Store
+from crucible_hydra.tracking.store import Selection, Store
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,11 @@ def plan_pruning(
     if keep < 0:
         raise ConfigError(f"Cannot keep {keep} checkpoints. Give 0 or more.")
     scope = store.scope(selection)
-    # In this order: only a run that had ended before its records were read cannot have offered one of them since.
-    ended = {run.id: run for run in store.runs_in(scope) if not is_alive(run)}
-    for run in ended.values():
-        store.deliver_waiting(run)
     ranking, plan = Ranking(store, scope), PruningPlan(scope.label)
+    # In this order: only a run that had ended before its records were read cannot have offered one of them since.
+    ended = {run.id: run for run in ranking.runs.values() if not is_alive(run)}
+    if sum(map(store.deliver_waiting, ended.values())):
+        ranking = Ranking(store, scope)
     records = list(store.records_in(scope))
     live = sorted(ranking.live(records), key=lambda checkpoint: checkpoint.step)
     hidden = [found for run in ended.values() for found in stranded(store, run, records)]
@@ -54,24 +54,27 @@ def plan_pruning(
 
     def reason_to_spare(checkpoint: Checkpoint) -> str | None:
         needed = checkpoint.awaits_scores or checkpoint.step == latest_steps[checkpoint.run_id]
-        resumes = needed and not ranking.run(checkpoint.run_id).finished
+        resumes = needed and not ranking.runs[checkpoint.run_id].finished
         return store.records.protection(checkpoint, registered) or ("needed to resume its run" if resumes else None)
 
-    if live:
-        ranking.require_metric(metric, live)
-    for part, members in _contests(store, scope, ranking, live):
-        criterion = Ranking(store, part).objective(metric, mode)
-        ranked = rank(members, criterion)
-        if criterion and not mixed_data and 0 < keep < len(ranked):
-            _require_comparable([ranking.run(checkpoint.run_id) for checkpoint in ranked], criterion[0])
+    if metric and live:
+        ranking.standard(metric, mode)  # Refuses a metric that none has.
+    for contest, members in _contests(ranking, live):
+        if metric and all(found.metric(metric) is None for found in members):
+            plan.spared.update({found.name: f"has no {metric}" for found in members})
+            continue
+        latest, criterion = contest.standard(metric, mode)
+        unlike = {} if keep == 0 or (mixed_data and criterion) else contest.unlike(latest.run_id, criterion)
+        for found in members:
+            if reason := unlike.get(found.run_id):
+                plan.spared[found.name] = f"its run has {reason} than the newest; prune it with --run"
+            elif criterion and criterion.value(found.metrics) is None:
+                plan.spared[found.name] = f"has no {criterion.metric}"
+        ranked = ranking.rank([found for found in members if found.name not in plan.spared], criterion)
         plan.lasting.extend(ranked[: min(keep, 1)])
-        if criterion:
-            plan.spared.update(
-                {one.name: f"has no {criterion[0]}" for one in members if one.metric(criterion[0]) is None}
-            )
         _divide(ranked[keep:], map(reason_to_spare, ranked[keep:]), plan.losers, plan.spared)
     _divide(hidden, (store.records.protection(found, registered) for found in hidden), plan.stranded, plan.spared)
-    _add_leftovers(plan, ranking, records, ended)
+    _add_leftovers(plan, store, ranking, records, ended)
     plan.lasting.extend(found for found in live if found.record_id in registered)
     plan.lasting.extend(heirs(store, [*plan.losers, *plan.stranded]))
     return replace(plan, lasting=list({found.name: found for found in plan.lasting if found.expires_at}.values()))
@@ -83,7 +86,7 @@ def stranded(store: Store, run: Run, records: Iterable[Checkpoint]) -> list[Chec
     missing = [record_id for record_id in run.record_ids if record_id not in listed]
     experiment = store.runs.experiment_name(run) if missing else ""
     found = (store.records.get(record_id, experiment) for record_id in missing)
-    return [one for one in found if one and one.run_id == run.id and one.state == "offered" and not one.expired]
+    return [one for one in found if one and one.run_id == run.id and one.live]
 
 
 def heirs(store: Store, leaving: Sequence[Checkpoint]) -> list[Checkpoint]:
@@ -92,7 +95,7 @@ def heirs(store: Store, leaving: Sequence[Checkpoint]) -> list[Checkpoint]:
     found: list[Checkpoint] = []
 
     def staying(records: Iterable[Checkpoint]) -> list[Checkpoint]:
-        return [one for one in records if one.state == "offered" and not one.expired and one.record_id not in gone]
+        return [one for one in records if one.live and one.record_id not in gone]
 
     runs = [store.runs.get(run_id) for run_id in {one.run_id for one in leaving if one.expires_at is None}]
     for run in runs:
@@ -104,14 +107,12 @@ def heirs(store: Store, leaving: Sequence[Checkpoint]) -> list[Checkpoint]:
     return found
 
 
-def _contests(
-    store: Store, scope: Scope, ranking: Ranking, live: list[Checkpoint]
-) -> list[tuple[Scope, list[Checkpoint]]]:
+def _contests(ranking: Ranking, live: list[Checkpoint]) -> list[tuple[Ranking, list[Checkpoint]]]:
     """The groups that are ranked among themselves: each stage of a pipeline, and all the rest."""
     groups: defaultdict[str | None, list[Checkpoint]] = defaultdict(list)
     for checkpoint in live:
-        groups[checkpoint.run_id if Tag.STAGE in ranking.run(checkpoint.run_id).tags else None].append(checkpoint)
-    return [(store.run_scope(ranking.run(stage)) if stage else scope, found) for stage, found in groups.items()]
+        groups[checkpoint.run_id if Tag.STAGE in ranking.runs[checkpoint.run_id].tags else None].append(checkpoint)
+    return [(ranking.among({one.run_id for one in found}), found) for found in groups.values()]
 
 
 def _divide(
@@ -124,9 +125,11 @@ def _divide(
             going.append(checkpoint)
 
 
-def _add_leftovers(plan: PruningPlan, ranking: Ranking, records: list[Checkpoint], ended: Mapping[str, Run]) -> None:
+def _add_leftovers(
+    plan: PruningPlan, store: Store, ranking: Ranking, records: list[Checkpoint], ended: Mapping[str, Run]
+) -> None:
     for checkpoint in records:
-        run = ranking.run(checkpoint.run_id)
+        run = ranking.runs.get(checkpoint.run_id) or store.runs.get(checkpoint.run_id)
         if checkpoint.state != "offered":
             if (run.id in ended or run.deleted) and not is_alive(run):
                 plan.leftovers.append(checkpoint)
@@ -134,12 +137,3 @@ def _add_leftovers(plan: PruningPlan, ranking: Ranking, records: list[Checkpoint
             plan.leftovers.append(checkpoint)
         elif run.deleted:
             plan.spared[checkpoint.name] = "its run is deleted but can be restored; delete it by name"
-
-
-def _require_comparable(runs: Sequence[Run], metric: str) -> None:
-    for run in runs:
-        if reason := unlikeness(runs[0], run, metric):
-            raise ConfigError(
-                f"Runs {runs[0].id} and {run.id} {reason}, so ranking them together could delete the better one. "
-                "Narrow the scope with --run, or add --mixed-data."
-            )

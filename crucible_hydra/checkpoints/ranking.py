@@ -1,19 +1,17 @@
 """Which checkpoint is best."""
 
 import logging
-import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cache
-from itertools import islice, takewhile
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, takewhile
 
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.errors import ConfigError, MetricNotFoundError, NoCheckpointsError
-from crucible_hydra.tracking.checkpoint_records import FIRST_PAGE, Checkpoint
+from crucible_hydra.tracking.checkpoint_records import Checkpoint
+from crucible_hydra.tracking.criterion import Criterion as Criterion
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Scope, Store
-
-Criterion = tuple[str, Mode]
 
 log = logging.getLogger(__name__)
 
@@ -35,18 +33,43 @@ def rank(checkpoints: Iterable[Checkpoint], objective: Criterion | None) -> list
     """Best first, ties to the earlier step, without those that lack the metric. With no objective, latest first."""
     if objective is None:
         return sorted(checkpoints, key=lambda checkpoint: -checkpoint.created_at)
-    metric, mode = objective
-    sign = 1 if mode == "min" else -1
-    scored = [(value, checkpoint) for checkpoint in checkpoints if (value := checkpoint.metric(metric)) is not None]
-    scored.sort(key=lambda pair: (sign * pair[0], pair[1].step, pair[1].created_at))
-    return [checkpoint for _, checkpoint in scored]
+    scored = (found for found in checkpoints if objective.value(found.metrics) is not None)
+    return sorted(scored, key=lambda found: (objective.key(found.metrics), found.step, found.created_at))
 
 
-def unlikeness(run: Run, other: Run, metric: str) -> str | None:
-    """Why the two cannot be ranked together by the metric, if so."""
-    if run.tags.get(Tag.HELD_OUT) != other.tags.get(Tag.HELD_OUT):
-        return "were scored on different held-out data or tokenizers"
-    return f"differ in settings that change what {metric} means" if run.scale(metric) != other.scale(metric) else None
+def best_of(checkpoints: Iterable[Checkpoint], objective: Criterion | None) -> Checkpoint | None:
+    return next(iter(rank(checkpoints, objective)), None)
+
+
+def lack_of_gain(best: Checkpoint, objective: Criterion | None, baseline: Mapping[str, float]) -> str | None:
+    """A sentence, if the checkpoint does not beat `baseline`, the metrics of its run's starting weights."""
+    if objective is None or objective.value(baseline) is None:
+        return None
+    before, after = objective.key(baseline), objective.key(best.metrics)
+    if after < before:
+        return None
+    decisive = objective.tie_break if objective.tie_break and after[0] == before[0] and after > before else objective
+    return (
+        f"Training {'made the model worse' if after > before else 'changed nothing'}: {decisive.metric} was "
+        f"{decisive.value(baseline):.4g} before it, and is {decisive.value(best.metrics):.4g} at best."
+    )
+
+
+def baseline_of(store: Store, run: Run) -> dict[str, float]:
+    """The metrics that rank the run, at step 0."""
+    parts = filter(None, (run.objective, run.objective and run.objective.tie_break))
+    return {part.metric: values[0] for part in parts if 0 in (values := store.runs.history(run, part.metric))}
+
+
+def unlikeness(run: Run, other: Run, objective: Criterion | None) -> str | None:
+    """Why the two cannot be ranked together, if so."""
+    if objective and run.scale(objective.metric) != other.scale(objective.metric):
+        return f"other settings that change what {objective.metric} means"
+    # A sweep has checked that its trials hold out the same rows, whatever prompt each puts around them.
+    if Tag.TRIAL in run.tags and run.tags[Tag.PARENT_RUN] == other.tags.get(Tag.PARENT_RUN):
+        return None
+    own, others = (one.tags.get(Tag.HELD_OUT) or one.tags.get(Tag.TRAIN_DATA) for one in (run, other))
+    return None if own == others else "different held-out data or another tokenizer"
 
 
 class Ranking:
@@ -54,97 +77,92 @@ class Ranking:
 
     def __init__(self, store: Store, scope: Scope) -> None:
         self._store, self._scope = store, scope
-        self.run = cache(store.runs.get)
-        self._leaders = cache(self._find_leaders)
 
-    def live(self, checkpoints: Iterable[Checkpoint], batch: int = 200) -> Iterator[Checkpoint]:
-        """Those on offer that have not expired and whose run is not deleted. Each batch costs one query."""
-        records = iter(checkpoints)
-        while taken := list(islice(records, batch)):
-            offered = [found for found in taken if found.state == "offered" and not found.expired]
-            deleted = self._store.runs.deleted_among(self._scope.experiment_id, {found.run_id for found in offered})
-            yield from (found for found in offered if found.run_id not in deleted)
+    @cached_property
+    def runs(self) -> dict[str, Run]:
+        """Those that are not deleted, by id."""
+        return {run.id: run for run in self._store.runs_in(self._scope)}
 
-    def objective(self, metric: str | None, mode: Mode | None) -> Criterion | None:
-        """What was asked for, completed from the newest run whose own metric a live checkpoint has."""
-        if metric and not mode:
-            modes = (natural_mode(metric, run.directions) for run in self._store.runs_in(self._scope, page_size=20))
-            mode = next(filter(None, islice(modes, 20)), None)
-        if metric and mode:
-            return metric, mode
-        for own_metric, own_mode in self._own_objectives():
-            if metric in (None, own_metric) and self._leaders(objective := (own_metric, mode or own_mode)):
-                return objective
+    def among(self, run_ids: Collection[str]) -> "Ranking":
+        scope = replace(self._scope, run_ids=list(run_ids)) if len(run_ids) == 1 else self._scope
+        part = Ranking(self._store, scope)
+        part.runs = {run_id: self.runs[run_id] for run_id in run_ids}
+        return part
+
+    def live(self, checkpoints: Iterable[Checkpoint] | None = None) -> Iterator[Checkpoint]:
+        """Those on offer that have not expired and whose run is not deleted; by default the scope's, newest first."""
+        records = self._store.records_in(self._scope) if checkpoints is None else checkpoints
+        return (found for found in records if found.live and found.run_id in self.runs)
+
+    def standard(self, metric: str | None, mode: Mode | None) -> tuple[Checkpoint, Criterion | None]:
+        """The newest run's latest checkpoint that can be ranked, and what ranks it. Others must be like that run."""
+        scope = self._scope
+        newest = self._store.records.search(
+            {scope.experiment_id: scope.experiment}, [scope.newest.id] if scope.newest else [], few=True
+        )
+        seen: list[Checkpoint] = []
+        for found in chain(self.live(newest), self.live()):
+            run = self.runs[found.run_id]
+            wanted = metric or (run.objective and run.objective.metric)
+            if not wanted or found.metric(wanted) is not None:
+                return found, _objective(run, metric, mode)
+            seen.append(found)
+        if not seen:
+            raise NoCheckpointsError(f"There are no checkpoints in {self._scope.label}. Train, or widen the scope.")
         if metric:
-            self.require_metric(metric, list(self._live()))
-            raise ConfigError(f"Is {metric} better when low or high? Give the mode, min or max.")
-        return None
+            existing = ", ".join(sorted({name for checkpoint in seen for name in checkpoint.metrics}))
+            raise MetricNotFoundError(f"No checkpoint in {self._scope.label} has {metric}. They have: {existing}.")
+        return seen[0], None
+
+    def unlike(self, run_id: str, objective: Criterion | None) -> dict[str, str]:
+        """By id, why each run that has offered a checkpoint cannot be ranked with this one."""
+        reasons = ((other, unlikeness(self.runs[run_id], other, objective)) for other in self.runs.values())
+        return {other.id: reason for other, reason in reasons if reason and other.record_ids}
+
+    def rank(self, checkpoints: list[Checkpoint], objective: Criterion | None) -> list[Checkpoint]:
+        """Across runs, a metric breaks ties only if it has one scale in all of them."""
+        if objective and (tie := objective.tie_break):
+            scales = {self.runs[found.run_id].scale(tie.metric) for found in checkpoints}
+            objective = objective if len(scales) == 1 else replace(objective, tie_break=None)
+        return rank(checkpoints, objective)
 
     def verdict(self, metric: str | None = None, mode: Mode | None = None) -> Verdict:
         if self._scope.decisive:
             return Ranking(self._store, self._scope.decisive).verdict(metric, mode)
-        objective = self.objective(metric, mode)
-        leaders = rank(self._leaders(objective), objective) if objective else []
-        if not leaders:
-            live = list(self._live())
-            self.require_metric(metric, live)
-            return Verdict(rank(live, None)[0], None, None)
-        best = leaders[0]
-        others = [other for other in leaders if (other.run_id, other.step) != (best.run_id, best.step)]
-        assert objective
-        self._warn_if_incomparable(best.run_id, objective[0])
-        return Verdict(best, others[0] if others else None, objective)
+        latest, objective = self.standard(metric, mode)
+        if unlike := self.unlike(latest.run_id, objective):
+            log.warning(
+                "Left out %s of %s, with %s than the newest, %s. --run chooses one, and `compare --data FILE` "
+                "measures two alike.",
+                f"{len(unlike):,} run{'s' * (len(unlike) > 1)}",
+                *(self._scope.label, ", or ".join(sorted(set(unlike.values()))), latest.run_id),
+            )
+        if objective is None:
+            return Verdict(latest, None, None)
+        best, *rest = self.rank(self._leaders(objective, unlike), objective) or [latest]
+        runner_up = next((other for other in rest if (other.run_id, other.step) != (best.run_id, best.step)), None)
+        return Verdict(best, runner_up, objective)
 
-    def require_metric(self, metric: str | None, live: list[Checkpoint]) -> None:
-        if not live:
-            raise NoCheckpointsError(f"There are no checkpoints in {self._scope.label}. Train, or widen the scope.")
-        if metric and all(checkpoint.metric(metric) is None for checkpoint in live):
-            existing = ", ".join(sorted({name for checkpoint in live for name in checkpoint.metrics}))
-            raise MetricNotFoundError(f"No checkpoint in {self._scope.label} has {metric}. They have: {existing}.")
-
-    def _live(self) -> Iterator[Checkpoint]:
-        return self.live(self._store.records_in(self._scope))
-
-    def _own_objectives(self) -> Iterator[Criterion]:
-        """Newest first. The first nearly always serves, so it is fetched alone."""
-        newest = self._scope.newest
-        if newest and newest.objective:
-            yield newest.objective
-        ranked = f"tags.`{Tag.OBJECTIVE}` != ''"
-        for page_size, most in ((1, 1), (1000, None)):
-            runs = islice(self._store.runs_in(self._scope, ranked, page_size=page_size), most)
-            yield from (run.objective for run in runs if run.objective)
-
-    def _find_leaders(self, objective: Criterion) -> list[Checkpoint]:
-        """The best two in the store's order, and all that tie with the first."""
+    def _leaders(self, objective: Criterion, left_out: Mapping[str, str]) -> list[Checkpoint]:
+        """All that tie for the first place, or the best two if none does."""
         leaders: list[Checkpoint] = []
         ordered = self._store.records_in(self._scope, objective)
-        for checkpoint in self.live(
-            takewhile(lambda found: found.metric(objective[0]) is not None, ordered), FIRST_PAGE
-        ):
-            leaders.append(checkpoint)
-            if checkpoint.metric(objective[0]) != leaders[0].metric(objective[0]):
-                break
+        for found in self.live(takewhile(lambda found: objective.value(found.metrics) is not None, ordered)):
+            if found.run_id in left_out:
+                continue
+            if leaders and objective.value(found.metrics) != objective.value(leaders[0].metrics):
+                return leaders if len(leaders) > 1 else [*leaders, found]
+            leaders.append(found)
         return leaders
 
-    def _unlike(self, run: Run, metric: str) -> list[str]:
-        """The runs of the scope that cannot be ranked with this one."""
-        held_out = run.tags.get(Tag.HELD_OUT, "")
-        if not re.fullmatch(r"[\w/-]+", held_out):
-            return []
-        suspects = f"tags.`{Tag.HELD_OUT}` != '{'' if run.scale(metric) else held_out}'"
-        return [other.id for other in self._store.runs_in(self._scope, suspects) if unlikeness(run, other, metric)]
 
-    def _warn_if_incomparable(self, winner: str, metric: str) -> None:
-        newest = self._scope.newest
-        # When all are like the run that has been read already, the winner's need not be read.
-        all_alike = newest and Tag.HELD_OUT in newest.tags and not self._unlike(newest, metric)
-        if self._scope.run_ids == [winner] or all_alike:
-            return
-        experiment, unlike = {self._scope.experiment_id: self._scope.experiment}, self._unlike(self.run(winner), metric)
-        if rival := next(self.live(self._store.records.search(experiment, unlike[:500])), None):
-            log.warning(
-                "Runs %s and %s %s, so their figures may not be comparable. Narrow the scope, or use "
-                "`compare --data FILE`.",
-                *(winner, rival.run_id, unlikeness(self.run(winner), self.run(rival.run_id), metric)),
-            )
+def _objective(run: Run, metric: str | None, mode: Mode | None) -> Criterion | None:
+    """What was asked for, completed from the run."""
+    own = run.objective
+    if own and metric in (None, own.metric):
+        return own if mode in (None, own.mode) else Criterion(own.metric, mode)
+    if metric is None:
+        return None
+    if not (mode := mode or natural_mode(metric, run.directions)):
+        raise ConfigError(f"Is {metric} better when low or high? Give the mode, min or max.")
+    return Criterion(metric, mode)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Literal
 
 from crucible_hydra.checkpoints.pruning import PruningPlan
-from crucible_hydra.checkpoints.ranking import Criterion, rank
+from crucible_hydra.checkpoints.ranking import Criterion, best_of, rank
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.config.schema import CheckpointConfig
 from crucible_hydra.errors import CheckpointError, CheckpointNotFoundError, CrucibleError
@@ -45,7 +45,7 @@ class Retention:
                 left.append(self.set_lifetime(checkpoint, None if checkpoint in lasting else policy.ttl_seconds))
             elif not self.remove(checkpoint, "pruned"):
                 left.append(self.set_lifetime(checkpoint, None))
-        for best in rank([checkpoint for checkpoint in left if not checkpoint.awaits_scores], objective)[:1]:
+        if best := best_of([checkpoint for checkpoint in left if not checkpoint.awaits_scores], objective):
             self._records.mark_best(self._records.runs.get(best.run_id), best, left)
         return left
 
@@ -69,12 +69,11 @@ class Retention:
 
     def remove(self, checkpoint: Checkpoint, action: Literal["pruned", "deleted"]) -> bool:
         """Returns False, and keeps it, when it is pinned, registered or held by a run."""
-        live = checkpoint.state == "offered" and not checkpoint.expired
-        if live and self._records.protection(checkpoint):
+        if checkpoint.live and self._records.protection(checkpoint):
             return False
         self._require_holder(checkpoint)
         withdrawn = self._records.withdraw(checkpoint)
-        if live and self._records.protection(withdrawn):  # Since it was read.
+        if checkpoint.live and self._records.protection(withdrawn):  # Since it was read.
             self._records.offer(checkpoint.record_id)
             return False
         self.delete_weights(checkpoint)
@@ -100,7 +99,7 @@ class Retention:
     def secure(self, checkpoint: Checkpoint) -> Checkpoint:
         """Clears the expiry of one that has just been protected, and fails if a prune got there first."""
         now = self._records.get(checkpoint.record_id, checkpoint.experiment)
-        if now is None or now.state != "offered" or now.expired:
+        if now is None or not now.live:
             raise CheckpointNotFoundError(f"{checkpoint.name} has expired or been deleted. Choose another checkpoint.")
         return self.set_lifetime(now, None)
 
@@ -125,8 +124,8 @@ class Retention:
         """Moves the UI's mark, if the run's best was among those removed."""
         run = self._records.runs.get(removed.run_id)
         found = self._records.search({run.experiment_id: removed.experiment}, [run.id])
-        live = [checkpoint for checkpoint in found if checkpoint.state == "offered" and not checkpoint.expired]
-        self._records.mark_best(run, next(iter(rank(live, run.objective)), None), live)
+        live = [checkpoint for checkpoint in found if checkpoint.live]
+        self._records.mark_best(run, best_of(live, run.objective), live)
 
     def without_lost(self, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
         """For a resume: one run's checkpoints, less the latest ones whose state the service no longer has.
@@ -199,7 +198,7 @@ class Retention:
         if model in self._known_models or self._services.client_for(checkpoint).knows_run(model[1]):
             self._known_models.add(model)
             return
-        sure = checkpoint.state != "offered" or checkpoint.expired
+        sure = not checkpoint.live
         where = f"{checkpoint.service} does not show it to this API key"
         if checkpoint.service == LOCAL:
             host = self._records.runs.get(checkpoint.run_id).tags.get(Tag.HOST, socket.gethostname())

@@ -67,7 +67,7 @@ def _run(pipeline: "Pipeline", arguments: Namespace, **options: Any) -> None:
 
     # Whatever users' callbacks print must not end up inside the JSON.
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-        result = run_stages(pipeline, lambda config: training_progress(config.checkpoint.metric), **options)
+        result = run_stages(pipeline, training_progress, **options)
     print_json(result.to_json()) if arguments.json else _show_result(result, pipeline)
 
 
@@ -93,9 +93,11 @@ def _show_plan(plan: Mapping[str, Any]) -> None:
 
 
 def _show_result(result: "PipelineResult", pipeline: "Pipeline") -> None:
+    from crucible_hydra.methods.criteria import criterion_of
+
     rows = []
     for stage, defined in zip(result.stages, pipeline.stages, strict=True):
-        own, metric = stage.result, defined.config.checkpoint.metric
+        own, metric = stage.result, criterion_of(defined.config).metric
         assert own.best
         figures = [metric, own.baseline.get(metric), own.best.metric(metric)]
         rows.append([f"{stage.stage} {stage.experiment}", DONE[stage.action], own.steps, *figures, own.best.name])

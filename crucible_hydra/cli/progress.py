@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from crucible_hydra.cli.output import figure, printable
+from crucible_hydra.config.schema import Config
 from crucible_hydra.events import Evaluated, Event, SessionEnded, SessionStarted, StepEnded, Subscriber
 
 PLAIN_LINE_EVERY_S = 10.0
@@ -77,10 +78,13 @@ def _line(text: str) -> None:
 
 
 @contextmanager
-def training_progress(ranked_by: str = "eval/loss") -> Iterator[Subscriber]:
-    """A step shows the training figure that matches the metric `ranked_by`, or else its loss."""
+def training_progress(config: Config) -> Iterator[Subscriber]:
+    """A step shows the training figure that matches a metric which ranks the run, or else its loss."""
+    from crucible_hydra.methods.criteria import criterion_of
+
+    criterion = criterion_of(config)
     with _bar(BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")) as bar:
-        yield _Display(bar, ranked_by)
+        yield _Display(bar, (criterion.tie_break or criterion).metric)
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from crucible_hydra.cli.output import figure, highlighted, money, printable, say, table
+from crucible_hydra.cli.output import figure, highlighted, money, printable, say, size, table
 from crucible_hydra.config.schema import Config
 
 if TYPE_CHECKING:
@@ -15,19 +15,26 @@ SHOWN_CLASSES = 10
 
 
 def show_result(result: "TrainResult", config: Config) -> None:
+    from crucible_hydra.checkpoints.ranking import lack_of_gain
+    from crucible_hydra.methods.criteria import criterion_of
     from crucible_hydra.run.advice import command_for
     from crucible_hydra.spending.prices import price_source
 
     cost = "" if result.cost_usd == 0 else f"; cost {money(result.cost_usd)} ({price_source(config)})"
     say("", f"Trained {result.steps} steps on {result.train_tokens:,} tokens{OUTCOMES.get(result.outcome, '')}{cost}.")
+    criterion = criterion_of(config)
+    if not result.train_tokens:
+        return say("No update was sent, since no batch had anything to learn from. The weights are as they began.")
     if result.best is None:
-        return
+        return say(f"No checkpoint has a finite {criterion.metric}, so none is best.")
     _before_and_after(
         {**result.baseline, **result.test.get("base", {})},
         {**result.best.metrics, **result.test.get("best", {})},
         f"step {result.best.step}",
     )
-    say(
+    if lack := lack_of_gain(result.best, criterion, result.baseline):
+        return say(lack, f"That is {result.best.name}. Check the data, or try another optimizer.learning_rate.")
+    return say(
         f"Best checkpoint: {result.best.name}",
         f"  {command_for(config, 'sample', result.best.name, 'Your prompt')}",
         f"  {command_for(config, 'predict', result.best.name, 'FILE', '--output', 'answers.csv')}",
@@ -107,7 +114,7 @@ def _show_examples(plan: Mapping[str, Any]) -> None:
 
 def show_sweep(report: Mapping[str, Any], config: Config) -> None:
     from crucible_hydra.run.advice import command_for
-    from crucible_hydra.sweep.standings import short_value
+    from crucible_hydra.run.labels import short_value
 
     say("")
     trials, metric = report["trials"], report["metric"] or "value"
@@ -143,6 +150,13 @@ def show_sweep(report: Mapping[str, Any], config: Config) -> None:
             f"Winner: trial {winner['number']}, {metric} {figure(winner['value'])}, at {report['checkpoint']['name']}",
             f"  {report['repeat']}",
             f"  {command_for(config, 'best', '--sweep', report['name'])}",
+        )
+    if losers := report["losers"]:
+        monthly = f", an estimated {money(losers['monthly_usd'])} a month" if losers["monthly_usd"] else ""
+        held = f" ({size(losers['size_bytes'])}{monthly})" if losers["size_bytes"] else ""
+        say(
+            f"Losing checkpoints still stored: {losers['count']:,}{held}. To delete them:",
+            f"  {losers['prune']}",
         )
 
 

@@ -120,7 +120,7 @@ def _run(arguments: Namespace, config: Config, **options: Any) -> None:
 
     # Whatever users' callbacks print must not end up inside the JSON.
     with (
-        training_progress(config.checkpoint.metric) as progress,
+        training_progress(config) as progress,
         redirect_stdout(sys.stderr if arguments.json else sys.stdout),
     ):
         result = run_to_end(Job(config, subscribers=[progress], **options), Requests())

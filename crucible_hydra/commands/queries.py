@@ -3,17 +3,17 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from crucible_hydra.checkpoints.ranking import Ranking, Verdict, rank
+from crucible_hydra.checkpoints.ranking import Ranking, baseline_of, best_of, lack_of_gain
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.errors import CrucibleError
 from crucible_hydra.evaluation.comparison import compare_results
 from crucible_hydra.evaluation.stored import stored_examples
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
-from crucible_hydra.tracking.collector import MetricsCollector
+from crucible_hydra.tracking.collector import MetricsCollector, aggregate
 from crucible_hydra.tracking.inference import stored_inference_calls
 from crucible_hydra.tracking.run_folder import is_alive
 from crucible_hydra.tracking.runs import Run, Tag
@@ -26,10 +26,15 @@ log = logging.getLogger(__name__)
 
 def best(store: Store, scope: Scope, metric: str | None, mode: Mode | None) -> Checkpoint:
     verdict = Ranking(store, scope).verdict(metric, mode)
+    run = store.runs.get(verdict.best.run_id)
     if verdict.objective is None:
-        log.warning("These runs have no held-out data, so the latest checkpoint counts as best.")
-    elif verdict.runner_up and _within_noise(store, verdict):
-        log.warning("The runner-up, %s, is within noise of it on %s.", verdict.runner_up.name, verdict.objective[0])
+        log.warning("The newest run has no held-out figures, so its latest checkpoint counts as best.")
+    elif verdict.objective == run.objective and (
+        lack := lack_of_gain(verdict.best, run.objective, baseline_of(store, run))
+    ):
+        log.warning("%s", lack)
+    elif verdict.runner_up and _within_noise(store, verdict.best, verdict.runner_up, verdict.objective.metric):
+        log.warning("The runner-up, %s, is within noise of it on %s.", verdict.runner_up.name, verdict.objective.metric)
     return verdict.best
 
 
@@ -65,16 +70,9 @@ def summary(store: Store, run_id: str) -> dict[str, Any]:
         ],
         **collector.training_summary(),
         "checkpoints": run.checkpoints_created,
-        "metrics": {name: _aggregate(history.values()) for name, history in histories.items()},
+        "metrics": {name: aggregate(history.values()) for name, history in histories.items()},
         "inference": _inference_stats(store, run),
     }
-
-
-def _aggregate(values: Iterable[float]) -> dict[str, float]:
-    collector = MetricsCollector()
-    for value in values:
-        collector.record("metric", value=value)
-    return collector.aggregate("value")
 
 
 def _inference_stats(store: Store, run: Run) -> dict[str, dict[str, float]]:
@@ -91,7 +89,7 @@ def _described(
     sweeps = {run.id: run.tags[Tag.PARENT_RUN] for run in runs if Tag.TRIAL in run.tags}
     live: defaultdict[str, list[Checkpoint]] = defaultdict(list)
     for found in store.records.search(experiments, run_ids):
-        if found.state == "offered" and not found.expired:
+        if found.live:
             for owner in filter(None, (found.run_id, sweeps.get(found.run_id))):
                 live[owner].append(found)
     by_id = {run.id: run for run in runs}
@@ -103,7 +101,7 @@ def _described(
 
 
 def _standing(run: Run, live: Sequence[Checkpoint]) -> dict[str, Any]:
-    best, metric = next(iter(rank(live, run.objective)), None), run.objective and run.objective[0]
+    best, metric = best_of(live, run.objective), run.objective.metric if run.objective else None
     return {
         "metric": metric,
         "best": best and best.name,
@@ -131,13 +129,9 @@ def _describe(run: Run, experiment: str) -> dict[str, Any]:
     }
 
 
-def _within_noise(store: Store, verdict: Verdict) -> bool:
-    assert verdict.runner_up and verdict.objective
-    best, runner_up = (
-        stored_examples(store.runs, side.run_id, side.step) for side in (verdict.best, verdict.runner_up)
-    )
+def _within_noise(store: Store, best: Checkpoint, runner_up: Checkpoint, metric: str) -> bool:
+    first, second = (stored_examples(store.runs, side.run_id, side.step) for side in (best, runner_up))
     try:
-        metric = verdict.objective[0].removeprefix("eval/")
-        return bool(best and runner_up and compare_results(runner_up, best, metric).within_noise)
+        return bool(first and second and compare_results(second, first, metric.removeprefix("eval/")).within_noise)
     except CrucibleError:  # Different rows, or a metric with no value per example.
         return False

@@ -17,6 +17,7 @@ from crucible_hydra.evaluation.scorers import Scorer, load_scorers
 from crucible_hydra.evaluation.setup import Setup
 from crucible_hydra.local.launcher import require_local_extra
 from crucible_hydra.methods.catalog import method_of
+from crucible_hydra.methods.criteria import AUTO
 from crucible_hydra.methods.method import Method
 from crucible_hydra.plugins import build_plugin
 from crucible_hydra.run.settings import config_problems
@@ -181,7 +182,7 @@ def _metric_problems(config: Config, scorers: Sequence[Scorer]) -> list[str]:
     prefixes = ["eval", *(f"eval/{name}" for name in _set_names(config))]
     available = [f"{prefix}/{name}" for prefix in prefixes for name in names]
     available += ["train/loss"] * ("loss" in own)
-    if metric not in available:
+    if metric not in (AUTO, *available):
         problems.append(
             f"checkpoint.metric={metric} is not measured by this run. "
             f"Add its scorer to eval.scorers, or choose from: {', '.join(available)}."
@@ -203,7 +204,7 @@ def _held_out_problems(method: Method) -> list[str]:
         return method.held_out.ranking_problems()
     needs = {
         "trainer.patience": config.trainer.patience,
-        "checkpoint.metric": config.checkpoint.metric != f"eval/{next(iter(method.directions))}",
+        "checkpoint.metric": config.checkpoint.metric not in (AUTO, f"eval/{next(iter(method.directions))}"),
         "eval.scorers": method.setup.scorers and not method.test,
     }
     return [

@@ -89,10 +89,10 @@ def restore(record: RunRecord, steering: Steering) -> None:
         if done not in tokens:
             raise TrackingError(f"Run {run.id} has no record of step {done}. Use trainer.init_from on it instead.")
         record.totals.add(losses.get(done), int(tokens[done]) - record.totals.tokens)
-    metric = method.config.checkpoint.metric
-    for evaluated, value in store.runs.history(run, metric).items():
-        if evaluated <= step:
-            steering.observe(evaluated, {metric: value})
+    for part in filter(None, (steering.criterion.tie_break, steering.criterion)):
+        for evaluated, value in store.runs.history(run, part.metric).items():
+            if evaluated <= step:
+                steering.observe(evaluated, {part.metric: value})
     if run.finished and (outcome := steering.outcome_at(step)) in ("completed", "early_stopped"):
         fix = "trainer.patience" if outcome == "early_stopped" else "trainer.epochs or trainer.max_steps"
         raise ConfigError(f"Run {run.id} has finished, at step {step}. To extend it, raise {fix}.")

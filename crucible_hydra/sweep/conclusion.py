@@ -1,4 +1,4 @@
-"""The end of a sweep: its winner, the winner's test score, expiry for the losers, and the report."""
+"""The end of a sweep: its winner, the winner's test score, the losers' weights, and the report."""
 
 from dataclasses import dataclass
 from operator import mul
@@ -7,7 +7,7 @@ from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
 
-from crucible_hydra.checkpoints.ranking import Criterion, rank
+from crucible_hydra.checkpoints.ranking import Criterion, baseline_of, best_of, lack_of_gain, rank
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.config.schema import Config
@@ -17,11 +17,12 @@ from crucible_hydra.run.plan import make_plan
 from crucible_hydra.run.scoring import TestScores
 from crucible_hydra.run.start import models_of
 from crucible_hydra.spending.budget import Account, Budget, Ledger
-from crucible_hydra.spending.prices import price_source
+from crucible_hydra.spending.prices import price_source, storage_cost
 from crucible_hydra.sweep.plots import plot_curves, plot_parameters
 from crucible_hydra.sweep.space import Space
 from crucible_hydra.sweep.standings import TrialRow, leaderboard, ranked_settings
 from crucible_hydra.sweep.trial import trial_runs
+from crucible_hydra.tinker.credentials import HOSTED_URL
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.runs import Run, Tag
@@ -50,7 +51,7 @@ class Conclusion:
             self.store.deliver_waiting(run)
         self._runs = trial_runs(self.store, self.parent)
         accounts = Ledger(self.folder).read()
-        mode = self.objective[1] if self.objective else "min"
+        mode = self.objective.mode if self.objective else "min"
         self._rows = leaderboard([self._row(trial, accounts) for trial in self.trials], mode)
         self._settings = ranked_settings(self._rows, mode)
         self._winner = self._settings[0].trials[0] if self._settings else None
@@ -74,7 +75,7 @@ class Conclusion:
         return not method.test or self._test.complete(client, method, self._checkpoint, self.recorder, self.test_budget)
 
     def record(self) -> None:
-        metric, names = self.objective[0] if self.objective else "value", list(self.space.distributions)
+        metric, names = self.objective.metric if self.objective else "value", list(self.space.distributions)
         data = [
             [row.number, *row.settings.values(), row.state, row.value, row.train_tokens, row.cost_usd, row.run_id]
             for row in self._rows
@@ -105,7 +106,7 @@ class Conclusion:
         return {
             "name": self.config.sweep.name,
             "run_id": self.parent.id,
-            "metric": self.objective and self.objective[0],
+            "metric": self.objective and self.objective.metric,
             "trials": [row.to_json() for row in self._rows],
             "settings": [setting.to_json() for setting in self._settings] if "seed" in self.space.distributions else [],
             "winner": self._winner and self._winner.to_json(),
@@ -116,7 +117,8 @@ class Conclusion:
             "cost_usd": None if None in costs else sum(filter(None, costs)),
             "cost_usd_saved": None if None in rates else sum(map(mul, unspent, rates)),
             "price_source": price_source(self.config),
-            "warnings": self._edge_warnings(),
+            "warnings": [*self._edge_warnings(), *filter(None, [self._lack_of_gain()])],
+            "losers": self._losers(),
             "repeat": self._winner and command_for(self.config, "rerun", str(self._winner.run_id)),
         }
 
@@ -129,7 +131,8 @@ class Conclusion:
             point=trial.params,
             settings=self.space.settings(trial.params),
             state=STATES.get(trial.state, "failed" if failed else "unfinished"),
-            value=trial.value if self.objective else None,
+            value=trial.user_attrs.get("value", trial.value) if self.objective and trial.value is not None else None,
+            scalar=trial.value or 0.0,
             run_id=run.id if run else None,
             train_tokens=account.train_tokens,
             cost_usd=account.cost,
@@ -137,7 +140,7 @@ class Conclusion:
 
     def _best_checkpoint(self, row: TrialRow) -> Checkpoint | None:
         offered = self.store.offered(self._runs[row.number]) if row.run_id else []
-        return next(iter(rank([found for found in offered if not found.expired], self.objective)), None)
+        return best_of([found for found in offered if found.live], self.objective)
 
     def _set_lifetimes(self, retention: Retention, row: TrialRow, lasting: set[str]) -> None:
         for checkpoint in self.store.offered(self._runs[row.number]):
@@ -149,6 +152,26 @@ class Conclusion:
                 retention.set_lifetime(checkpoint, None)
             elif row is not self._winner:
                 retention.set_lifetime(checkpoint, self.config.checkpoint.ttl_seconds)
+
+    def _losers(self) -> dict[str, Any] | None:
+        """The checkpoints that rank below the winner's and are kept for good."""
+        records = self.store.records_in(self.store.run_scope(self.parent))
+        ranked = rank([found for found in records if found.live], self.objective)
+        names = [found.name for found in ranked]
+        keep = names.index(self._checkpoint.name) + 1 if self._checkpoint and self._checkpoint.name in names else None
+        if not (keep and (losers := [found for found in ranked[keep:] if not (found.pinned or found.expires_at)])):
+            return None
+        return {
+            "count": len(losers),
+            "size_bytes": sum(found.size_bytes or 0 for found in losers),
+            "monthly_usd": storage_cost(sum(found.size_bytes or 0 for found in losers if found.service == HOSTED_URL)),
+            "prune": command_for(self.config, "checkpoints", "prune", "--run", self.parent.id, "--keep", str(keep)),
+        }
+
+    def _lack_of_gain(self) -> str | None:
+        if not (self._winner and self._checkpoint):
+            return None
+        return lack_of_gain(self._checkpoint, self.objective, baseline_of(self.store, self._runs[self._winner.number]))
 
     def _edge_warnings(self) -> list[str]:
         winner = self._winner

@@ -11,13 +11,15 @@ import optuna
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from crucible_hydra.chat.chat_format import load_chat_format
 from crucible_hydra.config.compose import Composer
-from crucible_hydra.config.hosted import with_started_rate
-from crucible_hydra.config.keys import Trait, differences, flatten
+from crucible_hydra.config.keys import Trait, differences, flatten, public
 from crucible_hydra.config.overrides import normalize
 from crucible_hydra.config.schema import Config, has_trait
+from crucible_hydra.config.stored import kept_defaults
 from crucible_hydra.errors import ConfigError, DataError, raise_problems
-from crucible_hydra.methods.criteria import criterion_of
+from crucible_hydra.methods.catalog import method_of
+from crucible_hydra.methods.criteria import AUTO, criterion_of, scale_keys
 from crucible_hydra.run.plan import Plan, make_plan
 from crucible_hydra.run.record import sweep_folder
 from crucible_hydra.run.sizing import EVERY, choice, choice_notes, is_open, with_chosen
@@ -28,6 +30,8 @@ from crucible_hydra.sweep.state import stored_header
 
 DEFAULT_TRIALS = 16
 CHECKED_WHOLE_UP_TO = 64
+PER_TOKEN = ("loss", "perplexity", "kl")
+METRIC = "checkpoint.metric"
 
 
 @dataclass(frozen=True)
@@ -69,15 +73,20 @@ class Design:
                 return choice(config, plan.method.config)
         return {}
 
+    @property
+    def shared(self) -> Config:
+        """`first` as the sweep runs it, with what was chosen for all trials."""
+        return self._as_started(self.first)
+
     def config(self, point: Point) -> Config:
         # All trials belong to one MLflow experiment, even when the experiment file is what varies.
         return self._as_started(self._compose(point).with_values({"name": self.first.name}))
 
     def identity(self) -> dict[str, Any]:
         """What may not change when the sweep is continued."""
-        settings = self._as_started(self.first).flatten()
+        settings = self.shared.flatten()
         kept = {key: value for key, value in settings.items() if not has_trait(key, Trait.SWEEP_MAY_CHANGE)}
-        return kept | self.space.identity()
+        return public(kept | self.space.identity())
 
     def check(self) -> Plan:
         """Check every trial, or in a large space every listed value and range end. Returns the plan of one."""
@@ -88,7 +97,7 @@ class Design:
 
     def plans(self) -> list[Plan]:
         """A plan for each trial. Where results steer the search, these are its random starting points, unpruned."""
-        method, mode = self.first.sweep.method, criterion_of(self.first)[1]
+        method, mode = self.first.sweep.method, criterion_of(self.shared).mode
         trials: list[optuna.trial.FrozenTrial] = []
         for _ in range(self.trial_count):
             point = dict(next_point(self.space, method, mode, self.first.seed, trials))
@@ -108,7 +117,40 @@ class Design:
         return self._composed[words]
 
     def _as_started(self, config: Config) -> Config:
-        return with_chosen(with_started_rate(config, self._header.get("identity", {})), self.chosen)
+        return with_chosen(config.with_values(self._in_place_of_defaults), self.chosen)
+
+    @cached_property
+    def _in_place_of_defaults(self) -> dict[str, Any]:
+        """What a stored sweep began with, or a metric that no swept setting rescales, where that is left open."""
+        if self._header:
+            return kept_defaults(self.first, self._header["identity"])
+        criterion = criterion_of(self.first)
+        if self.first.checkpoint.metric != AUTO or self.first.checkpoint.mode or not self._rescaled:
+            return {}
+        own = ["eval/accuracy"] if "accuracy" in method_of(self.first).directions else []
+        wanted = [part.metric for part in (criterion, criterion.tie_break) if part]
+        fair = [metric for metric in (*wanted, *own) if not self._rescaler(metric)]
+        return {METRIC: fair[0]} if fair and any(map(self._rescaler, wanted)) else {}
+
+    @cached_property
+    def _rescaled(self) -> dict[str, str]:
+        """By a metric's bare name, a key that differs between trials and changes its scale."""
+        found: dict[str, str] = {}
+        for point in self.space.extremes()[1:]:
+            with suppress(ConfigError, DataError):  # `check` reports these.
+                pair = self.first, self._compose(point)
+                changed = differences(*(config.flatten() for config in pair))
+                for config in pair:
+                    found |= {name: key for name, keys in scale_keys(config).items() for key in keys if key in changed}
+                if "method.name" in changed:
+                    found["loss"] = "method.name"
+                models = sorted({"model.name", "model.tokenizer"} & changed.keys())
+                if models and len({load_chat_format(config.model).tokenizer_fingerprint for config in pair}) > 1:
+                    found |= dict.fromkeys(PER_TOKEN, models[0])
+        return found
+
+    def _rescaler(self, metric: str) -> str | None:
+        return self._rescaled.get(metric.rpartition("/")[2])
 
     def _plans(self, points: Iterator[Point] | Sequence[Point], *, will_train: bool, keep: int) -> list[Plan]:
         plans: list[Plan] = []
@@ -118,10 +160,17 @@ class Design:
             try:
                 plan = make_plan(_with_fixed_start(self.config(point)), will_train=will_train, size_evaluation=False)
                 problems |= dict.fromkeys(_trial_problems(plan, plans[0] if plans else plan))
-                warnings |= dict.fromkeys([*plan.warnings, *_scale_warnings(plan, plans[0] if plans else plan)])
+                warnings |= dict.fromkeys(plan.warnings)
                 plans += [plan] if len(plans) < keep else []
             except (ConfigError, DataError) as error:
                 problems[str(error)] = None
+        metric = criterion_of(self.shared).metric
+        if plans and plans[0].method.held_out and (key := self._rescaler(metric)):
+            # A sweep that an earlier release began can still be finished.
+            (warnings if self._header else problems)[
+                f"{key} changes the scale of {metric}, so it cannot rank these trials. Add a scorer, such as "
+                "'eval.scorers=[token_f1]', and set checkpoint.metric=auto."
+            ] = None
         raise_problems(list(problems))
         return [replace(plan, warnings=list(warnings)) for plan in plans]
 
@@ -155,6 +204,8 @@ def _trial_problems(plan: Plan, first: Plan) -> list[str]:
     problems = [
         f"All trials must share {line}." for key, line in changed.items() if has_trait(key, Trait.SHARED_BY_TRIALS)
     ]
+    if criterion_of(config).metric != (metric := criterion_of(first.method.config).metric):
+        problems.append(f"The trials would be ranked by different metrics. Name one, such as {METRIC}={metric}.")
     if config.sweep.method != "grid" and not evaluator:
         problems.append(f"sweep={config.sweep.method} ranks by held-out data. Give data.eval or data.eval_fraction.")
     if config.sweep.method == "asha" and not 0 < config.eval.every < plan.steps - plan.method.schedule.lookahead:
@@ -162,18 +213,6 @@ def _trial_problems(plan: Plan, first: Plan) -> list[str]:
     if _held_out(plan) != _held_out(first):
         problems.append("The trials would be ranked on different held-out rows. Give them all one data.eval=FILE.")
     return problems
-
-
-def _scale_warnings(plan: Plan, first: Plan) -> list[str]:
-    config, method = plan.method.config, plan.method
-    scaled, changed = method.scale_keys(config), differences(first.method.config.flatten(), config.flatten())
-    fair = ", ".join(f"eval/{name}" for name in method.metrics(config) if name not in scaled)
-    return [
-        f"{key} changes the scale of {config.checkpoint.metric}, so the winner may not be the best model. "
-        f"Set checkpoint.metric to a scorer's metric{f', or one of: {fair}' if fair else ''}."
-        for key in scaled.get(config.checkpoint.metric.rpartition("/")[2], ())
-        if key in changed
-    ]
 
 
 def _held_out(plan: Plan) -> object:

@@ -10,8 +10,12 @@ from optuna.trial import FrozenTrial, TrialState
 
 from crucible_hydra.errors import CrucibleError
 from crucible_hydra.methods.criteria import criterion_of
+from crucible_hydra.plugins.sources import code_fingerprint
+from crucible_hydra.redaction import redacted
 from crucible_hydra.run.labels import short_name
 from crucible_hydra.run.plan import make_plan
+from crucible_hydra.run.record import sweep_folder
+from crucible_hydra.spending.budget import Ledger
 from crucible_hydra.spending.prices import Usage
 from crucible_hydra.sweep.design import Design
 from crucible_hydra.sweep.search import next_point
@@ -38,7 +42,7 @@ class Scheduler:
         self._active: dict[int, Requests] = {}
         self._ended: queue.SimpleQueue[tuple[FrozenTrial, Ending]] = queue.SimpleQueue()
         self.interrupted = False
-        self.stopped_by_failure = False
+        self.stopped_by_failure = self._exhausted = False
         self.endings: dict[int, Ending] = {}
 
     @property
@@ -65,7 +69,7 @@ class Scheduler:
     def _keep_going(self) -> None:
         waiting = [trial for trial in self._state.trials if trial.state == TrialState.RUNNING]
         while True:
-            while len(self._active) < self._design.first.sweep.parallel and not self._is_stopping():
+            while len(self._active) < self._design.first.sweep.parallel and not (self.interrupted or self._exhausted):
                 trial = waiting.pop(0) if waiting else self._new_trial()
                 if trial is None:
                     break
@@ -74,16 +78,20 @@ class Scheduler:
                 return
             self._finish(*self._ended.get())
 
-    def _is_stopping(self) -> bool:
-        # A trial's own budget stops that trial alone.
-        shared_budget = self._design.first.sweep.budget_usd is not None
-        return self.interrupted or (shared_budget and "budget" in self.outcomes)
+    def _exhausts_sweep(self, trial: FrozenTrial, ending: Ending) -> bool:
+        """Of the two budgets, the one with less left has stopped the trial. Its own stops that trial alone."""
+        config = self._design.config(trial.params).with_values(self._shared_values)
+        own, shared = config.trainer.budget_usd, config.sweep.budget_usd
+        if own is None or shared is None:
+            return shared is not None
+        spent = sum(account.cost or 0.0 for account in Ledger(sweep_folder(config)).read().values())
+        return shared - spent < own - (ending.cost_usd or 0.0)
 
     def _new_trial(self) -> FrozenTrial | None:
         trials, config, space = self._state.trials, self._design.first, self._design.space
         if len(trials) >= self._design.trial_count:
             return None
-        mode = criterion_of(config)[1]
+        mode = criterion_of(self._design.shared).mode
         return self._state.add(space, next_point(space, config.sweep.method, mode, config.seed, trials))
 
     def _start(self, frozen: FrozenTrial) -> None:
@@ -95,6 +103,7 @@ class Scheduler:
             self._ended.put((frozen, Ending("failed", error=str(error))))
             return
         live = self._state.live(frozen.number)
+        live.set_user_attr("code", code_fingerprint(self._design.first.flatten()))
         live.set_user_attr("train_tokens", plan.training.train)
         live.set_user_attr("token_usd", plan.cost(Usage(train=1)))
         trial = Trial(
@@ -116,17 +125,21 @@ class Scheduler:
         del self._active[trial.number]
         self.endings[trial.number] = ending
         if ending.outcome in ("completed", "stopped", "early_stopped"):
-            self._state.end(trial.number, TrialState.COMPLETE, ending.value or 0.0)  # Optuna wants a value, always.
+            self._state.end(trial.number, TrialState.COMPLETE, ending.metrics)
         elif ending.outcome in ("pruned", "unusable"):
             self._state.end(trial.number, TrialState.PRUNED if ending.outcome == "pruned" else TrialState.FAIL)
+        elif ending.outcome == "budget":
+            self._exhausted |= self._exhausts_sweep(trial, ending)
         if ending.error:
             log.error("Trial %d failed (%s). %s", trial.number, self._name(trial), ending.error)
             if self._design.first.sweep.stop_on_failure and not self.interrupted:
                 self.stopped_by_failure = self.interrupt()
         else:
-            value = "" if ending.value is None else f", {self._design.first.checkpoint.metric} {ending.value:.4f}"
+            criterion = criterion_of(self._design.shared)
+            found = criterion.value(ending.metrics)
+            value = "" if found is None else f", {criterion.metric} {found:.4f}"
             words = {"budget": "stopped by the budget", "early_stopped": "stopped early"}
             log.info("Trial %d %s%s", trial.number, words.get(ending.outcome, ending.outcome), value)
 
     def _name(self, trial: FrozenTrial) -> str:
-        return short_name(self._design.space.settings(trial.params)) or f"trial {trial.number}"
+        return redacted(short_name(self._design.space.settings(trial.params))) or f"trial {trial.number}"

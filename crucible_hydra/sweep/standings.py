@@ -6,7 +6,6 @@ from statistics import fmean, stdev
 from typing import Any
 
 from crucible_hydra.config.fields import Mode
-from crucible_hydra.run.labels import short_value as short_value
 from crucible_hydra.sweep.space import Point
 
 
@@ -22,9 +21,11 @@ class TrialRow:
     run_id: str | None
     train_tokens: int
     cost_usd: float | None
+    scalar: float = 0.0
+    """What it is ranked by: the value, with ties broken."""
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "point"}
+        return {name: value for name, value in vars(self).items() if name not in ("point", "scalar")}
 
 
 @dataclass(frozen=True)
@@ -35,24 +36,15 @@ class Setting:
     complete: bool
     """False when one of its seeds was pruned or failed, which flatters the mean of the rest."""
 
-    @property
-    def mean(self) -> float:
-        return fmean(self._values)
-
-    @property
-    def _values(self) -> list[float]:
-        return [trial.value for trial in self.trials if trial.value is not None]
-
     def to_json(self) -> dict[str, Any]:
-        spread = stdev(self._values) if len(self.trials) > 1 else None
-        return {"settings": _without_seed(self.trials[0]), "mean": self.mean, "std": spread, "seeds": len(self.trials)}
+        values = [trial.value for trial in self.trials if trial.value is not None]
+        spread = stdev(values) if len(values) > 1 else None
+        return {"settings": _without_seed(self.trials[0]), "mean": fmean(values), "std": spread, "seeds": len(values)}
 
 
 def leaderboard(rows: Sequence[TrialRow], mode: Mode) -> list[TrialRow]:
     sign = 1 if mode == "min" else -1
-    return sorted(
-        rows, key=lambda row: (row.state != "finished", row.value is None, sign * (row.value or 0), row.number)
-    )
+    return sorted(rows, key=lambda row: (row.state != "finished", row.value is None, sign * row.scalar, row.number))
 
 
 def ranked_settings(rows: Sequence[TrialRow], mode: Mode) -> list[Setting]:
@@ -65,7 +57,9 @@ def ranked_settings(rows: Sequence[TrialRow], mode: Mode) -> list[Setting]:
         if (finished := [row for row in group if row.state == "finished" and row.value is not None])
     ]
     sign = 1 if mode == "min" else -1
-    return sorted(settings, key=lambda setting: (not setting.complete, sign * setting.mean))
+    return sorted(
+        settings, key=lambda setting: (not setting.complete, sign * fmean(row.scalar for row in setting.trials))
+    )
 
 
 def _without_seed(row: TrialRow) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """A sweep's trials and their evaluations, in an Optuna journal that several processes can share."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -31,10 +32,11 @@ def stored_header(folder: Path) -> dict[str, Any]:
 class SweepState:
     def __init__(self, folder: Path, config: Config) -> None:
         self._folder, self._storage = folder, JournalStorage(Journal(journal_in(folder)))
+        self._criterion = criterion_of(config)
         self._study = optuna.create_study(
             storage=self._storage,
             study_name="sweep",
-            direction=direction(criterion_of(config)[1]),
+            direction=direction(self._criterion.mode),
             sampler=optuna.samplers.RandomSampler(),
             # A trial reports its evaluations by count, so the rungs are the 1st, the 4th, the 16th and so on.
             pruner=optuna.pruners.SuccessiveHalvingPruner(1, config.sweep.reduction_factor),
@@ -67,9 +69,16 @@ class SweepState:
         study_id = self._storage.get_study_id_from_name("sweep")
         return optuna.Trial(self._study, self._storage.get_trial_id_from_study_id_trial_number(study_id, number))
 
-    def end(self, number: int, state: TrialState, value: float | None = None) -> None:
-        self._study.tell(number, value, state)
+    def end(self, number: int, state: TrialState, metrics: Mapping[str, float] | None = None) -> None:
+        """`metrics` are those of a complete trial's best checkpoint."""
+        scalar = self.note_value(self.live(number), metrics or {}) if state == TrialState.COMPLETE else None
+        self._study.tell(number, scalar, state)
         keep_copy(self._folder)
+
+    def note_value(self, trial: optuna.Trial, metrics: Mapping[str, float]) -> float:
+        """Keeps the metric as it is, and returns the number that Optuna ranks by. It always needs one."""
+        trial.set_user_attr("value", value := self._criterion.value(metrics))
+        return 0.0 if value is None else self._criterion.scalar(metrics)
 
 
 class Halving:
@@ -78,13 +87,13 @@ class Halving:
     outcome: ClassVar[Outcome] = "pruned"
 
     def __init__(self, state: SweepState, number: int, every: int) -> None:
-        self._trial, self._every = state.live(number), every
+        self._state, self._trial, self._every = state, state.live(number), every
         self._reported = set(state.trials[number].intermediate_values)
 
-    def wants_stop(self, step: int, value: float) -> bool:
+    def wants_stop(self, step: int, metrics: Mapping[str, float]) -> bool:
         count = step // self._every
         if count not in self._reported:
-            self._trial.report(value, count)
+            self._trial.report(self._state.note_value(self._trial, metrics), count)
             if self._trial.should_prune():
                 self._trial.set_user_attr("pruned_at", step)  # So that a resumed trial gets the same answer.
         return step == self._trial.user_attrs.get("pruned_at")

@@ -16,8 +16,10 @@ from crucible_hydra.checkpoints.services import Endpoint, Services
 from crucible_hydra.commands.configure import checking_composer
 from crucible_hydra.config.keys import differences
 from crucible_hydra.config.schema import Config
+from crucible_hydra.config.stored import earlier_values
 from crucible_hydra.errors import BudgetError, ConfigError, CrucibleError, Interrupted
 from crucible_hydra.events import EventStream
+from crucible_hydra.plugins.sources import code_fingerprint
 from crucible_hydra.run.checks import fingerprints
 from crucible_hydra.run.context import require_fit
 from crucible_hydra.run.labels import git_tags
@@ -35,7 +37,7 @@ from crucible_hydra.sweep.state import SweepState
 from crucible_hydra.sweep.trial import Ending, Trial, run_trial, stop_file
 from crucible_hydra.tracking.claim import Claim
 from crucible_hydra.tracking.run_folder import ownership_tags, owning
-from crucible_hydra.tracking.runs import Run, Tag
+from crucible_hydra.tracking.runs import Run, Tag, objective_tags
 from crucible_hydra.tracking.store import Store
 from crucible_hydra.training.steering import Requests
 
@@ -69,7 +71,7 @@ class Sweep:
     def __init__(self, design: Design, plan: Plan, launching: Launching | None) -> None:
         self._design, self._plan, self._launching = design, plan, launching
         self._name = design.first.sweep.name or f"{datetime.now():%Y%m%d-%H%M%S-%f}"[:19]
-        self._config = design.first.with_values({"sweep.name": self._name})
+        self._config = design.shared.with_values({"sweep.name": self._name})
         self._folder = sweep_folder(self._config)
         self._again = f"Run the same command with sweep.name={self._name}"
         self._services = Services(self._config.weights_dir, self._config.service)
@@ -167,10 +169,17 @@ class Sweep:
 
     def _require_same_design(self, state: SweepState) -> None:
         now = self._identity()
-        if changed := state.header and differences(self._config.in_todays_keys(state.header["identity"], now), now):
+        started = earlier_values(self._config) | state.header.get("identity", {})
+        if changed := state.header and differences(self._config.in_todays_keys(started, now), now):
             raise ConfigError(
                 f"Sweep {self._name} was started with another search space, other settings or other data: "
                 f"{'; '.join(changed.values())}. Restore them, or choose another sweep.name."
+            )
+        code = code_fingerprint(self._design.first.flatten())
+        if any(trial.value is not None and trial.user_attrs.get("code", code) != code for trial in state.trials):
+            raise ConfigError(
+                f"The code of a reward, scorer or callback has changed since trials of sweep {self._name} were "
+                "scored. Restore it, or choose another sweep.name."
             )
 
     def _parent_run(self, store: Store, state: SweepState) -> Run:
@@ -188,7 +197,7 @@ class Sweep:
     def _new_parent_run(self, store: Store) -> Run:
         """An attempt that died before its journal began may have left one, and two would make the name ambiguous."""
         ranking, owner = ranking_of(self._plan.method), ownership_tags(store.output_dir)
-        tags = {Tag.SWEEP_NAME: self._name} | ({Tag.OBJECTIVE: " ".join(reversed(ranking))} if ranking else {})
+        tags = {Tag.SWEEP_NAME: self._name} | objective_tags(ranking)
         experiment = store.runs.ensure_experiment(self._config.name)
         for run in store.runs.search([experiment], f"tags.`{Tag.SWEEP_NAME}` = '{self._name}'"):
             expected = tags | {tag: owner[tag] for tag in (Tag.HOST, Tag.OUTPUT_DIR)}

@@ -3,15 +3,15 @@
 import json
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from omegaconf import DictConfig
 
-from crucible_hydra.checkpoints.ranking import rank
+from crucible_hydra.checkpoints.ranking import best_of
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.config.fields import Section
@@ -48,7 +48,9 @@ class Trial(Section):
 class Ending:
     outcome: Outcome | Literal["unusable", "failed"]
     """Another attempt can mend a failed trial, but not an unusable one."""
-    value: float | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """Of its best checkpoint."""
+    cost_usd: float | None = None
     error: str | None = None
 
 
@@ -113,7 +115,7 @@ def _run(trial: Trial, services: Services, requests: Requests) -> Ending:
     earlier = earlier and ended_run(store, earlier.id)
     if earlier and earlier.finished:  # The sweep died just before it could note that.
         outcome: Outcome = "pruned" if earlier.tags[Tag.OUTCOME] == "pruned" else "completed"
-        checkpoints = store.offered(earlier)
+        checkpoints, cost_usd = store.offered(earlier), None
     else:
         rules = []
         if config.sweep.method == "asha":
@@ -121,9 +123,9 @@ def _run(trial: Trial, services: Services, requests: Requests) -> Ending:
         tags = {Tag.PARENT_RUN: trial.parent_run_id, Tag.TRIAL: str(trial.number)}
         job = Job(config, earlier.id if earlier and earlier.params else None, rules=rules, name=trial.name, tags=tags)
         result = run_experiment(job, services, requests)
-        outcome, checkpoints = result.outcome, result.checkpoints
+        outcome, checkpoints, cost_usd = result.outcome, result.checkpoints, result.cost_usd
     objective = criterion_of(config)
-    best = next(iter(rank(checkpoints, objective)), None)
+    best = best_of(checkpoints, objective)
     if outcome == "pruned":
         retention = Retention(store.records, services, EventStream())
         for checkpoint in checkpoints:
@@ -131,5 +133,7 @@ def _run(trial: Trial, services: Services, requests: Requests) -> Ending:
                 retention.remove(checkpoint, "pruned")
         return Ending(outcome)
     if trial.ranked and best is None and outcome not in UNFINISHED:
-        return Ending("unusable", error=f"None of its checkpoints has a finite {objective[0]}, so it cannot be ranked.")
-    return Ending(outcome, best.metric(objective[0]) if best else None)
+        return Ending(
+            "unusable", error=f"None of its checkpoints has a finite {objective.metric}, so it cannot be ranked."
+        )
+    return Ending(outcome, best.metrics if best else {}, cost_usd)

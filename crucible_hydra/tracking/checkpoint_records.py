@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from crucible_hydra.config.fields import Mode
 from crucible_hydra.files import check_format
 from crucible_hydra.tracking.connection import Connection, absent_is_none, mlflow_key
-from crucible_hydra.tracking.registry import Registry
+from crucible_hydra.tracking.criterion import Criterion
+from crucible_hydra.tracking.registry import VERSIONS_TAG, Registry
 from crucible_hydra.tracking.runs import Run, Runs, Tag
 
 FORMAT = 1
@@ -31,7 +31,7 @@ python -m crucible_hydra checkpoints download {name} FOLDER
 ```
 
 `mlflow.pyfunc.load_model("models:/ID").predict(["PROMPT"])` takes this page's model ID. Unless it is its run's best or
-latest, it may be pruned or expire: `checkpoints pin {name}` keeps it, and so does registering it."""
+latest, it may be pruned: `checkpoints pin {name}` keeps it, and so does registering it."""
 BEST_NOTE = "**The best checkpoint of its run.** "
 
 State = Literal["pending", "offered", "withdrawn"]
@@ -66,6 +66,10 @@ class Checkpoint:
     def expired(self) -> bool:
         return self.expires_at is not None and self.expires_at <= time.time()
 
+    @property
+    def live(self) -> bool:
+        return self.state == "offered" and not self.expired
+
     def metric(self, name: str) -> float | None:
         return self.metrics.get(mlflow_key(name))
 
@@ -85,11 +89,13 @@ class CheckpointRecords:
         run_ids: Sequence[str] | None = None,
         *,
         name: str | None = None,
-        order: tuple[str, Mode] | None = None,
+        order: Criterion | None = None,
         expiring: bool = False,
+        few: bool = False,
     ) -> Iterator[Checkpoint]:
         """Records in any state, newest first or best first, in experiments given as names by id.
 
+        `few` says that the first will probably do.
         Do not combine `expiring` with `order`: on SQLite, ordering with a tag filter is quadratic.
         """
         if run_ids == [] or not experiments or (name is not None and not NAME.fullmatch(name)):
@@ -100,14 +106,14 @@ class CheckpointRecords:
         if run_ids:
             conditions.append(f"source_run_id IN ({', '.join(map(repr, run_ids))})")
         query = " AND ".join(conditions) or None
-        order_by = order and [{"field_name": f"metrics.{mlflow_key(order[0])}", "ascending": order[1] == "min"}]
+        order_by = order and [{"field_name": f"metrics.{mlflow_key(order.metric)}", "ascending": order.sign > 0}]
         tokens: list[str | None] = []
 
         def page(client: Any, token: str | None) -> Any:
             most = 1000 if self._connection.is_database else 50  # Databricks refuses more.
             most = 50 if order and len(tokens) < 3 else most  # Ties seldom go on for long.
             tokens.append(token)
-            size = FIRST_PAGE if order and not token else most
+            size = FIRST_PAGE if (order or few) and not token else most
             return client.search_logged_models(list(experiments), query, None, size, order_by, token)
 
         for model in self._connection.pages(page):
@@ -221,7 +227,7 @@ def _checkpoint(model: Any, experiment: str) -> Checkpoint:
         awaits_scores=bool(tags.get("awaits_scores")),
         record_id=model.model_id,
         holds={key.removeprefix(HOLD): kind == LASTING for key, kind in tags.items() if key.startswith(HOLD) and kind},
-        once_registered="mlflow.modelVersions" in tags,
+        once_registered=VERSIONS_TAG in tags,
     )
 
 

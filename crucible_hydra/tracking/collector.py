@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -134,13 +134,7 @@ class MetricsCollector:
 
     def aggregate(self, metric: str, type: str | None = None, **filters: Any) -> dict[str, float]:
         """Figures over the finite values of `metric` in the records that `query` would list."""
-        found = (record.get(metric) for record in self.query(type, **filters))
-        values = [float(value) for value in found if isinstance(value, numbers.Real) and abs(float(value)) < _INFINITE]
-        if not values:
-            return {"count": 0}
-        percentiles = dict(zip(("p50", "p95", "p99"), np.percentile(values, [50, 95, 99]).tolist(), strict=True))
-        mean = math.fsum(value / len(values) for value in values) if max(map(abs, values)) > 1e290 else fmean(values)
-        return {"count": len(values), "mean": mean, "min": min(values), "max": max(values), **percentiles}
+        return aggregate(record.get(metric) for record in self.query(type, **filters))
 
     def training_summary(self) -> dict[str, Any]:
         """Covers flushed steps too. A step recorded twice counts once, with its later loss."""
@@ -206,6 +200,15 @@ class MetricsCollector:
                 subscriber(stored.unpack())
             except Exception:
                 log.exception("A metrics subscriber failed on a %s record; recording goes on.", type)
+
+
+def aggregate(found: Iterable[Any]) -> dict[str, float]:
+    values = [float(value) for value in found if isinstance(value, numbers.Real) and abs(float(value)) < _INFINITE]
+    if not values:
+        return {"count": 0}
+    percentiles = dict(zip(("p50", "p95", "p99"), np.percentile(values, [50, 95, 99]).tolist(), strict=True))
+    mean = math.fsum(value / len(values) for value in values) if max(map(abs, values)) > 1e290 else fmean(values)
+    return {"count": len(values), "mean": mean, "min": min(values), "max": max(values), **percentiles}
 
 
 def _pack(values: Mapping[str, Any]) -> Sequence[Any]:

@@ -1,16 +1,20 @@
 """MLflow's model registry: which checkpoints are in it, however they got there, and adding one."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from crucible_hydra.errors import CheckpointNotFoundError, ConfigError, TrackingError
-from crucible_hydra.tracking.connection import Connection, UnreachableError
+from crucible_hydra.tracking.connection import Connection, UnreachableError, absent_is_none
 
 if TYPE_CHECKING:
     from crucible_hydra.tracking.checkpoint_records import Checkpoint
 
 REGISTRY_SCHEME = "models:/"
+VERSIONS_TAG = "mlflow.modelVersions"
+"""On a logged model: a JSON list of the name and number of each version that was made from it."""
 RECORD_ID = re.compile(r"\bm-[0-9a-f]{32}\b")
 ADDRESS = re.compile(r"models:/(?P<name>[^/]+?)(?:/(?P<version>[0-9]{1,9}|latest)|@(?P<alias>[\w-]+))/?")
 MODEL_NAME = re.compile(r"[^\s/:@][^/:@]{0,254}")
@@ -34,8 +38,9 @@ class Registry:
             found = {self._reference(version): _address(version) for version in self._candidates(checkpoints)}
         except UnreachableError:
             raise
-        except TrackingError:  # Some registries cannot be searched. MLflow also notes a registration on the record.
-            return {each.record_id: "a model" for each in checkpoints if each.once_registered}
+        except TrackingError:  # Unity Catalog searches only within one model.
+            noted = (each.record_id for each in checkpoints if each.once_registered)
+            found = {record_id: self._noted_address(record_id) for record_id in noted}
         pairs = ((each.record_id, found.get(each.record_id) or found.get(each.name)) for each in checkpoints)
         return {record_id: address for record_id, address in pairs if address}
 
@@ -51,9 +56,8 @@ class Registry:
                 if parts["alias"]:
                     return self._reference(client.get_model_version_by_alias(parts["name"], parts["alias"]))
                 number = parts["version"]
-                if number == "latest":
-                    latest = client.get_registered_model(parts["name"]).latest_versions or []
-                    number = str(max((int(version.version) for version in latest), default=1))
+                if number == "latest":  # Unity Catalog leaves a model's `latest_versions` empty.
+                    number = str(max((int(version.version) for version in self._versions(parts["name"])), default=1))
                 return self._reference(client.get_model_version(parts["name"], number))
         except UnreachableError:
             raise
@@ -64,25 +68,48 @@ class Registry:
     def add(self, checkpoint: "Checkpoint", name: str, alias: str | None) -> str:
         """Returns the version's address. A checkpoint that is a version of that model already gets no second one."""
         from mlflow.exceptions import MlflowException
+        from mlflow.tracking._tracking_service.utils import _use_tracking_uri
 
-        own = (found for found in self._candidates([checkpoint]) if self._reference(found) == checkpoint.record_id)
         with self._connection.client() as client:
             try:
                 client.create_registered_model(name)
             except MlflowException as error:
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":
                     raise
-            version = next((found for found in own if found.name == name), None) or client.create_model_version(
-                name,
-                # Not models:/ID, which MLflow would look up in the process's default store and not in this one.
-                client.get_logged_model(checkpoint.record_id).artifact_location,
-                checkpoint.run_id,
-                description=f"Checkpoint {checkpoint.name} of {checkpoint.base_model}, at step {checkpoint.step}.",
-                model_id=checkpoint.record_id,
-            )
+            own = [found for found in self._versions(name) if self._reference(found) == checkpoint.record_id]
+            # Unity Catalog's client looks the model's id up in the process's default store.
+            with nullcontext() if self._connection.is_database else _use_tracking_uri(self._connection.uri):
+                version = next(iter(own), None) or client.create_model_version(
+                    name,
+                    # Not models:/ID, which MLflow would look up in the process's default store and not in this one.
+                    client.get_logged_model(checkpoint.record_id).artifact_location,
+                    checkpoint.run_id,
+                    description=f"Checkpoint {checkpoint.name} of {checkpoint.base_model}, at step {checkpoint.step}.",
+                    model_id=checkpoint.record_id,
+                )
+            noted, entry = self._noted(checkpoint.record_id), {"name": version.name, "version": version.version}
+            if entry not in noted:
+                client.set_logged_model_tags(checkpoint.record_id, {VERSIONS_TAG: json.dumps([*noted, entry])})
             if alias:
                 client.set_registered_model_alias(name, alias, version.version)
         return _address(version)
+
+    def _noted(self, record_id: str) -> list[dict[str, Any]]:
+        with self._connection.backend() as backend:
+            tags = backend.get_logged_model(record_id, allow_deleted=True).tags
+        return list(json.loads(tags.get(VERSIONS_TAG, "[]")))
+
+    def _noted_address(self, record_id: str) -> str:
+        """Of a version that the record names and that still exists, or else empty."""
+        for entry in self._noted(record_id):
+            with self._connection.client() as client, absent_is_none():
+                return _address(client.get_model_version(entry["name"], str(entry["version"])))
+        return ""
+
+    def _versions(self, name: str) -> Iterator[Any]:
+        if re.search(r"['\\]", name):  # MLflow's filters cannot quote every name.
+            return (version for version in self._search("") if version.name == name)
+        return self._search(f"name='{name}'")
 
     def _candidates(self, checkpoints: Sequence["Checkpoint"]) -> Iterator[Any]:
         """A version need not name its run, and a copy of a version does not name its checkpoint."""
@@ -96,7 +123,7 @@ class Registry:
         return self._connection.pages(lambda client, token: client.search_model_versions(query, 1000, None, token))
 
     def _reference(self, version: Any) -> str:
-        source = str(version.source)
+        source = str(version.model_id or version.source)
         if source.startswith(REGISTRY_SCHEME) and not RECORD_ID.search(source):
             with self._connection.client() as client:
                 source = client.get_model_version_download_uri(version.name, version.version)

@@ -4,20 +4,21 @@ import getpass
 import json
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
-import yaml
-
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.config.schema import Config
+from crucible_hydra.config.stored import dump_config as dump_config
+from crucible_hydra.config.stored import read_config
 from crucible_hydra.errors import TrackingError
 from crucible_hydra.files import check_format
 from crucible_hydra.tracking.artifacts import Artifacts
 from crucible_hydra.tracking.connection import Connection, absent_is_none, mlflow_key
+from crucible_hydra.tracking.criterion import Criterion
 
 FORMAT = 1
 LATEST = "latest"
@@ -34,6 +35,8 @@ class Tag:
     FORMAT = "crucible.format"
     OBJECTIVE = "crucible.objective"
     """`MODE METRIC`; absent when the run has no held-out data."""
+    TIE_BREAK = "crucible.tie_break"
+    """`MODE METRIC`; absent when ties go to the earlier step."""
     DIRECTIONS = "crucible.directions"
     """A JSON object: `min` or `max` for each metric of the run's method and scorers, by its bare name."""
     SCALES = "crucible.scales"
@@ -121,9 +124,8 @@ class Run:
         return self.status == "FINISHED"
 
     @property
-    def objective(self) -> tuple[str, Mode] | None:
-        mode, _, metric = self.tags.get(Tag.OBJECTIVE, "").partition(" ")
-        return (metric, cast(Mode, mode)) if metric else None
+    def objective(self) -> Criterion | None:
+        return _criterion(self.tags.get(Tag.OBJECTIVE, ""), _criterion(self.tags.get(Tag.TIE_BREAK, "")))
 
     @property
     def directions(self) -> Mapping[str, Mode]:
@@ -141,11 +143,14 @@ def current_user() -> str:
         return str(os.getuid())
 
 
-def dump_config(config: Config) -> str:
-    """The tracking URI is left out: it may hold a password, and whoever reads the run has it already."""
-    stored = config.with_values({"tracking.uri": None}).model_dump(mode="json")
-    stored["overridden"] = sorted(config.overridden)
-    return yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
+def objective_tags(objective: Criterion | None) -> dict[str, str]:
+    parts = {Tag.OBJECTIVE: objective, Tag.TIE_BREAK: objective and objective.tie_break}
+    return {tag: f"{part.mode} {part.metric}" for tag, part in parts.items() if part}
+
+
+def _criterion(tag: str, tie_break: Criterion | None = None) -> Criterion | None:
+    mode, _, metric = tag.partition(" ")
+    return Criterion(metric, cast(Mode, mode), tie_break) if metric else None
 
 
 class Runs:
@@ -224,16 +229,6 @@ class Runs:
         found = self._connection.pages(page) if experiment_ids else ()
         return (_run(run) for run in found if Tag.FORMAT in run.data.tags)
 
-    def deleted_among(self, experiment_id: str, run_ids: Collection[str]) -> set[str]:
-        """Much cheaper than reading them, since it usually finds none."""
-        from mlflow.entities import ViewType
-
-        query = f"attributes.run_id IN ({', '.join(map(repr, run_ids))})"
-        found = self._connection.pages(
-            lambda client, token: client.search_runs([experiment_id], query, ViewType.DELETED_ONLY, page_token=token)
-        )
-        return {run.info.run_id for run in found} if run_ids else set()
-
     def own(self, experiment_ids: Sequence[str]) -> Iterator[Run]:
         """This user's runs, newest first."""
         found = self.search(experiment_ids, f"tags.`{Tag.FORMAT}` != ''", page_size=20)
@@ -280,7 +275,7 @@ class Runs:
         text = self.read_artifact(run.id, CONFIG_FILE)
         if text is None:
             raise TrackingError(f"Run {run.id} has no stored config. If its records are still on disk, run `sync`.")
-        return Config.model_validate(yaml.safe_load(text))
+        return read_config(text, f"Run {run.id}")
 
     def read_artifact(self, run_id: str, path: str) -> str | None:
         return self._artifacts.read(run_id, path)

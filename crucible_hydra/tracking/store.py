@@ -12,13 +12,13 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from crucible_hydra.config.fields import Mode
 from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import ConfigError, TrackingError
 from crucible_hydra.files import write_atomically
 from crucible_hydra.tracking.checkpoint_records import Checkpoint, CheckpointRecords
 from crucible_hydra.tracking.claim import Claim, StillRunningError, still_running
 from crucible_hydra.tracking.connection import Connection, tracking_uri
+from crucible_hydra.tracking.criterion import Criterion
 from crucible_hydra.tracking.delivery import Delivery
 from crucible_hydra.tracking.outbox import Outbox
 from crucible_hydra.tracking.run_folder import folder_on_this_host, is_alive, ownership_tags, owning, run_folder
@@ -108,13 +108,13 @@ class Store:
         if sweep is not None:
             return self.sweep_scope(self._sweep(sweep, candidates), experiments)
         if experiment is not None:
-            decisive = self._last_stage(next(self.runs.search(candidates, page_size=1), None), experiments)
-            return Scope(f"experiment {experiment!r}", candidates[0], experiment, decisive=decisive)
-        last = self.runs.newest_own(candidates)
-        if last is None:
+            newest, key = next(self.runs.search(candidates, page_size=1), None), candidates[0]
+        elif newest := self.runs.newest_own(candidates):
+            key = newest.experiment_id
+        else:
             raise TrackingError(f"You have no runs in this store. Give --experiment; it has: {_listed(experiments)}.")
-        name, decisive = experiments[last.experiment_id], self._last_stage(last, experiments)
-        return Scope(f"experiment {name!r}", last.experiment_id, name, decisive=decisive, newest=last)
+        name, decisive = experiments[key], self._last_stage(newest, experiments)
+        return Scope(f"experiment {name!r}", key, name, decisive=decisive, newest=newest)
 
     def run_scope(self, run: Run, experiments: Mapping[str, str] | None = None) -> Scope:
         experiments = experiments or self.runs.experiments()
@@ -136,7 +136,7 @@ class Store:
         within = [scope.condition] if scope.condition else []
         return self.runs.search([scope.experiment_id], *within, *conditions, page_size=page_size)
 
-    def records_in(self, scope: Scope, order: tuple[str, Mode] | None = None) -> Iterator[Checkpoint]:
+    def records_in(self, scope: Scope, order: Criterion | None = None) -> Iterator[Checkpoint]:
         return self.records.search({scope.experiment_id: scope.experiment}, scope.run_ids, order=order)
 
     def offered(self, run: Run) -> list[Checkpoint]:

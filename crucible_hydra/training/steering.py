@@ -8,12 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, Protocol
 
-from crucible_hydra.checkpoints.ranking import Criterion
 from crucible_hydra.checkpoints.saving import check_label
-from crucible_hydra.config.fields import Mode
 from crucible_hydra.errors import CheckpointError
 from crucible_hydra.events import Evaluated
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
+from crucible_hydra.tracking.criterion import Criterion
 from crucible_hydra.training.callbacks import Callback
 from crucible_hydra.training.schedule import Schedule
 
@@ -84,22 +83,22 @@ class Requests:
 class StoppingRule(Protocol):
     outcome: ClassVar[Outcome]
 
-    def wants_stop(self, step: int, value: float) -> bool:
-        """Sees `checkpoint.metric` at each periodic evaluation, in order, and all of them again after a resume."""
+    def wants_stop(self, step: int, metrics: Mapping[str, float]) -> bool:
+        """Sees the ranking metrics of each periodic evaluation, in order, and all of them again after a resume."""
 
 
 class EarlyStopping:
     outcome: ClassVar[Outcome] = "early_stopped"
 
-    def __init__(self, patience: int, mode: Mode) -> None:
-        self._patience = patience
-        self._sign = 1 if mode == "min" else -1
-        self._best = float("inf")
+    def __init__(self, patience: int, criterion: Criterion) -> None:
+        self._patience, self._criterion = patience, criterion
+        self._best = criterion.key({})
         self._since_best = 0
 
-    def wants_stop(self, step: int, value: float) -> bool:
-        self._since_best = 0 if self._sign * value < self._best else self._since_best + 1
-        self._best = min(self._best, self._sign * value)
+    def wants_stop(self, step: int, metrics: Mapping[str, float]) -> bool:
+        key = self._criterion.key(metrics)
+        self._since_best = 0 if key < self._best else self._since_best + 1
+        self._best = min(self._best, key)
         return self._since_best >= self._patience
 
 
@@ -118,9 +117,10 @@ class Steering:
         """`immediate` are the held-out metrics that need no generation."""
         self.requests, self.callbacks = requests, callbacks
         self._schedule = schedule
-        self._metric, mode = criterion
+        self.criterion, self._metric = criterion, criterion.metric
+        self._awaiting_scores: dict[int, Mapping[str, float]] = {}
         patience = schedule.config.trainer.patience
-        self._rules = [*rules, EarlyStopping(patience, mode)] if patience else list(rules)
+        self._rules = [*rules, EarlyStopping(patience, criterion)] if patience else list(rules)
         self._scored = self._metric != "train/loss" and self._metric.rpartition("/")[2] not in immediate
         self._end: tuple[int, Outcome] = (schedule.total_steps, "completed")
         self._undelivered: deque[Evaluated] = deque()
@@ -136,11 +136,16 @@ class Steering:
         return outcome if step >= last_step else self.requests.outcome
 
     def observe(self, step: int, metrics: Mapping[str, float]) -> None:
-        if self._metric not in metrics or not self._schedule.is_periodic_evaluation(step):
+        """A step's scores come after its other metrics, one of which may break their ties."""
+        if not (self._rules and self._schedule.is_periodic_evaluation(step)):
+            return
+        metrics = {**self._awaiting_scores.pop(step, {}), **metrics}
+        if self._metric not in metrics:
+            self._awaiting_scores[step] = metrics
             return
         landing = self._schedule.landing(step, scored=self._scored)
         for rule in self._rules:
-            if landing < self._end[0] and rule.wants_stop(step, metrics[self._metric]):
+            if landing < self._end[0] and rule.wants_stop(step, metrics):
                 self._end = (landing, rule.outcome)
 
     def hold(self, event: Evaluated) -> None:

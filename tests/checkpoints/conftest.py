@@ -4,8 +4,9 @@ import pytest
 
 from crucible_hydra import Session
 from crucible_hydra.config.schema import LoraConfig
+from crucible_hydra.config.stored import dump_config
 from crucible_hydra.tracking.recorder import Recorder
-from crucible_hydra.tracking.runs import CONFIG_FILE, Tag, dump_config
+from crucible_hydra.tracking.runs import CONFIG_FILE, Tag
 
 
 @pytest.fixture

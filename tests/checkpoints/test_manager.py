@@ -1,3 +1,4 @@
+import json
 import math
 import random
 import time
@@ -18,6 +19,7 @@ from crucible_hydra.checkpoints import pruning
 from crucible_hydra.checkpoints.ranking import natural_mode
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS, SCORER_DIRECTIONS
+from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Store
 from tests.lab import command, reported
 
@@ -25,6 +27,7 @@ JSON_FIELDS = {
     *("name", "experiment", "run_id", "step", "metrics", "base_model", "service", "state_path", "sampler_path"),
     *("size_bytes", "created_at", "expires_at", "local_path", "pinned"),
 }
+PRUNE = ("checkpoints", "prune", "--experiment", "default", "--keep")
 
 
 def steps(checkpoints):
@@ -104,13 +107,36 @@ def test_prune_leaves_a_checkpoint_that_a_run_offers_as_it_ends(lab, new_run, mo
     assert len(lab.on_service(run_id)) == 2
 
 
-def test_best_warns_about_unlike_held_out_data(lab, new_run):
+def test_best_ranks_only_what_is_like_the_newest_run_and_counts_the_rest(lab, new_run):
+    with new_run(held_out="easy/tokenizer") as (_, save):
+        easy = save(1, {"eval/loss": 0.01})
     with new_run() as (_, save):
-        save(1, {"eval/loss": 1})
-    with new_run(held_out="other/tokenizer") as (_, save):
-        assert "different held-out data" not in command("best").err
+        assert reported("best")["name"] == easy.name and "Left out" not in command("best").err
+        real = save(1, {"eval/loss": 1})
+    with new_run() as (_, save):
         save(1, {"eval/loss": 2})
-    assert "different held-out data" in command("best").err
+    printed = command("best")
+    assert real.name in printed.out and "Left out 1 run of" in printed.err and "different held-out" in printed.err
+    assert reported("checkpoints", "register", "best", "router")["checkpoint"] == real.name
+    with new_run(held_out="", objective="", tags={Tag.TRAIN_DATA: "all rows"}) as (_, save):
+        final = [save(step) for step in (1, 2)][-1]
+    printed = command("best", "--experiment", "default")
+    assert final.name in printed.out and "Left out 3 runs" in printed.err
+    assert reported("best", "--metric", "eval/loss")["name"] == real.name
+    assert [found["run_id"] for found in reported(*PRUNE, 1)] == [final.run_id]
+
+
+def test_ties_between_runs_are_broken_only_on_one_scale(lab, new_run):
+    def trained(step, loss, beta):
+        tags = {Tag.TIE_BREAK: "min eval/loss", Tag.SCALES: json.dumps({"loss": beta})}
+        with new_run(objective="max eval/exact_match", tags=tags) as (_, save):
+            return save(step, {"eval/exact_match": 0.5, "eval/loss": loss})
+
+    early, low = trained(1, 0.9, "a"), trained(2, 0.1, "a")
+    with lab.checkpoints() as manager:
+        assert manager.best() == low
+        rescaled = trained(3, 0.01, "b")
+        assert manager.best() == early and manager.best("eval/loss") == rescaled
 
 
 def test_prune_keeps_the_top_of_the_whole_scope_and_what_is_protected(lab, new_run):
@@ -126,7 +152,7 @@ def test_prune_keeps_the_top_of_the_whole_scope_and_what_is_protected(lab, new_r
     assert "pinned" in command("checkpoints", "delete", pinned.name).err
     assert command("checkpoints", "delete", "best").status == 1
 
-    prune = ("checkpoints", "prune", "--experiment", "default", "--keep", 3)
+    prune = (*PRUNE, 3)
     preview = command(*prune, "--dry-run")
     assert "Would remove 3" in preview.out and " MB in all" in preview.out and len(lab.records(finished)) == 6
     assert sorted(found["step"] for found in reported(*prune, "--mode", "max")) == [1, 2]

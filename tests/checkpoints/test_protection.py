@@ -8,10 +8,11 @@ from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.config.schema import CheckpointConfig
 from crucible_hydra.events import EventStream
+from crucible_hydra.tracking.criterion import Criterion
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Selection
 
-LOSS = ("eval/loss", "min")
+LOSS = Criterion("eval/loss", "min")
 
 
 @pytest.fixture
@@ -127,7 +128,9 @@ def test_the_next_best_of_a_run_and_of_its_sweep_stop_expiring(lab, new_run, ret
     trial = {Tag.PARENT_RUN: sweep.id, Tag.TRIAL: "0"}
     run_id, (winner, second, third, latest) = saved(new_run, 1, 3, 4, 5, tags=trial)
     _, (rival, other) = saved(new_run, 2, 9, tags=trial)
-    retention.apply(lab.store.offered(lab.run(run_id)), CheckpointConfig(keep_best=4), LOSS, finished=True)
+    retention.apply(
+        lab.store.offered(lab.run(run_id)), CheckpointConfig(keep_best=4, ttl_seconds=3600), LOSS, finished=True
+    )
     for checkpoint in (rival, other):
         retention.set_lifetime(checkpoint, 3600)
     assert mlflow.get_logged_model(winner.record_id).tags[Tag.NOTE].startswith("**The best")
@@ -135,7 +138,7 @@ def test_the_next_best_of_a_run_and_of_its_sweep_stop_expiring(lab, new_run, ret
         manager.delete(winner.name)
     assert [one for one in (second, third, latest, rival, other) if expires(lab, one)] == [third, other]
     assert second.name == lab.run(run_id).tags[Tag.BEST] and second.name in lab.run(run_id).tags[Tag.NOTE]
-    most = ("eval/loss", "max")
+    most = Criterion("eval/loss", "max")
     retention.apply(lab.store.offered(lab.run(run_id)), CheckpointConfig(keep_best=1), most, finished=True)
     assert lab.run(run_id).tags[Tag.NOTE] == f"Best checkpoint: `{latest.name}`"
 
@@ -145,15 +148,14 @@ def test_the_next_best_of_a_run_and_of_its_sweep_stop_expiring(lab, new_run, ret
 
 
 def test_prune_ranks_unlike_data_only_when_told_and_finds_what_the_ui_deleted(lab, new_run, mlflow):
-    run_id, (deleted, pinned, _) = saved(new_run, 1, 2, 3)
+    run_id, (deleted, pinned, unlike) = saved(new_run, 1, 2, 3)
     other_id, _ = saved(new_run, 4, held_out="other/tokenizer")
     with lab.checkpoints(experiment="default") as manager:
         manager.pin(pinned.name)
         for checkpoint in (deleted, pinned):
             mlflow.delete_logged_model(checkpoint.record_id)
-        with pytest.raises(ConfigError, match="different held-out data"):
-            manager.prune(1)
-        assert len(lab.on_service(run_id)) == 6
+        plan = plan_pruning(lab.store, Selection(experiment="default"), 1, None, None)
+        assert plan.losers == [] and "different held-out data" in plan.spared[unlike.name]
         assert manager.prune(1, mixed_data=True) == 1
         assert (len(lab.on_service(run_id)), len(lab.on_service(other_id))) == (4, 0)
         manager.unpin(pinned.name)

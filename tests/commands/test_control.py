@@ -12,6 +12,7 @@ import pytest
 from crucible_hydra import AdamParams, Session, load_config, prepare
 from crucible_hydra.cli.progress import training_progress
 from crucible_hydra.config.keys import differences
+from crucible_hydra.config.schema import Config
 from crucible_hydra.events import Evaluated, StepEnded
 from crucible_hydra.training.inspections import ScoringStarted
 from tests.commands.conftest import PRICES, advised
@@ -118,7 +119,7 @@ def test_progress_lines_come_in_step_order_and_show_the_ranked_figure(capsys):
         return StepEnded(step=number, metrics={"train/reward": 0.5}, **facts)
 
     scored = [Evaluated(step=number, metrics={"eval/reward": 0.25}) for number in (0, 2, 4)]
-    with training_progress("eval/math/reward") as show:
+    with training_progress(Config().with_values({"checkpoint.metric": "eval/math/reward"})) as show:
         for event in (ScoringStarted(step=0), step(1), ScoringStarted(step=2), step(4), *scored):
             show(event)
     lines = capsys.readouterr().err.splitlines()
