@@ -5,5 +5,3 @@ method:
   group_size: 4
 eval:
   max_tokens: ${method.max_tokens}
-checkpoint:
-  metric: eval/kl

@@ -5,5 +5,3 @@ method:
   loss: importance_sampling
 eval:
   max_tokens: ${method.max_tokens}
-checkpoint:
-  metric: eval/reward

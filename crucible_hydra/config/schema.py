@@ -12,6 +12,7 @@ from crucible_hydra.config.fields import (
     Adjustable,
     Companion,
     Count,
+    Earlier,
     Fraction,
     Incidental,
     Inherited,
@@ -104,11 +105,13 @@ class EvalConfig(Section):
 
 class CheckpointConfig(Section):
     every: Whole | None = None
-    metric: Shared[str] = "eval/loss"
+    metric: Annotated[Shared[str], Earlier("eval/loss")] = "auto"
     mode: Shared[Mode | None] = None
     keep_best: Adjustable[Count] = 2
     keep_last: Adjustable[Whole] = 1
-    ttl_seconds: Adjustable[Annotated[int, Field(ge=3600, le=10 * 365 * 86400)] | None] = 7 * 86400
+    ttl_seconds: Annotated[Adjustable[Annotated[int, Field(ge=3600, le=10 * 365 * 86400)] | None], Earlier(604800)] = (
+        None
+    )
 
 
 class TrackingConfig(Section):

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from crucible_hydra.checkpoints.ranking import Criterion, rank
+from crucible_hydra.checkpoints.ranking import best_of
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.saving import QueuedSave
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.config.keys import is_under
 from crucible_hydra.config.schema import Config
+from crucible_hydra.config.stored import dump_config
 from crucible_hydra.errors import CrucibleError, ServiceError
 from crucible_hydra.events import Evaluated, Event, EventStream, Subscriber
 from crucible_hydra.methods.criteria import criterion_of, directions_of, scales_of
@@ -29,9 +30,10 @@ from crucible_hydra.tinker.client import Client
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.claim import ClaimLostError
 from crucible_hydra.tracking.connection import mlflow_key
+from crucible_hydra.tracking.criterion import Criterion
 from crucible_hydra.tracking.inference import InferenceLog
 from crucible_hydra.tracking.run_folder import EventLog, ownership_tags
-from crucible_hydra.tracking.runs import CONFIG_FILE, TEMPLATE_FILE, Run, Tag, dump_config
+from crucible_hydra.tracking.runs import CONFIG_FILE, TEMPLATE_FILE, Run, Tag, objective_tags
 from crucible_hydra.tracking.store import Store
 from crucible_hydra.training.gradient_hooks import GradientHooks
 from crucible_hydra.training.steering import Outcome
@@ -84,9 +86,8 @@ def ranking_of(method: Method) -> Criterion | None:
 
 
 def first_tags(method: Method, given: Config, repeats: Run | None) -> dict[str, str]:
-    ranking = ranking_of(method)
     optional = {
-        Tag.OBJECTIVE: ranking and " ".join(reversed(ranking)),
+        **objective_tags(ranking_of(method)),
         Tag.DIRECTIONS: json.dumps(directions_of(method.config)),
         Tag.SCALES: json.dumps(scales) if (scales := scales_of(method.config)) else None,
         Tag.PARENT_CHECKPOINT: method.config.trainer.init_from,
@@ -225,4 +226,4 @@ class RunRecord:
             self.baseline = {mlflow_key(name): value for name, value in event.metrics.items()}
 
     def _best(self, checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
-        return next(iter(rank(checkpoints, ranking_of(self.method))), None)
+        return best_of(checkpoints, ranking_of(self.method))

@@ -43,7 +43,7 @@ def _method_problems(config: Config) -> list[str]:
     if config.method == MethodConfig() and metric == CheckpointConfig().metric:
         return []  # The methods are slow to import, and most config errors need none of them.
     from crucible_hydra.checkpoints.ranking import natural_mode
-    from crucible_hydra.methods.criteria import directions_of
+    from crucible_hydra.methods.criteria import AUTO, directions_of
 
     try:
         find_method(config.method.name)
@@ -56,7 +56,7 @@ def _method_problems(config: Config) -> list[str]:
         else f"method.{key} is not a config key.{suggestion(f'method.{key}', own) or ' --cfg job lists the keys.'}"
         for key in config.method.model_extra or {}
     ]
-    if config.checkpoint.mode is None and natural_mode(metric, directions_of(config)) is None:
+    if metric != AUTO and config.checkpoint.mode is None and natural_mode(metric, directions_of(config)) is None:
         problems.append(f"Is {metric} better when low or high? Set checkpoint.mode=min or max.")
     return problems
 

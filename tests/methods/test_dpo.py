@@ -127,13 +127,14 @@ def test_a_killed_run_and_the_official_sdk_end_in_the_same_weights(lab):
     assert lab.adapter(through_sdk.checkpoints[0].name) == lab.adapter(unbroken.checkpoints[0].name)
 
 
-def test_losses_on_different_scales_are_not_ranked_in_silence(lab):
+def test_losses_on_different_scales_are_not_ranked_together(lab):
     sweep = ("-m", *lab.base, *DPO, "trainer.max_steps=1", "method.beta=0.01,0.5")
-    assert "method.beta changes the scale of eval/loss" in command(*sweep).err
-    assert "scale" not in command("plan", *sweep, "checkpoint.metric=eval/accuracy").out
-    assert "change what eval/loss means" in command("best").err
+    refused = command(*sweep, "checkpoint.metric=eval/loss")
+    assert refused.status == 2 and "method.beta changes the scale of eval/loss" in refused.err
+    assert reported(*sweep)["metric"] == "eval/accuracy" and "Left out" not in command("best").err
+    assert "change what eval/loss means" in command("best", "--metric", "eval/loss").err
     prune = ("checkpoints", "prune", "--experiment", "default", "--keep", 1, "--dry-run")
-    assert [command(*prune, *more).status for more in ([], ["--metric", "eval/accuracy"])] == [2, 0]
+    assert [len(reported(*prune, *more)) for more in ([], ["--metric", "eval/loss"])] == [1, 0]
 
 
 @pytest.mark.parametrize(
