@@ -38,6 +38,11 @@ class UnknownRunError(ServiceError):
     """The service has never heard of a checkpoint's training run, so the weights may well be somewhere else."""
 
 
+def is_refusal(error: BaseException) -> bool:
+    """Whether the service turned down one request, and may take the next."""
+    return isinstance(error, RequestFailedError) or (isinstance(error, StatusError) and error.status in (400, 413, 422))
+
+
 def quote(text: object, api_key: str) -> str:
     """A server's words as one short line, with control characters escaped and any echoed credential taken out."""
     # A key of a few letters is a placeholder for an open server, and hiding it would garble the words.
