@@ -14,6 +14,9 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
+optimizer:
+  learning_rate: null  # the method's own for the model
+
 hydra:
   output_subdir: null
   run:

@@ -10,8 +10,6 @@ data:
 method:
   teacher: HuggingFaceTB/SmolLM2-360M-Instruct
   max_tokens: 16
-optimizer:
-  learning_rate: 3.0e-4
 trainer:
   max_steps: 20
 eval:

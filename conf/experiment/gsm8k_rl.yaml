@@ -13,8 +13,6 @@ method:
   group_size: 16
   max_tokens: 512
   lag: 1
-optimizer:
-  learning_rate: 4.0e-5
 trainer:
   batch_size: 64
   max_steps: 30

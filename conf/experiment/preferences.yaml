@@ -4,7 +4,5 @@ defaults:
   - override /data: pairs
   - override /method: dpo
 
-optimizer:
-  learning_rate: 3.0e-4
 trainer:
   epochs: 2

@@ -10,8 +10,6 @@ data:
 method:
   rewards: [crucible_hydra.examples.replies.courteous, crucible_hydra.examples.replies.one_sentence]
   max_tokens: 24
-optimizer:
-  learning_rate: 3.0e-4
 trainer:
   batch_size: 4
   max_steps: 20

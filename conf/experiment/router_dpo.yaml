@@ -6,8 +6,6 @@ defaults:
 
 method:
   sft_weight: 0.5
-optimizer:
-  learning_rate: 3.0e-4
 trainer:
   max_steps: 10
 eval:

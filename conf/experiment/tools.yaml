@@ -14,8 +14,6 @@ method:
   rewards: [crucible_hydra.examples.orders.tells_status]
   max_tokens: 32
   max_turns: 2
-optimizer:
-  learning_rate: 3.0e-4
 trainer:
   batch_size: 4
 eval:

@@ -4,12 +4,13 @@ import inspect
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
 from crucible_hydra.config.conf_files import PACKAGED_CONF
 from crucible_hydra.config.fields import Count, Incidental, NonNegative, Plugin, Section, Text, Whole
+from crucible_hydra.config.rates import Rates, supervised_rate
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.plugins import load_plugin
 
@@ -31,6 +32,9 @@ class MethodConfig(Section):
 
     model_config = ConfigDict(extra="allow")
 
+    rates: ClassVar[Rates | None] = None
+    """Its default learning rates. None stands for the model's supervised rate."""
+
     name: str = "sft"
 
     @classmethod
@@ -42,6 +46,9 @@ class MethodConfig(Section):
     def of(cls, config: "Config") -> Self:
         assert isinstance(config.method, cls)
         return config.method
+
+    def default_rate(self, model: str, service_kind: str) -> float:
+        return self.rates.of(model, service_kind) if self.rates else supervised_rate(model)
 
     @classmethod
     def is_placeholder(cls, key: str, value: Any) -> bool:
@@ -71,6 +78,7 @@ class _SamplingKeys(MethodConfig):
 
 
 class _RlKeys(_SamplingKeys):
+    rates = Rates(large=4e-5, small=3e-4)
     loss: str | None = None
     rewards: list[Plugin] = []
     kl_coef: NonNegative = 0.0
@@ -79,6 +87,7 @@ class _RlKeys(_SamplingKeys):
 
 
 class _DistillKeys(_SamplingKeys):
+    rates = Rates(large=1e-4, small=3e-4)
     teacher: Text[str | None] = None
     teacher_price: Incidental[NonNegative | None] = None
 

@@ -9,11 +9,13 @@ from omegaconf import OmegaConf
 from crucible_hydra.config.conf_files import PACKAGED_CONF, Layer, read_config_file
 from crucible_hydra.config.keys import Trait, by_key, is_under
 from crucible_hydra.config.overrides import literal
-from crucible_hydra.config.schema import Config, has_trait
+from crucible_hydra.config.rates import supervised_rate
+from crucible_hydra.config.schema import RATE, Config, has_trait
 
 LEADERS = {"data": "data.train", "model": "model.name", "method": "method.name"}
 """For a group, the key that says what its preset is about."""
 
+_RATE_FOLLOWS = {"model", "model.name", "method", "method.name"}
 _REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 _PACKAGED_FILE = re.compile(r"\$\{packaged:(.*)\}")
 
@@ -50,8 +52,11 @@ def restart(
 
     A stored value counts as a preset's when the run used that preset, and has its value without an override.
     """
-    before, defaults = _settings(stored), _settings(Config())
+    before, defaults = _settings(stored), _settings(Config()) | {RATE: None}
     values = {key: _escaped(value) for key, value in before.items()}
+    usual = (stored.default_rate, supervised_rate(stored.model.name))  # Once, every method had the second.
+    if before[RATE] in usual and not stored.states_rate and _RATE_FOLLOWS.intersection(overridden):
+        values[RATE] = None
     groups = [layer.group for layer in chosen]
     emptied = {key for key in defaults if is_under(key, *groups)}
     values = {key: value for key, value in values.items() if not is_under(key, *groups)}
@@ -65,7 +70,7 @@ def restart(
         values |= {key: defaults[key] if replaced else own[key] for key in own if not is_under(key, preset.group)}
         in_force += [] if replaced else [Layer(preset.path, True, own)]
     for layer in chosen:
-        # What a preset sets outside its section, such as a model's learning rate, yields to the user's value.
+        # What a preset sets outside its section, such as a method's metric, yields to the user's value.
         taken = {key for key in defaults if values[key] != defaults[key] or key in stored.overridden}
         kept = {key for key in defaults if not is_under(key, layer.group) and (key in taken or layer in presets)}
         own = {key: raw for key, raw in layer.values.items() if not (layer.packaged and key in kept)}

@@ -5,7 +5,7 @@ from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SerializeAsAny, field_validator
+from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator
 
 from crucible_hydra.config.data import DataConfig, source_list
 from crucible_hydra.config.fields import (
@@ -25,9 +25,11 @@ from crucible_hydra.config.fields import (
     Text,
     Whole,
 )
-from crucible_hydra.config.keys import Trait, flatten, is_under, marked_keys
+from crucible_hydra.config.keys import IN_A_FILE, Trait, flatten, is_under, marked_keys
 from crucible_hydra.config.method import MethodConfig as MethodConfig
 from crucible_hydra.config.method import classes_with, config_class_of
+
+RATE = "optimizer.learning_rate"
 
 
 class ServiceConfig(Section):
@@ -66,7 +68,8 @@ class LoraConfig(Section):
 
 
 class OptimizerConfig(Section):
-    learning_rate: Positive = 5e-4
+    learning_rate: Annotated[Positive, Earlier(5e-4)] = 5e-4
+    """If it is null or left out, `Config` fills in the method's rate for the model."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: Whole = 0
     beta1: Fraction = 0.9
@@ -148,7 +151,7 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     method: SerializeAsAny[MethodConfig] = MethodConfig()
     lora: Annotated[LoraConfig, Trait.BOUND_TO_WEIGHTS] = LoraConfig()
-    optimizer: OptimizerConfig = OptimizerConfig()
+    optimizer: OptimizerConfig = Field(default=OptimizerConfig(), validate_default=True)
     data: DataConfig = DataConfig()
     trainer: TrainerConfig = TrainerConfig()
     eval: EvalConfig = EvalConfig()
@@ -166,9 +169,26 @@ class Config(Section):
     def _with_the_methods_keys(cls, values: Any) -> Any:
         return config_class_of(values.get("name")).model_validate(values) if isinstance(values, dict) else values
 
+    @field_validator("optimizer", mode="before")
+    @classmethod
+    def _with_a_rate(cls, given: Any, earlier: ValidationInfo) -> Any:
+        values = given.model_dump(exclude_unset=True) if isinstance(given, OptimizerConfig) else given
+        if not isinstance(values, dict) or values.get("learning_rate") is not None:
+            return given
+        valid = cls.model_construct(**earlier.data)  # Defaults stand in for sections that were refused.
+        return values | {"learning_rate": valid.default_rate}
+
+    @property
+    def default_rate(self) -> float:
+        return self.method.default_rate(self.model.name, self.service.kind)
+
+    @property
+    def states_rate(self) -> bool:
+        return not self.overridden.isdisjoint((RATE, IN_A_FILE + RATE))
+
     def defaults(self) -> "Config":
         """Every key of this config, its method's included, at its default."""
-        return Config(method=type(self.method)())
+        return Config(method=type(self.method)(), optimizer=OptimizerConfig(learning_rate=self.default_rate))
 
     def in_todays_keys(self, stored: Mapping[str, Any], wanted: Container[str]) -> dict[str, Any]:
         """Flat settings that were stored for this config. A wanted key that did not exist then had its default."""
@@ -201,8 +221,10 @@ class Config(Section):
         return self.with_values({f"data.{key}": found.pop() for key, found in values.items() if len(found) == 1})
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
-        """A validated copy with the given dotted keys replaced."""
+        """A validated copy with the given dotted keys replaced. A default rate follows the method and the model."""
         tree = self.model_dump()
+        if self.optimizer.learning_rate == self.default_rate and not self.states_rate:
+            del tree["optimizer"]["learning_rate"]
         for key, value in values.items():
             *sections, leaf = key.split(".")
             node = tree

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from crucible_hydra.config.fields import NonNegative, Positive
 from crucible_hydra.config.method import MethodConfig
+from crucible_hydra.config.rates import Rates
 
 Floats = NDArray[np.float64]
 
@@ -17,6 +18,8 @@ _SIGNS = np.array([1.0, -1.0])
 
 
 class DpoConfig(MethodConfig):
+    rates = Rates(large=1e-5, small=2e-4)
+
     loss: str = "dpo"
     beta: Positive = 0.1
     gamma: NonNegative = 0.5
