@@ -12,6 +12,7 @@ from crucible_hydra.config.keys import Trait, differences, is_under
 from crucible_hydra.config.overrides import as_override, key_of
 from crucible_hydra.config.schema import Config, StageConfig, has_trait
 from crucible_hydra.config.stages import from_command_line, from_pipeline_file
+from crucible_hydra.config.stored import from_stored_form, stored_form
 from crucible_hydra.errors import ConfigError, DataError, TrackingError, raise_problems
 from crucible_hydra.evaluation.setup import INIT_FROM
 from crucible_hydra.files import check_format
@@ -50,15 +51,7 @@ class Pipeline:
         return self.stages[0].config
 
     def dump(self) -> str:
-        """The tracking URI is left out, as it may hold a password."""
-        stages = [
-            {
-                "experiment": stage.experiment,
-                "config": stage.config.with_values({"tracking.uri": None}).model_dump(mode="json")
-                | {"overridden": sorted(stage.config.overridden)},
-            }
-            for stage in self.stages
-        ]
+        stages = [{"experiment": stage.experiment, "config": stored_form(stage.config)} for stage in self.stages]
         return json.dumps({"format": FORMAT, "budget_usd": self.budget_usd, "stages": stages}, indent=2)
 
 
@@ -121,7 +114,8 @@ def stored_pipeline(composer: Composer, run_id: str, overrides: Sequence[str]) -
 
         return _Draft(experiment, typed, [True] * len(typed), compose)
 
-    drafts = [draft(stage["experiment"], Config.model_validate(stage["config"])) for stage in stored["stages"]]
+    what = f"Pipeline {parent.id}"
+    drafts = [draft(stage["experiment"], from_stored_form(stage["config"], what)) for stage in stored["stages"]]
     pipeline = _completed(drafts, budget.pipeline.budget_usd)
     return replace(pipeline, stages=[replace(stage, overrides=()) for stage in pipeline.stages]), parent
 
@@ -193,9 +187,8 @@ def _misfits(stage: Stage, stated: set[str], before: Stage) -> list[str]:
     own, earlier = stage.config.flatten(), before.config.flatten()
     fix = "Set it once, in the pipeline's file or on the command line."
     problems = [
-        f"{key} must be the same as in stage {before.number}, whose weights it continues"
-        + ("" if key == "tracking.uri" else f", but is {own[key]} and not {earlier[key]}")  # It may hold a password.
-        + f". {fix}"
+        f"{key} must be the same as in stage {before.number}, whose weights it continues, "
+        f"but is {own[key]} and not {earlier[key]}. {fix}"
         for key in differences(earlier, own)
         if key in SHARED_KEYS or (has_trait(key, Trait.BOUND_TO_WEIGHTS) and is_under(key, *stated))
     ]

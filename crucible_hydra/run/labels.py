@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from crucible_hydra.config.data import source_list
-from crucible_hydra.config.keys import Trait, is_under
+from crucible_hydra.config.keys import Trait, is_under, public
 from crucible_hydra.config.schema import Config, has_trait
 from crucible_hydra.methods.method import Method
 from crucible_hydra.run.advice import PROGRAM, command_for
@@ -25,7 +25,7 @@ _STATED_BY_FILES = ("eval.every", "eval.max_rows", "data.eval_fraction")
 
 def run_name(config: Config, repeats: Run | None = None) -> str:
     """By its overrides, or else by its experiment. A group's choice shows as the first setting that it changes."""
-    values, defaults = config.flatten(), config.defaults().flatten()
+    values, defaults = public(config.flatten()), config.defaults().flatten()
     telling = [key for key in values if key not in _UNTELLING and not has_trait(key, Trait.SWEEP_MAY_CHANGE)]
     shown = {key for key in telling for given in config.overridden if is_under(given, key)}
     shown -= {key for key in _STATED_BY_FILES if values[key] == defaults[key]}

@@ -13,7 +13,7 @@ from crucible_hydra.checkpoints.ranking import best_of
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.saving import QueuedSave
 from crucible_hydra.checkpoints.services import Services
-from crucible_hydra.config.keys import is_under
+from crucible_hydra.config.keys import is_under, public
 from crucible_hydra.config.schema import Config
 from crucible_hydra.config.stored import dump_config
 from crucible_hydra.errors import CrucibleError, ServiceError
@@ -195,8 +195,9 @@ class RunRecord:
         if config.model.chat_template:
             recorder.artifact(TEMPLATE_FILE, self.method.chat.template)
         # MLflow's params cannot change, so they keep the settings that the run began with.
-        params = {key: value for key, value in config.flatten().items() if not is_under(key, "tracking")}
-        users_tags = {name: str(value) for name, value in config.tracking.tags.items()}
+        settings, tags = public(config.flatten()), "tracking.tags."
+        params = {key: value for key, value in settings.items() if not is_under(key, "tracking")}
+        users_tags = {key.removeprefix(tags): str(value) for key, value in settings.items() if key.startswith(tags)}
         self.owner.begin(users_tags | self.tags, params if is_new else {})
         if is_new:
             record_origin(recorder, self.method, self.run.id)
