@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from crucible_hydra.config.presets import preset_rate
 from crucible_hydra.config.schema import Config
 
 LARGEST_RANK = {"openai/gpt-oss-20b": 32, "openai/gpt-oss-120b": 32}
@@ -33,7 +32,7 @@ def with_started_rate(config: Config, started: Mapping[str, Any]) -> Config:
     `started` holds the stored keys. Release 1's sweeps, which may span models, lack `method.name`.
     """
     is_old = started.get("model.name") == config.model.name or "method.name" not in started
-    from_preset = RATE not in config.overridden and config.optimizer.learning_rate == preset_rate(config)
+    from_preset = RATE not in config.overridden and config.optimizer.learning_rate == config.default_rate
     if is_old and from_preset and started.get(RATE) in RELEASE_ONE_RATES:
         return config.with_values({RATE: started[RATE]})
     return config

@@ -40,11 +40,6 @@ def value_without_presets(key: str, layers: Sequence[Layer]) -> Any:
     return own[-1] if own else _settings(Config())[key]
 
 
-def preset_rate(config: Config) -> float | None:
-    preset = _preset_of(_settings(config), "model")
-    return preset.values.get("optimizer.learning_rate") if preset else None
-
-
 def restart(
     stored: Config, chosen: Sequence[Layer], overridden: Collection[str]
 ) -> tuple[dict[str, Any], dict[str, str]]:
