@@ -5,7 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from crucible_hydra.methods.dpo.losses import DpoConfig, pair_losses
+from crucible_hydra import Config
+from crucible_hydra.methods.dpo import DpoConfig, Preferences
+from crucible_hydra.methods.two_pass import Scores
 from tests.commands.killed_run import killed
 from tests.lab import ANIMALS, command, reported, rows, write_rows
 
@@ -72,7 +74,8 @@ def test_losses_and_gradients_match_trl(loss, sft_weight):
     expected.backward()
 
     scores = (logprobs * mask[:, 1:]).sum(1).detach().numpy().reshape(2, pairs).T
-    ours = pair_losses(settings, scores, reference, lengths.reshape(2, pairs).T.astype(float), lengths[:pairs].mean())
+    given = Scores(scores, reference, lengths.reshape(2, pairs).T.astype(float), lengths[:pairs].mean(), labels=None)
+    ours = Preferences.losses(Config(method=settings), given)
     assert ours.figures["loss"].mean() == pytest.approx(expected.item(), rel=1e-12)
     per_token = ours.gradients.T.reshape(-1, 1) / pairs * mask[:, 1:].numpy()
     np.testing.assert_allclose(per_token, logprobs.grad.numpy(), rtol=1e-10, atol=1e-15)

@@ -182,7 +182,7 @@ class _SkyRLModel(HttpModel):
         if any((datum.loss_inputs["weights"] < 0).any() for datum in data if "weights" in datum.loss_inputs):
             raise ConfigError(
                 "SkyRL divides a sequence's loss by the sum of its weights, so it cannot apply the negative weights "
-                "that method=dpo sends. Use service=local or hosted Tinker."
+                "that method=dpo and method=kto send. Use service=local or hosted Tinker."
             )
         return super().compute_loss(data, loss_fn, config, forward_only)
 

@@ -11,11 +11,10 @@ import numpy as np
 from filelock import FileLock
 
 from crucible_hydra.checkpoints.services import address_of
-from crucible_hydra.data.split import Split
 from crucible_hydra.errors import CrucibleError
+from crucible_hydra.evaluation.results import Floats
 from crucible_hydra.evaluation.setup import Setup
-from crucible_hydra.methods.dpo.losses import DpoConfig, Floats
-from crucible_hydra.methods.dpo.pairs import Pairs
+from crucible_hydra.methods.datums import PairedRows, Pairs
 from crucible_hydra.spending.budget import Budget
 from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.session import Session
@@ -27,9 +26,8 @@ FORMAT = 1
 class Reference:
     """A pair is known by its tokens, and scored in a request of its own, so that no batch can change its rounding."""
 
-    def __init__(self, setup: Setup, split: Split, one_token: Usage) -> None:
-        self._setup, self._split, self._one_token = setup, split, one_token
-        self._needed = DpoConfig.of(setup.config).loss != "simpo"
+    def __init__(self, setup: Setup, rows: PairedRows, one_token: Usage, *, needed: bool) -> None:
+        self._setup, self.rows, self._one_token, self._needed = setup, rows, one_token, needed
         self._path = setup.config.cache_dir / f"{_identity(setup)}.v{FORMAT}.reference" if self._needed else Path()
         self._digests: dict[int, bytes] = {}
 
@@ -53,7 +51,7 @@ class Reference:
         if missing:
             frozen = session.companion(config.model.name, config.lora, state_path=self._setup.start.state_path)
             budget.charge(sum(map(self._usage, missing.values()), Usage()))
-            queued = {digest: Pairs.of(self._split, [row]).queue_scores(frozen) for digest, row in missing.items()}
+            queued = {digest: Pairs.of(self.rows, [row]).queue_scores(frozen) for digest, row in missing.items()}
 
         def finish() -> Floats:
             found = {digest: scores()[0].tolist() for digest, scores in queued.items()}
@@ -67,7 +65,7 @@ class Reference:
         return finish
 
     def _usage(self, row: int) -> Usage:
-        return self._one_token * int(self._split.sent_tokens[row])
+        return self._one_token * int(self.rows.sent_tokens[row])
 
     def _missing(self, rows: Sequence[int]) -> dict[bytes, int]:
         return {self._digest(row): row for row, found in zip(rows, self._stored(rows), strict=True) if found is None}
@@ -82,7 +80,7 @@ class Reference:
 
     def _digest(self, row: int) -> bytes:
         if row not in self._digests:
-            parts = [array.tobytes() for example in self._split.examples(row) for array in vars(example).values()]
+            parts = [array.tobytes() for example in self.rows.examples(row) for array in vars(example).values()]
             self._digests[row] = hashlib.sha256(b"".join(parts) + len(parts[0]).to_bytes(8)).digest()[:16]
         return self._digests[row]
 

@@ -1,0 +1,2 @@
+# Training on single answers that are labelled good or bad.
+name: kto

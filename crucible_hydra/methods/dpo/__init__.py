@@ -1,1 +1,0 @@
-"""Preference training on pairs of a chosen and a rejected answer."""
