@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -10,13 +11,14 @@ from crucible_hydra.chat.reply import Reply
 from crucible_hydra.data.split import Case, Split
 from crucible_hydra.evaluation.classifier import classifier_tables
 from crucible_hydra.evaluation.results import Evaluation, ExampleResult
+from crucible_hydra.evaluation.sampling import sample_each
 from crucible_hydra.evaluation.scorers import Answer
 from crucible_hydra.evaluation.sets import AppliedScorer, sets_by_row
 from crucible_hydra.evaluation.setup import Setup
 from crucible_hydra.spending.budget import Budget
 from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.session import Sampler, Session
-from crucible_hydra.tinker.values import SampledSequence, SamplingParams
+from crucible_hydra.tinker.values import SamplingParams
 
 
 class Evaluator:
@@ -100,30 +102,37 @@ class Evaluator:
         """Queues the forward pass, and returns a function that waits for its result."""
         return lambda: Evaluation({}, self.blanks)
 
-    def generate(self, session: Session, sampler: Sampler) -> Evaluation:
-        """Samples an answer to each case and scores it. It waits for the service, and may run on any thread."""
-        futures = [session.sample(case.prompt_tokens, self.greedy, sampler=sampler) for case in self.cases]
-        sequences = [future.result()[0] for future in futures]
-        prompts, answers = sum(len(case.prompt_tokens) for case in self.cases), sum(len(s.tokens) for s in sequences)
-        scored = self.score(session, self.replies(sequences))
-        return replace(scored, usage=scored.usage + Usage(prefill=prompts, sample=answers))
+    def generate(self, session: Session, sampler: Sampler, tally: Budget, step: int) -> Evaluation:
+        """Samples an answer to each case and scores it. It waits for the service, and may run on any thread.
 
-    def replies(self, sequences: Sequence[SampledSequence]) -> list[Reply]:
-        """Where no row has a tool or a call, text that looks like a call is part of the answer."""
+        `tally` is charged for all that is sent, also if this raises. `step` is that of the sampler's weights.
+        """
+        requests = [(case.prompt_tokens, self.greedy) for case in self.cases]
+        sampled = sample_each(
+            session, sampler, requests, lambda read, new: tally.charge(Usage(prefill=read, sample=new))
+        )
+        # Where no row has a tool or a call, text that looks like a call is part of the answer.
         no_tools: list[Any] | None = [] if any(case.tools or case.tool_calls for case in self.cases) else None
-        return [
-            self.chat.reply(
-                case.prompt_tokens, found.tokens, case.tools or no_tools, finished=found.stop_reason == "stop"
-            )
-            for case, found in zip(self.cases, sequences, strict=True)
+        replies = [
+            self.chat.reply(case.prompt_tokens, x.tokens, case.tools or no_tools, finished=x.stop_reason == "stop")
+            for case, x in zip(self.cases, sampled, strict=True)
         ]
+        return self.score(session, replies, tally)
 
-    def score(self, session: Session, replies: Sequence[Any]) -> Evaluation:
-        """The scorers' verdicts on one reply for each case."""
-        replies = self.replies(replies) if replies and isinstance(replies[0], SampledSequence) else replies
-        answers, budget = [Answer.of(*pair) for pair in zip(self.cases, replies, strict=True)], Budget()
-        scores = {scorer.name: scorer.score(answers, session, budget) for scorer in self.scorers}
-        metrics = {"cut_off": float(sum(not reply.finished for reply in replies))}
+    def generate_and_settle(self, session: Session, sampler: Future[Sampler], budget: Budget, step: int) -> Evaluation:
+        """`generate`, for a budget that holds `generation_usage`. It is left paying only for what was sent."""
+        tally = Budget()
+        try:
+            budget.confirm()  # Its turn may come long after the hold.
+            return self.generate(session, sampler.result(), tally, step)
+        finally:
+            budget.settle(self.generation_usage, tally.used)
+
+    def score(self, session: Session, replies: Sequence[Reply | None], tally: Budget) -> Evaluation:
+        """The scorers' verdicts on one reply for each case. A case whose episode failed has None, and is left out."""
+        answers = [Answer.of(case, reply) for case, reply in zip(self.cases, replies, strict=True) if reply]
+        scores = {scorer.name: scorer.score(answers, session, tally) for scorer in self.scorers}
+        metrics = {"cut_off": float(sum(not answer.reply.finished for answer in answers))}
         for scorer in self.scorers:
             found = scores[scorer.name]
             metrics |= {} if found.value is None else {scorer.name: found.value}
@@ -139,16 +148,15 @@ class Evaluator:
                 cut_off=not answer.reply.finished,
                 scores={name: x for name, found in scores.items() if (x := found.per_example[index]) is not None},
             )
-        return Evaluation(metrics, examples, classifier_tables(examples), budget.used)
+        return Evaluation(metrics, examples, classifier_tables(examples))
 
-    def evaluate(self, session: Session, budget: Budget, sampler_path: str | None = None) -> Evaluation:
+    def evaluate(self, session: Session, budget: Budget, sampler_path: str | None = None, step: int = 0) -> Evaluation:
         """The pass and the generations together, on the session's model."""
         passed = self.queue_pass(session, budget)
         if not self.generation_usage:
             return passed()
         budget.hold(self.generation_usage)
-        generated = self.generate(session, session.create_sampler(sampler_path).result())
-        budget.settle(self.generation_usage, generated.usage)
+        generated = self.generate_and_settle(session, session.create_sampler(sampler_path), budget, step)
         return passed().joined(generated)
 
     def _plain_text_sets(self) -> list[str]:

@@ -11,6 +11,7 @@ from crucible_hydra.chat.model_files import load_model_files
 from crucible_hydra.chat.reply import Reply
 from crucible_hydra.config.schema import Config, JudgeConfig
 from crucible_hydra.errors import raise_problems
+from crucible_hydra.evaluation.sampling import sample_each
 from crucible_hydra.spending.budget import Budget
 from crucible_hydra.spending.prices import HOSTED_PRICES, Usage, price_of
 from crucible_hydra.tinker.session import Session
@@ -108,18 +109,19 @@ class JudgeModel:
         while sum(excess.values()) > 0:
             longest = max(excess, key=excess.__getitem__)
             excess[longest] -= len(prompts.pop(longest))
-        chat, prefill = self._chat, sum(map(len, prompts.values()))
+        chat, judge = self._chat, session.companion(self._model)
         params = SamplingParams(VERDICT_TOKENS, 0.0, top_p=1.0, seed=0, stop=list(chat.stop_tokens))
-        judge = session.companion(self._model)
         sampler = judge.create_sampler().result()
-        budget.hold(most := Usage(judge_prefill=prefill, judge_sample=len(prompts) * VERDICT_TOKENS))
         try:
-            asked = {index: judge.sample(prompt, params, sampler=sampler) for index, prompt in prompts.items()}
-            sampled = {index: future.result()[0].tokens for index, future in asked.items()}
+            sampled = sample_each(
+                judge,
+                sampler,
+                [(prompt, params) for prompt in prompts.values()],
+                lambda prefill, sample: budget.charge(Usage(judge_prefill=prefill, judge_sample=sample)),
+            )
         finally:
             judge.release(sampler)
-        budget.settle(most, Usage(judge_prefill=prefill, judge_sample=sum(map(len, sampled.values()))))
-        verdicts = {index: read_verdict(chat.reply(prompts[index], tokens)) for index, tokens in sampled.items()}
+        verdicts = {at: read_verdict(chat.reply(prompts[at], x.tokens)) for at, x in zip(prompts, sampled, strict=True)}
         return [verdicts.get(index) for index in range(len(texts))]
 
     @cached_property

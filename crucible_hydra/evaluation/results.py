@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from crucible_hydra.chat.reply import without_reasoning
 from crucible_hydra.errors import TrackingError
 from crucible_hydra.evaluation.labels import Labels
-from crucible_hydra.spending.prices import Usage
 
 COLUMNS = ("row", "prompt", "reference", "answer", "loss", "tokens", "cut_off")
 """Any other column after `row` is a scorer's. `step` and `set` stand before it, so a scorer may have those names."""
@@ -50,8 +49,6 @@ class Evaluation:
     """By bare name, such as `loss` or `exact_match`."""
     examples: Sequence[ExampleResult]
     tables: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)
-    usage: Usage = field(default_factory=Usage)
-    """The tokens that its generations and their judge used."""
 
     def named(self, prefix: str) -> dict[str, float]:
         """Each metric as `prefix/metric`, and each named set's own figure as `prefix/set/metric`."""
@@ -72,7 +69,7 @@ class Evaluation:
             given: dict[str, Any] = {name: value for name, value in vars(more).items() if value is not None}
             examples.append(replace(replace(own, **given), scores={**own.scores, **more.scores}))
         metrics, tables = {**self.metrics, **other.metrics}, {**self.tables, **other.tables}
-        return Evaluation(metrics, examples, tables, self.usage + other.usage)
+        return Evaluation(metrics, examples, tables)
 
 
 def scorer_names(results: Sequence[ExampleResult]) -> list[str]:

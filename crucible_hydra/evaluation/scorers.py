@@ -9,7 +9,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,9 +19,9 @@ from crucible_hydra.config.fields import Mode
 from crucible_hydra.config.schema import Config, TrainerConfig
 from crucible_hydra.data.split import Case
 from crucible_hydra.errors import ConfigError, DataError, PluginError
-from crucible_hydra.evaluation.answers import final_number
 from crucible_hydra.evaluation.judge import JUDGE, JudgeModel
 from crucible_hydra.evaluation.labels import Labels
+from crucible_hydra.evaluation.numbers import final_number
 from crucible_hydra.evaluation.results import COLUMNS
 from crucible_hydra.evaluation.user_functions import ScoringFunction
 from crucible_hydra.plugins import call_plugin, load_plugin, plugin_name
@@ -65,11 +65,6 @@ class Scores:
     """None where the scorer does not apply, or gave no verdict."""
     faults: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """For each fault that is counted, such as `invalid_json`, the indices of the answers that have it."""
-
-
-class Payer(NamedTuple):
-    session: Session
-    budget: Budget
 
 
 class Scorer(ABC):

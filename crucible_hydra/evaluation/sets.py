@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from crucible_hydra.data.split import Case, Split
-from crucible_hydra.evaluation.scorers import Answer, Payer, Scorer, Scores
+from crucible_hydra.evaluation.scorers import Answer, Scorer, Scores
 from crucible_hydra.spending.budget import Budget
 from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.session import Session
@@ -48,12 +48,8 @@ class AppliedScorer:
         """The most that scoring one answer to each case can use."""
         return self._scorer.usage(Answer.of(case) for case in cases if self.judges(self._sets.get(case.row)))
 
-    def score(
-        self, answers: Sequence[Answer], session: Session | Payer | None = None, budget: Budget | None = None
-    ) -> Scores:
+    def score(self, answers: Sequence[Answer], session: Session | None = None, budget: Budget | None = None) -> Scores:
         """With an entry for every answer: None where it does not apply."""
-        if isinstance(session, Payer):
-            session, budget = session
         places = [place for place, answer in enumerate(answers) if self.judges(self._sets.get(answer.row))]
         if not places:
             return Scores(None, [None] * len(answers))

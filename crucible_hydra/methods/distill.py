@@ -110,16 +110,16 @@ class HeldOutDivergence(Evaluator):
         sampling, sequences = self._rollouts.longest(self.cases)
         return super().generation_usage + sampling + Usage(teacher=sampling.prefill + sampling.sample + sequences)
 
-    def generate(self, session: Session, sampler: Sampler) -> Evaluation:
-        tally, examples = Budget(), list(self.blanks)
+    def generate(self, session: Session, sampler: Sampler, tally: Budget, step: int) -> Evaluation:
+        examples = list(self.blanks)
         groups = self._rollouts.sample(session, sampler, self.cases, 0, tally)
         episodes = [episode for [episode] in groups if episode.answer_tokens]
         traces = _teacher_advantages(self._setup, session, episodes, tally)
         for episode, trace in zip(episodes, traces, strict=True):
             blank = replace(examples[episode.case.row], answer=episode.reply.text, cut_off=episode.cut_off)
             examples[episode.case.row] = replace(blank, tokens=len(trace.sampled), scores=_kl([trace]))
-        evaluation = Evaluation(_kl(traces), examples, usage=tally.used)
-        return evaluation.joined(super().generate(session, sampler)) if self.scorers else evaluation
+        evaluation = Evaluation(_kl(traces), examples)
+        return evaluation.joined(super().generate(session, sampler, tally, step)) if self.scorers else evaluation
 
 
 def _teacher_advantages(setup: Setup, session: Session, episodes: Sequence[Episode], budget: Budget) -> list[Trace]:

@@ -129,8 +129,7 @@ class Inspections:
 
         def generate() -> Evaluation:
             try:
-                self.budget.confirm()  # Its turn may come long after it was charged.
-                return evaluator.generate(self.session, sampler.result())
+                return evaluator.generate_and_settle(self.session, sampler, self.budget, inspection.step)
             finally:
                 self.session.release(sampler.result())
 
@@ -179,9 +178,8 @@ class Inspections:
         request.saved.set_result(self.offered[name])
 
     def _finish_scores(self, inspection: Inspection, generated: Evaluation) -> None:
-        assert self.evaluator and inspection.evaluation
+        assert inspection.evaluation
         step, scores = inspection.step, generated.named("eval")
-        self.budget.settle(self.evaluator.generation_usage, generated.usage)
         evaluation = inspection.evaluation.joined(generated)
         record = self.recorder.metrics(step, scores)
         inspection.records.append(record)

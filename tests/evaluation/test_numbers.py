@@ -3,7 +3,7 @@ from decimal import Decimal
 
 import pytest
 
-from crucible_hydra.evaluation.answers import final_number
+from crucible_hydra.evaluation.numbers import final_number
 
 
 @pytest.mark.parametrize(

@@ -151,16 +151,15 @@ class HeldOutRewards(Evaluator):
         judging = (name not in self._rewards.scorers or self._rewards.scorers[name].judges(set_name) for name in parts)
         return any(judging) if parts else super().measures(set_name, metric)
 
-    def generate(self, session: Session, sampler: Sampler) -> Evaluation:
-        tally = Budget()
+    def generate(self, session: Session, sampler: Sampler, tally: Budget, step: int) -> Evaluation:
         groups = self._rollouts.sample(session, sampler, self.cases, 0, tally)
         episodes, scored = [episode for [episode] in groups], self._rewards.score(groups, 0, 1, session, tally)
         examples = []
         for at, (blank, episode) in enumerate(zip(self.blanks, episodes, strict=True)):
             scores = {name: value for name, values in scored.columns.items() if (value := values[at]) is not None}
             examples.append(replace(blank, scores=scores | {"answer_tokens": len(episode.answer_tokens)}))
-        rewarded = Evaluation(scored.means() | answer_figures(episodes), examples, usage=tally.used)
-        return rewarded.joined(self.score(session, [episode.reply for episode in episodes]))
+        rewarded = Evaluation(scored.means() | answer_figures(episodes), examples)
+        return rewarded.joined(self.score(session, [episode.reply for episode in episodes], tally))
 
 
 def _trial_problems(rollouts: Rollouts, rewards: Rewards, split: Split) -> list[str]:

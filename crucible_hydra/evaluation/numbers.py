@@ -1,24 +1,8 @@
-"""Reading a generation: the text after its reasoning, its final number, its JSON."""
+"""The number that a text gives as its answer."""
 
-import json
 import re
 import unicodedata
 from decimal import Context, Decimal, localcontext
-from typing import Any, NoReturn
-
-_FINAL_CHANNEL = "<|channel|>final<|message|>"
-_REASONING_MARKS = {
-    "<think>": "</think>",
-    "[THINK]": "[/THINK]",  # Mistral
-    "<|channel|>analysis<|message|>": "<|end|>",  # gpt-oss
-    "<|channel>thought": "<channel|>",  # Gemma 4
-    "<|content_thinking|>": "<|end_message|><|message_model|>",  # Inkling
-    "to=self<|message|>": "<|eom|><|start|>assistant",  # Muse
-}
-_FRAMED_ANSWER = re.compile(r"(?:<\|content_text\|>|to=user<\|message\|>)(.*?)(?:<\|end_message\|>)?", re.DOTALL)
-# Templates put the tag on a line of its own, or join it to the text. A sentence quotes it, or spaces it like a word.
-_MENTIONED_END = re.compile(r"""([`'"])</think>\1|(?<=[^\s.!?]) \(?</think>(?=[ .,;:!?)]|\Z)""")
-_CODE_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 _BRACED = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}"
 _MARKED = re.compile(
@@ -52,21 +36,6 @@ _NUMBER = re.compile(
 )
 _WHOLE_POWER = re.compile(r"[{(]?\s*([-+]?\d{1,3})\s*[})]?")
 _PRECISION = 400
-
-
-def without_reasoning(text: str) -> str:
-    """The stripped text after a leading block of reasoning. Reasoning that never ends leaves nothing."""
-    text = text.strip()
-    if _FINAL_CHANNEL in text:
-        return text.partition(_FINAL_CHANNEL)[2].removesuffix("<|return|>").removesuffix("<|end|>").strip()
-    opening = next(filter(text.startswith, _REASONING_MARKS), None)
-    # Some templates open the block in the prompt, so that a generation holds only its end.
-    end = _MENTIONED_END.sub(lambda mention: " " * len(mention[0]), text).find("</think>")
-    if end >= 0 and (opening == "<think>" or (opening is None and "<think>" not in text[:end])):
-        text = text[end:].removeprefix("</think>").strip()
-    elif opening:
-        text = text.partition(_REASONING_MARKS[opening])[2].strip()
-    return framed[1].strip() if (framed := _FRAMED_ANSWER.fullmatch(text)) else text
 
 
 def final_number(text: str) -> Decimal | None:
@@ -114,25 +83,3 @@ def _value(match: re.Match[str]) -> Decimal | None:
     if not number.is_finite():
         return None
     return number.copy_negate() if match["minus"] else number
-
-
-def parse_json(text: str) -> Any:
-    """Strict JSON, bare or in one code fence. Anything else raises ValueError."""
-    fenced = _CODE_FENCE.fullmatch(text.strip())
-    try:
-        return json.loads(fenced[1] if fenced else text, parse_constant=_refuse_constant)
-    except RecursionError as error:  # A generation can repeat "[" until it is cut off.
-        raise ValueError("JSON nested too deeply") from error
-
-
-def same_json(a: Any, b: Any) -> bool:
-    """Like `==`, except that true is not 1."""
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(same_json(a[key], b[key]) for key in a)
-    if isinstance(a, list) and isinstance(b, list):
-        return len(a) == len(b) and all(map(same_json, a, b))
-    return isinstance(a, bool) == isinstance(b, bool) and bool(a == b)
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not JSON")
