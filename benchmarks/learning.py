@@ -28,7 +28,7 @@ def main():
     with tempfile.TemporaryDirectory() as outputs:
         common = (f"output_dir={outputs}", "eval.every=0")
         pairs = f"data.train={folder / 'preference_alpaca_rasbt.json'}"
-        run("DPO", *common, pairs, "method=dpo", "optimizer.learning_rate=2e-4", "trainer.max_steps=20")
+        run("DPO", *common, pairs, "method=dpo", "trainer.max_steps=20")
 
         intents = (
             *(*common, f"data.train={folder / 'banking6_train.jsonl'}", f"data.eval={folder / 'banking6_test.jsonl'}"),
@@ -36,9 +36,9 @@ def main():
         )
         student = run("Student", *intents, "trainer.max_steps=10")
         sampling = (*intents, f"trainer.init_from={student}", "trainer.max_steps=30", "method.max_tokens=6")
-        run("Rewards", *sampling, "method=rl", "method.rewards=[exact_match]", "optimizer.learning_rate=3e-4")
+        run("Rewards", *sampling, "method=rl", "method.rewards=[exact_match]")
         teacher = run("Teacher", *intents, "trainer.max_steps=40")
-        run("Distillation", *sampling, "method=distill", f"method.teacher={teacher}", "optimizer.learning_rate=3e-4")
+        run("Distillation", *sampling, "method=distill", f"method.teacher={teacher}")
 
 
 if __name__ == "__main__":

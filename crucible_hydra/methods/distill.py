@@ -10,6 +10,7 @@ import numpy as np
 from crucible_hydra.chat.model_files import load_model_files
 from crucible_hydra.checkpoints.weights import Weights
 from crucible_hydra.config.fields import Incidental, Mode, NonNegative, Text
+from crucible_hydra.config.rates import Rates
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.prepare import PreparedData
 from crucible_hydra.data.split import Case, Split
@@ -28,6 +29,8 @@ TEACHER = "method.teacher"
 
 
 class DistillConfig(OnPolicyConfig):
+    rates = Rates(large=1e-4, small=3e-4)
+
     teacher: Text[str | None] = None
     teacher_price: Incidental[NonNegative | None] = None
 

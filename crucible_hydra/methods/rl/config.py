@@ -6,6 +6,7 @@ from pydantic import Field
 
 from crucible_hydra.config.fields import Count, NonNegative, Plugin, Whole
 from crucible_hydra.config.method import MethodConfig
+from crucible_hydra.config.rates import Rates
 
 
 class OnPolicyConfig(MethodConfig):
@@ -15,6 +16,8 @@ class OnPolicyConfig(MethodConfig):
 
 
 class RlConfig(OnPolicyConfig):
+    rates = Rates(large=4e-5, small=3e-4)
+
     loss: str = "importance_sampling"
     rewards: list[Plugin] = []
     kl_coef: NonNegative = 0.0
