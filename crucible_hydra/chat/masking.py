@@ -1,6 +1,5 @@
 """Turns a conversation into token sequences, and marks the tokens that carry loss."""
 
-import re
 from array import array
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,14 +12,8 @@ CONTROL_TOKENS = "Text that spells a control token of the model is trained as or
 REASONING_LEFT_OUT = (
     "Reasoning is not trained, because the chat template has no place for it or model.template_args turns it off"
 )
-ALREADY_TEMPLATED = (
-    "The text is already templated as a chat, so its markers and questions are trained as ordinary text\n"
-    'To train it as chats, save each row without the markers, as {"messages": [{"role": "user", "content": ...}, '
-    '{"role": "assistant", "content": ...}]}.'
-)
 TEXT_LEFT_OUT = "The chat template leaves out or changes the text of a message"
 TOOLS_LEFT_OUT = "The chat template does not show the tools to the model (a system prompt can describe them)"
-_TEMPLATED = re.compile(r"<\|(im_start|start_header_id|user|start)\|>|<start_of_turn>|\[INST\]|<\uff5cUser\uff5c>")
 
 
 @dataclass
@@ -115,9 +108,7 @@ def mask_document(text: str, chat_format: ChatFormat, max_length: int) -> Masked
     if text.strip():
         document = chat_format.start_of_text + chat_format.encoder.escape(text, found) + chat_format.end_of_text
         row.add(b"", chat_format.encoder.encode(document), max_length)
-    if _TEMPLATED.search(text):
-        row.notes[ALREADY_TEMPLATED] = ""
-    elif found:
+    if found:
         row.notes[CONTROL_TOKENS] = found[0]
     return row
 

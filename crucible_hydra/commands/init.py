@@ -15,8 +15,8 @@ from crucible_hydra.config.keys import Trait, by_key, is_under, nested
 from crucible_hydra.config.overrides import as_override, key_of, literal, normalize
 from crucible_hydra.config.schema import Config, keys_with
 from crucible_hydra.data.files.sources import missing_sources
-from crucible_hydra.data.guess import guess_rows
-from crucible_hydra.data.kinds import PAIRS, PROMPTS
+from crucible_hydra.data.guess import LABELLED, guess_rows
+from crucible_hydra.data.kinds import ANSWERS, PAIRS, PROMPTS
 from crucible_hydra.errors import ConfigError, raise_problems
 from crucible_hydra.run.advice import PROGRAM
 from crucible_hydra.tinker.credentials import HOSTED_URL
@@ -37,12 +37,15 @@ trainer:
   epochs: 1
   batch_size: 8
 """
-FOR_PAIRS = "optimizer:\n  learning_rate: 2.0e-4\n"
+METHODS = {
+    PAIRS: "  - override /method: dpo  # The rows are preference pairs.\n",
+    LABELLED: "  - override /method: kto  # The answers are labelled good or bad.\n",
+}
 FOR_CLASSES = "eval:  # The answers are {count} labels.\n  scorers: [exact_match, macro_f1]\n  max_tokens: {tokens}\n"
 FOR_ANSWERS = "eval:\n  scorers: []  # such as [exact_match], for short answers\n"
 OF_ONE_PLACE = (
     *("name", "output_dir", "tracking.uri", "tracking.artifact_location", "service.base_url", "service.device"),
-    *("sweep", "vars"),
+    *("service.dtype", "sweep", "vars"),
 )
 
 log = logging.getLogger(__name__)
@@ -86,17 +89,11 @@ def write_starter(data_file: str, name: str | None, overrides: Sequence[str] = (
         config = config.with_values(
             {"data.prompt_field": guess.prompt_field, "data.completion_field": guess.completion_field}
         )
-    data = _yaml(_portable(config))
-    if guess.kind == PAIRS:
-        body = (
-            STARTER.format(method="  - override /method: dpo  # The rows are preference pairs.\n", data=data)
-            + FOR_PAIRS
-        )
-    else:
-        scoring = (
-            FOR_CLASSES.format(count=len(guess.labels), tokens=_room_for(guess.labels)) if guess.labels else FOR_ANSWERS
-        )
-        body = STARTER.format(method="", data=data) + scoring
+    body = STARTER.format(method=METHODS.get(guess.kind, ""), data=_yaml(_portable(config)))
+    if guess.labels:
+        body += FOR_CLASSES.format(count=len(guess.labels), tokens=_room_for(guess.labels))
+    elif guess.kind == ANSWERS:
+        body += FOR_ANSWERS
     shown = "".join(filter(str.isprintable, Path(data_file).name))
     return _write(path, f"Fine-tune on {shown}", body)
 

@@ -4,12 +4,13 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ValidationError, ValidationInfo, model_serializer
+from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, model_serializer
 
 from crucible_hydra.config.fields import (
     Adjustable,
     Companion,
     Count,
+    Earlier,
     Fraction,
     Inherited,
     Paths,
@@ -128,8 +129,13 @@ class DataConfig(Section):
     delimiter: Adjustable[Text[str | None]] = None
     shuffle: bool = True
     skip_broken_rows: bool = False
-    overlong: Literal["drop", "truncate", "error"] = "drop"
-    rules: Literal[1, 2] = 2
+    overlong: Annotated[Literal["drop", "truncate", "error"] | None, Earlier("drop")] = None
+    """Null drops such rows too, but they count towards `max_dropped`."""
+    max_dropped: Annotated[Adjustable[float], Field(ge=0, le=1), Earlier(1.0)] = 0.05
+    overlap: Annotated[Literal["drop", "keep"], Earlier("keep")] = "drop"
+    """For training rows that are also in `eval` or `test`."""
+    allow_templated_text: Annotated[bool, Earlier(True)] = False
+    rules: Annotated[Literal[1, 2], Earlier(1)] = 2
     """The version of the rules that turn files into rows. A stored run keeps its own, and so resumes on its rows."""
 
     def for_source(self, source: SourceConfig) -> Self:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -159,12 +160,14 @@ def _divide(loader: Loader, groups: Mapping[str, Loaded], held_out_limit: int | 
         if surplus := candidates - len(held_out):
             drops[OVER_THE_HELD_OUT_CAP] = surplus
             warnings.append(f"Dropped {count_rows(surplus)} of the held-out data, {OVER_THE_HELD_OUT_CAP}.")
+    if loader.data.overlap == "drop":
+        train_rows = _without_overlap(training, train_rows, whole, drops, warnings)
     sources = _training_sources(training, train_rows)
     mixing = [(len(source.rows), round(source.share, 12)) for source in sources if source.weight]
     train = Split(training.pool, train_rows, training.warnings, str(mixing) if len(mixing) > 1 else "")
     classes = {} if loader.kind.answers == 2 else count_classes(train, held_out)
-    warnings += _overlap("held-out", held_out, "training", train) + _overlap("test", test, "training", train)
-    warnings += _overlap("test", test, "held-out", held_out) + class_warnings(classes)
+    warnings += _overlaps({"training": train, "held-out": held_out, "test": test}, loader.kind)
+    warnings += class_warnings(classes)
     read = sum(findings.read for group in counted for findings in group.findings)
     report = DataReport(
         read, len(train), len(held_out or ()), drops.total(), dict(drops), [*dict.fromkeys(warnings)], classes
@@ -209,7 +212,7 @@ def _training_sources(group: Loaded, train_rows: NDArray[np.intp]) -> list[Train
         rows, weight = np.flatnonzero(numbers == number), source.config.weight
         if weight and not len(rows):
             raise DataError(
-                f"Every row of {source.name} is held out, so it cannot have its weight. "
+                f"Every row of {source.name} is held out or in the test data, so it cannot have its weight. "
                 "Set data.eval_fraction=0, give data.eval, or add rows."
             )
         share = weight / total_weight if weight else len(rows) / len(train_rows)
@@ -218,10 +221,28 @@ def _training_sources(group: Loaded, train_rows: NDArray[np.intp]) -> list[Train
     return found
 
 
-def _overlap(name: str, split: Split | None, other_name: str, other: Split | None) -> list[str]:
-    if split is None or other is None or not (shared := np.isin(split.prompt_hashes, other.prompt_hashes).sum()):
-        return []
+def _without_overlap(
+    group: Loaded, rows: NDArray[np.intp], others: Mapping[str, Split], drops: Counter[str], warnings: list[str]
+) -> NDArray[np.intp]:
+    for key, other in others.items():
+        shared = np.isin(group.pool.index["question_hash"][rows], other.question_hashes)
+        if shared.all():
+            raise DataError(
+                f"Every training row is also in data.{key}, so none is left to train on. Give data.{key} other rows, "
+                "or set data.overlap=keep to measure on what is trained."
+            )
+        if count := int(shared.sum()):
+            drops[f"also in data.{key}"] = count
+            warnings.append(f"Dropped {count_rows(count)} of the training data, also in data.{key}.")
+        rows = rows[~shared]
+    return rows
+
+
+def _overlaps(splits: Mapping[str, Split | None], kind: RowKind) -> list[str]:
+    hashes = {name: s.prompt_hashes if kind.answers else s.question_hashes for name, s in splits.items() if s}
     return [
-        f"The {name} data overlaps the {other_name} data: {shared:,} of its {count_rows(len(split))} "
-        "repeat a prompt, which flatters its scores."
+        f"The {name} data overlaps the {other} data: {shared:,} of its {count_rows(len(hashes[name]))} "
+        "repeat a prompt, which may flatter its scores."
+        for other, name in combinations(hashes, 2)
+        if (shared := np.isin(hashes[name], hashes[other]).sum())
     ]

@@ -76,6 +76,7 @@ class Split:
         self.sent_tokens: NDArray[np.int64] = index["sent"].copy()
         self.trained_tokens: NDArray[np.int64] = index["trained"].copy()
         self.prompt_hashes: NDArray[np.uint64] = index["prompt_hash"].copy()
+        self.question_hashes: NDArray[np.uint64] = index["question_hash"].copy()
         self.class_hashes: NDArray[np.uint64] = index["class_hash"].copy()
         self.labels: NDArray[np.float64] = index["label"].copy()
         """What the row kind's `label` read from each row; NaN if it has none."""

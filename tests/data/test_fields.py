@@ -253,6 +253,8 @@ def test_a_mention_of_the_closing_tag_marks_no_reasoning(prepare, chat, content,
         assert trained_text(split, chat) == [[f"{content}<|im_end|>"]] and pairs(split) == [("a", content)]
 
 
-def test_text_that_is_already_templated_is_reported_with_the_way_to_chats(prepare):
-    [warning] = prepare([{"text": "<|im_start|>user\nSky?<|im_end|>\n"}]).report.warnings
-    assert "already templated" in warning and '{"messages": [' in warning
+def test_text_that_is_already_templated_is_refused_with_the_way_to_chats(prepare):
+    rows = [{"text": "<|im_start|>user\nSky?<|im_end|>\n"}]
+    with pytest.raises(DataError, match=r'already templated.*{"messages": .*data.allow_templated_text=true'):
+        prepare(rows)
+    assert len(prepare(rows, allow_templated_text=True).train) == 1

@@ -46,7 +46,6 @@ VARIANTS = {
     "crlf.csv": table().replace("\n", "\r\n"),
     "cr.csv": table().replace("\n", "\r"),
     "bom.csv": table().encode("utf-8-sig"),
-    "windows.csv": table().encode("cp1252"),
     "blank.csv": "\n" + table().replace("007\n", "007\n\n,\n  \n"),
     "title.csv": "Support questions, spring;\n;\n" + table(";"),
     "header-case.csv": table(header=(" Prompt ", "COMPLETION")),
@@ -69,7 +68,6 @@ VARIANTS = {
     "bom.jsonl": JSONL.encode("utf-8-sig"),
     "utf16-no-bom.jsonl": JSONL.encode("utf-16-be"),
     "utf32.jsonl": JSONL.encode("utf-32"),
-    "windows.jsonl": JSONL.encode("cp1252"),
     "key-case.jsonl": JSONL.replace('"prompt"', '"Prompt "'),
     "zipped.jsonl.gz": gzip.compress(JSONL.encode("utf-16")),
     "no-suffix": JSONL,
@@ -82,7 +80,7 @@ def test_a_saved_variant_reads_like_the_clean_file(prepare, write, name):
     assert pairs(variant.train) == PAIRS
     assert all_tokens(variant.train) == all_tokens(clean)
     assert variant.train.fingerprint == clean.fingerprint
-    assert bool(variant.report.warnings) == name.startswith(("windows", "title"))
+    assert bool(variant.report.warnings) == name.startswith("title")
 
 
 CELL = st.text(' ,;"\n\té0a', min_size=1, max_size=8).filter(str.strip)
@@ -108,7 +106,6 @@ def test_the_rows_of_a_json_array_have_true_line_numbers():
 def test_a_long_array_is_streamed_to_the_same_rows(monkeypatch, odd):
     text = "[" + '{"a": "b"},\n' * 1000 + f'{{"a": {odd}}}, {{"a": 1}}]'
     whole = [json_rows.written_json(row) for _, row in json_rows.read_json(io.StringIO(text), "file")]
-    monkeypatch.setattr(json_rows, "_STREAMED_FROM_CHARS", 100)
     monkeypatch.setattr(json_rows, "MAX_ROW_CHARS", 100)
     records = json_rows.read_json(file := io.StringIO(text), "file")
     assert file.tell() < 1000
@@ -117,16 +114,15 @@ def test_a_long_array_is_streamed_to_the_same_rows(monkeypatch, odd):
 
 @pytest.mark.parametrize(
     ("end", "expected"),
-    [(GOOD, "line 102: .*ends too early"), ('{"prompt": "a", "prompt": "b"}]', "row 101: the key 'prompt' appears")],
+    [(GOOD, "line 102: .*ends too early"), ('{"prompt": "a", "prompt": "b"}]', "line 101: the key 'prompt' appears")],
 )
 def test_a_fault_in_a_long_array_is_named(prepare, write, monkeypatch, end, expected):
-    monkeypatch.setattr(json_rows, "_STREAMED_FROM_CHARS", 100)
+    monkeypatch.setattr(json_rows, "MAX_ROW_CHARS", 100)
     with pytest.raises(DataError, match=expected):
         prepare(write("[" + (GOOD + ",") * 100 + end))
 
 
 def test_a_long_array_is_read_in_flat_memory(monkeypatch):
-    monkeypatch.setattr(json_rows, "_STREAMED_FROM_CHARS", 100)
     monkeypatch.setattr(json_rows, "MAX_ROW_CHARS", 20_000)
     file = io.StringIO("[\n" + ",".join([json.dumps(pair("x" * 10_000))] * 200) + "]")
     tracemalloc.start()
@@ -145,11 +141,11 @@ def test_an_object_of_columns_may_be_larger_than_a_row():
 @pytest.mark.parametrize(
     ("text", "encoding", "ascii_lines"),
     [
-        ("Café", "cp1252", 300_000),
         ("Café", "utf-8", 262_143),
-        ("½ ± 5° £µ§", "cp1252", 0),
         ("Café", "utf-16-le", 300),
         ("Очень длинный вопрос, который клиент задал службе поддержки вчера вечером", "cp1251", 0),
+        ('<meta charset="windows-1251"> Café', "utf-8", 0),
+        ("1 +AOk- 2 ~{<:~}", "ascii", 0),
     ],
 )
 def test_the_encoding_is_found_however_late_it_shows(write, text, encoding, ascii_lines):
@@ -158,6 +154,62 @@ def test_the_encoding_is_found_however_late_it_shows(write, text, encoding, asci
         assert file.read() == text
     assert len(warnings) == encoding.startswith("cp")
     assert all("data.encoding" in warning and text.splitlines()[-1] in warning for warning in warnings)
+
+
+TEXTS = {
+    "cp1250": "Gdzie jest moja przesyłka? Chcę zwrócić zamówienie, ponieważ było uszkodzone",
+    "cp1254": "Siparişim nerede? Ürünü iade etmek istiyorum çünkü geç geldi",
+    "cp1255": "איפה המשלוח שלי? אני רוצה להחזיר את המוצר",
+    "cp1252": "Où est mon colis ? Je voudrais être remboursé",
+    "cp932": "荷物はどこですか。商品を返品したいです",
+}
+
+
+@pytest.mark.parametrize("english_rows", [0, 300])
+@pytest.mark.parametrize("encoding", TEXTS)
+def test_a_code_page_is_read_rightly_or_refused(prepare, write, encoding, english_rows):
+    text = f'prompt,completion\n"{TEXTS[encoding]}",ok\n' + "Where is my order?,ok\n" * english_rows
+    path = write(text.encode(encoding), "a.csv")
+    try:
+        data = prepare(path)
+    except DataError as error:
+        assert "data.encoding=" in str(error)
+        data = prepare(path, encoding=encoding)
+    assert pairs(data.train)[0] == (TEXTS[encoding], "ok")
+
+
+@pytest.mark.parametrize("text", [*TEXTS.values(), "Café"])
+@pytest.mark.parametrize("line", [2, 3])
+def test_a_stray_byte_in_utf8_breaks_only_its_row(prepare, write, text, line):
+    lines = [b"prompt,completion\n", f'"{text}",ok\n'.encode()]
+    lines.insert(line - 1, b"It\x92s late,ok\n")
+    path = write(b"".join(lines), "a.csv")
+    with pytest.raises(DataError, match=f"line {line}: the text holds invalid UTF-8"):
+        prepare(path)
+    assert pairs(prepare(path, skip_broken_rows=True).train) == [(text, "ok")]
+
+
+def test_the_earlier_rules_still_take_an_unknown_code_page_for_cp1252(prepare, write):
+    path = write("prompt,completion\nprzesyłka,ok\n".encode("cp1250"), "a.csv")
+    assert pairs(prepare(path, rules=1).train) == [("przesy³ka", "ok")]
+
+
+@pytest.mark.parametrize(
+    ("start", "filling", "expected"),
+    [
+        ("", "[", "nested deeper"),
+        ('[{"a": 1},\n{"a": "', "x", "line 2: the row is larger"),
+        ('[{"a": [', "false, ", "line 1: the row is larger"),
+        ('{"a": "', "x", "a JSON object that is larger than the limit"),
+    ],
+)
+def test_json_past_the_limits_is_refused_before_it_is_held(monkeypatch, start, filling, expected):
+    monkeypatch.setattr(json_rows, "MAX_ROW_CHARS", 5_000)
+    monkeypatch.setattr(json_rows, "MAX_OBJECT_CHARS", 50_000)
+    file = io.StringIO(start + filling * 200_000)
+    with pytest.raises(DataError, match=expected):
+        list(json_rows._document(file, "file"))
+    assert file.tell() < 100_000
 
 
 LARGE, DEEP = "a" * (MAX_ROW_CHARS + 1), "[" * 100_000 + "]" * 100_000

@@ -79,7 +79,7 @@ def test_pairs_that_teach_nothing_are_dropped_with_the_reason(prepare):
         preference("a", "b", ""),
         preference("a", [GOOD, user("Sure?"), GOOD], [BAD]),
     ]
-    data = prepare(rows, kind=PAIRS, max_length=50, overlong="truncate")
+    data = prepare(rows, kind=PAIRS, max_length=50, overlong="truncate", max_dropped=1)
     assert [len(example.tokens) < 50 for example in data.train.examples(0)] == [True, False]
     assert list(data.report.drops) == [
         "identical answers",
@@ -88,7 +88,7 @@ def test_pairs_that_teach_nothing_are_dropped_with_the_reason(prepare):
         "no trained token",
         "answers that differ before their last message",
     ]
-    assert prepare([rows[0], preference("a", "b", "c")], kind=PAIRS, max_length=50).report.dropped == 1
+    assert prepare([rows[0], preference("a", "b", "c")], kind=PAIRS, max_length=50, max_dropped=0.5).report.dropped == 1
 
 
 def test_the_fingerprint_covers_the_rejected_answer_and_a_prompts_columns(prepare):
@@ -138,7 +138,7 @@ def test_a_prompt_needs_no_answer(prepare, chat, row, settings, reference, colum
 
 def test_prompts_keep_their_side_their_tools_and_their_length(prepare, family):
     rows = [{"messages": [*HISTORY, GOOD], "tools": TOOLS, "id": 7}, {"messages": [user(LONG * 9), GOOD]}]
-    answers, prompts = (prepare(rows, family("qwen3"), 500, kind) for kind in (ANSWERS, PROMPTS))
+    answers, prompts = (prepare(rows, family("qwen3"), 500, kind, overlong="drop") for kind in (ANSWERS, PROMPTS))
     assert prompts.train.prompt_hashes == answers.train.prompt_hashes
     assert prompts.train.case(0).prompt_tokens == answers.train.case(0).prompt_tokens
     assert prompts.train.case(0).tools == TOOLS and answers.train.case(0).columns == {"id": 7}
@@ -168,6 +168,7 @@ def test_real_preference_files_prepare(prepare, shared_data, name, rows, identic
         ([{"problem": "a", "level": 1, "solution": "b"}], Guess(ANSWERS, "problem", "solution", ())),
         ([{"problem": "a", "level": 1}], Guess(PROMPTS, None, None, ())),
         ([{"messages": [user("a")]}], Guess(PROMPTS, None, None, ())),
+        ([pair("a") | {"label": 0}, pair("b") | {"label": 1}], Guess(RowKind(1, good_or_bad), None, None, ())),
         ([preference("a", "b", "c")], Guess(PAIRS, None, None, ())),
     ],
 )

@@ -55,7 +55,7 @@ def test_every_row_is_accounted_for(prepare, write):
     untrained = {"prompt": "a", "completion": [assistant("b", weight=0)]}
     train = [*ROWS[:3], ROWS[0], pair("a", " "), untrained, pair(LONG), pair("")]
     held_out, test = write([ROWS[1], ROWS[5], pair(LONG)]), write([ROWS[0], ROWS[2], ROWS[6], pair(LONG)])
-    data = prepare(train, max_length=60, eval=held_out, test=test, eval_fraction=0.5)
+    data = prepare(train, max_length=60, eval=held_out, test=test, eval_fraction=0.5, max_dropped=0.5, overlap="keep")
 
     report, text = data.report, "\n".join(data.report.warnings)
     assert (report.read, report.train, report.eval, report.dropped, len(data.test)) == (11, 4, 2, 5, 3)
@@ -76,7 +76,7 @@ def test_the_length_limit_is_inclusive(prepare):
 def test_truncation_keeps_the_start_and_does_not_teach_an_early_stop(prepare, chat):
     later_turn = {"messages": [user("a"), assistant("b"), user(LONG), assistant("c")]}
     rows = [{"messages": [user("a"), assistant(LONG)]}, later_turn, {"messages": [user(LONG), assistant("b")]}]
-    data = prepare(rows, max_length=50, overlong="truncate")
+    data = prepare(rows, max_length=50, overlong="truncate", max_dropped=0.5)
     [cut] = data.train.examples(0)
     assert cut.tokens.tolist() == prepare(rows).train.examples(0)[0].tokens[:50].tolist()
     assert cut.weights[-1] == 1 and cut.tokens[-1] not in chat.stop_tokens

@@ -9,7 +9,7 @@ import pytest
 
 from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data.files.json_rows import parse_json, written_json
-from crucible_hydra.data.files.sources import idle_settings, open_sources, raw_rows, rows_source, source_problems
+from crucible_hydra.data.files.sources import idle_settings, open_sources, rows_source, source_problems
 from crucible_hydra.errors import DataError
 from tests.data.chats import assistant, call, pair, pairs, user
 
@@ -17,7 +17,7 @@ ROWS = [pair("Sky?", "Blue."), pair("Grass?", "Green."), pair("Snow?", "White.")
 
 
 def values(source):
-    return [row for _, row in raw_rows(source, pytest.fail)]
+    return [row for _, row in source.records(None, pytest.fail)]
 
 
 def opened(path, **settings):
@@ -117,10 +117,8 @@ def test_a_setting_that_no_source_can_use_is_named(write):
     assert idle == [["data.encoding", "data.delimiter"], ["data.delimiter"], []]
 
 
-def test_raw_rows_need_no_known_columns_and_stop_at_a_broken_row(write):
+def test_a_table_needs_no_known_columns(write):
     assert values(opened(write("Ticket Text;ID\nHi, you;007\n", "a.csv"))) == [{"Ticket Text": "Hi, you", "ID": "007"}]
     assert values(opened(write('Text\nHello\n"Hi, you"\nA; b\n', "b.csv"))) == [
         {"Text": text} for text in ("Hello", "Hi, you", "A; b")
     ]
-    with pytest.raises(DataError, match="line 2: the row must be an object"):
-        values(opened(write('{"a": 1}\n3\n')))

@@ -3,22 +3,18 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
-from decimal import Decimal
-from itertools import chain, islice
+from functools import partial
+from itertools import accumulate, chain, islice
 from typing import Any, Self, TextIO
-
-import ijson
 
 from crucible_hydra.data.files.json_layouts import rows_inside
 from crucible_hydra.data.files.rows import IN_MARKDOWN, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Recognises, Record, numbered
 from crucible_hydra.data.files.text_files import bounded_lines
 from crucible_hydra.errors import BrokenRowError, DataError
 
+MAX_OBJECT_CHARS = 100_000_000
 _PADDING = " \t\n\ufeff\x1a\x1e"
-_GAP = re.compile(f"[{_PADDING},]*")
-_STREAMED_FROM_CHARS = 16_000_000
-_STREAM = ijson.get_backend("python")  # The C one turns half a surrogate pair into "?".
+_GAP = re.compile(f"[{_PADDING},]+")
 _LIST_OF_MESSAGES = re.compile(r'\[\s*\{\s*"(role|from|content|value)"\s*:')
 
 
@@ -54,17 +50,11 @@ class _CheckedObject(dict[str, Any]):
 
     contradicted: str | None = None
 
-    def __setitem__(self, key: str, value: Any) -> None:
-        if self.get(key, value) != value:
-            self.contradicted = key
-        super().__setitem__(key, value)
-
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(result := dict(pairs)) < len(pairs):
-        result = _CheckedObject()
-        for key, value in pairs:
-            result[key] = value
+        result = _CheckedObject(result)
+        result.contradicted = next((key for key, value in pairs if result[key] != value), None)
     return result
 
 
@@ -118,6 +108,10 @@ def read_json(file: TextIO, name: str, recognises: Recognises | None = None) -> 
 
 def _has_one_row_per_line(file: TextIO) -> bool:
     """Whether the file is JSONL. It looks past the first line, which may be a broken one."""
+    start = file.read(1000).lstrip(_PADDING)
+    file.seek(0)
+    if start.startswith("[") and not _LIST_OF_MESSAGES.match(start):
+        return False
     for index, line in enumerate(islice((line for line in bounded_lines(file) if line != "\n"), 5)):
         text = (line or "").strip(_PADDING)
         if index == 0 and _LIST_OF_MESSAGES.match(text) and text.endswith("]"):
@@ -141,46 +135,50 @@ def _lines(file: TextIO) -> Iterator[Record]:
 
 
 def _document(file: TextIO, name: str) -> Iterator[Record]:
-    """Streams a long array. Only the standard parser gives lines, takes NaN and explains faults, so it has the rest."""
-    text, streamed = file.read(_STREAMED_FROM_CHARS), 0
-    if len(text) == _STREAMED_FROM_CHARS and text.lstrip().startswith("["):
-        file.seek(0)
-        with suppress(ijson.JSONError, ValueError):
-            for streamed, row in enumerate(_STREAM.items(_events(file), "item", map_type=_CheckedObject), 1):
-                yield Record(-streamed, row)
-            return
-    file.seek(0)
-    yield from islice(_values(file.read(), name), streamed, None)
-
-
-def _events(file: TextIO) -> Iterator[tuple[str, str, Any]]:
-    events = ijson.sendable_list()
-    parser = _STREAM.parse_coro(events)
-    try:
-        while block := file.read(MAX_ROW_CHARS):
-            # The parser frees its buffer only where a piece ends outside a string, as one does at a row's brace.
-            for piece in filter(None, block.encode().rpartition(b"}")):
-                parser.send(piece)
-            yield from ((at, kind, WrittenNumber(str(x)) if isinstance(x, Decimal) else x) for at, kind, x in events)
-            events.clear()
-        parser.close()
-    finally:
-        with suppress(ijson.JSONError):  # Stopping early is no fault of the file.
-            parser.close()
-
-
-def _values(text: str, name: str) -> Iterator[Record]:
-    """The items of a text's top-level arrays, and its other top-level values."""
-    line, start, end, in_array = 1, 0, 0, False
-    try:
-        while (gap := _GAP.match(text, end)) and (gap.end() < len(text) or in_array):
-            line, start = line + text.count("\n", start, gap.end()), gap.end()
-            if text.startswith("]" if in_array else "[", start):
-                in_array, end = not in_array, start + 1
-            else:
+    """The items of a file's top-level arrays, and its other top-level values, read through a sliding window."""
+    text, start, line, in_array, ended = "", 0, 1, False, False
+    while not ended or start < len(text) or in_array:
+        if not ended and len(text) - start <= MAX_ROW_CHARS:
+            more = file.read(MAX_ROW_CHARS + 1)
+            text, start, ended = text[start:] + more, 0, not more
+            continue
+        if gap := _GAP.match(text, start):
+            end = gap.end()
+        elif text.startswith("]" if in_array else "[", start):
+            in_array, end = not in_array, start + 1
+        else:
+            try:
                 value, end = _DECODER.raw_decode(text, start)
-                yield Record(line, value)
-    except (RecursionError, ValueError) as error:
-        problem = f"this is not valid JSON ({_explain(error)})" if isinstance(error, ValueError) else TOO_DEEP
-        line = getattr(error, "lineno", line)
-        raise DataError(f"{name}, line {line}: {problem}. Nothing after it can be read until that is fixed.") from None
+            except (RecursionError, ValueError) as error:
+                cut_off = not ended and _is_cut_off(error)
+                if cut_off and not in_array:
+                    text, ended = text + _rest_of_object(file, name), True
+                    continue
+                line += text.count("\n", start, start if cut_off else getattr(error, "pos", start))
+                problem = f"this is not valid JSON ({_explain(error)})" if isinstance(error, ValueError) else TOO_DEEP
+                raise DataError(
+                    f"{name}, line {line}: {TOO_LARGE if cut_off else problem}. "
+                    "Nothing after it can be read until that is fixed."
+                ) from None
+            yield Record(line, value)
+        line, start = line + text.count("\n", start, end), end
+
+
+def _is_cut_off(error: Exception) -> bool:
+    """Whether the parser failed because the window ends, perhaps within a word like `false` or an escape."""
+    return isinstance(error, json.JSONDecodeError) and (
+        error.msg.startswith("Unterminated string") or error.pos > len(error.doc) - 12
+    )
+
+
+def _rest_of_object(file: TextIO, name: str) -> str:
+    """An object that is too large for a row may hold the rows. It is measured before it is held in memory."""
+    position = file.tell()
+    sizes = accumulate(map(len, iter(partial(file.read, MAX_ROW_CHARS), "")))
+    if any(size > MAX_OBJECT_CHARS for size in sizes):
+        raise DataError(
+            f"{name} holds a JSON object that is larger than the limit of {MAX_OBJECT_CHARS:,} characters. "
+            "If it holds the rows, save them as JSONL or as an array. If it is one row, split or remove it."
+        )
+    file.seek(position)
+    return file.read()

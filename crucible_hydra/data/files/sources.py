@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from crucible_hydra.config.data import DataConfig, SourceConfig, source_list
 from crucible_hydra.config.fields import Paths
-from crucible_hydra.data.files.json_rows import check_unique_keys, read_json
+from crucible_hydra.data.files.json_rows import read_json
 from crucible_hydra.data.files.objects import arrow_row, frame_rows, is_instance, python_row
 from crucible_hydra.data.files.rows import Recognises, Record, Warn, check_limits, numbered
 from crucible_hydra.data.files.table_rows import delimiter_problems, delimiters_to_try, read_table
@@ -30,6 +30,7 @@ class FileSource:
     path: Path
     encoding: str | None = None
     delimiter: str | None = None
+    rules: int = 2
 
     @property
     def name(self) -> str:
@@ -53,7 +54,7 @@ class FileSource:
                 return "parquet"
         if self._suffix in _JSON_SUFFIXES:
             return "json"
-        with self._reading(), open_text(self.path, lambda _: None, self.encoding) as file:
+        with self._reading(), open_text(self.path, lambda _: None, self.encoding, self.rules) as file:
             return "json" if re.match(r'\ufeff?\s*(\[\s*)?\{\s*"', file.read(1000)) else "table"
 
     def records(self, recognises: Recognises | None, warn: Warn) -> Iterator[Record]:
@@ -61,7 +62,7 @@ class FileSource:
             if (kind := self.format()) == "parquet":
                 yield from self._parquet_records()
                 return
-            with open_text(self.path, warn, self.encoding) as file:
+            with open_text(self.path, warn, self.encoding, self.rules) as file:
                 if kind == "json":
                     yield from read_json(file, self.name, recognises)
                 else:
@@ -141,24 +142,6 @@ def rows_source(name: str, rows: Any) -> RowsSource:
     return RowsSource(name, [python_row(row) for row in rows])
 
 
-def raw_rows(source: Source, warn: Warn, recognises: Recognises | None = None) -> Iterator[Record]:
-    """A source's rows one at a time, each a mapping with its columns as written. A broken row raises.
-
-    A table's header is its first line, unless `recognises` can tell the header from a title above it.
-    """
-    for record in source.records(recognises, warn):
-        try:
-            if isinstance(record.value, BrokenRowError):
-                raise record.value
-            if not isinstance(record.value, Mapping):
-                raise BrokenRowError(f"the row must be an object with named fields, but is {repr(record.value)[:40]}")
-            check_limits(record.value)
-            check_unique_keys(record.value)
-        except BrokenRowError as error:
-            raise DataError(f"{locate(source, record.position)}: {error}.") from None
-        yield record
-
-
 def locate(source: Source, position: int) -> str:
     return f"{source.name}, line {position}" if position > 0 else f"{source.name}, row {-position}"
 
@@ -196,7 +179,7 @@ def open_sources(key: str, sources: Paths, data: DataConfig | None = None) -> li
     """`data` gives the files their encoding and delimiter."""
     if problems := source_problems(key, sources, data):
         raise DataError("\n".join(problems))
-    settings = (data.encoding, data.delimiter) if data else (None, None)
+    settings = (data.encoding, data.delimiter, data.rules) if data else ()
     found: list[Source] = []
     for entry in [sources] if isinstance(sources, str) else sources:
         if entry.startswith("hf:"):

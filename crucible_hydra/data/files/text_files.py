@@ -11,9 +11,9 @@ from typing import BinaryIO, TextIO, cast
 from crucible_hydra.data.files.rows import MAX_ROW_CHARS, Warn
 from crucible_hydra.errors import DataError
 
-_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-# chardet would take Western text for some of the other code pages, so those need data.encoding.
-_CODE_PAGES = ("cp1252", "cp1251", "cp1253", "cp932", "cp949", "gb18030", "big5")
+# The candidates under data.rules=1, which took whatever fitted none of them for cp1252.
+_EARLIER_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_EARLIER_ENCODINGS = (*_EARLIER_UNICODE, "cp1252", "cp1251", "cp1253", "cp932", "cp949", "gb18030", "big5")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -23,7 +23,7 @@ _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches the data)",
 }
 _BLOCK = 1 << 20
-_SAMPLE = 128  # Short, so that a damaged byte further on does not hide that a file is UTF-8.
+_SAMPLE = 1 << 14
 
 
 def open_bytes(path: Path) -> BinaryIO:
@@ -40,9 +40,9 @@ def encoding_problems(encoding: str | None) -> list[str]:
     return []
 
 
-def open_text(path: Path, warn: Warn, encoding: str | None = None) -> TextIO:
+def open_text(path: Path, warn: Warn, encoding: str | None = None, rules: int = 2) -> TextIO:
     """Line endings become LF. Bytes that are invalid in the encoding become surrogates, which break only their row."""
-    encoding = codecs.lookup(encoding or _detect_encoding(path, warn)).name
+    encoding = codecs.lookup(encoding or _detect_encoding(path, warn, rules)).name
     errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
     return io.TextIOWrapper(open_bytes(path), encoding, errors)
 
@@ -58,14 +58,28 @@ def bounded_lines(file: TextIO) -> Iterator[str | None]:
             line = file.readline(_BLOCK)
 
 
-def _detect_encoding(path: Path, warn: Warn) -> str:
+def _detect_encoding(path: Path, warn: Warn, rules: int) -> str:
     import chardet
 
-    found = chardet.detect(sample := _sample(path), include_encodings=_UNICODE + _CODE_PAGES)
-    encoding = (found["encoding"] or "utf-8") if found["confidence"] >= chardet.MINIMUM_THRESHOLD else "cp1252"
-    if codecs.lookup(encoding).name not in _UNICODE and not sample.isascii():
-        excerpt = max(sample.splitlines(), key=lambda line: not line.isascii()).decode(encoding, "replace")
-        warn(f"is not UTF-8 and was read as {encoding}, as in {excerpt!r}. If that looks wrong, set data.encoding.")
+    sample = _sample(path)[: 256 if rules == 1 else None]
+    found = chardet.detect(sample, include_encodings=_EARLIER_ENCODINGS if rules == 1 else None)
+    encoding = codecs.lookup(found["encoding"] or "utf-8").name
+    if encoding.startswith(("utf-8", "utf-16", "utf-32")):
+        return encoding
+    # chardet rules out UTF-8 for one damaged byte, and believes a charset that a row's HTML declares.
+    text = sample.decode(errors="replace")
+    if sample.isascii() or (rules > 1 and 2 * text.count("\ufffd") <= sum(not letter.isascii() for letter in text)):
+        return "utf-8"
+    line = next(line for line in sample.splitlines() if not line.isascii())[:200]
+    if found["confidence"] < chardet.MINIMUM_THRESHOLD:
+        if rules > 1:
+            names = ("cp1252", encoding)
+            readings = [f"  data.encoding={name} reads {line.decode(name, 'replace')!r}" for name in names]
+            problem = f"{path} is not UTF-8, and its encoding cannot be told. Name it, or save the file as UTF-8."
+            raise DataError("\n".join([problem, *dict.fromkeys(readings)]))
+        encoding = "cp1252"
+    excerpt = line.decode(encoding, "replace")
+    warn(f"is not UTF-8 and was read as {encoding}, as in {excerpt!r}. If that looks wrong, set data.encoding.")
     return encoding
 
 
@@ -80,5 +94,5 @@ def _sample(path: Path) -> bytes:
             block = file.read(_BLOCK)
         if not (first := re.search(rb"[\x80-\xff]", block)):
             return head[:_SAMPLE]
-        start = max(first.start() // _SAMPLE - 1, 0) * _SAMPLE  # Aligned, for UTF-16.
-        return (block + file.read(_SAMPLE))[start : first.start() // 4 * 4 + _SAMPLE]
+        start = max(first.start() // 4 * 4 - 128, 0)  # Aligned, for UTF-16.
+        return (block + file.read(_SAMPLE))[start : start + _SAMPLE]

@@ -47,14 +47,17 @@ class PromptTemplate:
 class Shape:
     """Which column holds what, by plain names."""
 
-    form: Literal["chat", "question", "instruction", "template", "document", "shared start"]
-    """An instruction is a question with Alpaca's extras. A shared start is a prompt written inside both answers."""
+    form: Literal["chat", "question", "template", "document", "shared start"]
+    """A shared start is a prompt written inside both answers."""
     prompt: str | None = None
     answer: str | None = None
     rejected: str | None = None
     template: PromptTemplate | None = None
     needs_answer: bool = True
     label: str | None = None
+    extras: tuple[str, ...] = ()
+    """Added to the prompt, where a row has them."""
+    rules: int = 2
     picked: bool = False
     """Settings named the columns."""
 
@@ -85,10 +88,18 @@ def find_shape(written_columns: Collection[str], data: DataConfig, kind: RowKind
                 f"{label!r} cannot label one answer to a prompt here. Give rows with such a prompt and answer, or set "
                 "data.label_field=null and choose a method that needs no label."
             )
-        return replace(shape, picked=picked, label=label)
+        return replace(shape, label=label, extras=_extras(shape, data), rules=data.rules, picked=picked)
     except UnknownShapeError as error:
         found = ", ".join(repr(str(column)[:40]) for column in list(written_columns)[:20] if column)
         raise type(error)(f"has the columns {found}. {error}", error.suggestion) from None
+
+
+def _extras(shape: Shape, data: DataConfig) -> tuple[str, ...]:
+    if data.prompt_field is not None or shape.prompt not in spellings.QUESTIONS:
+        return ()
+    names = list(spellings.INSTRUCTION_EXTRAS if shape.prompt == "instruction" else ())
+    names += spellings.QUESTION_EXTRAS if data.rules > 1 else ()
+    return tuple(name for name in dict.fromkeys(names) if name not in (shape.answer, shape.rejected))
 
 
 def _label_column(columns: list[str], data: DataConfig, kind: RowKind) -> str | None:
@@ -107,7 +118,7 @@ def _suggest_columns(columns: list[str]) -> tuple[str, str] | None:
     if pairs := _known_pairs(columns):
         return pairs[0]
     content = content_columns(columns)
-    answer = _first(content, (*spellings.REFERENCES, *spellings.LABELS))
+    answer = _first(content, (*spellings.REFERENCES, "answers", *spellings.LABELS))
     others = [column for column in content if column != answer]
     prompt = _first(others, (*spellings.PROMPTS, "text", *others)) or _first(columns, ["source"])
     answer = answer or next((column for column in others if column != prompt), None)
@@ -151,7 +162,7 @@ def _preference_shape(columns: list[str], data: DataConfig, kind: RowKind) -> Sh
     if chat := _first(others, spellings.CHATS):
         return Shape("chat", chat, chosen, rejected)
     if prompt := _first(others, (*spellings.PROMPTS, "text")):
-        return _question(prompt, chosen, rejected)
+        return Shape("question", prompt, chosen, rejected)
     return Shape("shared start", None, chosen, rejected)
 
 
@@ -165,12 +176,12 @@ def _detected_shape(columns: list[str], kind: RowKind) -> Shape:
             answer = _first(columns, spellings.ANSWERS if answered else spellings.REFERENCES)
             return Shape("chat", chats[0], answer, needs_answer=False)
     if len(pairs := _known_pairs(columns)) == 1:
-        return _question(*pairs[0], needs_answer=answered)
+        return Shape("question", *pairs[0], needs_answer=answered)
     only_text = content_columns(columns) == ["text"]
     if answered and only_text:
         return Shape("document", "text")
     if not answered and not pairs and (prompt := "text" if only_text else _first(columns, spellings.PROMPTS)):
-        return _question(prompt, _first(columns, spellings.REFERENCES), needs_answer=False)
+        return Shape("question", prompt, _first(columns, spellings.REFERENCES), needs_answer=False)
     prompt, completion = (suggestion := _suggest_columns(columns)) or ("COLUMN", "COLUMN")
     raise UnknownShapeError(
         f"Say which is the prompt and which the answer{'' if answered else ', if there is one'}, for example: "
@@ -210,13 +221,7 @@ def _configured_shape(columns: list[str], data: DataConfig, kind: RowKind) -> Sh
     prompt = choose("prompt_field", questions)
     if (completion := answer_beside(prompt)) == prompt:
         raise UnknownShapeError(f"{prompt!r} cannot be both the prompt and the answer. Name two different columns.")
-    if data.prompt_field is None:
-        return _question(prompt, completion, needs_answer=answered)
     return Shape("question", prompt, completion, needs_answer=answered)
-
-
-def _question(prompt: str, answer: str | None, rejected: str | None = None, needs_answer: bool = True) -> Shape:
-    return Shape("instruction" if prompt == "instruction" else "question", prompt, answer, rejected, None, needs_answer)
 
 
 def _template(columns: list[str], text: str, advice: str | None = None) -> PromptTemplate:

@@ -5,10 +5,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from crucible_hydra.chat.messages import Message
-from crucible_hydra.data.kinds import ANSWERS, RowKind, good_or_bad
+from crucible_hydra.data.kinds import ANSWERS, RowKind, good_or_bad, verdict
 from crucible_hydra.data.shapes import spellings
 from crucible_hydra.data.shapes.columns import Shape, content_columns
-from crucible_hydra.data.shapes.fields import Fields, UnreadField, as_list, as_text, cached_plain_name, is_null
+from crucible_hydra.data.shapes.fields import (
+    MEDIA,
+    Fields,
+    UnreadField,
+    as_list,
+    as_text,
+    cached_plain_name,
+    is_media,
+    is_null,
+)
 from crucible_hydra.data.shapes.messages import is_messages, normalize_messages, normalize_tools, written_messages
 from crucible_hydra.errors import BrokenRowError
 
@@ -49,7 +58,7 @@ def read_row(shape: Shape, row: Fields, kind: RowKind = ANSWERS) -> Conversation
         chat.marked_bad_by = shape.label
     if not row and len(row.written) == 1 and shape.prompt:
         return chat
-    in_prompt = {shape.prompt, *(spellings.INSTRUCTION_EXTRAS if shape.form == "instruction" else ())}
+    in_prompt = {shape.prompt, *(spellings.INSTRUCTION_EXTRAS if "input" in shape.extras else ())}
     in_prompt |= spellings.CONTEXT - {*row, shape.answer, *(shape.template.fields if shape.template else ())}
     chat.columns = {
         str(name): None if is_null(value) else value
@@ -59,10 +68,36 @@ def read_row(shape: Shape, row: Fields, kind: RowKind = ANSWERS) -> Conversation
     for name in list(row):
         if _repeats(name, row[name], chat) or (not kind.answers and name not in spellings.MEDIA | spellings.CONTEXT):
             del row[name]
+        elif shape.rules > 1 and (objection := _objection(name, row, shape, chat)):
+            row.report(name, chat.unread, objection)
     # Beside columns that the user picked from a table, a picture is just another column.
     picked = shape.picked and not chat.conversational
     row.close(chat.unread, "the row", () if picked else spellings.ROW_MASKS, refuses_media=not picked)
     return chat
+
+
+def _objection(column: str, row: Fields, shape: Shape, chat: Conversation) -> str:
+    """Why the wrong text would be trained if this column went unread, or empty."""
+    value = row[column]
+    if is_media(column, value):
+        return MEDIA
+    # Beside an answer that names a class, 0 is more likely its number.
+    is_decided = shape.label or shape.rejected or (shape.answer or "").startswith(spellings.LABELS)
+    if column in spellings.MAYBE_VERDICTS and verdict(value) == 0 and not is_decided:
+        return (
+            f"may mark the answer as bad; to leave such answers out, set data.label_field={column}; to learn from "
+            "them too, add method=kto"
+        )
+    is_option = column in ("a", "b") and {"a", "b", "c"} <= set(map(cached_plain_name, row.written))
+    is_part = is_option or spellings.PROMPT_PART.fullmatch(column)
+    if is_part and isinstance(value, str | list | dict) and not shape.template:
+        text = as_text(value, repr(column)).strip()
+        asked = [message["content"] for message in chat.messages if message["role"] != "assistant"]
+        # Some files also hold the whole row as one text.
+        is_copy = any(text in said or said.strip().partition("\n")[0] in text for said in asked if said.strip())
+        if asked and text not in ("[]", "{}") and not is_copy:
+            return "seems to be part of the prompt; to use it, name it in data.prompt_template or move it into the chat"
+    return ""
 
 
 def _repeats(column: str, value: Any, chat: Conversation) -> bool:
@@ -113,11 +148,16 @@ class _RowReader:
             return normalize_messages(value, self._chat.unread)
         if shape.answer in (*spellings.INSTRUCTION_EXTRAS, "history"):
             self._left.pop(shape.answer, None)
+        if shape.rules > 1 and is_media(shape.prompt, value):
+            raise BrokenRowError(
+                f"{shape.prompt!r} {MEDIA}; to train on its text as it is, set data.prompt_field=null and "
+                f"data.prompt_template=\"'{{{shape.prompt}}}'\""
+            )
         question = self._request(value) or self._messages(value, "user")
         self._chat.conversational = question is not None
         question = question or [{"role": "user", "content": as_text(value, repr(shape.prompt))}]
-        if shape.form == "instruction":
-            extras = [self._take_text(name) for name in spellings.INSTRUCTION_EXTRAS]
+        extras = [self._take_text(name) for name in shape.extras]
+        if any(extras):
             question[-1]["content"] = "\n\n".join(text for text in (question[-1]["content"], *extras) if text.strip())
         return [*self._history(), *_as_context(question)]
 
@@ -151,9 +191,9 @@ class _RowReader:
         if self._chat.conversational or not self._shape.picked:
             meanings |= dict.fromkeys(spellings.SWITCHES, ("false", "true", "0", "1", "0.0", "1.0"))
         for column, words in meanings.items() if not self._chat.rejected else ():
-            if (verdict := str(self._left.get(column)).strip().lower()) in words:
+            if (word := str(self._left.get(column)).strip().lower()) in words:
                 del self._left[column]
-                self._chat.marked_bad_by = column if verdict in words[::2] else self._chat.marked_bad_by
+                self._chat.marked_bad_by = column if word in words[::2] else self._chat.marked_bad_by
 
     def _read_pair(self) -> None:
         shape, chat = self._shape, self._chat

@@ -18,7 +18,7 @@ from crucible_hydra.data.shapes import spellings
 from crucible_hydra.errors import BrokenRowError
 
 cached_plain_name = lru_cache(maxsize=1024)(plain_name)
-_MEDIA = "holds images, audio or video, and only text can be trained"
+MEDIA = "holds images, audio or video, and only text can be trained"
 _MASK = "chooses which text is trained in a way that cannot be followed (weight 0 on a whole message can)"
 
 
@@ -65,13 +65,27 @@ class Fields(dict[str, Any]):
         self, unread: list[UnreadField], owner: str, masks: Collection[str] = (), *, refuses_media: bool = True
     ) -> None:
         """Adds to `unread` whatever is left and not known to be harmless."""
-        for name, value in self.items():
+        for name, value in list(self.items()):
             if (name in spellings.OPTIONAL and _is_empty(value)) or spellings.DEFAULTS.get(name) == value:
                 continue
-            objection = _MEDIA if refuses_media and name in spellings.MEDIA else _MASK if name in masks else ""
+            objection = MEDIA if refuses_media and name in spellings.MEDIA else _MASK if name in masks else ""
             if objection or not _is_harmless(name):
-                unread.append(UnreadField(cached_plain_name(key := self.spelling(name)), key[:60], owner, objection))
+                self.report(name, unread, objection, owner)
         self.clear()
+
+    def report(self, name: str, unread: list[UnreadField], objection: str, owner: str = "the row") -> None:
+        del self[name]
+        unread.append(UnreadField(cached_plain_name(key := self.spelling(name)), key[:60], owner, objection))
+
+
+def is_media(column: str, value: Any) -> bool:
+    """Whether a cell holds a picture, a sound or a film, or names one's file."""
+    if not spellings.FILE_COLUMN.fullmatch(column):
+        return False
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, str):
+        return bool(spellings.MEDIA_FILE.fullmatch(first.strip().lower()))
+    return isinstance(first, Mapping) and not {"bytes", "path", "src"}.isdisjoint(first)
 
 
 @lru_cache(maxsize=1024)

@@ -29,11 +29,20 @@ PREFERENCES = (
     ("response_chosen", "response_rejected"),
 )
 INSTRUCTION_EXTRAS = ("input", "context")
+QUESTIONS = ("instruction", "question", "problem", "query")
+QUESTION_EXTRAS = ("context", "passage", "choices", "options")
+"""Added to any of QUESTIONS. A `prompt` or an `input` is taken to be whole."""
+PROMPT_PART = re.compile(
+    r"(.*_)?(context|passage|paragraph|document|article|schema)s?(_?\d)?|(answer_)?(choice|option)s?(_?[a-e\d])?|"
+    r"op[a-d]|endings|instruction|question|input|text|story|table|background|evidence|facts?|premise|hypothesis"
+)
+"""A model cannot answer without these, so they may not go unread."""
 SYSTEMS = ("system", "system_prompt", "systeminstruction", "system_instruction")
 TOOLS = ("tools", "functions", "toolconfig")
 CONTEXT = frozenset((*SYSTEMS, *TOOLS, "history"))
 VERDICTS = ("label", "kto_tag", "desirable", "is_desirable")
 """True or false: whether the row's answer is a good one."""
+MAYBE_VERDICTS = (*VERDICTS, "correct", "is_correct", "good", "is_good", "thumbs_up", "feedback", "verdict", "reward")
 SWITCHES = ("weight", "train", "training", "trainable")
 """True or 1, false or 0: whether the row is trained."""
 
@@ -73,6 +82,7 @@ CALL_IDS = ("tool_use_id", "tooluseid", "call_id", "id")
 
 # Text.
 TRANSCRIPT_ROLE = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+TEMPLATED = re.compile(r"<\|(im_start|start_header_id|user|start)\|>|<start_of_turn>|\[INST\]|<\uff5cUser\uff5c>")
 
 # Fields that are not read. Any that is not listed here is reported.
 BOOKKEEPING = re.compile(
@@ -85,6 +95,8 @@ MAYBE_CONTENT = re.compile(r"(?!data(set)?_source$).+_(source|date|index)")
 DEFAULTS = {"status": "success", "is_error": False, "thought": False, "loss_weight": 1}
 """Harmless with these values."""
 MEDIA = frozenset(f"{name}{ending}" for name in ("image", "audio", "video") for ending in ("", "s", "_url", "_path"))
+FILE_COLUMN = re.compile(r"(.*_)?(image|img|photo|picture|audio|video|file|filename|path|url)s?(_.*)?")
+MEDIA_FILE = re.compile(r"data:(image|audio|video)/.*|.*\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|mp4)(\?.*)?")
 ROW_MASKS = frozenset(
     ("loss_mask", "loss_masks", "loss_weight", "loss_scale", "completion_mask", "assistant_masks", "train_detail")
 )

@@ -21,7 +21,7 @@ from crucible_hydra.errors import DataError
 FORMAT_VERSION = 3
 _FOOTER = struct.Struct("<QQI")  # Rows, summary bytes, format version. A CRC-32 of all that came before ends the file.
 _CHECKSUM_BYTES = 4
-_INDEX_ROW = struct.Struct("<QIqqQQd16s")
+_INDEX_ROW = struct.Struct("<QIqqQQQd16s")
 _INDEX = np.dtype(
     [
         ("offset", "<u8"),
@@ -29,6 +29,7 @@ _INDEX = np.dtype(
         ("sent", "<i8"),
         ("trained", "<i8"),
         ("prompt_hash", "<u8"),
+        ("question_hash", "<u8"),
         ("class_hash", "<u8"),
         ("label", "<f8"),
         ("digest", "V16"),
@@ -42,6 +43,7 @@ class StoredRow(NamedTuple):
     sent: int
     trained: int
     prompt_hash: int
+    question_hash: int
     class_hash: int
     """0 if the answer is too long to be a class label."""
     label: float

@@ -1,6 +1,7 @@
 """From the sources that a setting names to their cached tokens."""
 
 import inspect
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -19,12 +20,12 @@ from crucible_hydra.data.shapes.columns import COLUMN_SETTINGS, UnknownShapeErro
 from crucible_hydra.data.split import Pool
 from crucible_hydra.data.tokens.cache import Entry, EntryWriter, cached_entry
 from crucible_hydra.data.tokens.findings import Findings, count_rows
-from crucible_hydra.data.tokens.rows import OVERLONG, RowTokenizer
+from crucible_hydra.data.tokens.rows import BROKEN, MARKED_BAD, OVERLONG, RowTokenizer
 from crucible_hydra.data.tokens.writing import write_rows
 from crucible_hydra.errors import ConfigError, DataError, raise_problems
 
 OVER_THE_CAP = "over the source's max_rows"
-_SETTINGS_THAT_LEAVE_TOKENS_ALONE = {"train", "eval", "test", "eval_fraction", "shuffle"}
+_SETTINGS_THAT_LEAVE_TOKENS_ALONE = {"train", "eval", "test", "eval_fraction", "shuffle", "max_dropped", "overlap"}
 _MOST_SEPARATE_PATHS = 50
 
 
@@ -100,6 +101,7 @@ class Loader:
                     advice = f"Raise model.max_length, which is {self.max_length:,}."
                 where = f" in {source.name}" if len(pool.index) else ""
                 raise DataError("\n".join([*warnings, f"No usable row is left{where}. {advice}"]))
+            self._check_drops(source, parts[number])
             if cap and len(rows) > cap:
                 drops[OVER_THE_CAP] += len(rows) - cap
                 warnings.append(f"Dropped {count_rows(len(rows) - cap)} of {source.name}, {OVER_THE_CAP}.")
@@ -109,6 +111,23 @@ class Loader:
         if len(sources) > 1 and (shared := _rows_in_several([pool.index["digest"][rows] for rows in kept])):
             warnings.append(f"Sources repeat each other in {count_rows(shared)}, and each copy is kept.")
         return Loaded(sources, [part.findings for part in parts], pool, np.concatenate(kept), drops, warnings)
+
+    def _check_drops(self, source: OpenSource, part: _Tokenized) -> None:
+        """Counts only the drops that neither a setting nor the file itself asked for."""
+        asked_for = (BROKEN, MARKED_BAD, *[OVERLONG] * (self.data.overlong == "drop"))
+        drops = {reason: count for reason, count in part.findings.drops.items() if not reason.startswith(asked_for)}
+        if (share := sum(drops.values()) / (part.findings.read or 1)) <= self.data.max_dropped:
+            return
+        advice = f"Fix the rows, or accept that with data.max_dropped={math.ceil(share * 100) / 100}."
+        if OVERLONG in drops:
+            choices = "data.overlong=drop" + " or data.overlong=truncate" * bool(self.kind.answers)
+            advice += f" For long rows, raise model.max_length, which is {self.max_length:,}"
+            advice += "." if self.data.overlong else f", or choose {choices}."
+        problem = (
+            f"{sum(drops.values()):,} of the {count_rows(part.findings.read)} of {source.name} would be dropped, "
+            f"which is over {self.data.max_dropped * 100:g}%. {advice}"
+        )
+        raise DataError("\n".join([*(line for line in part.warnings if line.startswith("Dropped")), problem]))
 
     def _tokenize_source(self, source: OpenSource, held_out: bool) -> _Tokenized:
         """The field names of `data` describe the training files; others may do without them by having a known shape."""

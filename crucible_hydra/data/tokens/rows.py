@@ -12,8 +12,9 @@ from crucible_hydra.chat.masking import MaskedRow, mask_chat, mask_document, mas
 from crucible_hydra.chat.messages import TOOL_RESULT_TAGS, Message, split_reasoning, to_json, without_result_tags
 from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data.classes import as_label
-from crucible_hydra.data.files.rows import Record
+from crucible_hydra.data.files.rows import Record, plain_name
 from crucible_hydra.data.kinds import RowKind
+from crucible_hydra.data.shapes import spellings
 from crucible_hydra.data.shapes.conversations import Conversation, with_system
 from crucible_hydra.data.shapes.fields import UnreadField
 from crucible_hydra.data.tokens.cache import StoredRow
@@ -23,11 +24,16 @@ BROKEN = "broken"
 OVERLONG = "longer than model.max_length"
 NOTHING_TO_TRAIN = "no trained token"
 EMPTY_PROMPT = "empty prompt"
+MARKED_BAD = "marked as a bad answer"
 IDENTICAL = "identical answers"
 IDENTICAL_WHEN_CUT = "identical answers after truncation"
 SEVERAL_TURNS = "answers that differ before their last message"
 
 _TRUNCATED = "The end is cut off at model.max_length"
+_TEMPLATED = (
+    "the text is already templated as a chat, so its markers and questions would be trained as ordinary text; save "
+    'it as {"messages": [{"role": "user", "content": ...}, ...]}, or set data.allow_templated_text=true'
+)
 _OWN_SYSTEM = "The row's own system message is kept in place of data.system"
 _UNSEEN = "A character that is hard to see, and often unintended, is trained as it stands"
 # As they appear in JSON: control characters, the no-break and zero-width spaces, and the mark of a failed decoding.
@@ -73,7 +79,7 @@ class RowTokenizer:
     def _settle(self, conversation: Conversation, outcome: RowOutcome) -> None:
         """Applies what depends on the settings and the template."""
         if conversation.marked_bad_by and self.kind.answers == 1:
-            raise _DroppedError(f"marked as a bad answer by {conversation.marked_bad_by!r}")
+            raise _DroppedError(f"{MARKED_BAD} by {conversation.marked_bad_by!r}")
         if self.data.system and conversation.text is None:
             messages = with_system(conversation.messages, self.data.system)
             outcome.given_system = messages is not conversation.messages
@@ -84,6 +90,7 @@ class RowTokenizer:
             conversation.messages = without_result_tags(conversation.messages)
 
     def _tokenize(self, conversation: Conversation, outcome: RowOutcome) -> StoredRow:
+        question = self._question(conversation)
         self._settle(conversation, outcome)
         content = to_json([conversation.messages, conversation.tools, conversation.text])
         if self.kind.answers == 2:
@@ -108,14 +115,26 @@ class RowTokenizer:
             # In training, the last token is only a target.
             sent=sum(length - (self.kind.answers != 0) for length, _ in sequences),
             trained=sum(end - start for _, spans in sequences for start, end in spans),
-            prompt_hash=_hash(" ".join(_subject(conversation).casefold().split())),
+            prompt_hash=_hash(_plain(_subject(conversation))),
+            question_hash=_hash(question),
             class_hash=_hash(label) if case and (label := as_label(case["reference"])) else 0,
             label=math.nan if conversation.label is None else conversation.label,
             digest=digest,
         )
 
+    def _question(self, conversation: Conversation) -> str:
+        """All that the row asks, which is equal in a training row that gives a held-out one away."""
+        # A reward may read any column, so those tell rows apart, and so does the reference.
+        said = [m["content"] for m in conversation.messages if m["role"] != "assistant" or not self.kind.answers]
+        columns = () if self.kind.answers else conversation.columns.items()
+        cells = sorted(f"{plain_name(name)}={value}" for name, value in columns if value is not None)
+        return "\0".join([*map(_plain, said or [conversation.text or ""]), *cells])
+
     def _answers(self, conversation: Conversation) -> tuple[MaskedRow, dict[str, Any] | None]:
         if conversation.text is not None:
+            # Further in, a document may only be quoting a marker.
+            if not self.data.allow_templated_text and spellings.TEMPLATED.search(conversation.text[:100]):
+                raise BrokenRowError(_TEMPLATED)
             return self._kept(mask_document(conversation.text, self.chat, self.max_length)), None
         row = self._kept(mask_chat(conversation.messages, conversation.tools, self.chat, self.max_length))
         assert row.last_turn is not None
@@ -185,6 +204,10 @@ def _digest(content: str) -> bytes:
         raise BrokenRowError(
             "the text holds invalid UTF-8 or half of a surrogate pair; save it as UTF-8, or set data.encoding"
         ) from None
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split())
 
 
 def _hash(text: str) -> int:

@@ -80,7 +80,7 @@ class _UnreadFields:
         if field.owner != "the row":
             use = "To use it, move its text into the message's content."
         elif field.name in spellings.VERDICTS:
-            use = "If it marks good and bad answers, write it as true and false: only the true ones are then trained."
+            use = f"If it marks good and bad answers, set data.label_field={field.name}."
         else:
             use = "To use it, move it into a chat's messages, or in other rows name it in data.prompt_template."
         # Each line lists the earlier fields too, so that the last one silences them all.
