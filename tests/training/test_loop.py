@@ -54,7 +54,7 @@ def test_a_checkpoint_holds_exactly_its_step(lab):
 
 
 def test_the_step_loss_is_the_mean_per_trained_token(lab):
-    result = lab.train("data.eval=train.jsonl", "trainer.batch_size=22")
+    result = lab.train("data.eval=train.jsonl", "data.overlap=keep", "trainer.batch_size=22")
     assert result.final_loss == pytest.approx(result.baseline["eval/loss"], rel=1e-6)
 
 
