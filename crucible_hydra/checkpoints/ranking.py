@@ -9,7 +9,7 @@ from itertools import chain, takewhile
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.errors import ConfigError, MetricNotFoundError, NoCheckpointsError
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
-from crucible_hydra.tracking.criterion import Criterion as Criterion
+from crucible_hydra.tracking.criterion import Criterion
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Scope, Store
 

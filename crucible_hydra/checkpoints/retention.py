@@ -8,13 +8,14 @@ from dataclasses import replace
 from typing import Literal
 
 from crucible_hydra.checkpoints.pruning import PruningPlan
-from crucible_hydra.checkpoints.ranking import Criterion, best_of, rank
+from crucible_hydra.checkpoints.ranking import best_of, rank
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.config.schema import CheckpointConfig
 from crucible_hydra.errors import CheckpointError, CheckpointNotFoundError, CrucibleError
 from crucible_hydra.events import CheckpointChanged, EventStream
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tracking.checkpoint_records import LOCAL, Checkpoint, CheckpointRecords
+from crucible_hydra.tracking.criterion import Criterion
 from crucible_hydra.tracking.runs import Tag
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
 
-from crucible_hydra.checkpoints.ranking import Criterion, baseline_of, best_of, lack_of_gain, rank
+from crucible_hydra.checkpoints.ranking import baseline_of, best_of, lack_of_gain, rank
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.config.schema import Config
@@ -24,6 +24,7 @@ from crucible_hydra.sweep.standings import TrialRow, leaderboard, ranked_setting
 from crucible_hydra.sweep.trial import trial_runs
 from crucible_hydra.tinker.credentials import HOSTED_URL
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
+from crucible_hydra.tracking.criterion import Criterion
 from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Store

@@ -61,6 +61,8 @@ class Launching:
 
     def run(self, trial: Trial) -> Ending:
         file = sweep_folder(trial.config) / "trials" / f"{trial.number}.json"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch(0o600)
         write_atomically(file, trial.model_dump_json())
         try:
             overrides = [quoted("+trial_file", str(file)), quoted("output_dir", trial.config.output_dir)]

@@ -14,6 +14,7 @@ from omegaconf import DictConfig
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.services import Endpoint, Services
 from crucible_hydra.commands.configure import checking_composer
+from crucible_hydra.config.hydra_internals import conceal
 from crucible_hydra.config.keys import differences
 from crucible_hydra.config.schema import Config
 from crucible_hydra.config.stored import earlier_values
@@ -63,6 +64,7 @@ def sweep(
         log.warning("%s", warning)
     launching = None
     if not is_in_process(config.hydra.launcher):
+        conceal(config)
         launching = Launching(Plugins.instance().instantiate_launcher(hydra_context, task_function, config))
     return Sweep(design, plan, launching).run()
 

@@ -15,9 +15,6 @@ class Criterion:
     mode: Mode
     tie_break: "Criterion | None" = None
 
-    def __reversed__(self):  # type: ignore[no-untyped-def]
-        return iter((self.mode, self.metric))
-
     @property
     def sign(self) -> int:
         return 1 if self.mode == "min" else -1

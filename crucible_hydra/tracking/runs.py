@@ -12,7 +12,6 @@ from typing import Any, cast
 
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.config.schema import Config
-from crucible_hydra.config.stored import dump_config as dump_config
 from crucible_hydra.config.stored import read_config
 from crucible_hydra.errors import TrackingError
 from crucible_hydra.files import check_format

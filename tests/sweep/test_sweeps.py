@@ -23,7 +23,7 @@ def requests_by_run(lab):
     return Counter(event["run_id"] for event in starts if event["name"] == "forward_backward")
 
 
-def test_a_grid_names_its_winner_and_lets_the_losers_expire(lab):
+def test_a_grid_names_its_winner_and_says_how_to_prune_the_losers(lab):
     words = sweep(lab, RATES, "lora=small,default", "data.test=test.jsonl", "sweep.parallel=2", *PRICES)
     words = [word for word in words if word != "lora.rank=2"]
     plan, report = reported("plan", *words), reported(*words)
@@ -45,12 +45,18 @@ def test_a_grid_names_its_winner_and_lets_the_losers_expire(lab):
     table = json.loads(lab.store.runs.read_artifact(parent.id, "trials.json"))
     assert len(table["data"]) == 6 and table["columns"][:3] == ["trial", "optimizer_learning_rate", "lora"]
     assert lab.store.runs.artifacts(parent.id, "plots") == ["plots/curves.png", "plots/parameters.png"]
-    assert [found["name"] for found in reported("checkpoints", "list") if not found["expires_at"]] == [best["name"]]
+    losers = [found for found in reported("checkpoints", "list") if found["name"] != best["name"]]
+    assert not any(found["expires_at"] for found in losers) and report["losers"]["count"] == len(losers) > 5
+    assert report["losers"]["size_bytes"] == sum(found["size_bytes"] for found in losers)
     assert reported(*report["repeat"].split()[3:])["best"]["metrics"] == best["metrics"]
 
     before = requests_by_run(lab)
     again = command(*words)
     assert again.status == 0 and "Winner: trial" in again.out and requests_by_run(lab) == before
+    assert report["losers"]["prune"] in again.out and len(reported(*report["losers"]["prune"].split()[3:])) == len(
+        losers
+    )
+    assert [found["name"] for found in reported("checkpoints", "list", "--sweep", "s")] == [best["name"]]
 
 
 def test_asha_prunes_quietly_and_cleans_up(lab):
@@ -122,16 +128,33 @@ def test_a_failed_trial_is_reported_and_the_others_go_on(lab):
     assert [trial["state"] for trial in json.loads(printed.out)["trials"]] == ["finished", "finished", "failed"]
 
 
-@pytest.mark.peers
-def test_the_budget_caps_parallel_trials_and_resumes(lab):
-    words = sweep(lab, RATES, "sweep.parallel=2", "data.test=test.jsonl", *PRICES)
+def test_the_sweeps_budget_caps_parallel_trials_and_a_trials_own_stops_only_that_trial(lab):
+    words = sweep(lab, RATES, "trainer.max_steps=3", "eval.every=0", "data.eval=test.jsonl", *PRICES)
     whole = reported("plan", *words)["cost_usd"]
-    for share in (0.4, 0.4, 0.7):
-        printed = command(*words, f"sweep.budget_usd={whole * share}", "--json")
-        assert printed.status == 3 and whole * share / 2 < json.loads(printed.out)["cost_usd"] <= whole * share
-    report = reported(*words, f"sweep.budget_usd={whole * 2}")
-    assert {trial["state"] for trial in report["trials"]} == {"finished"} and report["test"]
-    assert sum(requests_by_run(lab).values()) == 18
+
+    def stopped(*budgets):
+        printed = command(*words, *budgets, "--json")
+        assert printed.status == 3, printed.err
+        return json.loads(printed.out)
+
+    capped = stopped(f"sweep.budget_usd={whole * 0.3}", f"trainer.budget_usd={whole}")
+    assert len(capped["trials"]) == 1 and 0 < capped["cost_usd"] <= whole * 0.3
+    each = stopped(f"sweep.budget_usd={whole * 2}", f"trainer.budget_usd={whole * 0.28}")
+    assert [trial["state"] for trial in each["trials"] if trial["train_tokens"]] == ["unfinished"] * 3
+    limit = each["cost_usd"] + whole * 0.2
+    assert each["cost_usd"] < stopped(f"sweep.budget_usd={limit}", "sweep.parallel=3")["cost_usd"] <= limit
+    assert {trial["state"] for trial in reported(*words, f"sweep.budget_usd={whole * 2}")["trials"]} == {"finished"}
+    assert sum(requests_by_run(lab).values()) == 9
+
+
+def test_ties_in_a_scorer_are_broken_among_trials_and_at_rungs(lab):
+    rates = ("optimizer.learning_rate=1e-5,1e-3,1e-2", "sweep=asha", "sweep.reduction_factor=2")
+    quick = ("eval.scorers=[exact_match]", "trainer.max_steps=3", "eval.every=1", "trainer.lookahead=0")
+    report = reported(*sweep(lab, *rates, *quick, "data.eval=test.jsonl"))
+    assert (report["metric"], {trial["value"] for trial in report["trials"]}) == ("eval/exact_match", {0})
+    assert report["winner"]["settings"] == {"optimizer.learning_rate": "0.01"}
+    assert "pruned" in {trial["state"] for trial in report["trials"]}
+    assert reported("best")["name"] == report["checkpoint"]["name"]
 
 
 @pytest.mark.peers
@@ -146,7 +169,7 @@ def test_seeds_are_ranked_by_their_mean(lab):
 def test_a_setting_that_lost_a_seed_ranks_after_the_whole_ones():
     results = [("a", "finished", 0.1), ("a", "pruned", 0.9), ("b", "finished", 0.3), ("b", "finished", 0.4)]
     rows = [
-        TrialRow(seed, {}, {"seed": str(seed), "x": name}, state, value, None, 0, None)
+        TrialRow(seed, {}, {"seed": str(seed), "x": name}, state, value, None, 0, None, value)
         for seed, (name, state, value) in enumerate(results)
     ]
     assert [setting.trials[0].settings["x"] for setting in ranked_settings(rows, "min")] == ["b", "a"]
@@ -191,6 +214,7 @@ def test_an_unknown_cost_is_absent_until_prices_are_given(lab):
         (["optimizer.beta1=interval(0.5,2)", "sweep=tpe"], "optimizer.beta1=2"),
         (["optimizer.learning_rate=interval(1e-4,1e-2)"], "sweep=tpe"),
         (["data.eval=eval.jsonl,test.jsonl"], "different held-out rows"),
+        (["eval.scorers=[exact_match],[token_f1]"], "ranked by different metrics"),
         (["checkpoint.mode=min,max"], "the same in all trials"),
         ([RATES, "sweep=asha", "data.eval=null", "data.eval_fraction=0"], "ranks by held-out data"),
         ([RATES, "sweep=asha", "eval.every=50"], "Lower eval.every"),
