@@ -4,12 +4,12 @@ import inspect
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, model_validator
 
 from crucible_hydra.config.conf_files import PACKAGED_CONF
-from crucible_hydra.config.fields import Count, Incidental, NonNegative, Plugin, Section, Text, Whole
+from crucible_hydra.config.fields import Section
 from crucible_hydra.config.rates import Rates, supervised_rate
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.plugins import load_plugin
@@ -71,27 +71,6 @@ class MethodConfig(Section):
             raise
 
 
-class _SamplingKeys(MethodConfig):
-    group_size: Count = 8
-    max_tokens: Count = 256
-    lag: Annotated[Whole, Field(le=1)] = 0
-
-
-class _RlKeys(_SamplingKeys):
-    rates = Rates(large=4e-5, small=3e-4)
-    loss: str | None = None
-    rewards: list[Plugin] = []
-    kl_coef: NonNegative = 0.0
-    environment: Plugin | None = None
-    max_turns: Count = 4
-
-
-class _DistillKeys(_SamplingKeys):
-    rates = Rates(large=1e-4, small=3e-4)
-    teacher: Text[str | None] = None
-    teacher_price: Incidental[NonNegative | None] = None
-
-
 @cache
 def built_in_methods() -> list[str]:
     return sorted(file.stem for file in (PACKAGED_CONF / "method").glob("*.yaml"))
@@ -115,8 +94,7 @@ def config_class_of(name: object) -> type[MethodConfig]:
     if isinstance(name, str) and name != MethodConfig().name:  # That one has no keys, and methods are slow to import.
         with suppress(ConfigError):
             found: type[MethodConfig] = find_method(name).config_class
-            unmoved: dict[str, type[MethodConfig]] = {"rl": _RlKeys, "distill": _DistillKeys}
-            return unmoved.get(name, found) if found is MethodConfig else found
+            return found
     return MethodConfig
 
 

@@ -20,7 +20,7 @@ def to_datum(example: Example, divisor: float = 1.0) -> Datum:
 
 
 def logprobs_of(data: Sequence[Datum], output: LossOutput) -> list[NDArray[np.float32]]:
-    if [len(result.get("logprobs", ())) for result in output.outputs] != [len(datum.tokens) for datum in data]:
+    if [len(result.get("logprobs", ())) for result in output.outputs] != [len(datum.model_input) for datum in data]:
         raise ServiceError("The service's reply lacks a log-probability for some token. Check its version.")
     return [result["logprobs"] for result in output.outputs]
 
@@ -65,6 +65,6 @@ class Pairs:
         """Data whose cross-entropy has these gradients by the summed log-probabilities. One column trains the first."""
         trained = self.data if gradients.shape[1] == 2 else self.data[::2]
         return [
-            Datum(datum.tokens, {**datum.loss_inputs, "weights": datum.loss_inputs["weights"] * np.float32(-gradient)})
-            for datum, gradient in zip(trained, gradients.ravel(), strict=True)
+            Datum(datum.model_input, {**datum.loss_inputs, "weights": datum.loss_inputs["weights"] * factor})
+            for datum, factor in zip(trained, -gradients.ravel().astype(np.float32), strict=True)
         ]

@@ -1,4 +1,4 @@
-"""Whether a run's rows and generations fit the context length that its server reports."""
+"""Whether a run suits its server: its settings, and its rows and generations within the context length."""
 
 from collections.abc import Iterable
 
@@ -18,8 +18,10 @@ def require_fit(method: Method, services: Services) -> None:
     readers = {config.model.name, *(weights.base_model for weights in method.setup.weights.values())}
     with services.connect(config) as client:
         told = {model: client.context_length(model) for model in readers}
+        problems = client.setting_problems(config)
     if known := [(length, model) for model, length in told.items() if length]:
-        raise_problems(_problems(method, *min(known)))
+        problems += _problems(method, *min(known))
+    raise_problems(problems)
 
 
 def _problems(method: Method, context: int, model: str) -> list[str]:

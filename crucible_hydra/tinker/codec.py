@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from crucible_hydra.tinker import messages
-from crucible_hydra.tinker.values import Datum, LossOutput, SampledSequence
+from crucible_hydra.tinker.values import Datum, LossOutput, ModelInput, SampledSequence, TextChunk
 
 _FLOAT32, _INT64, _INT32, _BFLOAT16 = 1, 2, 3, 4
 _DTYPES: dict[int, np.dtype[Any]] = {
@@ -46,7 +46,12 @@ class SampleOutput:
 def wire_size(datum: Datum) -> int:
     """The bytes that count towards a server's chunk limit."""
     inputs = sum(array.size * _DTYPES[_wire_type(array)].itemsize for array in datum.loss_inputs.values())
-    return 4 * len(datum.tokens) + inputs
+    return 4 * len(datum.model_input) + inputs
+
+
+def input_as_json(model_input: ModelInput) -> dict[str, Any]:
+    """Sampling requests are JSON."""
+    return {"chunks": [{"type": "encoded_text", "tokens": chunk.tokens.tolist()} for chunk in model_input.chunks]}
 
 
 def encode_loss_request(request: LossRequest) -> bytes:
@@ -171,7 +176,8 @@ def _reshape(array: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
 def _encode_datum(datum: Datum) -> bytes:
     message = messages.ForwardBackwardRequest()
     encoded = message.data.add()
-    encoded.model_input.add().encoded_text.tokens = _to_bytes(datum.tokens, _INT32)
+    for chunk in datum.model_input.chunks:
+        encoded.model_input.add().encoded_text.tokens = _to_bytes(chunk.tokens, _INT32)
     for name, array in datum.loss_inputs.items():
         tensor = encoded.loss_fn_inputs[name]
         tensor.dtype = dtype = _wire_type(array)
@@ -183,14 +189,14 @@ def _encode_datum(datum: Datum) -> bytes:
 def _decode_datum(datum: Any) -> Datum:
     if not all(chunk.HasField("encoded_text") for chunk in datum.model_input):
         raise CodecError("only text input is supported, not images or audio")
-    chunks = [_to_array(chunk.encoded_text.tokens, _INT32) for chunk in datum.model_input]
+    chunks = [TextChunk(_to_array(chunk.encoded_text.tokens, _INT32)) for chunk in datum.model_input]
     inputs = {}
     for name, tensor in datum.loss_fn_inputs.items():
         if not tensor.HasField("dense"):
             raise CodecError(f"the loss input {name!r} is not a dense tensor")
         array = _to_array(tensor.dense, tensor.dtype)
         inputs[name] = _reshape(array, tuple(tensor.shape)) if tensor.shape else array
-    return Datum(chunks[0] if len(chunks) == 1 else np.concatenate([np.empty(0, np.int32), *chunks]), inputs)
+    return Datum(ModelInput(chunks), inputs)
 
 
 def _split_batch(tensor: Any) -> list[NDArray[Any]]:

@@ -10,12 +10,20 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from crucible_hydra.config.schema import LoraConfig
+from crucible_hydra.config.schema import Config, LoraConfig
 from crucible_hydra.errors import ServiceError
 from crucible_hydra.tinker.failures import UnknownRunError, quote
 from crucible_hydra.tinker.paths import TinkerPath, parse_path
 from crucible_hydra.tinker.retries import Waits
-from crucible_hydra.tinker.values import AdamParams, Datum, LossOutput, OptimOutput, SampledSequence, SamplingParams
+from crucible_hydra.tinker.values import (
+    AdamParams,
+    Datum,
+    LossOutput,
+    ModelInput,
+    OptimOutput,
+    SampledSequence,
+    SamplingParams,
+)
 
 GRAD_NORM = "unclipped_grad_l2:mean"
 LossConfig = Mapping[str, float | str]
@@ -44,8 +52,8 @@ class Sampler:
 
     model: str
     """The checkpoint's path, or else the base model's name."""
-    submit: Callable[[list[int], SamplingParams, int], Future[list[SampledSequence]]] = field(repr=False)
-    score: Callable[[list[int]], Future[NDArray[np.float32]]] = field(repr=False)
+    submit: Callable[[ModelInput, SamplingParams, int], Future[list[SampledSequence]]] = field(repr=False)
+    score: Callable[[ModelInput], Future[NDArray[np.float32]]] = field(repr=False)
     free: Callable[[], object] = field(default=lambda: None, repr=False)
     """Gives the weights back where the service allows it. Never waits and never raises."""
 
@@ -116,9 +124,6 @@ class Client(ABC):
             served = ", ".join(quote(each, "") for each in sorted(self._served)) or "none"
             raise ServiceError(f"{self.base_url} does not serve {name}. Set model.name to one of its models: {served}.")
 
-    def served_models(self) -> list[str]:
-        return list(self.context_lengths())
-
     def context_length(self, model: str) -> int | None:
         """None when the service does not say. The local one says only once the model has loaded."""
         if self._served.get(model) is None:
@@ -163,6 +168,10 @@ class Client(ABC):
     @abstractmethod
     def download_urls(self, path: str) -> Mapping[str, str]:
         """Freshly signed addresses by file name: of an export, or of a sampler checkpoint where there are none."""
+
+    def setting_problems(self, config: Config) -> list[str]:
+        """The settings of a new run that this server would ignore or misapply."""
+        return []
 
     def supports_ttl(self) -> bool:
         return True

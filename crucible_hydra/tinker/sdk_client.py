@@ -6,17 +6,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import contextmanager
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from operator import methodcaller
 from typing import Any
 
+import httpx
 import numpy as np
 import tinker
 from numpy.typing import NDArray
 
 from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.errors import ConfigError, CrucibleError, ServiceError
-from crucible_hydra.tinker.credentials import FROM_COMMAND
+from crucible_hydra.tinker.credentials import FROM_COMMAND, HOSTED_URL
 from crucible_hydra.tinker.failures import (
     RequestFailedError,
     ResultLostError,
@@ -42,7 +43,15 @@ from crucible_hydra.tinker.interface import (
 from crucible_hydra.tinker.paths import TinkerPath, parse_path
 from crucible_hydra.tinker.retries import Waits
 from crucible_hydra.tinker.threads import Workers, flatten, transform, when_done
-from crucible_hydra.tinker.values import AdamParams, Datum, LossOutput, OptimOutput, SampledSequence, SamplingParams
+from crucible_hydra.tinker.values import (
+    AdamParams,
+    Datum,
+    LossOutput,
+    ModelInput,
+    OptimOutput,
+    SampledSequence,
+    SamplingParams,
+)
 
 FAREWELL_S = 3.0
 
@@ -54,6 +63,8 @@ class SdkClient(Client):
         if not api_key.startswith(("tml-", "eyJ", FROM_COMMAND)):
             raise ConfigError("The official SDK takes only keys that start with tml-. Check TINKER_API_KEY.")
         super().__init__(base_url, waits)
+        if base_url != HOSTED_URL:  # That one issued the key.
+            _guarded_addresses().add(httpx.URL(base_url))
         self._api_key = "" if api_key == FROM_COMMAND else api_key  # Given none, the SDK runs the command.
         self._callers = Workers("tinker-sdk", 16)
 
@@ -180,15 +191,15 @@ class _SdkSession(RemoteSession):
         return self.sampler(path or base_model, sampling)
 
     def sampler(self, model: str, sampling: Any) -> Sampler:
-        def submit(prompt: list[int], params: SamplingParams, samples: int) -> Future[list[SampledSequence]]:
+        def submit(prompt: ModelInput, params: SamplingParams, samples: int) -> Future[list[SampledSequence]]:
             def start() -> Any:
                 settings = tinker.SamplingParams(**asdict(params))
-                return sampling.sample(tinker.ModelInput.from_ints(prompt), samples, settings)
+                return sampling.sample(_sdk_input(prompt), samples, settings)
 
             return transform(self.follow(start), _read_samples)
 
-        def score(tokens: list[int]) -> Future[NDArray[np.float32]]:
-            scored = self.follow(lambda: sampling.compute_logprobs(tinker.ModelInput.from_ints(tokens)))
+        def score(tokens: ModelInput) -> Future[NDArray[np.float32]]:
+            scored = self.follow(lambda: sampling.compute_logprobs(_sdk_input(tokens)))
             return transform(scored, lambda logprobs: np.array([np.nan, *logprobs[1:]], np.float32))
 
         return Sampler(model, submit, score)
@@ -246,15 +257,37 @@ class _SdkModel(RemoteModel):
                 raise
 
 
+@cache
+def _guarded_addresses() -> set[httpx.URL]:
+    """The SDK follows no redirect from the addresses in this set. It has no such setting, and would pass the key on."""
+    addresses: set[httpx.URL] = set()
+    internals: Any = getattr(tinker, "_base_client", None)
+    if (connect := getattr(internals, "AsyncHttpxClientWrapper", None)) is None:
+        raise ConfigError("This SDK cannot be kept from passing the API key on in a redirect. Use service.client=http.")
+
+    def connect_safely(**options: Any) -> Any:
+        guarded = httpx.URL(str(options["base_url"]).rstrip("/")) in addresses
+        # Its own transport follows redirects too.
+        return connect(**options | ({"follow_redirects": False, "transport": None} if guarded else {}))
+
+    internals.AsyncHttpxClientWrapper = connect_safely
+    return addresses
+
+
 def _escaped(path: str) -> str:
     """The SDK puts a path's parts into a URL as they are."""
     parsed = parse_path(path)
     return str(TinkerPath(segment(parsed.model_id), parsed.kind, segment(parsed.name)))
 
 
+def _sdk_input(model_input: ModelInput) -> Any:
+    chunks = [tinker.EncodedTextChunk(tokens=chunk.tokens.tolist()) for chunk in model_input.chunks]
+    return tinker.ModelInput(chunks=[*chunks])
+
+
 def _to_sdk(datum: Datum) -> Any:
     inputs = {name: tinker.TensorData.from_numpy(array) for name, array in datum.loss_inputs.items()}
-    return tinker.Datum(model_input=tinker.ModelInput.from_ints(datum.tokens.tolist()), loss_fn_inputs=inputs)
+    return tinker.Datum(model_input=_sdk_input(datum.model_input), loss_fn_inputs=inputs)
 
 
 def _read_loss(output: Any) -> LossOutput:

@@ -30,7 +30,9 @@ from crucible_hydra.tinker.values import (
     AdamParams,
     CheckpointPaths,
     Datum,
+    Input,
     LossOutput,
+    ModelInput,
     OptimOutput,
     SampledSequence,
     SamplingParams,
@@ -196,7 +198,7 @@ class Session:
 
     def sample(
         self,
-        prompt: Sequence[int],
+        prompt: Input,
         params: SamplingParams = _DEFAULT_SAMPLING,
         *,
         num_samples: int = 1,
@@ -204,7 +206,7 @@ class Session:
     ) -> Future[list[SampledSequence]]:
         """Uses the sampler that was created last, unless one is given."""
         source = self._samplers.choose(sampler)
-        tokens, plain, began = list(map(int, prompt)), _with_plain_stops(params), time.monotonic()
+        tokens, plain, began = ModelInput.of(prompt), _with_plain_stops(params), time.monotonic()
 
         def start() -> Future[list[SampledSequence]]:
             return self._samplers.use(source, lambda ready: ready.submit(tokens, plain, num_samples))
@@ -217,9 +219,9 @@ class Session:
 
         return self._queue(Task(start, "evaluating", report), ordered=False)
 
-    def logprobs(self, tokens: Sequence[int], *, sampler: Sampler | None = None) -> Future[NDArray[np.float32]]:
+    def logprobs(self, tokens: Input, *, sampler: Sampler | None = None) -> Future[NDArray[np.float32]]:
         """The sampler's log-probability of each token given those before it. The first is NaN."""
-        source, plain = self._samplers.choose(sampler), list(map(int, tokens))
+        source, plain = self._samplers.choose(sampler), ModelInput.of(tokens)
         work = Task(lambda: self._samplers.use(source, lambda ready: ready.score(plain)), "evaluating")
         return self._queue(work, ordered=False)
 

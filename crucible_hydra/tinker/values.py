@@ -24,11 +24,52 @@ NO_CLIPPING = 1e12
 
 
 @dataclass(frozen=True)
+class TextChunk:
+    tokens: NDArray[Any]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    """What a model reads, as chunks in order. Text is the only kind; the codec and the SDK adapter write each kind."""
+
+    chunks: Sequence[TextChunk]
+
+    @classmethod
+    def of(cls, given: "Input") -> "ModelInput":
+        if isinstance(given, ModelInput):
+            return given
+        return cls([TextChunk(given if isinstance(given, np.ndarray) else np.array(given, np.int64))])
+
+    def __len__(self) -> int:
+        """The positions that it takes."""
+        return sum(map(len, self.chunks))
+
+    @property
+    def tokens(self) -> NDArray[Any]:
+        parts = [chunk.tokens for chunk in self.chunks]
+        return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.int32), *parts])
+
+
+Input = ModelInput | Sequence[int] | NDArray[Any]
+"""Plain token ids stand for one chunk of text."""
+
+
+@dataclass(frozen=True, init=False)
 class Datum:
     """One sequence. For `cross_entropy`, `loss_inputs` holds `target_tokens` and `weights`, shifted by the caller."""
 
-    tokens: NDArray[np.int32]
+    model_input: ModelInput
     loss_inputs: Mapping[str, NDArray[Any]]
+
+    def __init__(self, tokens: Input, loss_inputs: Mapping[str, NDArray[Any]]) -> None:
+        vars(self).update(model_input=ModelInput.of(tokens), loss_inputs=loss_inputs)
+
+    @property
+    def tokens(self) -> NDArray[Any]:
+        return self.model_input.tokens
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from email.utils import formatdate
 import httpx
 import pytest
 
+from crucible_hydra import load_config
 from crucible_hydra.errors import AuthenticationError, ServiceError, StalledError
 from crucible_hydra.tinker import retries
 from crucible_hydra.tinker.client import open_client
@@ -342,6 +343,23 @@ def test_the_key_follows_no_redirect_and_no_proxy_setting(connect, proxy, monkey
         with pytest.raises(ServiceError, match="redirected"):
             connect().list_checkpoints()
     assert elsewhere.calls == []
+
+
+@pytest.mark.parametrize("route", ["", "checkpoints"])
+def test_the_official_sdk_follows_no_redirect(connect, proxy, route):
+    with Proxy(proxy.target) as elsewhere:
+        proxy.on(route, Reply(307, headers={"location": f"{elsewhere.base_url}/api/v1/checkpoints"}))
+        with pytest.raises(ServiceError, match="redirected"):
+            connect(client="sdk").list_checkpoints()
+    assert elsewhere.calls == []
+
+
+def test_skyrl_refuses_the_settings_that_it_would_misapply(connect, proxy):
+    config = load_config("optimizer.weight_decay=0.1", "checkpoint.ttl_seconds=3600")
+    assert connect().setting_problems(config) == []
+    proxy.on("", lambda call: answer({"name": "Tinker API Mock"}) if call.route == "/" else call.deliver())
+    decay, expiry = connect().setting_problems(config)
+    assert "weight_decay=0" in decay and "ttl_seconds" in expiry and connect().setting_problems(load_config()) == []
 
 
 def test_a_rejected_token_is_replaced_once_and_never_shown(client, proxy, service):

@@ -23,7 +23,7 @@ from crucible_hydra.tinker.http import rest as http_rest
 from crucible_hydra.tinker.http import session as http_session
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tinker.session import Session
-from crucible_hydra.tinker.values import SamplingParams
+from crucible_hydra.tinker.values import Datum, ModelInput, SamplingParams, TextChunk
 from tests.tinker.fault_proxy import answer
 from tests.tinker.helpers import ADAM, GREEDY, PROMPT, batch, logprobs, queue_steps, train, wait_until
 
@@ -303,3 +303,16 @@ assert not {"torch", "tinker"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script, proxy.base_url, service.api_key, tiny_model], check=True, timeout=25)
     release.set()
+
+
+def test_an_input_in_several_chunks_reads_as_their_tokens(either_client, start):
+    tokens = np.arange(5, 12, dtype=np.int32)
+    chunked = ModelInput([TextChunk(tokens[:3]), TextChunk(tokens[3:])])
+    inputs = {"target_tokens": tokens.astype(np.int64) + 1, "weights": np.ones(7, np.float32)}
+    with start(either_client) as session:
+        whole, parts = (session.forward([Datum(given, inputs)]).result().outputs[0] for given in (tokens, chunked))
+        np.testing.assert_array_equal(whole["logprobs"], parts["logprobs"])
+        session.create_sampler()
+        greedy = SamplingParams(max_tokens=3, temperature=0)
+        assert session.sample(chunked, greedy).result() == session.sample(tokens.tolist(), greedy).result()
+        np.testing.assert_array_equal(session.logprobs(chunked).result(), session.logprobs(tokens).result())

@@ -3,10 +3,11 @@
 import threading
 from collections.abc import Mapping
 
+from crucible_hydra.config.schema import Config
 from crucible_hydra.tinker.credentials import HOSTED_URL
 from crucible_hydra.tinker.http.rest import Rest
 from crucible_hydra.tinker.http.session import HttpSession
-from crucible_hydra.tinker.http.skyrl import SkyRLRest, SkyRLSession, is_skyrl
+from crucible_hydra.tinker.http.skyrl import SkyRLRest, SkyRLSession, is_skyrl, skyrl_problems
 from crucible_hydra.tinker.http.transport import Transport
 from crucible_hydra.tinker.interface import Client, RemoteCheckpoint, RemoteSession, WeightsInfo
 from crucible_hydra.tinker.retries import PATIENCE_S, Waits
@@ -53,6 +54,9 @@ class HttpClient(Client):
 
     def download_urls(self, path: str) -> Mapping[str, str]:
         return self._rest.download_urls(path)
+
+    def setting_problems(self, config: Config) -> list[str]:
+        return skyrl_problems(config) if isinstance(self._rest, SkyRLRest) else []
 
     def supports_ttl(self) -> bool:
         return self._rest.supports_ttl

@@ -13,7 +13,7 @@ import httpx
 import numpy as np
 from numpy.typing import NDArray
 
-from crucible_hydra.tinker.codec import SampleOutput, decode_sample_output
+from crucible_hydra.tinker.codec import SampleOutput, decode_sample_output, input_as_json
 from crucible_hydra.tinker.failures import ResultLostError
 from crucible_hydra.tinker.http import replies
 from crucible_hydra.tinker.http.completions import CompletionFeed
@@ -22,7 +22,7 @@ from crucible_hydra.tinker.http.rest import segment
 from crucible_hydra.tinker.http.transport import PROTOBUF, Request, Transport, without_nulls
 from crucible_hydra.tinker.interface import Sampler
 from crucible_hydra.tinker.threads import Workers, then, transform, when_done
-from crucible_hydra.tinker.values import SamplingParams
+from crucible_hydra.tinker.values import ModelInput, SamplingParams
 
 _SCORING = SamplingParams(max_tokens=1, temperature=1.0, top_p=1.0)
 
@@ -60,7 +60,7 @@ class Sampling:
         sampling_session_id: str,
         seq_ids: Iterator[int],
         feed: CompletionFeed | None,
-        prompt: list[int],
+        prompt: ModelInput,
         params: SamplingParams,
         samples: int,
         score_prompt: bool,
@@ -70,7 +70,7 @@ class Sampling:
             "sampling_session_id": sampling_session_id,
             "seq_id": next(seq_ids),
             "num_samples": samples,
-            "prompt": {"chunks": [{"type": "encoded_text", "tokens": prompt}]},
+            "prompt": input_as_json(prompt),
             "sampling_params": without_nulls(**asdict(params)),
             "prompt_logprobs": score_prompt,
             "topk_prompt_logprobs": 0,
@@ -78,14 +78,15 @@ class Sampling:
             "prompt_alt_tokens_k": 0,
             "record_stability_info": False,
         }
-        output = then(self._senders.submit(partial(self._submit_in_a_slot, body)), partial(self._collect, feed))
+        sent = self._senders.submit(partial(self._submit_in_a_slot, body, len(prompt)))
+        output = then(sent, partial(self._collect, feed))
         output.add_done_callback(lambda _: self._slots.release())
         return output
 
-    def _submit_in_a_slot(self, body: dict[str, Any]) -> Receipt[SampleOutput]:
+    def _submit_in_a_slot(self, body: dict[str, Any], length: int) -> Receipt[SampleOutput]:
         self._slots.acquire()
         request = Request.json("asample", body, headers={"X-Tinker-Sampling-Backpressure": "1"})
-        return self.channel.submit(Submission(request, partial(_read_samples, body), PROTOBUF))
+        return self.channel.submit(Submission(request, partial(_read_samples, body, length), PROTOBUF))
 
     def _collect(self, feed: CompletionFeed | None, receipt: Receipt[SampleOutput]) -> Future[SampleOutput]:
         if feed is None or (request_id := receipt.request_id) is None:
@@ -98,11 +99,11 @@ class Sampling:
         return when_done(then(feed.worth_fetching(request_id), lambda _: self._pollers.submit(receipt)), acknowledge)
 
 
-def _read_samples(asked: dict[str, Any], response: httpx.Response) -> SampleOutput:
+def _read_samples(asked: dict[str, Any], length: int, response: httpx.Response) -> SampleOutput:
     output = decode_sample_output(protobuf_of(response))
     if len(output.sequences) != asked["num_samples"]:
         raise ValueError(f"{len(output.sequences)} sequences for {asked['num_samples']} samples")
-    length, scores = len(asked["prompt"]["chunks"][0]["tokens"]), output.prompt_logprobs
+    scores = output.prompt_logprobs
     if asked["prompt_logprobs"] and (scores is None or len(scores) not in (length - 1, length)):
         raise ValueError(f"it does not hold the log-probabilities of the {length} given tokens")
     return output

@@ -15,7 +15,8 @@ from pathlib import Path, PurePosixPath
 
 import httpx
 
-from crucible_hydra.config.schema import LoraConfig
+from crucible_hydra.config.schema import Config, LoraConfig
+from crucible_hydra.config.stored import is_stated
 from crucible_hydra.errors import CheckpointError, ConfigError, ServiceError
 from crucible_hydra.tinker.failures import ignoring, looking_for, not_found
 from crucible_hydra.tinker.http import replies
@@ -45,6 +46,15 @@ def is_skyrl(transport: Transport, pool: Pool) -> bool:
         return transport.call(pool, front_page, lambda page: _FRONT_PAGE_NAME in page.content, FIRST_CONTACT_PATIENCE_S)
     except ServiceError:  # Other servers need not have one.
         return False
+
+
+def skyrl_problems(config: Config) -> list[str]:
+    problems = []
+    if config.optimizer.weight_decay:
+        problems.append("SkyRL would decay every adapter that it holds, not only ours. Set optimizer.weight_decay=0.")
+    if config.checkpoint.ttl_seconds and is_stated(config, "checkpoint.ttl_seconds"):
+        problems.append("SkyRL's checkpoints never expire. Remove checkpoint.ttl_seconds, and use `checkpoints prune`.")
+    return problems
 
 
 class SkyRLRest(Rest):
