@@ -40,7 +40,7 @@ class Mismatched:
 
     @cached_property
     def sent_tokens(self) -> NDArray[np.int64]:
-        return self._split.sent_tokens + [len(self.examples(row)[1].tokens) - 1 for row in range(len(self._split))]
+        return np.array([sum(len(found.tokens) - 1 for found in self.examples(row)) for row in range(len(self._split))])
 
     def examples(self, row: int) -> list[Example]:
         [own], [other] = self._split.examples(row), self._split.examples(self._partners[row])

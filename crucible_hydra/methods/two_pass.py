@@ -164,5 +164,5 @@ def accuracy(margins: Floats) -> Floats:
 
 
 def _means(parts: Sequence[Losses]) -> dict[str, float]:
-    joined = {name: np.ma.concatenate([part.figures[name] for part in parts]) for name in parts[0].figures}
-    return {name: float(values.mean()) for name, values in joined.items() if values.count()}
+    joined = {name: np.hstack([np.ma.compressed(part.figures[name]) for part in parts]) for name in parts[0].figures}
+    return {name: float(values.mean()) for name, values in joined.items() if len(values)}
