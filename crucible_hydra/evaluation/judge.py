@@ -40,7 +40,7 @@ _VERDICT = re.compile(
 
 
 def uses_judge(config: Config) -> bool:
-    rewards = [spec if isinstance(spec, str) else spec.get("name") for spec in config.method.rewards]
+    rewards = [spec if isinstance(spec, str) else spec.get("name") for spec in getattr(config.method, "rewards", ())]
     return JUDGE in (*config.eval.scorers, *rewards)
 
 
