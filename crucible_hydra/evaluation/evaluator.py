@@ -29,6 +29,8 @@ class Evaluator:
 
     pass_metrics: ClassVar[tuple[str, ...]] = ()
     """The metrics that `queue_pass` gives. The others need generations, and arrive later."""
+    total_steps = 1
+    """Of the run whose weights it measures."""
 
     def __init__(self, setup: Setup, split: Split) -> None:
         self.config, self.chat, self.split, self.sets = setup.config, setup.chat, split, sets_by_row(split)
