@@ -76,8 +76,9 @@ def test_a_column_that_is_probably_harmless_is_only_reported(prepare, row, setti
     assert pairs(data.train) == [("Who?", "Ada.")] and "is not read" in data.report.warnings[0]
 
 
-def test_a_named_label_leaves_the_bad_answers_out(prepare):
-    data = prepare([pair(str(n)) | {"label": n % 2} for n in range(4)], label_field="label")
+def test_a_named_label_leaves_the_bad_answers_out(prepare, write):
+    rows = [pair(str(n)) | {"label": n % 2} for n in range(4)]
+    data = prepare(rows, label_field="label", eval=write([pair("unlabelled")]))
     assert pairs(data.train) == [("1", "ok"), ("3", "ok")] and data.report.dropped == 2
 
 

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -135,11 +135,11 @@ class Loader:
         try:
             part = self._tokenize(source.files, data)
         except UnknownShapeError:
-            inherited = column_settings(data) and not column_settings(_own(source.config))
-            if held_out and inherited and data.prompt_template is None:
+            for keys in self._optional_settings(source, data) if held_out else ():
                 with suppress(UnknownShapeError):
-                    part = self._tokenize(source.files, data.model_copy(update=dict.fromkeys(COLUMN_SETTINGS)))
-                    misfit = f"{source.files[0].name} does not fit {' and '.join(column_settings(data))}"
+                    part = self._tokenize(source.files, data.model_copy(update=dict.fromkeys(keys)))
+                    unused = " and ".join(f"data.{key}" for key in keys if getattr(data, key) is not None)
+                    misfit = f"{source.files[0].name} does not fit {unused}"
                     part.warnings.append(f"{misfit}, and is read by its own column names.")
                     return part
             raise
@@ -149,6 +149,14 @@ class Loader:
                 "plain text. Remove one or the other."
             )
         return part
+
+    @staticmethod
+    def _optional_settings(source: OpenSource, data: DataConfig) -> Iterator[tuple[str, ...]]:
+        own = _own(source.config)
+        if label := ("label_field",) * bool(data.label_field and not own.label_field):
+            yield label
+        if column_settings(data) and not column_settings(own) and data.prompt_template is None:
+            yield (*COLUMN_SETTINGS, *label)
 
     def _tokenize(self, files: list[Source], data: DataConfig) -> _Tokenized:
         digests = [file.digest() for file in files]
