@@ -161,10 +161,6 @@ class ChatFormat:
     def decode(self, tokens: Sequence[int]) -> str:
         return self.encoder.decode(tokens)
 
-    def decode_answer(self, tokens: Sequence[int]) -> str:
-        text = self.decode(tokens[:-1] if len(tokens) and tokens[-1] in self.stop_tokens else tokens)
-        return text.removeprefix(" ") if self.is_plain else text  # That space belongs to "Assistant: ".
-
     def prepare(self, messages: list[Message], tools: list[Any] | None) -> Chat:
         found: list[str] = []
         escape, needs_escape = self.encoder.escape, self.encoder.needs_escape

@@ -73,7 +73,7 @@ def test_a_model_without_a_template_gets_the_plain_format(prepare, sentencepiece
         "<s>System: Be brief.\n\nUser: Hi\n\nAssistant: Hello</s>\n\nUser: Again\n\nAssistant: Hello</s>"
     )
     assert example.tokens[example.weights == 1].tolist() == [4, 2, 4, 2]
-    assert sentencepiece.decode_answer([4, 2]) == "Hello"
+    assert sentencepiece.reply(sentencepiece.prompt_tokens(messages[:2]), [4, 2]).content == "Hello"
     assert "no chat template" in data.report.warnings[0]
 
 
@@ -98,11 +98,11 @@ def test_a_tokenizer_without_tokenizer_json_is_converted(byte_level, tmp_path):
     assert chat.stop_tokens == (0,)
 
 
-def test_decode_answer_drops_only_the_closing_stop(family):
+def test_a_replys_text_drops_only_the_closing_stop(family):
     chat = family("qwen3")
     tokens = unpack(chat.encoder.encode("<think>a</think><tool_call>b</tool_call><|im_end|>"))
-    assert chat.decode_answer(tokens) == chat.decode_answer(tokens[:-1]) == "<think>a</think><tool_call>b</tool_call>"
-    assert chat.decode_answer([]) == ""
+    assert chat.reply([], tokens).text == chat.reply([], tokens[:-1]).text == "<think>a</think><tool_call>b</tool_call>"
+    assert chat.reply([], []).text == ""
 
 
 @pytest.mark.parametrize(
