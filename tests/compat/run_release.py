@@ -1,0 +1,50 @@
+"""Run on a release's code: carries out the commands in JOBS.json, and leaves each one's JSON in NAME.json.
+
+A job is its words and the save at which SIGKILL ends it, if any. MLflow is cut off one save earlier, so that only the
+outbox knows of the last checkpoint. The private names here are those of the releases, and so never change.
+"""
+
+import json
+import os
+import signal
+import sys
+from contextlib import redirect_stdout
+from itertools import count
+from pathlib import Path
+
+import mlflow.store.tracking.sqlalchemy_store  # noqa: F401 (slow to import, so once for all jobs)
+
+import crucible_hydra.commands.train
+from crucible_hydra.checkpoints.saving import Saver
+from crucible_hydra.cli.main import main
+from crucible_hydra.tracking.recorder import Recorder
+
+
+def die_at(fatal_save):
+    offer, saves = Saver.offer, count(1)
+
+    def counted_offer(saver, *arguments, **options):
+        if (number := next(saves)) == fatal_save:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if number == fatal_save - 1:
+            saver._recorder.flush()
+            Recorder.flush = lambda _: False
+        return offer(saver, *arguments, **options)
+
+    Saver.offer = counted_offer
+
+
+def run(name, words, fatal_save):
+    if not (child := os.fork()):
+        if fatal_save:
+            die_at(fatal_save)
+        with open(f"{name}.json", "w") as out, redirect_stdout(out):
+            status = main([*words, "--json"])
+        os._exit(status)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+if __name__ == "__main__":
+    assert Path(crucible_hydra.__file__).is_relative_to(os.environ["PYTHONPATH"])
+    jobs = json.loads(Path(sys.argv[1]).read_text())
+    print(json.dumps({name: run(name, *job) for name, job in jobs.items()}))
