@@ -94,7 +94,9 @@ def stored_by(tmp_path_factory, service, tiny_model):
         code, folder = unpack(release, tmp_path_factory.mktemp(release)), tmp_path_factory.mktemp("user")
         for name, found in {"train": rows(0, 8), "eval": rows(100, 4)}.items():
             write_rows(folder / f"{name}.jsonl", found)
-            pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": ANIMALS[0] * 2} for row in found]
+            pairs = [
+                {"prompt": row["prompt"], "chosen": row["completion"], "rejected": ANIMALS[0] * 2} for row in found
+            ]
             write_rows(folder / ("pairs.jsonl" if name == "train" else "pairs_eval.jsonl"), pairs)
         (folder / "old_reward.py").write_text(REWARD)
         (folder / "conf/experiment").mkdir(parents=True)
@@ -145,7 +147,9 @@ def test_a_finished_run_gives_the_same_answers_and_is_repeated(old):
         scope = [] if words[0] == "summary" else ["--experiment", "finished"]
         assert lost(old.printed(question), reported(*words, *scope), question) == []
     again = reported("rerun", before["run_id"], "name=repeated")
-    assert lost({name: before[name] for name in ("steps", "mean_loss", "baseline", "test", "train_tokens")}, again) == []
+    assert (
+        lost({name: before[name] for name in ("steps", "mean_loss", "baseline", "test", "train_tokens")}, again) == []
+    )
 
 
 @both
