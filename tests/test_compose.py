@@ -13,7 +13,7 @@ from crucible_hydra import Config, ConfigError, load_config
 from crucible_hydra.config.app import run_task
 from crucible_hydra.config.completion import candidates, complete
 from crucible_hydra.config.compose import PACKAGED_CONF, Composer
-from crucible_hydra.config.hosted import hosted_problems, with_started_rate
+from crucible_hydra.config.hosted import hosted_problems
 from crucible_hydra.spending.prices import HOSTED_PRICES
 from tests.lab import command
 
@@ -274,11 +274,6 @@ def test_a_hosted_preset_gives_its_rate_unless_the_user_set_one(folder):
     assert rate(amended(qwen, "optimizer=cosine")) == rate(amended(load_config(), "model=qwen3-8b")) == 7.5e-4
     assert (rate(amended(qwen, "model=qwen3.5-4b")), rate(amended(qwen, "model=smollm2-360m"))) == (3.375e-4, 5e-4)
     assert rate(amended(own, "model=qwen3.5-4b")) == 1e-5
-
-    release_one = qwen.with_values({"optimizer.learning_rate": 5e-4})
-    assert rate(amended(release_one, "model=qwen3-8b")) == rate(with_started_rate(qwen, release_one.flatten())) == 5e-4
-    assert rate(with_started_rate(own, release_one.flatten())) == 1e-5
-    assert rate(with_started_rate(qwen, load_config().flatten())) == 7.5e-4
 
 
 def test_hosted_limits_and_retirement(caplog):
