@@ -1,8 +1,15 @@
+import io
+import sys
+from contextlib import redirect_stderr
+
 import pytest
 
 from crucible_hydra import redaction
+from crucible_hydra.config.app import run_task
+from crucible_hydra.config.compose import Composer
 from crucible_hydra.config.keys import differences, public
 from crucible_hydra.redaction import redacted, with_secrets
+from tests.lab import Printed, command
 
 
 @pytest.fixture(autouse=True)
@@ -66,3 +73,108 @@ def test_arguments_that_only_sound_like_secrets_stay():
     given = {"method.rewards": [{"name": "secret_rewards.grade", "password": None, **arguments}]}
     assert public(given) == given
     assert differences(given, {"method.rewards": [given["method.rewards"][0] | {"key": "label"}]})
+
+
+KEY, LITERAL, PASSWORD = "from-the-environment", "written-out-in-full", "hun@ter/22222"
+GRADER = """
+import os
+
+def grade(completions, api_key, backup, headers, **_):
+    if os.environ.get("GRADER_IS_DOWN"):
+        raise ValueError(f"rejected {api_key} and {headers}")
+    assert (api_key, backup) == (os.environ["KEY"], "Key " + os.environ["KEY"])
+    assert headers == {"Authorization": "LITERAL"}
+    return [float(len(str(completion)) % 3) for completion in completions]
+""".replace("LITERAL", LITERAL)
+EXPERIMENT = """# @package _global_
+defaults:
+  - override /method: rl
+vars:
+  shared: ${oc.env:KEY}
+tracking:
+  tags: {who: "${oc.env:WHO}", copy: "${oc.env:KEY}"}
+method:
+  group_size: 2
+  max_tokens: 2
+  rewards:
+    - name: grader.grade
+      api_key: ${oc.env:KEY}
+      backup: Key ${vars.shared}
+      headers: {Authorization: LITERAL}
+""".replace("LITERAL", LITERAL)
+
+
+@pytest.fixture
+def graded(lab, monkeypatch):
+    """The overrides of a run whose reward takes a key from the environment and one that is written out."""
+    (lab.folder / "grader.py").write_text(GRADER)
+    (lab.folder / "conf/experiment").mkdir(parents=True)
+    (lab.folder / "conf/experiment/graded.yaml").write_text(EXPERIMENT)
+    monkeypatch.setenv("KEY", KEY)
+    monkeypatch.setenv("WHO", "ada")
+    monkeypatch.delitem(sys.modules, "grader", raising=False)
+    return ["+experiment=graded", *lab.base, "trainer.max_steps=1", "eval.max_rows=2"]
+
+
+def assert_no_secret(folder, printed):
+    sources = ("grader", "graded.yaml")
+    texts = {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+    texts = {file: text for file, text in texts.items() if not file.name.startswith(sources)}
+    texts |= {number: (one.out + one.err).encode() for number, one in enumerate(printed)}
+    secrets = (KEY, LITERAL, "22222")
+    assert [(place, secret) for place, text in texts.items() for secret in secrets if secret.encode() in text] == []
+
+
+def test_a_run_leaves_no_secret_anywhere_and_still_continues(lab, graded, monkeypatch):
+    typed = [f"method.rewards.0.headers.Authorization={LITERAL}", "hydra.output_subdir=job"]
+    printed = [command(*graded, *typed, "--cfg", "job", "--resolve"), command(*graded, *typed)]
+    assert [one.status for one in printed] == [0, 0], printed
+    (run,) = lab.all_runs()
+    assert run.tags["who"] == "ada" and "${oc.env:KEY}" in run.params["method.rewards"]
+    assert (lab.outputs / "job/overrides.yaml").is_file()
+
+    monkeypatch.setattr(redaction, "_seen", set())
+    printed.append(refused := command("resume", run.id, "trainer.max_steps=2"))
+    assert refused.status == 2 and "CRUCIBLE_GRADE_AUTHORIZATION is not set" in refused.err
+    monkeypatch.setenv("CRUCIBLE_GRADE_AUTHORIZATION", LITERAL)
+    monkeypatch.setenv("KEY", f"{KEY}-renewed")
+    for words in (
+        ("resume", run.id, "trainer.max_steps=2"),
+        ("checkpoints", "download", run.id, "adapter"),
+        ("init", "--from", run.id, "--name", "again"),
+        ("plan", "+experiment=again"),
+    ):
+        printed.append(command(*words))
+        assert printed[-1].status == 0, printed[-1].err
+    assert lab.config("+experiment=again").method.rewards[0]["api_key"] == "${oc.env:KEY}"
+    assert_no_secret(lab.folder, printed)
+
+
+def test_a_failing_sweep_leaves_no_secret_anywhere(lab, graded, monkeypatch):
+    reward = f"{{name: grader.grade, api_key: '${{oc.env:KEY}}', backup: b, headers: {{Authorization: {LITERAL}}}}}"
+    monkeypatch.setenv("GRADER_IS_DOWN", "1")
+    printed = [command("-m", *graded, f"method.rewards=[{reward}],[{reward.replace(': b,', ': c,')}]")]
+    assert printed[0].status and "rejected ***" in printed[0].out + printed[0].err
+    assert_no_secret(lab.folder, printed)
+
+
+def test_no_error_line_shows_a_secret(lab):
+    def fail():
+        raise ValueError
+
+    address = f"postgresql://me:{PASSWORD}@127.0.0.1:9/mlflow"
+    with redirect_stderr(io.StringIO()) as err, pytest.raises(ValueError):
+        run_task(Composer(), [f"tracking.uri='{address}'", "hydra.output_subdir=job"], fail)
+    assert "Error executing job" in err.getvalue()
+    (lab.folder / "conf/experiment").mkdir(parents=True)
+    (lab.folder / "conf/experiment/graded.yaml").write_text(f"vars:\n  api_key: {LITERAL}\n   x: [")
+    printed = [
+        Printed(1, "", err.getvalue()),
+        command("+experiment=graded"),
+        command(f"trainer.callbacks=[{{name: a.b, password: {LITERAL}}}"),
+        command(f"trainer.callbacks={{name: a.b, password: {LITERAL}}}"),
+        command(*lab.base, f"trainer.callbacks=[{{name: json.JSONDecoder, password: {KEY}}}]"),
+        command(*lab.base, "--tracking-uri", address),
+    ]
+    assert all(one.status for one in printed)
+    assert_no_secret(lab.folder, printed)

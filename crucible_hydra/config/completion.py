@@ -3,13 +3,11 @@
 import os
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any, Literal, get_args, get_origin
-
-from pydantic import BaseModel
 
 from crucible_hydra.config.compose import Composer
-from crucible_hydra.config.keys import by_key, section_at
+from crucible_hydra.config.keys import by_key
 from crucible_hydra.config.method import built_in_methods, method_defaults
+from crucible_hydra.config.scalars import types_at
 from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import ConfigError
 
@@ -76,17 +74,5 @@ def _overrides(composer: Composer, partial: str) -> list[str]:
 
 
 def _choices(key: str) -> list[str]:
-    *sections, leaf = key.split(".")
-    schema: type[BaseModel] | None = Config
-    for name in sections:
-        schema = schema and section_at(schema, name)
-    return _values(schema.model_fields[leaf].annotation) if schema and leaf in schema.model_fields else []
-
-
-def _values(annotation: Any) -> list[str]:
-    origin, parts = get_origin(annotation), get_args(annotation)
-    if annotation is bool:
-        return ["true", "false"]
-    if origin is Literal:
-        return [str(part) for part in parts]
-    return [] if origin in (list, dict) else [value for part in parts for value in _values(part)]
+    types = types_at(key)
+    return ["true", "false"] if bool in types else [choice for choice in types if isinstance(choice, str)]

@@ -20,7 +20,7 @@ def stays_text(key: str, text: str) -> bool:
     """`key` is where the value stands, without the places in lists."""
     if _NO_NUMBER.fullmatch(text) or is_under(key, "hydra.sweeper.params"):
         return True
-    types = _types_at(key)
+    types = types_at(key)
     return str in types and not types & {Any, int, float}
 
 
@@ -63,10 +63,11 @@ def _scalars(node: Any, key: tuple[str, ...], seen: set[int]) -> Iterator[tuple[
 
 def _has_no_type(key: str) -> bool:
     """As a plugin's arguments and `vars` have none. A template's arguments are mostly switches."""
-    return not is_under(key, "hydra", "model.template_args") and _types_at(key) <= {Any}
+    return not is_under(key, "hydra", "model.template_args") and types_at(key) <= {Any}
 
 
-def _types_at(key: str) -> set[Any]:
+def types_at(key: str) -> set[Any]:
+    """The types that the schema allows for a single value there, and the choices of a `Literal`."""
     section, *parts = key.split(".")
     if section == "method" and parts:  # The method is not known yet.
         return {found for config_class in classes_with(parts[0]) for found in _types(config_class, parts)}

@@ -22,7 +22,8 @@ def stored_form(config: Config) -> dict[str, Any]:
 
 
 def from_stored_form(stored: Mapping[str, Any], what: str) -> Config:
-    values = public(stored)  # Earlier releases stored secrets.
+    values = dict(stored)
+    public(values)  # Earlier releases stored secrets, which are masked from here on.
     check_format(values.pop("format", 1), FORMAT, what)
     config = Config.model_validate(values)
     return config.with_values({key: value for key, value in _earlier(config) if not _holds(values, key)})

@@ -34,17 +34,21 @@ def die_at(fatal_save):
     Saver.offer = counted_offer
 
 
-def run(name, words, fatal_save):
+def run(name, words):
+    with open(f"{name}.json", "w") as out, redirect_stdout(out):
+        return main([*words, "--json"])
+
+
+def run_until_killed(name, words, fatal_save):
     if not (child := os.fork()):
-        if fatal_save:
-            die_at(fatal_save)
-        with open(f"{name}.json", "w") as out, redirect_stdout(out):
-            status = main([*words, "--json"])
-        os._exit(status)
+        die_at(fatal_save)
+        os._exit(run(name, words))
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
 if __name__ == "__main__":
     assert Path(crucible_hydra.__file__).is_relative_to(os.environ["PYTHONPATH"])
     jobs = json.loads(Path(sys.argv[1]).read_text())
-    print(json.dumps({name: run(name, *job) for name, job in jobs.items()}))
+    # The forks come first, while this process has no threads.
+    statuses = {name: run_until_killed(name, words, fatal) for name, (words, fatal) in jobs.items() if fatal}
+    print(json.dumps(statuses | {name: run(name, words) for name, (words, fatal) in jobs.items() if not fatal}))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,7 @@ STAGES = {
 }
 PRICES = ("train", "prefill", "sample")
 PAIRS = ("data.train=pairs.jsonl", "data.eval=pairs_eval.jsonl")
-QUESTIONS = ("best", "checkpoints list", "runs", "summary latest", "sample best Which? --temperature 0 --max-tokens 4")
+QUESTIONS = ("best", "checkpoints list", "runs --experiment finished", "evaluate best", "sample best Which? --temperature 0 --max-tokens 4")
 PREDICT = ("predict", "best", "eval.jsonl", "--experiment", "finished", "--output", "answers.jsonl")
 
 
@@ -52,9 +53,9 @@ def jobs_of(release, model):
         reward = "method.rewards=[{name: old_reward.vowels, api_key: '${oc.env:OLD_KEY}'}]"
         jobs |= {
             "predict": ((*PREDICT, "--budget-usd", "0.1"), None),
+            "distill": ((*run, "method=distill", *sampling, "method.teacher=best", "name=distill"), 2),
             "dpo": ((*run, *preferences, "name=dpo"), 2),
             "rl": ((*run, "method=rl", *sampling, reward, "name=rl"), 2),
-            "distill": ((*run, "method=distill", *sampling, "method.teacher=base", "name=distill"), 2),
             "pipeline": (("+experiment=staged", *short, *PAIRS, *scored), 4),
         }
     return jobs
@@ -64,6 +65,7 @@ def jobs_of(release, model):
 class Stored:
     folder: Path
     jobs: dict
+    failure: str | None
 
     def printed(self, job):
         return json.loads((self.folder / f"{job}.json").read_text())
@@ -88,8 +90,7 @@ class Stored:
 
 @pytest.fixture(scope="module")
 def stored_by(tmp_path_factory, service, tiny_model):
-    made = {}
-
+    @cache
     def store(release):
         code, folder = unpack(release, tmp_path_factory.mktemp(release)), tmp_path_factory.mktemp("user")
         for name, found in {"train": rows(0, 8), "eval": rows(100, 4)}.items():
@@ -107,10 +108,10 @@ def stored_by(tmp_path_factory, service, tiny_model):
         variables = os.environ | {"PYTHONPATH": str(code)}
         child = subprocess.run(argv, cwd=folder, env=variables, capture_output=True, text=True)
         statuses = {name: -signal.SIGKILL if fatal else 3 * (name == "predict") for name, (_, fatal) in jobs.items()}
-        assert json.loads(child.stdout or "{}") == statuses, child.stderr
-        return Stored(folder, {name: words for name, (words, _) in jobs.items()})
+        failure = None if json.loads(child.stdout or "{}") == statuses else child.stdout + child.stderr
+        return Stored(folder, {name: words for name, (words, _) in jobs.items()}, failure)
 
-    return lambda release: made.get(release) or made.setdefault(release, store(release))
+    return store
 
 
 @pytest.fixture
@@ -120,6 +121,8 @@ def old(request, stored_by, service, monkeypatch):
     monkeypatch.setenv("TINKER_API_KEY", service.api_key)
     monkeypatch.setenv("OLD_KEY", "e")
     monkeypatch.chdir((stored := stored_by(request.param)).folder)
+    if stored.failure:
+        pytest.fail(stored.failure)
     return stored
 
 
@@ -143,9 +146,7 @@ def settings(run):
 def test_a_finished_run_gives_the_same_answers_and_is_repeated(old):
     before = old.printed("finished")
     for question in QUESTIONS:
-        words = question.replace("latest", before["run_id"]).split()
-        scope = [] if words[0] == "summary" else ["--experiment", "finished"]
-        assert lost(old.printed(question), reported(*words, *scope), question) == []
+        assert lost(old.printed(question), reported(*question.split(), "--experiment", "finished"), question) == []
     again = reported("rerun", before["run_id"], "name=repeated")
     assert (
         lost({name: before[name] for name in ("steps", "mean_loss", "baseline", "test", "train_tokens")}, again) == []
@@ -172,8 +173,7 @@ def test_a_downloaded_adapter_answers_after_its_service_lost_it(old, service, tm
 @pytest.mark.parametrize(
     ("old", "method"), [(FIRST, "sft"), *((LAST, name) for name in ("sft", "dpo", "rl", "distill"))], indirect=["old"]
 )
-def test_a_killed_run_resumes_from_the_checkpoint_in_its_outbox(old, method, monkeypatch):
-    monkeypatch.setenv("CRUCIBLE_VOWELS_API_KEY", "e")  # The release stored the value, which is not read any more.
+def test_a_killed_run_resumes_from_the_checkpoint_in_its_outbox(old, method):
     (run,), before = old.runs(method), old.updates()
     assert reported("resume", run.id)["steps"] == 4
     assert (old.updates() - before)[run.id] <= 2 and settings(run)[::2] == (5e-4, 7 * 86400)

@@ -1,5 +1,6 @@
 """The README of a download. It is meant to be published, so it names local files without their folders."""
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,14 +10,15 @@ import yaml
 
 from crucible_hydra.config.data import map_paths
 from crucible_hydra.config.schema import Config
+from crucible_hydra.config.stored import stored_form
 from crucible_hydra.tinker.adapter_files import published_name
 
-_DATASET_ID = re.compile(r"hf:([\w.-]+(?:/[\w.-]+)?)")
+_DATASET_ID = re.compile(r'"hf:([\w.-]+(?:/[\w.-]+)?)')
 
 
 def model_card(manifest: Mapping[str, Any], config: Config, vllm_line: str) -> str:
     """Every value stands in a code block or a quoted YAML string, where no character of it is markup."""
-    settings = config.model_dump(mode="json")
+    settings = stored_form(config)
     sources = config.data.model_dump(mode="json", include={"train", "eval", "test"}, exclude_defaults=True)
     data = {split: map_paths(given, _without_folders) for split, given in sources.items()}
     origin = {key: manifest[key] for key in ("checkpoint", "run_id", "step")}
@@ -31,7 +33,7 @@ def model_card(manifest: Mapping[str, Any], config: Config, vllm_line: str) -> s
         "Chat template": f"Render `chat_template.jinja` with these arguments; stop at these ids.\n\n{_yaml(template)}",
         "Serving": f"In this folder. Each request must carry the system prompt.\n\n{_block(vllm_line, 'sh')}",
         "Notes": manifest["notes"] and _block("\n".join(manifest["notes"]), "text"),
-        "Training": _yaml(_public(training)),
+        "Training": _yaml(_tidy(training)),
     }
     title = "A fine-tuned model" if manifest["merged"] else "A LoRA adapter"
     body = "".join(f"\n## {heading}\n\n{text}\n" for heading, text in sections.items() if text)
@@ -57,7 +59,7 @@ def _front_matter(manifest: Mapping[str, Any], train: Any) -> str:
     }
     if not _is_local(manifest["base_model"]):
         fields["base_model"] = published_name(manifest["base_model"])
-    if datasets := sorted({found[1] for path in _paths(train) if (found := _DATASET_ID.match(path))}):
+    if datasets := sorted(set(_DATASET_ID.findall(json.dumps(train)))):
         fields["datasets"] = datasets
     return yaml.safe_dump(fields, default_style='"', width=float("inf"))
 
@@ -73,20 +75,12 @@ def _without_folders(text: str) -> str:
     return Path(text).name if text.startswith(("/", "~")) else text
 
 
-def _public(value: Any) -> Any:
+def _tidy(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _public(item) for key, item in value.items() if item is not None}
+        return {key: _tidy(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [_public(item) for item in value]
+        return [_tidy(item) for item in value]
     return _without_folders(value) if isinstance(value, str) else value
-
-
-def _paths(sources: Any) -> list[str]:
-    if isinstance(sources, dict):
-        sources = sources["path"] if "path" in sources else list(sources.values())
-    if isinstance(sources, list):
-        return [path for source in sources for path in _paths(source)]
-    return [sources]
 
 
 def _yaml(value: Mapping[str, Any]) -> str:
