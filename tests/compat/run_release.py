@@ -35,7 +35,7 @@ def die_at(fatal_save):
 
 
 def run(name, words):
-    with open(f"{name}.json", "w") as out, redirect_stdout(out):
+    with Path(f"{name}.json").open("w") as out, redirect_stdout(out):
         return main([*words, "--json"])
 
 

@@ -30,7 +30,13 @@ STAGES = {
 }
 PRICES = ("train", "prefill", "sample")
 PAIRS = ("data.train=pairs.jsonl", "data.eval=pairs_eval.jsonl")
-QUESTIONS = ("best", "checkpoints list", "runs --experiment finished", "evaluate best", "sample best Which? --temperature 0 --max-tokens 4")
+QUESTIONS = (
+    "best",
+    "checkpoints list",
+    "runs --experiment finished",
+    "evaluate best",
+    "sample best Which? --temperature 0 --max-tokens 4",
+)
 PREDICT = ("predict", "best", "eval.jsonl", "--experiment", "finished", "--output", "answers.jsonl")
 
 
