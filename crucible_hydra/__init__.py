@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from crucible_hydra.commands.checkpoints import CheckpointManager
+    from crucible_hydra.commands.compare import compare
     from crucible_hydra.commands.configure import load_config
     from crucible_hydra.commands.connect import connect, open_checkpoints
+    from crucible_hydra.commands.evaluate import evaluate
     from crucible_hydra.commands.predict import predict
     from crucible_hydra.commands.prepare import prepare
     from crucible_hydra.commands.train import Trainer, train
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
         ConfigError,
         CrucibleError,
         DataError,
+        GateError,
         MetricNotFoundError,
         NoCheckpointsError,
         NoSamplerError,
@@ -47,6 +50,7 @@ __all__ = [
     "CrucibleError",
     "DataError",
     "Datum",
+    "GateError",
     "MetricNotFoundError",
     "MetricsCollector",
     "NoCheckpointsError",
@@ -59,7 +63,9 @@ __all__ = [
     "TrackingError",
     "TrainResult",
     "Trainer",
+    "compare",
     "connect",
+    "evaluate",
     "load_config",
     "open_checkpoints",
     "predict",
@@ -73,7 +79,7 @@ _MODULES = (
     *("errors", "config.schema", "tinker.values", "tinker.session", "tracking.collector"),
     *("tracking.checkpoint_records", "training.callbacks", "commands.checkpoints"),
     *("commands.configure", "commands.connect", "commands.train", "commands.predict", "commands.prepare"),
-    *("pipeline.results", "pipeline.procedure"),
+    *("commands.evaluate", "commands.compare", "pipeline.results", "pipeline.procedure"),
 )
 
 

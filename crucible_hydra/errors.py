@@ -27,6 +27,12 @@ class BudgetError(CrucibleError):
     exit_status = 3
 
 
+class GateError(CrucibleError):
+    """A comparison did not show what was required."""
+
+    exit_status = 4
+
+
 class TrackingError(CrucibleError):
     """MLflow could not be reached, or does not hold what was asked for."""
 

@@ -71,13 +71,22 @@ class Services:
         self.require_trusted(address_of(config.service), what)
         return self._client(self.endpoint(config, *models))
 
+    @property
+    def remote(self) -> ServiceConfig:
+        """The server that the user configured, or else hosted Tinker."""
+        return ServiceConfig(kind="tinker", base_url=(self._service.base_url or default_base_url()).rstrip("/"))
+
+    def default_config(self) -> Config:
+        """For a model that no run describes: on the server that the user named, or else on the local service."""
+        service = ServiceConfig() if self.remote.base_url == HOSTED_URL else self.remote
+        return Config(output_dir=str(self._weights_dir.parent), service=service)
+
     def config_for(self, path: str) -> Config:
-        """For weights that no run saved: on the local service if this folder holds them, or else on the user's."""
-        config = Config(output_dir=str(self._weights_dir.parent))
+        """For weights that no run saved: on the local service if this folder holds them, or else on the remote."""
         with suppress(ServiceError):  # The local service would not have given that name.
             if saved := WeightStore(self._weights_dir).find(Address.parse(path)):
-                return config.with_values({"model.name": saved.base_model})
-        return config.with_values({"service.kind": "tinker", "service.base_url": address_of(self._service)})
+                return self.default_config().with_values({"service": ServiceConfig(), "model.name": saved.base_model})
+        return self.default_config().with_values({"service": self.remote})
 
     def local_client(self, weights_dir: Path, *models: str) -> Client:
         return self._client(self._local_endpoint(weights_dir, *models))

@@ -1,13 +1,16 @@
 """From the name that a user typed to the weights that it means."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from crucible_hydra.checkpoints.ranking import Ranking
 from crucible_hydra.checkpoints.services import Services
-from crucible_hydra.config.schema import Config
-from crucible_hydra.errors import CheckpointNotFoundError, NoCheckpointsError, TrackingError
+from crucible_hydra.config.schema import Config, ServiceConfig
+from crucible_hydra.errors import CheckpointNotFoundError, ConfigError, NoCheckpointsError, TrackingError
+from crucible_hydra.spending.prices import HOSTED_PRICES
 from crucible_hydra.tinker.client import Client
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
@@ -30,11 +33,12 @@ class Weights:
     sampler_path: str | None = None
     checkpoint: Checkpoint | None = None
     run: Run | None = None
-    """The run that saved it or, for `base`, that it takes its settings from. What it costs is recorded there."""
+    """The run that saved it or that it takes its settings from. What it costs is recorded there."""
+    untuned_name: str = BASE
 
     @property
     def name(self) -> str:
-        return self.checkpoint.name if self.checkpoint else self.state_path or self.sampler_path or BASE
+        return self.checkpoint.name if self.checkpoint else self.state_path or self.sampler_path or self.untuned_name
 
     @property
     def base_model(self) -> str:
@@ -71,7 +75,7 @@ class Resolver:
         return Store(self.output_dir, self.tracking_uri, patient=self.patient)
 
     def resolve(self, name: str, like: Weights | None = None, *, ask: bool = True) -> Weights:
-        """`base`, and a path that no run here saved, take their settings from `like`.
+        """`base`, `base:MODEL` and a path that no run here saved take their settings from `like`.
 
         Without `like`, `base` is the model of the scope's newest run. Without `ask`, no service is called, and such
         a path is taken to fit `like`.
@@ -79,6 +83,8 @@ class Resolver:
         if name == BASE:
             like = like or Weights(self._config_of(run := self._newest_run()), run=run)
             return Weights(like.config, run=like.run)
+        if name.startswith(f"{BASE}:"):
+            return self._untuned(name, like)
         if self.is_foreign(name):
             return self._foreign(name, like.config if like else self.services.config_for(name), ask)
         checkpoint = self.checkpoint(name)
@@ -120,6 +126,19 @@ class Resolver:
             return True
         return False
 
+    def _untuned(self, name: str, like: Weights | None) -> Weights:
+        """A model that Tinker hosts is asked there. Any other is asked on the service of `like`, or the user's."""
+        from crucible_hydra.config.presets import model_settings  # OmegaConf is slow to import.
+
+        if not (typed := name.removeprefix(f"{BASE}:")):
+            raise ConfigError("base: needs a model, as in base:Qwen/Qwen3-8B.")
+        model, config = model_settings(typed), like.config if like else self.services.default_config()
+        if not like or model.name != like.base_model:
+            config = config.with_values({"model": model, "trainer.init_from": None})
+        if model.name in HOSTED_PRICES and config.service.kind == "local":
+            config = config.with_values({"service": self.services.remote})
+        return Weights(config, run=like.run if like else None, untuned_name=name)
+
     def _foreign(self, path: str, config: Config, ask: bool) -> Weights:
         if ask:
             info = self.services.client_for_stored(config, path).weights_info(path)
@@ -144,6 +163,20 @@ class Resolver:
         if run := next(self.store.runs_in(scope, f"tags.`{Tag.TRAIN_DATA}` != ''", page_size=1), None):
             return run
         raise NoCheckpointsError(f"There is no run in {scope.label} to say which model `base` means. Train first.")
+
+
+@contextmanager
+def open_resolver(
+    output_dir: str | Path,
+    tracking_uri: str | None,
+    base_url: str | None,
+    selection: Selection | None = None,
+    client: str = "http",
+) -> Iterator[Resolver]:
+    """`base_url` is the self-hosted server that the user trusts with the API key."""
+    service = ServiceConfig.model_validate({"kind": "tinker", "base_url": base_url, "client": client})
+    with Services(Path(output_dir).expanduser().absolute() / "weights", service) as services:
+        yield Resolver(output_dir, tracking_uri, services, selection or Selection())
 
 
 def not_found(name: str) -> CheckpointNotFoundError:

@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from crucible_hydra.cli.flags import resolver_of
-from crucible_hydra.cli.output import money, printable, report, say
+from crucible_hydra.cli.output import printable, report, say
 from crucible_hydra.cli.progress import row_progress
 from crucible_hydra.commands import sample as replies
 from crucible_hydra.commands.predict import predict_file
 from crucible_hydra.data.files.rows import MAX_ROW_CHARS
 from crucible_hydra.errors import BudgetError, ConfigError, DataError, ServiceError
 from crucible_hydra.inference.model import Model
-from crucible_hydra.spending.prices import Usage
+from crucible_hydra.spending.prices import Usage, money
 from crucible_hydra.tinker.values import SamplingParams
 
 log = logging.getLogger(__name__)

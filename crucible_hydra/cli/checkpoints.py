@@ -3,6 +3,7 @@
 import logging
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,13 @@ from crucible_hydra.checkpoints.export.download import download_bare_adapter, re
 from crucible_hydra.checkpoints.pruning import plan_pruning
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.cli.flags import resolver_of, selection_of, store_of
-from crucible_hydra.cli.output import Shown, money, report, say, size, table
+from crucible_hydra.cli.output import Shown, report, say, size, table
 from crucible_hydra.cli.progress import download_progress
 from crucible_hydra.commands import queries
 from crucible_hydra.commands.checkpoints import CheckpointManager
 from crucible_hydra.commands.connect import open_events
-from crucible_hydra.errors import ConfigError
-from crucible_hydra.spending.prices import PRICE_DATE, storage_cost
+from crucible_hydra.errors import CheckpointNotFoundError, ConfigError
+from crucible_hydra.spending.prices import PRICE_DATE, money, storage_cost
 from crucible_hydra.tinker.credentials import HOSTED_URL
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 
@@ -43,13 +44,22 @@ def listing(arguments: Namespace) -> None:
 
 def register(arguments: Namespace) -> None:
     def add(manager: CheckpointManager) -> dict[str, Any]:
-        name = manager.get(arguments.ckpt).name
-        address = manager.register(name, arguments.name, arguments.alias)
-        return {"checkpoint": name, "address": address, "alias": arguments.alias}
+        name, replaced = manager.get(arguments.ckpt).name, None
+        with suppress(CheckpointNotFoundError):
+            replaced = arguments.alias and manager.aliased(arguments.name, arguments.alias)
+        address = manager.register(name, arguments.name, arguments.alias, if_better=arguments.if_better)
+        return {
+            "checkpoint": name,
+            "address": address,
+            "alias": arguments.alias,
+            "replaced": replaced and replaced.name,
+        }
 
     def show(found: Mapping[str, Any]) -> None:
         alias = f" and models:/{arguments.name}@{arguments.alias}" if arguments.alias else ""
         say(f"Registered {found['checkpoint']} as {found['address']}{alias}. It is never pruned and does not expire.")
+        if found["replaced"] not in (None, found["checkpoint"]):
+            say(f"Until now {arguments.alias} meant {found['replaced']}, which stays registered.")
 
     _manage(arguments, add, show)
 

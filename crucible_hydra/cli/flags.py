@@ -5,8 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 
-from crucible_hydra.checkpoints.weights import Resolver
-from crucible_hydra.commands.connect import open_services
+from crucible_hydra.checkpoints.weights import Resolver, open_resolver
 from crucible_hydra.tracking.store import Selection, Store
 
 
@@ -21,6 +20,9 @@ def selection_of(arguments: Namespace) -> Selection:
 @contextmanager
 def resolver_of(arguments: Namespace) -> Iterator[Resolver]:
     """Meanwhile, what users' scorers print goes to stderr, so that it cannot end up inside the JSON."""
-    client = vars(arguments).get("client", "http")
-    with open_services(arguments.output_dir, arguments.base_url, client) as services, redirect_stdout(sys.stderr):
-        yield Resolver(arguments.output_dir, arguments.tracking_uri, services, selection_of(arguments))
+    place, client = (
+        (arguments.output_dir, arguments.tracking_uri, arguments.base_url),
+        vars(arguments).get("client", "http"),
+    )
+    with open_resolver(*place, selection_of(arguments), client) as resolver, redirect_stdout(sys.stderr):
+        yield resolver

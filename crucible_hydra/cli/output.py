@@ -78,18 +78,6 @@ def figure(value: Any) -> str:
     return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
 
 
-def money(usd: float | None) -> str:
-    return (
-        "unknown"
-        if usd is None
-        else f"${usd:,.2f}"
-        if usd >= 0.1 or not usd
-        else f"${usd:.2g}"
-        if usd >= 1e-4
-        else "under $0.0001"
-    )
-
-
 def size(size_bytes: int | None) -> str:
     return (
         "-"

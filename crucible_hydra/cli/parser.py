@@ -24,12 +24,17 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--tracking-uri": {"metavar": "URI", "help": "the MLflow store, if it is not the one in the output folder"},
     "--base-url": {"metavar": "URL", "help": "the self-hosted server that may receive your API key"},
     "--client": {"choices": ["http", "sdk"], "default": "http", "help": "sdk goes through the official Tinker SDK"},
-    "--metric": {"help": "rank by this metric (default: the runs' checkpoint.metric)"},
+    "--metric": {"help": "judge by this metric (default: the runs' checkpoint.metric)"},
     "--mode": {"choices": ["min", "max"], "help": "whether lower or higher is better"},
     "--keep": {"type": int, "metavar": "N", "required": True, "help": "how many of the best to keep"},
     "--dry-run": {"action": "store_true", "help": "show what would go, and delete nothing"},
     "--mixed-data": {"action": "store_true", "help": "rank together what was scored on different held-out data"},
     "--alias": {"help": "also make models:/NAME@ALIAS mean this version"},
+    "--if-better": {"action": "store_true", "help": "only if it beats the version that has --alias; else status 4"},
+    "--a": {"action": "append", "dest": "a_overrides", "metavar": "KEY=VALUE", "help": "for A alone; repeatable"},
+    "--b": {"action": "append", "dest": "b_overrides", "metavar": "KEY=VALUE", "help": "for B alone; repeatable"},
+    "--require": {"choices": ["better", "no-worse"], "help": "exit with status 4 unless B is so"},
+    "--baseline": {"metavar": "CKPT", "default": "base", "help": "what to compare with (default: base)"},
     "--all": {"action": "store_true", "help": "scope: every experiment, with the total cost"},
     "--since": {"metavar": "DATE", "help": "only what began or was spent since then, with the total cost"},
     "--from": {"metavar": "RUN_ID", "dest": "from_run", "help": "write this run's settings, in place of a starter"},
@@ -41,7 +46,11 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--top-p": {"type": float, "default": 0.95, "help": "default: %(default)s"},
     "--max-tokens": {"type": int, "default": 512, "help": "default: 512 in sample and chat, else eval.max_tokens"},
     "--messages": {"metavar": "FILE", "help": "a JSON chat to continue, in place of PROMPT"},
-    "--output -o": {"metavar": "OUT", "required": True, "help": "a .csv, .tsv, .jsonl, .json or .parquet file"},
+    "--output -o": {
+        "metavar": "OUT",
+        "required": True,
+        "help": "a .csv, .tsv, .jsonl, .json or .parquet file; .html for report",
+    },
     "--column": {"metavar": "NAME", "default": "prediction", "help": "the new column (default: prediction)"},
     "--budget-usd": {"type": float, "metavar": "USD", "help": "the most that answering this file may cost"},
     "--data": {"action": "append", "metavar": "[NAME=]FILE", "help": "in place of the held-out rows; repeatable"},
@@ -90,7 +99,9 @@ COMMANDS = {
     "checkpoints download": Command(
         "checkpoints:download", "CKPT DIR", f"{SCOPED} --merge --overwrite --to-mlflow", "as a PEFT adapter"
     ),
-    "checkpoints register": Command("checkpoints:register", "CKPT NAME", f"{SCOPED} --alias", "to MLflow's registry"),
+    "checkpoints register": Command(
+        "checkpoints:register", "CKPT NAME", f"{SCOPED} --alias --if-better", "to MLflow's registry"
+    ),
     "checkpoints delete": Command("checkpoints:delete", "CKPT", f"{STORE} --local", "delete one, by name"),
     "checkpoints prune": Command(
         "checkpoints:prune",
@@ -115,9 +126,15 @@ COMMANDS = {
     "compare": Command(
         "scores:compare",
         "A B OVERRIDES*",
-        SCORING,
+        f"{SCORING} --a --b --require --metric --mode",
         "the paired difference of two CKPTs, with its interval",
         {"max_tokens": None},
+    ),
+    "report": Command(
+        "scores:write_report",
+        "CKPT?",
+        f"{SCOPED} --output --baseline --overwrite",
+        "one HTML page for people to decide by",
     ),
     "runs": Command("runs:runs", "", f"{SCOPED} --all --since", "what was trained, how far, and at what cost"),
     "summary": Command("runs:summary", "RUN_ID", STORE, "one run's figures"),
@@ -146,8 +163,9 @@ LoRA fine-tuning on the Tinker API, tracked in MLflow.
 commands (each takes --help):
 {commands}
 
-CKPT is a checkpoint's name, a run id (its best), `best`, `base` (the untuned model), a tinker:// path,
-models:/NAME/VERSION or models:/NAME@ALIAS. RUN_ID is a run's id, its first few characters, or `latest`."""
+CKPT is a checkpoint's name, a run id (its best), `best`, `base` (the untuned model), base:MODEL (any other),
+a tinker:// path, models:/NAME/VERSION or models:/NAME@ALIAS.
+RUN_ID is a run's id, its first few characters, or `latest`."""
 
 
 class Parser(argparse.ArgumentParser):

@@ -7,11 +7,12 @@ from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 from crucible_hydra.cli import reports
-from crucible_hydra.cli.output import money, print_json, say, table
+from crucible_hydra.cli.output import print_json, say, table
 from crucible_hydra.config.compose import Composer
 from crucible_hydra.config.stages import swept_pipeline
 from crucible_hydra.errors import ConfigError, raise_problems
 from crucible_hydra.run.settings import config_problems
+from crucible_hydra.spending.prices import money
 
 if TYPE_CHECKING:
     from crucible_hydra.pipeline.definition import Pipeline

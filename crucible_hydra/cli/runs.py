@@ -8,7 +8,7 @@ from typing import Any
 
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.cli.flags import resolver_of, selection_of, store_of
-from crucible_hydra.cli.output import figure, money, report, say, table
+from crucible_hydra.cli.output import figure, report, say, table
 from crucible_hydra.commands import queries
 from crucible_hydra.commands.checkpoints import CheckpointManager
 from crucible_hydra.commands.connect import open_events
@@ -17,6 +17,7 @@ from crucible_hydra.commands.sync import sync as deliver
 from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.run.advice import command_for
+from crucible_hydra.spending.prices import money
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Selection
 

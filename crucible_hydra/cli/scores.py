@@ -3,12 +3,15 @@
 import json
 from argparse import Namespace
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from crucible_hydra.cli.flags import resolver_of
-from crucible_hydra.cli.output import clipped, figure, money, report, say, table
+from crucible_hydra.cli.output import clipped, figure, report, say, table
 from crucible_hydra.commands import compare as comparison
 from crucible_hydra.commands import evaluate as evaluation
+from crucible_hydra.commands.verdicts import enforce
+from crucible_hydra.spending.prices import money
 
 SHOWN_ROWS = 10
 TITLES = {
@@ -21,14 +24,29 @@ TITLES = {
 
 def evaluate(arguments: Namespace) -> None:
     with resolver_of(arguments) as resolver:
-        found = evaluation.evaluate(resolver, arguments.ckpt, arguments.data or (), _overrides(arguments))
+        found = evaluation.evaluate_weights(resolver, arguments.ckpt, arguments.data or (), _overrides(arguments))
     report(arguments.json, found, _show_evaluation)
 
 
 def compare(arguments: Namespace) -> None:
+    flags = {name: vars(arguments)[name] for name in ("require", "metric", "mode")}
+    sides = {"a": arguments.a_overrides or (), "b": arguments.b_overrides or ()}
+    request = comparison.Request(data=arguments.data or (), overrides=_overrides(arguments), **sides, **flags)
     with resolver_of(arguments) as resolver:
-        found = comparison.compare(resolver, arguments.a, arguments.b, arguments.data or (), _overrides(arguments))
+        found = comparison.compare_weights(resolver, arguments.a, arguments.b, request)
     report(arguments.json, found, _show_comparison)
+    enforce(found)
+
+
+def write_report(arguments: Namespace) -> None:
+    from crucible_hydra.report.page import write_page
+
+    output = Path(arguments.output).expanduser()
+    with resolver_of(arguments) as resolver:
+        found = write_page(resolver, arguments.ckpt or "best", arguments.baseline, output, arguments.overwrite)
+    report(arguments.json, found, lambda _: say(f"Wrote {output}. {found['headline']}"))
+    if found["tokens"] and not arguments.json:
+        _show_spending(found)
 
 
 def _overrides(arguments: Namespace) -> list[str]:
@@ -55,7 +73,14 @@ def _show_comparison(found: Mapping[str, Any]) -> None:
     if found["note"]:
         say(found["note"], "")
     table(
-        [f"{found['rows']:,} rows", found["a"], found["b"], "difference", "95% interval", ""],
+        [
+            f"{found['rows']:,} {'test ' * (found['scored_on'] == 'test')}rows",
+            found["a"],
+            found["b"],
+            "difference",
+            "95% interval",
+            "",
+        ],
         [
             [
                 name if row["rows"] == found["rows"] else f"{name} ({row['rows']:,} rows)",
@@ -63,7 +88,7 @@ def _show_comparison(found: Mapping[str, Any]) -> None:
                 row["b"],
                 f"{row['difference']:+.4f}",
                 f"{row['low']:+.4f} to {row['high']:+.4f}",
-                "within noise" if row["within_noise"] else "",
+                row["verdict"] or "",
             ]
             for name, row in found["differences"].items()
         ],
@@ -72,16 +97,21 @@ def _show_comparison(found: Mapping[str, Any]) -> None:
         say("")
         settings = [[key, *map(_setting, sides.values())] for key, sides in found["settings"].items()]
         table(["settings that differ", found["a"], found["b"]], settings)
-    changed = [(pair["a"], pair["b"]) for pair in found["changed"]]
-    if changed:
-        say("", f"{len(changed):,} examples changed; the first of them (--json has all):")
-        table(
-            ["row", "prompt", "reference", found["a"], found["b"]],
-            [
+    kinds = (
+        {"got worse": "worse", "got better": "better"} if found["worse"] or found["better"] else {"changed": "changed"}
+    )
+    for verb, key in kinds.items():
+        if changed := [(pair["a"], pair["b"]) for pair in found[key]]:
+            say("", f"{len(changed):,} examples {verb} on {found['metric']}; the first of them (--json has all):")
+            rows = [
                 [a["row"], clipped(a["prompt"]), clipped(a["reference"], 20), _outcome(a), _outcome(b)]
-                for a, b in changed[:SHOWN_ROWS]
-            ],
-        )
+                for a, b in changed[: SHOWN_ROWS // len(kinds)]
+            ]
+            table(["row", "prompt", "reference", found["a"], found["b"]], rows)
+    if any(costs := found["cost_per_1000_usd"].values()):
+        say("", "1,000 answers cost {} and {}.".format(*map(money, costs)))
+    if found.get("gate", {}).get("passed"):
+        say("", found["gate"]["reason"])
     _show_spending(found)
 
 

@@ -1,24 +1,17 @@
 """`ui` and `serve`. Each imports only what it needs, since `serve` has no use for MLflow."""
 
+import sys
 from argparse import Namespace
 from pathlib import Path
 
 
 def ui(arguments: Namespace) -> None:
-    from crucible_hydra.cli.flags import selection_of, store_of
-    from crucible_hydra.commands.connect import open_services
+    from crucible_hydra.cli.flags import resolver_of
     from crucible_hydra.commands.ui import serve_ui
 
-    def announce(url: str) -> None:
-        print(f"The MLflow UI: {url}", flush=True)
-
-    serve_ui(
-        store_of(arguments),
-        lambda: open_services(arguments.output_dir, arguments.base_url),
-        selection_of(arguments),
-        arguments.port or 5000,
-        announce,
-    )
+    stdout = sys.stdout
+    with resolver_of(arguments) as resolver:
+        serve_ui(resolver, arguments.port or 5000, lambda url: print(f"The MLflow UI: {url}", file=stdout, flush=True))
 
 
 def serve(arguments: Namespace) -> None:

@@ -17,6 +17,8 @@ from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.saving import save_outside_a_run
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.checkpoints.weights import Resolver, not_found
+from crucible_hydra.commands.compare import Request, compare_weights
+from crucible_hydra.commands.verdicts import enforce
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.errors import (
     CheckpointError,
@@ -119,15 +121,33 @@ class CheckpointManager:
         self._store.records.update(found.record_id, pinned=False)
         return replace(found, pinned=False)
 
-    def register(self, checkpoint: str, name: str, alias: str | None = None) -> str:
-        """Makes it a version of a model in MLflow's registry, which pins it, and returns `models:/NAME/VERSION`."""
+    def register(self, checkpoint: str, name: str, alias: str | None = None, *, if_better: bool = False) -> str:
+        """Makes it a version of a model in MLflow's registry, which pins it, and returns `models:/NAME/VERSION`.
+
+        `if_better` raises `GateError` unless it beats the version that has the alias, or none has.
+        """
         check_names(name, alias)
+        if if_better and not alias:
+            raise ConfigError("--if-better compares with the version that has an alias. Add --alias.")
+        if if_better and (current := self.aliased(name, str(alias))):
+            enforce(
+                compare_weights(self._resolver, current.name, self._find(checkpoint).name, Request(require="better"))
+            )
         found = self._retention.set_lifetime(self._with_weights(checkpoint), None)
         write_model_files(self._store.connection, found)
         self._store.records.describe(found)
         address = self._store.records.registry.add(found, name, alias)
         self._retention.secure(found)
         return address
+
+    def aliased(self, name: str, alias: str) -> Checkpoint | None:
+        """None only if the alias is not set. One that names a deleted checkpoint, or another tool's model, raises."""
+        check_names(name, alias)
+        try:
+            self._store.records.registry.resolve(address := f"models:/{name}@{alias}")
+        except CheckpointNotFoundError:
+            return None
+        return self._find(address)
 
     def hold(self, checkpoint: str, run_id: str, *, lasting: bool = False) -> Checkpoint:
         """Keeps it from deletion and expiry while that run is unfinished, or with `lasting` until `release`."""

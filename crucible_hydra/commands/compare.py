@@ -2,21 +2,26 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
 
-from crucible_hydra.checkpoints.weights import BASE, Resolver, Weights
-from crucible_hydra.commands.evaluate import Measurement, adjusted, spending
+from crucible_hydra.chat.chat_format import load_chat_format
+from crucible_hydra.checkpoints.weights import BASE, Resolver, Weights, open_resolver
+from crucible_hydra.commands.evaluate import Measurement, adjusted, as_list, spending
+from crucible_hydra.commands.verdicts import enforce, gate, gate_directions, verdicts
+from crucible_hydra.config.fields import Mode
 from crucible_hydra.config.keys import Trait, is_under
 from crucible_hydra.config.schema import Config, has_trait
 from crucible_hydra.data.kinds import PAIRS, PROMPTS
-from crucible_hydra.errors import ConfigError, DataError
-from crucible_hydra.evaluation.comparison import compare_results, metrics_of, shared_metrics
+from crucible_hydra.errors import ConfigError, DataError, MetricNotFoundError
+from crucible_hydra.evaluation.classifier import classifier_tables
+from crucible_hydra.evaluation.comparison import metrics_of
 from crucible_hydra.evaluation.judge import uses_judge
-from crucible_hydra.evaluation.results import ExampleResult, scorer_names
+from crucible_hydra.evaluation.results import ExampleResult
 from crucible_hydra.evaluation.stored import stored_examples
 from crucible_hydra.methods.catalog import method_of
-from crucible_hydra.tracking.runs import Run, Tag
+from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Store
 
 Results = Sequence[ExampleResult]
@@ -35,47 +40,79 @@ class Alignment:
     """Why a side is not measured as its own run did, if it is not."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """How to compare. Its fields are the command's flags."""
+
+    data: Sequence[str] = ()
+    overrides: Sequence[str] = ()
+    a: Sequence[str] = ()
+    b: Sequence[str] = ()
+    require: str | None = None
+    metric: str | None = None
+    mode: Mode | None = None
+    prefer_test: bool = False
+
+
 def compare(
-    resolver: Resolver, first: str, second: str, data: Sequence[str] = (), overrides: Sequence[str] = ()
+    a: str,
+    b: str,
+    *,
+    data: str | Sequence[str] = (),
+    overrides: Sequence[str] = (),
+    a_overrides: Sequence[str] = (),
+    b_overrides: Sequence[str] = (),
+    require: Literal["better", "no-worse"] | None = None,
+    metric: str | None = None,
+    mode: Mode | None = None,
+    output_dir: str | Path = "outputs",
+    tracking_uri: str | None = None,
+    base_url: str | None = None,
 ) -> dict[str, Any]:
-    if first == BASE:
-        b = resolver.resolve(second)
-        a = resolver.resolve(first, like=b)
-    else:
-        a = resolver.resolve(first)
-        b = resolver.resolve(second, like=a)
+    """What `compare --json` prints. Raises `GateError` if B is not as required."""
+    lists = {"data": data, "overrides": overrides, "a": a_overrides, "b": b_overrides}
+    given: dict[str, Any] = {name: as_list(value) for name, value in lists.items()}
+    with open_resolver(output_dir, tracking_uri, base_url) as resolver:
+        found = compare_weights(resolver, a, b, Request(**given, require=require, metric=metric, mode=mode))
+    enforce(found)
+    return found
+
+
+def compare_weights(resolver: Resolver, first: str, second: str, request: Request) -> dict[str, Any]:
+    a, b = _resolved(resolver, first, second)
     aligned = _aligned(a, b)
-    results = None if data or overrides or aligned.note else _recorded(resolver.store, a, b)
-    measurements = [] if results else _measurements(resolver, a, b, aligned, data, overrides)
-    results = results or [measurement.take().examples for measurement in measurements]
-    return {
+    on_test = bool((request.require or request.prefer_test) and not request.data and aligned.b.data.test)
+    directions = gate_directions(b, request.require, request.metric, request.mode)
+    is_as_run = not (request.data or request.overrides or request.a or request.b or aligned.note)
+    results = _recorded(resolver, a, b, "test" if on_test else "eval") if is_as_run else None
+    measurements = [] if results else _measurements(resolver, a, b, aligned, request, on_test)
+    evaluations = [measurement.take() for measurement in measurements]
+    configs = [measurement.evaluator.config for measurement in measurements] or [a.config, b.config]
+    own = [word.lstrip("+").partition("=")[0] for word in (*request.a, *request.b)]
+    costs = [side.cost_of_1000(found) for side, found in zip(measurements, evaluations, strict=True)] or [None, None]
+    rows_a, rows_b = results or [evaluation.examples for evaluation in evaluations]
+    found = {
         "a": a.name,
         "b": b.name,
-        **_differences(*results),
-        "settings": _differing_settings(a.config, b.config),
+        "scored_on": "given" if request.data else "test" if on_test else "held-out",
+        **verdicts(rows_a, rows_b, directions, b, request.metric),
+        "tables": {name: rows for name, rows in classifier_tables(rows_b).items() if not name.endswith("mistakes")},
+        "settings": _differing_settings(a.config, b.config)
+        | {key: sides for key, sides in _differing_settings(*configs).items() if is_under(key, *own)},
         "note": aligned.note,
-        **spending(measurements[1].evaluator.config if measurements else b.config, [m.budget for m in measurements]),
+        "cost_per_1000_usd": dict(zip("ab", costs, strict=True)),
+        **spending(configs[1], [measurement.budget for measurement in measurements]),
     }
+    return found | ({"gate": gate(found, request.require)} if request.require else {})
 
 
-def _differences(a: Results, b: Results) -> dict[str, Any]:
-    # Each side may wrap a row in its own prompt template. That they are the same rows is known by now.
-    unwrapped = [replace(result, prompt=None) for result in a]
-    shared = [name for name in shared_metrics(unwrapped, b) if name.rpartition("/")[2] != "perplexity"]
-    differences = {metric: compare_results(unwrapped, b, metric) for metric in shared}
-    leading = next((differences[name] for name in (*scorer_names(b), *shared) if name in differences), None)
-    return {
-        "rows": len(a),
-        "differences": {
-            metric: {
-                **{name: getattr(found, name) for name in ("a", "b", "difference", "low", "high", "within_noise")},
-                "changed": len(found.changed),
-                "rows": found.examples,
-            }
-            for metric, found in differences.items()
-        },
-        "changed": [{"a": asdict(a[row]), "b": asdict(b[row])} for row in (leading.changed if leading else ())],
-    }
+def _resolved(resolver: Resolver, first: str, second: str) -> tuple[Weights, Weights]:
+    """A side that has no run takes its data and prompt from the other."""
+    if first.partition(":")[0] == BASE or resolver.is_foreign(first):
+        b = resolver.resolve(second)
+        return resolver.resolve(first, like=b), b
+    a = resolver.resolve(first)
+    return a, resolver.resolve(second, like=a)
 
 
 def _differing_settings(a: Config, b: Config) -> dict[str, dict[str, Any]]:
@@ -116,40 +153,55 @@ def _aligned(weights_a: Weights, weights_b: Weights) -> Alignment:
     return Alignment(a.with_values(both | as_b), b.with_values(both), only_scorers, note)
 
 
-def _recorded(store: Store, a: Weights, b: Weights) -> list[Results] | None:
+def _recorded(resolver: Resolver, a: Weights, b: Weights, prefix: str) -> list[Results] | None:
     """What the runs measured themselves, if that is the same metrics on the same rows."""
     if not (a.run and b.run) or a.run.tags.get(Tag.HELD_OUT) != b.run.tags.get(Tag.HELD_OUT):
         return None
-    first, second = _recorded_for(store, a, a.run), _recorded_for(store, b, b.run)
-    return [first, second] if first and second and set(metrics_of(first)) == set(metrics_of(second)) else None
+    first, second = (_recorded_for(resolver.store, side, prefix) for side in (a, b))
+    if first and second and set(metrics_of(first)) == set(metrics_of(second)):
+        return [first, second] if prefix == "eval" or _texts(first) == _texts(second) else None
+    return None
 
 
-def _recorded_for(store: Store, weights: Weights, run: Run) -> Results | None:
-    if weights.checkpoint is None and weights.config.trainer.init_from:
-        return None  # Its step 0 is a checkpoint, and `base` is the untuned model.
-    return stored_examples(store.runs, run.id, weights.checkpoint.step if weights.checkpoint else 0)
+def _recorded_for(store: Store, weights: Weights, prefix: str) -> Results | None:
+    assert weights.run
+    if weights.checkpoint:
+        return stored_examples(store.runs, weights.run.id, weights.checkpoint.step, prefix)
+    is_step_0 = weights.name == BASE and not weights.config.trainer.init_from
+    return stored_examples(store.runs, weights.run.id, 0, prefix) if is_step_0 else None
+
+
+def _texts(results: Results, *, prompts: bool = True) -> list[tuple[str | None, str | None]]:
+    return [(result.reference, result.prompt if prompts else None) for result in results]
 
 
 def _measurements(
-    resolver: Resolver, a: Weights, b: Weights, aligned: Alignment, data: Sequence[str], overrides: Sequence[str]
+    resolver: Resolver, a: Weights, b: Weights, aligned: Alignment, request: Request, on_test: bool
 ) -> list[Measurement]:
-    found = []
-    for weights, measuring in ((a, aligned.a), (b, aligned.b)):
-        config = adjusted(measuring, overrides, data)
-        only_scorers = aligned.only_scorers or a.only_samples or b.only_samples
-        if only_scorers and not config.eval.scorers:
-            why = aligned.note or "A sampler's path gives no loss."
-            raise ConfigError(f"{why} Add --scorers, such as --scorers token_f1.")
-        found.append(Measurement(resolver, "compare", weights, config, data, only_scorers=only_scorers))
+    only_scorers, configs = aligned.only_scorers or a.only_samples or b.only_samples, []
+    test = {"data.eval": aligned.b.model_dump()["data"]["test"], "eval.max_rows": None} if on_test else {}
+    for config, own in ((aligned.a, request.a), (aligned.b, request.b)):
+        configs.append(adjusted(config.with_values(test), [*request.overrides, *own], request.data))
+    only_scorers |= len({load_chat_format(config.model).tokenizer_fingerprint for config in configs}) > 1
+    if only_scorers and not configs[1].eval.scorers:
+        why = aligned.note or "These two have no loss in common."
+        raise ConfigError(f"{why} Add --scorers, such as --scorers token_f1.")
+    found = [
+        Measurement(resolver, "compare", weights, config, request.data, only_scorers=only_scorers)
+        for weights, config in zip((a, b), configs, strict=True)
+    ]
     first, second = (measurement.evaluator for measurement in found)
     same_template = first.config.data.prompt_template == second.config.data.prompt_template
-    rows = {tuple((row.reference, same_template and row.prompt) for row in side.blanks) for side in (first, second)}
-    if len(rows) > 1:
-        fix = "Give both the same data.* settings as overrides." if data else "Score both on one file with --data FILE."
+    if _texts(first.blanks, prompts=same_template) != _texts(second.blanks, prompts=same_template):
+        fix = "Give both the same data.* settings." if request.data else "Score both on one file with --data FILE."
         raise DataError(f"{a.name} and {b.name} have different held-out rows. {fix}")
-    if first.chat.tokenizer_fingerprint != second.chat.tokenizer_fingerprint and not aligned.only_scorers:
-        aligned = replace(aligned, only_scorers=True, note="The two sides use different tokenizers.")
-        return _measurements(resolver, a, b, aligned, data, overrides)
+    names = [scorer.name for scorer in second.scorers] + (
+        [] if only_scorers else method_of(configs[1]).metrics(configs[1])
+    )
+    if request.metric and not set(names) & {*request.metric.split("/"), request.metric.removeprefix("eval/")}:
+        raise MetricNotFoundError(
+            f"{request.metric} would not be measured. Add it to --scorers, or choose from: {', '.join(names)}."
+        )
     for warning in second.warnings():
         log.warning("%s", warning)
     return found

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from crucible_hydra.checkpoints.services import Services
-from crucible_hydra.checkpoints.weights import Resolver
+from crucible_hydra.checkpoints.weights import open_resolver
 from crucible_hydra.commands.checkpoints import CheckpointManager
-from crucible_hydra.config.schema import Config, ServiceConfig
+from crucible_hydra.config.schema import Config
 from crucible_hydra.events import Event, EventStream, Subscriber
 from crucible_hydra.tinker.client import Client
 from crucible_hydra.tracking.run_folder import EventLog
@@ -33,15 +33,8 @@ def open_checkpoints(
     subscribers: Sequence[Subscriber] = (),
 ) -> Iterator[CheckpointManager]:
     """With no run, sweep or experiment, the scope is the experiment that this user ran last."""
-    with open_services(output_dir, base_url) as services:
-        resolver = Resolver(output_dir, tracking_uri, services, Selection(run, sweep, experiment))
+    with open_resolver(output_dir, tracking_uri, base_url, Selection(run, sweep, experiment)) as resolver:
         yield CheckpointManager(resolver, open_events(resolver.store, subscribers))
-
-
-def open_services(output_dir: str | Path, base_url: str | None, client: str = "http") -> Services:
-    """`base_url` is the self-hosted server that the user trusts with the API key."""
-    service = ServiceConfig.model_validate({"kind": "tinker", "base_url": base_url, "client": client})
-    return Services(Path(output_dir).expanduser().absolute() / "weights", service)
 
 
 def open_events(store: Store, subscribers: Sequence[Subscriber] = ()) -> EventStream:

@@ -3,12 +3,12 @@
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from crucible_hydra.chat.chat_format import ChatFormat, load_chat_format
-from crucible_hydra.checkpoints.weights import Resolver, Weights
+from crucible_hydra.checkpoints.weights import Resolver, Weights, open_resolver
 from crucible_hydra.config.data import SourceConfig
 from crucible_hydra.config.keys import is_under
 from crucible_hydra.config.schema import Config, JudgeConfig
@@ -82,6 +82,13 @@ class Measurement:
         self.budget = Budget(price, entry=resolver.spending_entry(weights, command))
         self._weights, self._services, self._models = weights, resolver.services, models_of(config, others)
 
+    def cost_of_1000(self, evaluation: Evaluation) -> float | None:
+        """Of answers like these, without their judge. None if there are none, or the price is unknown."""
+        answers = sum(example.answer is not None for example in evaluation.examples)
+        answers *= self.evaluator.config.flatten().get("eval.samples", 1)
+        cost = replace(evaluation.usage, judge_prefill=0, judge_sample=0, teacher=0).cost(self.budget.price)
+        return None if cost is None or not answers else 1000 * cost / answers
+
     def take(self) -> Evaluation:
         client = self._weights.client(self._services, *self._models)
         try:
@@ -90,11 +97,26 @@ class Measurement:
             self.budget.release()
 
 
-def evaluate(resolver: Resolver, name: str, data: Sequence[str] = (), overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """`data` holds FILE or NAME=FILE. With none, the rows are the run's held-out ones."""
+def evaluate(
+    checkpoint: str,
+    *,
+    data: str | Sequence[str] = (),
+    overrides: Sequence[str] = (),
+    output_dir: str | Path = "outputs",
+    tracking_uri: str | None = None,
+    base_url: str | None = None,
+) -> dict[str, Any]:
+    """What `evaluate --json` prints. `data` holds FILE or NAME=FILE; with none, the run's held-out rows are used."""
+    with open_resolver(output_dir, tracking_uri, base_url) as resolver:
+        return evaluate_weights(resolver, checkpoint, as_list(data), as_list(overrides))
+
+
+def as_list(given: str | Path | Sequence[str]) -> list[str]:
+    return [str(given)] if isinstance(given, str | Path) else [*map(str, given)]
+
+
+def evaluate_weights(resolver: Resolver, name: str, data: Sequence[str], overrides: Sequence[str]) -> dict[str, Any]:
     weights = resolver.resolve(name)
-    if not (weights.run or data):
-        raise DataError(f"No run here saved {name}, so it has no held-out rows. Give --data FILE.")
     config = adjusted(weights.config, overrides, data)
     if weights.only_samples and not config.eval.scorers:
         raise ConfigError(f"{name} only samples. Add --scorers exact_match, or give a weights/ path for the loss.")
@@ -177,5 +199,5 @@ def _held_out(config: Config, chat: ChatFormat, kind: RowKind) -> Split:
         prepared = prepare_data(data, chat, config.model.max_length, config.cache_dir, kind=kind)
         split = prepared.with_held_out_at_most(limit).eval
     if split is None:
-        raise DataError("The run has no held-out file to score on. Give --data FILE.")
+        raise DataError("There are no held-out rows to score on. Give --data FILE.")
     return split

@@ -9,8 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-from crucible_hydra.checkpoints.weights import Resolver
-from crucible_hydra.commands.connect import open_services
+from crucible_hydra.checkpoints.weights import open_resolver
 from crucible_hydra.data.files.objects import is_instance
 from crucible_hydra.data.files.sources import FileSource, idle_settings, open_sources, rows_source
 from crucible_hydra.errors import BudgetError, ConfigError, raise_problems
@@ -21,7 +20,6 @@ from crucible_hydra.inference.questions import questions_for, questions_in
 from crucible_hydra.inference.tables import TableWriter, check_output
 from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.values import SamplingParams
-from crucible_hydra.tracking.store import Selection
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +51,7 @@ def predict(
     rows = rows if hasattr(rows, "column_names") or is_frame else list(rows)
     are_texts = isinstance(rows, list) and not any(isinstance(row, Mapping | list) for row in rows)
     source = rows_source("The list of rows", rows)
-    with open_services(output_dir, base_url) as services, TemporaryFile() as scratch:
-        resolver = Resolver(output_dir, tracking_uri, services, Selection())
+    with open_resolver(output_dir, tracking_uri, base_url) as resolver, TemporaryFile() as scratch:
         model = Model(resolver, checkpoint, "predict", overrides, budget_usd)
         params, data = model.params(temperature, top_p, max_tokens), model.config.data
         asked = questions_for(source.rows, data, model.chat) if are_texts else questions_in(source, data, model.chat)

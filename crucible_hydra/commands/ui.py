@@ -11,7 +11,6 @@ from contextlib import suppress
 
 import httpx
 
-from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.checkpoints.weights import Resolver
 from crucible_hydra.commands.checkpoints import CheckpointManager
 from crucible_hydra.errors import ConfigError, CrucibleError, TrackingError
@@ -24,18 +23,13 @@ POLL_S = 0.2
 TRAINING_VIEW = "?workflowType=machine_learning"
 
 
-def serve_ui(
-    store: Store,
-    open_services: Callable[[], Services],
-    selection: Selection,
-    port: int,
-    announce: Callable[[str], None],
-) -> None:
+def serve_ui(resolver: Resolver, port: int, announce: Callable[[str], None]) -> None:
     """Announces the address once it answers, and runs until a signal. A store that is a server has its own UI."""
+    store, selection = resolver.store, resolver.selection
 
     def tidy() -> None:
-        with suppress(CrucibleError), open_services() as services:
-            CheckpointManager(Resolver(store.output_dir, store.connection.uri, services, selection)).tidy()
+        with suppress(CrucibleError):
+            CheckpointManager(resolver).tidy()
 
     page = _page(store, selection)
     tidy()

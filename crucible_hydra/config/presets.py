@@ -1,7 +1,7 @@
 """Which settings of a packaged preset give way to an override. Those of the user's own files never do."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from omegaconf import OmegaConf
@@ -10,7 +10,7 @@ from crucible_hydra.config.conf_files import PACKAGED_CONF, Layer, read_config_f
 from crucible_hydra.config.keys import Trait, by_key, is_under
 from crucible_hydra.config.overrides import literal
 from crucible_hydra.config.rates import supervised_rate
-from crucible_hydra.config.schema import RATE, Config, has_trait
+from crucible_hydra.config.schema import RATE, Config, ModelConfig, has_trait
 
 LEADERS = {"data": "data.train", "model": "model.name", "method": "method.name"}
 """For a group, the key that says what its preset is about."""
@@ -38,6 +38,17 @@ def giving_way(layers: Sequence[Layer], overridden: Collection[str]) -> dict[str
 def value_without_presets(key: str, layers: Sequence[Layer]) -> Any:
     own = [layer.values[key] for layer in layers if not layer.packaged and key in layer.values]
     return own[-1] if own else _settings(Config())[key]
+
+
+def model_settings(name: str) -> ModelConfig:
+    """Those of the packaged preset for this model or of this name, if there is one."""
+    presets = (
+        preset
+        for preset in _presets("model")
+        if name in (preset.values["model.name"], preset.path.removeprefix("model/"))
+    )
+    values = next((preset.values for preset in presets), {"model.name": name})
+    return Config().with_values({key: value for key, value in values.items() if is_under(key, "model")}).model
 
 
 def restart(
@@ -92,14 +103,18 @@ def _settings(config: Config) -> dict[str, Any]:
 
 
 def _preset_of(settings: Mapping[str, Any], group: str) -> Layer | None:
+    leader = LEADERS[group]
+    return next((preset for preset in _presets(group) if _gives(preset.values[leader], leader, settings)), None)
+
+
+def _presets(group: str) -> Iterator[Layer]:
     for file in sorted((PACKAGED_CONF / group).glob("*.yaml")):
         content, package = read_config_file(file)
         tree = cast(dict[str, Any], OmegaConf.to_container(content))
         tree.pop("defaults", None)
         values = by_key(Config, tree if package == "_global_" else {group: tree})
-        if LEADERS[group] in values and _gives(values[LEADERS[group]], LEADERS[group], settings):
-            return Layer(f"{group}/{file.stem}", True, values)
-    return None
+        if LEADERS[group] in values:
+            yield Layer(f"{group}/{file.stem}", True, values)
 
 
 def _gives(raw: Any, key: str, settings: Mapping[str, Any]) -> bool:

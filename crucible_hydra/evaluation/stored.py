@@ -21,8 +21,8 @@ def store_tables(recorder: Recorder, prefix: str, step: int, tables: Mapping[str
         recorder.table(_path(f"{prefix}/{name}", step), table)
 
 
-def stored_examples(runs: Runs, run_id: str, step: int) -> list[ExampleResult] | None:
-    text = runs.read_artifact(run_id, _path("eval", step))
+def stored_examples(runs: Runs, run_id: str, step: int, prefix: str = "eval") -> list[ExampleResult] | None:
+    text = runs.read_artifact(run_id, _path(prefix, step))
     return None if text is None else from_table(json.loads(text))
 
 

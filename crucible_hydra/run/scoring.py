@@ -25,7 +25,8 @@ def score_weights(
     """An untuned model is evaluated through a new adapter that changes nothing."""
     checkpoint = weights.checkpoint if isinstance(weights, Weights) else weights
     state_path, metadata = weights.state_path, {TRAINED_LOGPROBS_ONLY: "1"}
-    with Session(client, config.model.name, config.lora, state_path=state_path, user_metadata=metadata) as session:
+    lora = config.lora if evaluator.pass_usage or state_path else None  # Not every model can be trained.
+    with Session(client, config.model.name, lora, state_path=state_path, user_metadata=metadata) as session:
         return evaluator.evaluate(session, budget, weights.sampler_path, checkpoint.step if checkpoint else 0)
 
 

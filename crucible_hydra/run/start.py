@@ -62,10 +62,10 @@ def named_weights(config: Config, keys: Iterable[str], services: Services | None
         for key, name in ((key, settings[key]) for key in keys if settings[key] is not None):
             if key == INIT_FROM and name.startswith("tinker://"):
                 parse_path(name, "weights")
-            if key != INIT_FROM and ":/" not in name and ("/" in name or Path(name).is_dir()):
+            if key != INIT_FROM and ":" not in name and ("/" in name or Path(name).is_dir()):
                 found[key] = Weights(config.with_values({"model.name": name}))
-            elif key == INIT_FROM and name == BASE:
-                raise ConfigError(f"A run starts from the base model by default. Remove {key}={name}.")
+            elif key == INIT_FROM and name.partition(":")[0] == BASE:
+                raise ConfigError(f"{key} names trained weights. For an untuned model, remove it and set model.name.")
             else:
                 found[key] = resolver.resolve(name, Weights(config), ask=services is not None)
             if checkpoint := found[key].checkpoint:
