@@ -158,6 +158,12 @@ class ChatFormat:
         pairs = zip(*(unpack(self.encoder.encode_continuation(turn)) for turn in turns), strict=False)
         return [*prompt, *(token for token, _ in takewhile(lambda both: both[0] == both[1], pairs))]
 
+    def answer_tokens(self, text: str) -> list[int]:
+        """What follows the prompt when the model gives just this answer, as training would write it."""
+        with _writing_prompt():
+            turn = self.turn(self.prepare([QUESTION, ANSWER | {"content": text}], None), 1)[1]
+        return unpack(self.encoder.encode_continuation(turn))
+
     def decode(self, tokens: Sequence[int]) -> str:
         return self.encoder.decode(tokens)
 

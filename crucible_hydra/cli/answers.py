@@ -1,5 +1,6 @@
 """`sample`, `chat` and `predict`."""
 
+import csv
 import json
 import logging
 import os
@@ -8,7 +9,6 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,14 @@ from crucible_hydra.cli.flags import resolver_of
 from crucible_hydra.cli.output import printable, report, say
 from crucible_hydra.cli.progress import row_progress
 from crucible_hydra.commands import sample as replies
-from crucible_hydra.commands.predict import predict_file
+from crucible_hydra.commands.predict import batch_of, predict_file
+from crucible_hydra.config.predict import PredictOptions
 from crucible_hydra.data.files.rows import MAX_ROW_CHARS
 from crucible_hydra.errors import BudgetError, ConfigError, DataError, ServiceError
-from crucible_hydra.inference.model import Model
-from crucible_hydra.spending.prices import Usage, money
+from crucible_hydra.inference.model import Answer, Model
+from crucible_hydra.inference.prediction import Predictor
+from crucible_hydra.inference.tables import check_output
+from crucible_hydra.spending.prices import money
 from crucible_hydra.tinker.values import SamplingParams
 
 log = logging.getLogger(__name__)
@@ -34,8 +37,8 @@ def sample(arguments: Namespace) -> None:
         raise ConfigError("Give either a PROMPT, which may come on stdin, or --messages FILE.")
     if len(prompt or "") > MAX_ROW_CHARS:
         raise ConfigError(f"The prompt is over the limit of {MAX_ROW_CHARS:,} characters. For many, use `predict`.")
-    with _model(arguments, "sample") as (model, params):
-        _note_temperature(params)
+    with _model(arguments, "sample") as model:
+        params = _params(model, arguments)
         reply = replies.sample(model, Path(arguments.messages) if prompt is None else prompt, params)
     report(arguments.json, reply, lambda found: say(found["text"]))
     if not arguments.json:
@@ -44,45 +47,38 @@ def sample(arguments: Namespace) -> None:
 
 def chat(arguments: Namespace) -> None:
     stdout = sys.stdout
-    with _model(arguments, "chat") as (model, params):
+    with _model(arguments, "chat") as model:
         log.info(
             "Chatting with %s. %s starts again; %s or Ctrl-D ends.", model.name, replies.NEW_CHAT, replies.END_CHAT
         )
-        _note_temperature(params)
-        for reply in map(asdict, replies.chat(model, _typed_lines(), params)):
+        for reply in map(Answer.to_json, replies.chat(model, _typed_lines(), _params(model, arguments))):
             print(json.dumps(reply) if arguments.json else printable(reply["text"]), file=stdout, flush=True)
             _note_cut_off(reply)
 
 
 def predict(arguments: Namespace) -> None:
-    with _model(arguments, "predict") as (model, params), row_progress() as on_progress:
-
-        def state_cost(rows: int, remaining: int, most: Usage) -> None:
-            log.info(
-                "%s of %s rows to ask %s: %s prompt tokens and at most %s generated. Cost at most %s (%s).",
-                *(f"{remaining:,}", f"{rows:,}", model.name, f"{most.prefill:,}", f"{most.sample:,}"),
-                *(money(most.cost(model.budget.price)), model.price_source),
-            )
-
-        options = {name: vars(arguments)[name] for name in ("column", "overwrite")}
-        output = Path(arguments.output).expanduser()
-        done = predict_file(
-            model, arguments.file, output, params, on_start=state_cost, on_progress=on_progress, **options
-        )
-    report(
-        arguments.json,
-        done,
-        lambda _: say(f"Answered {done['answered']:,} of {done['rows']:,} rows in {shlex.quote(str(output))}."),
-    )
-    if done["cut_off"]:
+    given = {name: vars(arguments)[name] for name in PredictOptions.model_fields}
+    if arguments.choices not in (None, "auto"):
+        given["choices"] = next(csv.reader([arguments.choices], skipinitialspace=True), [])
+    options, output = PredictOptions.checked(**given), Path(arguments.output).expanduser()
+    check_output(output, selecting=options.selects)
+    with _model(arguments, "predict") as model, row_progress() as on_progress:
+        predictor, place = Predictor(model, options), {"column": arguments.column, "overwrite": arguments.overwrite}
+        with batch_of(predictor, arguments.file, output.parent) as (batch, sources):
+            done = predict_file(batch, sources, output, on_progress=on_progress, **place)
+    kept = f"Kept {done['kept']:,} of {done['rows']:,} answers" if options.selects else None
+    summary = f"{kept or 'Answered {answered:,} of {rows:,} rows'.format(**done)} in {shlex.quote(str(output))}."
+    report(arguments.json, done, lambda _: say(summary))
+    where = "They are left out" if options.selects else f"The column {arguments.column}_error says which"
+    if cut := done["cut_off"]:
         log.warning(
-            "%d answers were cut off at %d tokens, as the column %s_error says. Raise --max-tokens for more.",
-            done["cut_off"],
-            params.max_tokens,
-            arguments.column,
+            "%d answers were cut off at %d tokens. %s. Raise --max-tokens for more.",
+            cut,
+            predictor.params.max_tokens,
+            where,
         )
     if missing := done["unreadable"] + done["refused"]:
-        log.warning("%d rows could not be answered; the column %s_error says why.", missing, arguments.column)
+        log.warning("%d rows could not be answered. %s.", missing, where)
     if done["over_budget"]:
         raise BudgetError(
             f"Stopped by the budget with {done['over_budget']:,} rows unanswered. "
@@ -92,16 +88,27 @@ def predict(arguments: Namespace) -> None:
         raise ServiceError("The service refused every row. Repeating the command asks again.")
     if done["unreadable"] and not done["answered"]:
         raise DataError("No row could be asked. Check that the checkpoint was trained on rows like these.")
+    if done.get("kept") == 0:
+        raise DataError("No answer passed. Loosen --keep or --min-confidence; the answers so far are kept.")
+
+
+def _params(model: Model, arguments: Namespace) -> SamplingParams:
+    params = model.params(arguments.temperature, arguments.top_p, arguments.max_tokens)
+    if params.temperature:
+        log.info(
+            "Sampling at temperature %g. Evaluation is greedy: add --temperature 0 for its answers.", params.temperature
+        )
+    return params
 
 
 @contextmanager
-def _model(arguments: Namespace, command: str) -> Iterator[tuple[Model, SamplingParams]]:
+def _model(arguments: Namespace, command: str) -> Iterator[Model]:
     """Says what was spent, however the block ends."""
     overrides, budget_usd = vars(arguments).get("overrides", ()), vars(arguments).get("budget_usd")
     with resolver_of(arguments) as resolver:
         model = Model(resolver, arguments.ckpt, command, overrides, budget_usd)
         try:
-            yield model, model.params(arguments.temperature, arguments.top_p, arguments.max_tokens)
+            yield model
         finally:
             if (cost := (used := model.budget.used).cost(model.budget.price)) != 0:
                 tokens = f"{used.prefill:,} prompt tokens and {used.sample:,} generated"
@@ -120,13 +127,6 @@ def _typed_lines() -> Iterator[str]:
             with redirect_stdout(sys.__stdout__ if os.isatty(1) else sys.stderr):
                 line = input("> ")
             yield line
-
-
-def _note_temperature(params: SamplingParams) -> None:
-    if params.temperature:
-        log.info(
-            "Sampling at temperature %g. Evaluation is greedy: add --temperature 0 for its answers.", params.temperature
-        )
 
 
 def _note_cut_off(reply: Mapping[str, Any]) -> None:

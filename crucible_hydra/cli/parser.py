@@ -42,7 +42,11 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--overwrite": {"action": "store_true", "help": "replace files that exist"},
     "--to-mlflow": {"action": "store_true", "help": "also store the folder among the run's artifacts"},
     "--local": {"action": "store_true", "help": "delete the downloaded copy too"},
-    "--temperature": {"type": float, "default": 0.7, "help": "0 is greedy (default: %(default)s)"},
+    "--temperature": {
+        "type": float,
+        "default": 0.7,
+        "help": "0 is greedy (default: 0.7; in predict 0, or 1 with --samples)",
+    },
     "--top-p": {"type": float, "default": 0.95, "help": "default: %(default)s"},
     "--max-tokens": {"type": int, "default": 512, "help": "default: 512 in sample and chat, else eval.max_tokens"},
     "--messages": {"metavar": "FILE", "help": "a JSON chat to continue, in place of PROMPT"},
@@ -53,12 +57,22 @@ FLAGS: dict[str, dict[str, Any]] = {
     },
     "--column": {"metavar": "NAME", "default": "prediction", "help": "the new column (default: prediction)"},
     "--budget-usd": {"type": float, "metavar": "USD", "help": "the most that answering this file may cost"},
+    "--confidence": {"action": "store_true", "help": "add each answer's probability"},
+    "--choices": {"metavar": "A,B|auto", "help": "allow only these answers; auto means the run's classes"},
+    "--samples": {"type": int, "metavar": "K", "help": "K answers a row, written as rows to train on"},
+    "--seed": {"type": int, "default": 0, "help": "another seed gives other samples"},
+    "--min-confidence": {
+        "type": float,
+        "metavar": "P",
+        "help": "write only answers this probable, as rows to train on",
+    },
     "--data": {"action": "append", "metavar": "[NAME=]FILE", "help": "in place of the held-out rows; repeatable"},
     "--scorers": {"metavar": "A,B", "help": "score with these in place of the run's eval.scorers; '' for none"},
     "--name": {"help": "the experiment's name (default: the file's)"},
     "--model": {"action": "append", "required": True, "metavar": "NAME", "help": "a hub id or a folder; repeatable"},
     "--host": {"default": "127.0.0.1", "help": "any but a loopback address needs TINKER_API_KEY"},
     "--device": {"choices": ["auto", "cpu", "cuda", "mps"], "default": "auto", "help": "default: auto"},
+    "--dtype": {"choices": ["auto", "float32", "bfloat16"], "default": "auto", "help": "default: bfloat16 on a GPU"},
     "--port": {"type": int, "help": "default: 5000 for ui, 8000 for serve"},
 }
 
@@ -78,6 +92,8 @@ class Command:
     flags: str
     summary: str
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    own_flags: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    """Those that mean something else here than in `FLAGS`."""
 
 
 COMMANDS = {
@@ -116,9 +132,11 @@ COMMANDS = {
     "predict": Command(
         "answers:predict",
         "CKPT FILE OVERRIDES*",
-        f"{SAMPLING} --output --column --budget-usd --overwrite",
+        f"{SAMPLING} --output --column --budget-usd --overwrite --confidence --choices --samples --seed --keep "
+        "--min-confidence",
         "write FILE's rows to --output, each with its answer",
-        {"temperature": 0.0, "top_p": 1.0, "max_tokens": None},
+        {"temperature": None, "top_p": 1.0, "max_tokens": None},
+        {"--keep": {"metavar": "SCORER", "help": "write only the answers that it scores 1, as rows to train on"}},
     ),
     "evaluate": Command(
         "scores:evaluate", "CKPT OVERRIDES*", SCORING, "score on held-out or new data", {"max_tokens": None}
@@ -230,7 +248,7 @@ def parser_of(name: str) -> Parser:
             nargs=argument.removeprefix(word) or None,
             default=[] if "*" in argument else None,
         )
-    for names, spec in FLAGS.items():
+    for names, spec in {**FLAGS, **command.own_flags}.items():
         if names.split()[0] in command.flags.split():
             parser.add_argument(*names.split(), **spec)
     parser.set_defaults(**command.defaults)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ def sample(model: Model, prompt: str | Path, params: SamplingParams) -> dict[str
     tokens = model.chat.prompt_tokens(*chat)
     with model:
         reply = model.answer(tokens, params)
-    return {"checkpoint": model.name, **asdict(reply), **model.spending()}
+    return {"checkpoint": model.name, **reply.to_json(), **model.spending()}
 
 
 def chat(model: Model, lines: Iterable[str], params: SamplingParams) -> Iterator[Answer]:

@@ -5,17 +5,17 @@ import pickle
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import suppress
 from dataclasses import replace
 from typing import IO, Any, NamedTuple
 
-from crucible_hydra.errors import BudgetError, Interrupted
-from crucible_hydra.inference.journal import Journal, Prediction
+from crucible_hydra.errors import Interrupted
+from crucible_hydra.inference.journal import Journal
 from crucible_hydra.inference.model import Model, is_refusal
+from crucible_hydra.inference.prediction import Prediction, Predictor
 from crucible_hydra.inference.questions import Question
 from crucible_hydra.run.signals import handling_signals
 from crucible_hydra.spending.prices import Usage
-from crucible_hydra.tinker.values import SampledSequence, SamplingParams
+from crucible_hydra.tinker.threads import in_thread
 
 AT_ONCE = 64
 """Also the most answers that a kill can lose."""
@@ -32,56 +32,62 @@ class _Item(NamedTuple):
 
 
 class Batch:
-    def __init__(self, model: Model, params: SamplingParams, questions: Iterable[Question], scratch: IO[bytes]) -> None:
-        self._model, self._params, self._scratch = model, params, scratch
+    """With several samples, each row is here that many times in a row."""
+
+    def __init__(self, predictor: Predictor, questions: Iterable[Question], scratch: IO[bytes]) -> None:
+        self.predictor, self._scratch = predictor, scratch
         self.count = 0
         self.columns: dict[Any, None] = {}
-        whole = hashlib.sha256()
-        request = repr((model.name, model.config.model.name, params))
-        for self.count, question in enumerate(questions, 1):
-            draw = self.count if params.temperature else 0  # Greedy answers to equal prompts are paid for once.
+        whole, request = hashlib.sha256(), predictor.identity
+        asked = (question for question in questions for _ in range(predictor.options.samples or 1))
+        for self.count, question in enumerate(asked, 1):
+            draw = self.count if predictor.params.temperature else 0  # Greedy answers to equal prompts are paid once.
             key = hashlib.sha256(f"{request}{question.prompt}{draw}".encode()).digest()
             pickle.dump(_Item(question, key), scratch)
             self.columns |= dict.fromkeys(question.row)
             whole.update(key)
         self.digest = whole.hexdigest()
 
+    def questions(self) -> Iterator[Question]:
+        return (item.question for item in self._items())
+
     def rows(self) -> Iterator[Mapping[Any, Any]]:
         return (item.question.row for item in self._items())
 
+    def keys(self) -> Iterator[bytes]:
+        return (item.key for item in self._items())
+
     def predictions(self, journal: Journal) -> Iterator[Prediction]:
         for question, key in self._items():
-            yield (
-                Prediction(None, question.problem)
-                if question.problem
-                else journal.get(key) or Prediction(None, OVER_BUDGET)
-            )
+            found = Prediction(None, question.problem) if question.problem else journal.get(key)
+            yield found or Prediction(None, OVER_BUDGET)
 
     def remaining(self, journal: Journal) -> tuple[int, Usage]:
-        """How many rows are still to be asked, and the most that they can use."""
-        count = prefill = 0
+        """How many are still to be asked, and the most that they can use."""
+        count, most = 0, Usage()
         for item in self._items():
             if _is_open(item, journal):
-                count, prefill = count + 1, prefill + len(item.question.prompt)
-        return count, Usage(prefill=prefill, sample=count * self._params.max_tokens)
+                count, most = count + 1, most + self.predictor.most(item.question.prompt)
+        return count, most
 
-    def answer(self, journal: Journal, on_progress: OnProgress) -> None:
+    def answer(self, journal: Journal, on_progress: OnProgress, stopping: threading.Event | None = None) -> None:
         """The budget also covers what these rows cost before. After a signal, requests under way are kept first."""
-        stopping, budget = threading.Event(), self._model.budget
+        model, stopped = self.predictor.model, stopping or threading.Event()
 
         def stop() -> bool:
-            stopping.set()
+            stopped.set()
             return True
 
-        if budget.limit:
-            budget.limit -= journal.paid(item.key for item in self._items()).cost(budget.price) or 0.0
-        with self._model, handling_signals(stop) as signals:
-            requests = _OpenRequests(self._model, journal)
+        model.record_earlier(journal.unrecorded())
+        journal.note_recorded()
+        if not any(_is_open(item, journal) for item in self._items()):
+            return
+        if model.budget.limit:
+            model.budget.limit -= journal.paid().cost(model.budget.price) or 0.0
+        with _OpenRequests(self.predictor, journal) as requests, model, handling_signals(stop) as signals:
             for number, item in enumerate(self._items()):
-                if _is_open(item, journal) and item.key not in requests.keys:
-                    params = replace(self._params, seed=int.from_bytes(item.key[:4]) // 2)
-                    if not requests.send(item, params, stopping):
-                        break
+                if _is_open(item, journal) and item.key not in requests.keys and not requests.send(item, stopped):
+                    break
                 on_progress(number + 1 - len(requests.keys), self.count)
             else:
                 number = self.count
@@ -105,35 +111,53 @@ def _is_open(item: _Item, journal: Journal) -> bool:
     return not item.question.problem and not journal.get(item.key)
 
 
+class _Request(NamedTuple):
+    key: bytes
+    most: Usage
+    model: Model
+    reported: Usage
+    """What MLflow had been told when this was sent."""
+
+
 class _OpenRequests:
-    def __init__(self, model: Model, journal: Journal) -> None:
-        self._model, self._journal = model, journal
-        self._open: dict[Future[SampledSequence], _Item] = {}
+    """A row may take several requests. Its most is held at once, so that the budget never ends one half way."""
+
+    def __init__(self, predictor: Predictor, journal: Journal) -> None:
+        self._predictor, self._model, self._journal = predictor, predictor.model, journal
+        self._open: dict[Future[Prediction], _Request] = {}
         self.keys: set[bytes] = set()
 
-    def send(self, item: _Item, params: SamplingParams, stopping: threading.Event) -> bool:
+    def __enter__(self) -> "_OpenRequests":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._journal.note_recorded()  # The model has told MLflow its total by now.
+
+    def send(self, item: _Item, stopping: threading.Event) -> bool:
         """False when stopping, or if the budget cannot cover it even after the others have returned."""
-        while not stopping.is_set():
-            if len(self._open) < AT_ONCE:
-                with suppress(BudgetError):
-                    self._open[self._model.submit(item.question.prompt, params)] = item
-                    self.keys.add(item.key)
-                    return True
-            if not self._open:
-                break
+        budget, prompt = self._model.budget, item.question.prompt
+        most, reported = self._predictor.most(prompt), budget.reported
+        while stopping.is_set() or len(self._open) >= AT_ONCE or not budget.hold_within_limit(most):
+            if stopping.is_set() or not self._open:
+                return False
             self.collect()
-        return False
+        if budget.reported is not reported:
+            self._journal.note_recorded()
+        model = self._model.counted_apart()
+        params = replace(self._predictor.params, seed=int.from_bytes(item.key[:4]) // 2)
+        self._open[in_thread(lambda: self._predictor(model, prompt, params))] = _Request(
+            item.key, most, model, reported
+        )
+        self.keys.add(item.key)
+        return True
 
     def collect(self) -> None:
         """Waits for one at least. Answers are kept before any failure that came with them is raised."""
         done, _ = wait(self._open, return_when=FIRST_COMPLETED)
         for future in sorted(done, key=lambda one: one.exception() is not None):
-            question, key = self._open.pop(future)
-            if (error := future.exception()) and is_refusal(error):
-                self._journal.put(key, Prediction(None, f"{REFUSED}: {error}"), Usage())
-            else:
-                sequence = future.result()
-                text = self._model.chat.reply(question.prompt, sequence.tokens).content
-                used = Usage(prefill=len(question.prompt), sample=len(sequence.tokens))
-                self._journal.put(key, Prediction(text, None, sequence.stop_reason == "length"), used)
+            key, most, model, reported = self._open.pop(future)
+            self._model.budget.settle(most, used := model.budget.total)
+            error = future.exception()
+            found = Prediction(None, f"{REFUSED}: {error}") if error and is_refusal(error) else future.result()
+            self._journal.put(key, found, used, recorded=self._model.budget.reported is not reported)
             self.keys.remove(key)

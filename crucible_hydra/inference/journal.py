@@ -5,28 +5,22 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 from crucible_hydra.errors import CrucibleError
 from crucible_hydra.files import check_format
+from crucible_hydra.inference.prediction import Prediction
 from crucible_hydra.spending.prices import Usage
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has only the table `answers`, without its last two columns."""
+_TO_FORMAT_2 = """
+    ALTER TABLE answers ADD COLUMN confidence; ALTER TABLE answers ADD COLUMN reasoning;
+    CREATE TABLE outputs (job PRIMARY KEY, digest); CREATE TABLE unrecorded (key PRIMARY KEY); PRAGMA user_version = 2;
+"""
 
 
 class JournalError(CrucibleError):
     pass
-
-
-class Prediction(NamedTuple):
-    text: str | None
-    problem: str | None = None
-    """Why there is no text."""
-    cut_off: bool = False
-
-    @property
-    def error(self) -> str | None:
-        return self.problem or ("the answer was cut off at the limit on its tokens" if self.cut_off else None)
 
 
 class Journal:
@@ -36,19 +30,28 @@ class Journal:
         """Whether the file outlasts the block that opened it."""
 
     def get(self, key: bytes) -> Prediction | None:
-        found = self._database.execute("SELECT text, problem, cut_off FROM answers WHERE key = ?", (key,)).fetchone()
+        query = "SELECT text, problem, cut_off, confidence, reasoning FROM answers WHERE key = ?"
+        found = self._database.execute(query, (key,)).fetchone()
         return found and Prediction(*found)
 
-    def put(self, key: bytes, prediction: Prediction, usage: Usage) -> None:
-        values = (key, *prediction, usage.prefill, usage.sample)
-        self._database.execute("INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?)", values)
+    def put(self, key: bytes, found: Prediction, usage: Usage, *, recorded: bool = True) -> None:
+        """`recorded` says whether MLflow knows of its cost."""
+        values = (key, *found[:3], usage.prefill, usage.sample, *found[3:])
+        if not recorded:
+            self._database.execute("INSERT OR IGNORE INTO unrecorded VALUES (?)", (key,))
+        self._database.execute("INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
 
-    def paid(self, keys: Iterable[bytes]) -> Usage:
-        """For these requests alone: the file may also hold those of another job."""
-        self._database.execute("CREATE TEMP TABLE wanted (key PRIMARY KEY)")
-        self._database.executemany("INSERT OR IGNORE INTO wanted VALUES (?)", ((key,) for key in keys))
-        totals = self._database.execute("SELECT total(prefill), total(sample) FROM answers JOIN wanted USING (key)")
-        return Usage(**dict(zip(("prefill", "sample"), map(int, totals.fetchone()), strict=True)))
+    def paid(self, among: str = "job") -> Usage:
+        """For this job alone: the file may also hold the answers of another."""
+        query = f"SELECT total(prefill), total(sample) FROM answers JOIN job USING (key) WHERE key IN {among}"
+        prefill, sample = self._database.execute(query).fetchone()
+        return Usage(prefill=int(prefill), sample=int(sample))
+
+    def unrecorded(self) -> Usage:
+        return self.paid("unrecorded")
+
+    def note_recorded(self) -> None:
+        self._database.execute("DELETE FROM unrecorded WHERE EXISTS (SELECT 1 FROM job WHERE key = unrecorded.key)")
 
     def note_output(self, job: str, output: Path) -> None:
         self._database.execute("REPLACE INTO outputs VALUES (?, ?)", (job, _digest(output)))
@@ -60,19 +63,21 @@ class Journal:
 
 
 @contextmanager
-def open_journal(path: Path | None) -> Iterator[Journal]:
-    """One process at a time. With no path, nothing outlasts the block. Earlier refusals are asked again."""
+def open_journal(path: Path | None, keys: Iterable[bytes] = ()) -> Iterator[Journal]:
+    """For the job with these keys, one process at a time. With no path, nothing is kept. Refusals are asked again."""
     if path and not path.exists():  # Closing a file drops this process's SQLite locks on it.
         path.touch(0o600)  # The answers are as private as their output may be.
     try:
         with closing(sqlite3.connect(path or "", timeout=0, isolation_level=None)) as database:
             database.executescript("PRAGMA locking_mode=EXCLUSIVE; PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL")
-            check_format(database.execute("PRAGMA user_version").fetchone()[0], FORMAT, path)
+            check_format(found := database.execute("PRAGMA user_version").fetchone()[0], FORMAT, path)
             database.executescript(
-                "CREATE TABLE IF NOT EXISTS answers (key PRIMARY KEY, text, problem, cut_off, prefill, sample);"
-                "CREATE TABLE IF NOT EXISTS outputs (job PRIMARY KEY, digest);"
-                f"DELETE FROM answers WHERE text IS NULL; PRAGMA user_version = {FORMAT}"
+                "BEGIN; CREATE TABLE IF NOT EXISTS answers (key PRIMARY KEY, text, problem, cut_off, prefill, sample);"
+                f"{_TO_FORMAT_2 if found < 2 else ''} DELETE FROM answers WHERE text IS NULL;"
+                "CREATE TEMP TABLE job (key PRIMARY KEY)"
             )
+            database.executemany("INSERT OR IGNORE INTO job VALUES (?)", ((key,) for key in keys))
+            database.commit()
             yield (journal := Journal(database))
     except sqlite3.Error as error:
         fixes = {

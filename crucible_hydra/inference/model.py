@@ -1,10 +1,11 @@
 """Sampling from weights with their run's prompt settings, through a budget."""
 
+import copy
 import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -49,6 +50,13 @@ class Answer:
     text: str
     stop_reason: str
     tokens: int
+    reasoning: str = ""
+    prompt_ids: Sequence[int] = field(default=(), repr=False)
+    token_ids: Sequence[int] = field(default=(), repr=False)
+    """The final turn, as sampled after `prompt_ids`."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("text", "stop_reason", "tokens", "reasoning")}
 
 
 class Model:
@@ -67,7 +75,8 @@ class Model:
         self.config = config = _amended(weights.config.as_one_source().with_values(of_one_file), overrides)
         self.weights, self.name, self._services = replace(weights, config=config), weights.name, resolver.services
         self.chat, self.price_source = load_chat_format(config.model), price_source(config)
-        self.budget = Budget(price_of(config), limit=limit, entry=resolver.spending_entry(weights, command))
+        self.trained_config, self._new_entry = weights.config, lambda: resolver.spending_entry(weights, command)
+        self.budget = Budget(price_of(config), limit=limit, entry=self._new_entry())
         if limit is not None and not limit > 0:
             raise ConfigError(f"A budget of {limit} allows nothing. Give a positive number of dollars.")
         if limit and Usage(prefill=1, sample=1).cost(self.budget.price) is None:
@@ -138,7 +147,26 @@ class Model:
     def answer(self, prompt: Sequence[int], params: SamplingParams) -> Answer:
         sequence = self.submit(prompt, params).result()
         self.budget.record()
-        return Answer(self.chat.reply(prompt, sequence.tokens).content, sequence.stop_reason, len(sequence.tokens))
+        reply, ids = self.chat.reply(prompt, sequence.tokens), sequence.tokens
+        return Answer(reply.content, sequence.stop_reason, len(ids), reply.reasoning, prompt, ids)
+
+    def most(self, prompt: Sequence[int], params: SamplingParams) -> Usage:
+        """The most that `answer` can use."""
+        return Usage(prefill=len(prompt), sample=params.max_tokens)
+
+    def logprobs(self, tokens: Sequence[int]) -> Future[Any]:
+        self.budget.charge(Usage(prefill=len(tokens), sample=1))
+        return self.session.logprobs(tokens)
+
+    def counted_apart(self) -> Self:
+        """The same loaded model with a budget that only counts, for work whose most the caller holds."""
+        apart = copy.copy(self)
+        apart.budget = Budget(self.budget.price)
+        return apart
+
+    def record_earlier(self, usage: Usage) -> None:
+        """What a killed command had paid for, but not yet recorded."""
+        Budget(self.budget.price, entry=self._new_entry()).charge(usage)
 
     def spending(self, usage: Usage | None = None) -> dict[str, float | None]:
         """So far, or what `usage` would come to."""
@@ -154,16 +182,16 @@ class Model:
             client = weights.client(self._services)
             return stack.enter_context(_sampling(client, weights.base_model, weights.sampler_path))
         except (ServiceError, CheckpointNotFoundError, ConfigError) as error:
-            copy = checkpoint and downloaded_copy(checkpoint)
-            if not copy and (not checkpoint or isinstance(error, ConfigError)):
+            folder = checkpoint and downloaded_copy(checkpoint)
+            if not folder and (not checkpoint or isinstance(error, ConfigError)):
                 raise
-            if not copy:
+            if not folder:
                 raise NotDownloadedError(
                     f"{self.name} cannot be loaded on its service, and has no downloaded copy. {error}"
                 ) from error
-            log.warning("%s Turning to the copy in %s.", error, copy)
+            log.warning("%s Turning to the copy in %s.", error, folder)
             self.budget, self.price_source = Budget(), "the local service is free"
-            return stack.enter_context(_from_copy(copy, weights.base_model))
+            return stack.enter_context(_from_copy(folder, weights.base_model))
 
 
 def is_refusal(error: BaseException) -> bool:

@@ -1,5 +1,6 @@
 """From rows to prompt tokens, written as the run's evaluation wrote them."""
 
+import json
 import logging
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from crucible_hydra.chat.chat_format import ChatFormat
 from crucible_hydra.chat.encoder import unpack
+from crucible_hydra.chat.messages import Message
 from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data.files.rows import Record, check_limits, plain_name
 from crucible_hydra.data.files.sources import Source, locate
@@ -18,6 +20,7 @@ from crucible_hydra.data.shapes.conversations import Conversation, read_row
 from crucible_hydra.data.shapes.fields import Fields, as_text
 from crucible_hydra.data.shapes.messages import is_messages
 from crucible_hydra.data.shapes.prompts import messages_for_prompt
+from crucible_hydra.data.split import Case
 from crucible_hydra.data.tokens.rows import RowTokenizer
 from crucible_hydra.errors import BrokenRowError, DataError
 
@@ -32,6 +35,13 @@ class Question(NamedTuple):
     prompt: list[int]
     problem: str | None = None
     """Why it has no prompt."""
+    number: int = 0
+    case: Case | None = None
+    """What a scorer needs of the row."""
+    messages: Sequence[Message] = ()
+    """The chat up to the answer, as the file has it."""
+    answer_column: Any = None
+    """Where a row to train on has its answer. None for a chat, whose last message that is."""
 
 
 def questions_in(source: Source, data: DataConfig, chat: ChatFormat) -> Iterator[Question]:
@@ -47,7 +57,7 @@ def questions_in(source: Source, data: DataConfig, chat: ChatFormat) -> Iterator
     first = list(islice(records, _ROWS_THAT_DECIDE_THE_SHAPE))
     shape = _usual_shape(source, first, data) if first else None
     tokenizer = _tokenizer(data, chat)
-    for position, value in chain(first, records):
+    for number, (position, value) in enumerate(chain(first, records)):
         assert shape
         row: Mapping[Any, Any] = {}
         try:
@@ -55,17 +65,19 @@ def questions_in(source: Source, data: DataConfig, chat: ChatFormat) -> Iterator
                 raise BrokenRowError(f"{'line' if position > 0 else 'row'} {abs(position)}: {value}")
             check_limits(value)
             row = value if isinstance(value, Mapping) else {}
-            yield _question(row, _conversation(shape, value, data), tokenizer)
+            conversation = _conversation(shape, value, data)
+            column = None if conversation.conversational else _answer_column(row, shape, data)
+            yield _question(number, row, conversation, tokenizer)._replace(answer_column=column)
         except BrokenRowError as error:
             yield Question(row, [], str(error))
 
 
 def questions_for(texts: Iterable[Any], data: DataConfig, chat: ChatFormat) -> Iterator[Question]:
     tokenizer = _tokenizer(data, chat)
-    for text in texts:
+    for number, text in enumerate(texts):
         try:
             check_limits(text)
-            yield _question({}, Conversation(_messages(text, data)), tokenizer)
+            yield _question(number, {}, Conversation(_messages(text, data)), tokenizer)
         except BrokenRowError as error:
             yield Question({}, [], str(error))
 
@@ -75,11 +87,18 @@ def _tokenizer(data: DataConfig, chat: ChatFormat) -> RowTokenizer:
     return RowTokenizer(data, chat, sys.maxsize // 1024, PROMPTS)
 
 
-def _question(row: Mapping[Any, Any], conversation: Conversation, tokenizer: RowTokenizer) -> Question:
+def _question(number: int, row: Mapping[Any, Any], conversation: Conversation, tokenizer: RowTokenizer) -> Question:
+    messages = conversation.messages
     outcome = tokenizer(Record(0, conversation))
     if outcome.stored is None:
         return Question(row, [], outcome.detail or outcome.drop_reason)
-    return Question(row, unpack(outcome.stored.tokens))
+    case = Case(number, **json.loads(outcome.stored.layout)["case"] | {"prompt_tokens": ()})
+    asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+    return Question(row, unpack(outcome.stored.tokens), None, number, case, asked)
+
+
+def _answer_column(row: Mapping[Any, Any], shape: Shape, data: DataConfig) -> Any:
+    return next((name for name in row if plain_name(name) == shape.answer), data.completion_field or "completion")
 
 
 def _messages(value: Any, data: DataConfig) -> list[Any]:

@@ -3,8 +3,8 @@
 import csv
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, count, islice, repeat
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -20,12 +20,14 @@ _FORMULA = re.compile(r"(?!-?\d*\.?\d+\Z)(\s*[=+@\-\uff1d\uff0b\uff20\uff0d]|[\t
 _ROWS_A_GROUP = 4096
 
 AnyRow = Mapping[Any, Any]
-Cells = Sequence[str | None]
+Cells = Mapping[str, Any]
 
 
-def check_output(path: Path) -> None:
-    if path.suffix.lower() not in SUFFIXES or path.is_dir():
-        raise ConfigError(f"--output must name a file that ends in one of {', '.join(SUFFIXES)}, and {path} does not.")
+def check_output(path: Path, *, selecting: bool) -> None:
+    """Rows to train on may hold chats, and answers that must stay as they are, which only JSON can promise."""
+    suffixes = (".jsonl", ".ndjson", ".json") if selecting else SUFFIXES
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise ConfigError(f"--output must name a file that ends in one of {', '.join(suffixes)}, and {path} does not.")
 
 
 class TableWriter:
@@ -38,48 +40,52 @@ class TableWriter:
             self._original = only.path if isinstance(only, FileSource) and only.format() == "parquet" else None
             self._schema = None if self._original else _arrow_schema(rows, self._columns)
 
-    def write(self, rows: Iterable[AnyRow], names: Sequence[str], added: Iterable[Cells]) -> None:
-        """`added` has the cells of the columns `names`, row by row. The file appears whole or not at all."""
+    def write(self, pairs: Iterable[tuple[AnyRow, Cells]], names: Collection[str] = ()) -> int:
+        """Each row with its cells in the added columns, `names`. The file appears whole or not at all."""
+        counter = count()
+        pairs = (pair for pair, _ in zip(pairs, counter, strict=False))
         with replacing(self._path) as partial:
             if self._suffix == ".parquet":
-                return self._write_parquet(partial, rows, names, iter(added))
-            with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-                pairs = zip(rows, added, strict=True)
-                if self._suffix in (".csv", ".tsv"):
-                    return self._write_delimited(file, names, pairs)
-                lines = (_json({**row, **dict(zip(names, cells, strict=True))}) for row, cells in pairs)
-                if self._suffix != ".json":
-                    return file.writelines(f"{line}\n" for line in lines)
-                file.write("[")
-                file.writelines(f"{',' * bool(number)}\n{line}" for number, line in enumerate(lines))
-                file.write("\n]\n")
-                return None
+                self._write_parquet(partial, names, pairs)
+            else:
+                with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+                    (self._write_delimited if self._suffix in (".csv", ".tsv") else self._write_json)(
+                        file, names, pairs
+                    )
+        return next(counter)
 
-    def _write_delimited(self, file: TextIO, names: Sequence[str], pairs: Iterable[tuple[AnyRow, Cells]]) -> None:
+    def _write_json(self, file: TextIO, _: Collection[str], pairs: Iterable[tuple[AnyRow, Cells]]) -> None:
+        lines = (_json({**row, **cells}) for row, cells in pairs)
+        if self._suffix == ".json":
+            file.writelines(chain("[", (f"{',' * bool(number)}\n{line}" for number, line in enumerate(lines)), "\n]\n"))
+        else:
+            file.writelines(f"{line}\n" for line in lines)
+
+    def _write_delimited(self, file: TextIO, names: Collection[str], pairs: Iterable[tuple[AnyRow, Cells]]) -> None:
         writer = csv.writer(file, delimiter="\t" if self._suffix == ".tsv" else ",")
         writer.writerow([*self._columns, *names])
         for row, cells in pairs:
-            writer.writerow([*(_cell(row.get(column)) for column in self._columns), *map(_inert, cells)])
+            writer.writerow([*(_cell(row.get(column)) for column in self._columns), *map(_inert, cells.values())])
 
-    def _write_parquet(self, path: Path, rows: Iterable[AnyRow], names: Sequence[str], added: Iterator[Cells]) -> None:
+    def _write_parquet(self, path: Path, names: Collection[str], pairs: Iterator[tuple[AnyRow, Cells]]) -> None:
         import pyarrow
         import pyarrow.parquet
 
         with path.open("wb") as file, open_bytes(self._original or path) as raw:
-            if self._original:  # Copied as Arrow holds it, so that every type stays.
-                original = pyarrow.parquet.ParquetFile(raw)
-                schema, groups = original.schema_arrow, original.iter_batches(_ROWS_A_GROUP)
-            else:
-                schema = self._schema
-                groups = (pyarrow.RecordBatch.from_pylist(group, self._schema) for group in _groups(rows))
+            original = pyarrow.parquet.ParquetFile(raw) if self._original else None
+            schema = original.schema_arrow if original else self._schema
             for name in names:
-                schema = schema.append(pyarrow.field(name, pyarrow.string()))
+                schema = schema.append(pyarrow.field(name, "float64" if name.endswith("_confidence") else "string"))
             with pyarrow.parquet.ParquetWriter(file, schema) as writer:
-                for group in groups:
+                # An original is copied as Arrow holds it, so that every type stays.
+                for copied in original.iter_batches(_ROWS_A_GROUP) if original else repeat(None):
+                    if not (group := list(islice(pairs, _ROWS_A_GROUP if copied is None else len(copied)))):
+                        break
+                    own = copied or pyarrow.RecordBatch.from_pylist([row for row, _ in group], self._schema)
                     new = (
-                        pyarrow.array(cells, pyarrow.string()) for cells in zip(*islice(added, len(group)), strict=True)
+                        pyarrow.array([cells[name] for _, cells in group], schema.field(name).type) for name in names
                     )
-                    writer.write_batch(pyarrow.RecordBatch.from_arrays([*group.columns, *new], schema=schema))
+                    writer.write_batch(pyarrow.RecordBatch.from_arrays([*own.columns, *new], schema=schema))
 
 
 def _arrow_schema(rows: Iterable[AnyRow], columns: Sequence[Any]) -> Any:
@@ -116,6 +122,6 @@ def _cell(value: Any) -> str:
     )
 
 
-def _inert(text: str | None) -> str | None:
+def _inert(text: Any) -> Any:
     """A spreadsheet shows a cell that starts with an apostrophe as text. A negative number is no formula."""
-    return f"'{text}" if text and _FORMULA.match(text) else text
+    return f"'{text}" if isinstance(text, str) and _FORMULA.match(text) else text

@@ -143,6 +143,12 @@ class Budget:
     def spent(self) -> float | None:
         return None if self.price.train is None or self._account.cost is None else self._account.spent
 
+    @property
+    def total(self) -> Usage:
+        """With all that is held counted as used."""
+        with self._lock:
+            return self.used + self._held
+
     def reserve(self, usage: Usage) -> bool:
         """Set aside the cost of all that may be charged next, in place of the last reservation, if the limits allow."""
         if self.limit is None and self._shared_limit is None:
@@ -202,8 +208,7 @@ class Budget:
     def record(self) -> None:
         """Tells the entry the total. Free work leaves no record, so that a local model does not fill the store."""
         with self._recording:
-            with self._lock:
-                total = self.used + self._held
+            total = self.total
             if self._entry and total != self.reported and (cost := total.cost(self.price)) != 0:
                 self._entry.update(dict.fromkeys(self.reported.counts(), 0) | total.counts(), cost)
                 self.reported, self._recorded_at = total, time.monotonic()
