@@ -85,8 +85,14 @@ def _show_plan(plan: Mapping[str, Any]) -> None:
             say("")
     total = ["total", "", "", plan["steps"], plan["train_tokens"], money(plan["cost_usd"])]
     table(["stage", "method", "action", "steps", "training tokens", "cost"], [*rows, total])
+    for number, labels in plan["labels"].items():
+        state = f"kept {labels['kept']:,} of" if labels["kept"] else "asks for"
+        cost = f"{'' if labels['kept'] else 'at most '}{money(labels['cost_usd'])}"
+        say(f"Before stage {number}, predict {state} {labels['answers']:,} answers, at a cost of {cost}.")
+    if plan["waiting"]:
+        say(f"{plan['waiting'][0]} and any after it can be planned only once predict has written its rows.")
     if budget := plan["budget_usd"]:
-        is_short = plan["spent_usd"] + plan["cost_usd"] > budget
+        is_short = plan["cost_usd"] is None or plan["spent_usd"] + plan["cost_usd"] > budget
         spent = f", of which {money(plan['spent_usd'])} is spent" if plan["spent_usd"] else ""
         say(f"The budget is {money(budget)}{spent}." + " It may end the pipeline early." * is_short)
     if plan["notes"]:
@@ -100,6 +106,8 @@ def _show_result(result: "PipelineResult", pipeline: "Pipeline") -> None:
     for stage, defined in zip(result.stages, pipeline.stages, strict=True):
         own, metric = stage.result, criterion_of(defined.config).metric
         assert own.best
+        if labels := stage.labels:
+            say(f"Stage {stage.stage} trained on the {labels.kept:,} of {labels.answers:,} answers in {labels.file}.")
         figures = [metric, own.baseline.get(metric), own.best.metric(metric)]
         rows.append([f"{stage.stage} {stage.experiment}", DONE[stage.action], own.steps, *figures, own.best.name])
     say("")

@@ -30,8 +30,8 @@ def evaluate(arguments: Namespace) -> None:
 
 def compare(arguments: Namespace) -> None:
     flags = {name: vars(arguments)[name] for name in ("require", "metric", "mode")}
-    sides = {"a": arguments.a_overrides or (), "b": arguments.b_overrides or ()}
-    request = comparison.Request(data=arguments.data or (), overrides=_overrides(arguments), **sides, **flags)
+    flags |= {"a": arguments.a_overrides or (), "b": arguments.b_overrides or (), "data": arguments.data or ()}
+    request = comparison.Request(overrides=_overrides(arguments), **flags)
     with resolver_of(arguments) as resolver:
         found = comparison.compare_weights(resolver, arguments.a, arguments.b, request)
     report(arguments.json, found, _show_comparison)

@@ -86,7 +86,7 @@ class Measurement:
         """Of answers like these, without their judge. None if there are none, or the price is unknown."""
         answers = sum(example.answer is not None for example in evaluation.examples)
         answers *= self.evaluator.config.flatten().get("eval.samples", 1)
-        cost = replace(evaluation.usage, judge_prefill=0, judge_sample=0, teacher=0).cost(self.budget.price)
+        cost = replace(self.budget.used, eval=0, teacher=0, judge_prefill=0, judge_sample=0).cost(self.budget.price)
         return None if cost is None or not answers else 1000 * cost / answers
 
     def take(self) -> Evaluation:

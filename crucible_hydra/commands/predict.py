@@ -59,7 +59,7 @@ def predict(
         if not chosen.selects:  # The caller has the cells, which may be objects that cannot be pickled.
             asked = (one._replace(row=dict.fromkeys(one.row), case=None) for one in asked)
         batch = Batch(predictor, asked, scratch)
-        selector = _selector(batch, column, "column=NAME")
+        selector = selector_of(batch, column, "column=NAME")
         found = _answer_in_memory(batch, Path(output_dir).expanduser())
         if selector:
             return list(selector.rows(zip(batch.questions(), found, strict=True)))
@@ -100,7 +100,7 @@ def predict_file(
     options, model = batch.predictor.options, batch.predictor.model
     if output.exists() and any(isinstance(source, FileSource) and output.samefile(source.path) for source in sources):
         raise ConfigError(f"{output} holds the rows to be answered. Give --output another file.")
-    selector, kept = _selector(batch, column, "--column NAME"), output.with_name(f".{output.name}.answers")
+    selector, kept = selector_of(batch, column, "--column NAME"), output.with_name(f".{output.name}.answers")
     exists = ConfigError(f"{output} exists. Name another file, or replace it with --overwrite.")
     if output.exists() and not overwrite and not kept.exists():
         raise exists
@@ -185,7 +185,7 @@ def _cells(found: Prediction, added: Mapping[str, str]) -> dict[str, Any]:
     return {name: getattr(found, field) for name, field in added.items()}
 
 
-def _selector(batch: Batch, column: str, fix: str) -> Selector | None:
+def selector_of(batch: Batch, column: str = "prediction", fix: str = "") -> Selector | None:
     """None if every row is written with its answer, for which the new columns' names must be free."""
     predictor = batch.predictor
     if predictor.options.selects:

@@ -20,7 +20,7 @@ def gate_directions(b: Weights, require: str | None, metric: str | None, mode: M
     """Whether each metric is better low or high. Refuses, before anything is paid, a gate that cannot be judged."""
     directions = directions_of(b.config)
     if b.run and b.run.objective:
-        directions[_bare(b.run.objective[0]).rpartition("/")[2]] = b.run.objective[1]
+        directions[_bare(b.run.objective.metric).rpartition("/")[2]] = b.run.objective.mode
     if require not in (None, "better", "no-worse"):
         raise ConfigError(f"require={require} is unknown. Choose better or no-worse.")
     if mode and not metric:
@@ -46,7 +46,7 @@ def verdicts(
     if not shared or (metric and _bare(metric) not in shared):
         raise MetricNotFoundError(f"Not both sides have {metric or 'a metric'}. They share: {', '.join(shared)}.")
     differences = {name: compare_results(unwrapped, b, name) for name in shared}
-    ranking = weights.run.objective[0] if weights.run and weights.run.objective else ""
+    ranking = weights.run.objective.metric if weights.run and weights.run.objective else ""
     leading = next(name for name in (_bare(metric or ranking), *scorer_names(b), *shared) if name in shared)
     changed = [{"a": asdict(a[row]), "b": asdict(b[row])} for row in differences[leading].changed]
     gains = [_gain(a[row], b[row], leading, natural_mode(leading, directions)) for row in differences[leading].changed]

@@ -56,3 +56,11 @@ class PredictStage(PredictOptions):
     checkpoint: str | None = None
     """None stands for the best checkpoint of the stage before."""
     overrides: list[str] = []
+
+
+def checked_predict_stage(stage: Any) -> Any:
+    """One plain error, in place of one for each kind of stage."""
+    try:
+        return PredictStage.checked(**stage) if isinstance(stage, dict) and "predict" in stage else stage
+    except ConfigError as error:
+        raise ValueError(str(error).removesuffix(".")) from None

@@ -5,7 +5,7 @@ from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, field_validator
 
 from crucible_hydra.config.data import DataConfig, source_list
 from crucible_hydra.config.fields import (
@@ -28,6 +28,7 @@ from crucible_hydra.config.fields import (
 from crucible_hydra.config.keys import IN_A_FILE, Trait, flatten, is_under, marked_keys
 from crucible_hydra.config.method import MethodConfig as MethodConfig
 from crucible_hydra.config.method import classes_with, config_class_of
+from crucible_hydra.config.predict import PredictStage, checked_predict_stage
 
 RATE = "optimizer.learning_rate"
 
@@ -139,7 +140,7 @@ class StageConfig(Section):
 
 
 class PipelineConfig(Section):
-    stages: list[str | StageConfig] = []
+    stages: list[Annotated[str | StageConfig | PredictStage, BeforeValidator(checked_predict_stage)]] = []
     budget_usd: Positive | None = None
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -13,7 +14,7 @@ from typing import Any, Self
 from crucible_hydra.chat.chat_format import load_chat_format
 from crucible_hydra.checkpoints.export.download import downloaded_copy, read_manifest
 from crucible_hydra.checkpoints.services import Services
-from crucible_hydra.checkpoints.weights import Resolver
+from crucible_hydra.checkpoints.weights import Resolver, Weights
 from crucible_hydra.config.keys import is_under
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.shapes.messages import read_chat
@@ -65,17 +66,23 @@ class Model:
     session: Session
 
     def __init__(
-        self, resolver: Resolver, name: str, command: str, overrides: Sequence[str] = (), limit: float | None = None
+        self,
+        resolver: Resolver,
+        name: str,
+        command: str,
+        overrides: Sequence[str] = (),
+        limit: float | None = None,
+        like: Weights | None = None,
     ) -> None:
         """`limit` is the budget in USD. What is spent is recorded under the name of the `command`."""
-        weights = resolver.resolve(name)
+        weights = resolver.resolve(name, like)
         if weights.state_path and not weights.sampler_path:
             parse_path(weights.state_path, "sampler_weights")
         of_one_file = {"data.encoding": None, "data.delimiter": None}
         self.config = config = _amended(weights.config.as_one_source().with_values(of_one_file), overrides)
         self.weights, self.name, self._services = replace(weights, config=config), weights.name, resolver.services
         self.chat, self.price_source = load_chat_format(config.model), price_source(config)
-        self.trained_config, self._new_entry = weights.config, lambda: resolver.spending_entry(weights, command)
+        self.trained_config, self._new_entry = weights.config, partial(resolver.spending_entry, weights, command)
         self.budget = Budget(price_of(config), limit=limit, entry=self._new_entry())
         if limit is not None and not limit > 0:
             raise ConfigError(f"A budget of {limit} allows nothing. Give a positive number of dollars.")

@@ -86,11 +86,12 @@ def _log_probability(scored: Future[Any], last: int) -> float:
 
 def _classes(model: Model) -> list[str]:
     """Of the run's training rows, which its token cache usually holds."""
-    config, classes = model.trained_config, {}
+    config, classes = model.trained_config, list[str]()
     if config.data.train:
         data = config.data.model_copy(update={"test": None})
         rows = method_of(config).rows
-        classes = prepare_data(data, model.chat, config.model.max_length, config.cache_dir, kind=rows).report.classes
+        prepared = prepare_data(data, model.chat, config.model.max_length, config.cache_dir, kind=rows)
+        classes = sorted(prepared.report.classes)
     if not classes:
         raise ConfigError(f"{model.name} was not trained on a file of class labels. List the choices, as in A,B,C.")
-    return sorted(classes)
+    return classes

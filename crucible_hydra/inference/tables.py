@@ -73,7 +73,7 @@ class TableWriter:
 
         with path.open("wb") as file, open_bytes(self._original or path) as raw:
             original = pyarrow.parquet.ParquetFile(raw) if self._original else None
-            schema = original.schema_arrow if original else self._schema
+            schema: Any = original.schema_arrow if original else self._schema
             for name in names:
                 schema = schema.append(pyarrow.field(name, "float64" if name.endswith("_confidence") else "string"))
             with pyarrow.parquet.ParquetWriter(file, schema) as writer:

@@ -30,11 +30,20 @@ def sweep_advice(composer: Composer, fixed: Sequence[str], swept: Sequence[str])
         return f"\n  {PROGRAM} {shlex.join([*flags, *arguments])}"
 
     refusal = f"A sweep cannot cover a pipeline. Sweep stage {stage.number} ({stage.experiment}) alone"
+    if stage.predict:
+        return f"{refusal}, with data.train set to the rows that `predict --samples` writes."
     if not (earlier := pipeline.stages[: stage.number - 1]):
         return f"{refusal}:{command('-m', *words)}"
-    best = survey_of(replace(pipeline, stages=earlier), will_train=False).standings[-1].best
+    survey = survey_of(replace(pipeline, stages=earlier), will_train=False)
+    best = None if survey.waiting else survey.standings[-1].best
     sweep = command("-m", *words, f"{INIT_FROM}={best.name if best else 'CKPT'}")
     if best:
         return f"{refusal}, from the best checkpoint of the stage before:{sweep}"
-    start = command(*fixed, spelled("pipeline.stages", whole.pipeline.model_dump()["stages"][: len(earlier)]))
+    start = command(
+        *fixed,
+        spelled(
+            "pipeline.stages",
+            whole.pipeline.model_dump()["stages"][: len(earlier) + sum(bool(one.predict) for one in earlier)],
+        ),
+    )
     return f"{refusal}. First train what comes before it:{start}\nThen, with its best checkpoint as CKPT:{sweep}"

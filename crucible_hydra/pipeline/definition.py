@@ -4,12 +4,14 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from crucible_hydra.checkpoints.services import Services, address_of
 from crucible_hydra.config.compose import Composer
 from crucible_hydra.config.keys import Trait, differences, is_under
 from crucible_hydra.config.overrides import as_override, key_of
+from crucible_hydra.config.predict import PredictStage
 from crucible_hydra.config.schema import Config, StageConfig, has_trait
 from crucible_hydra.config.stages import from_command_line, from_pipeline_file
 from crucible_hydra.config.stored import from_stored_form, stored_form
@@ -21,7 +23,8 @@ from crucible_hydra.run.start import as_started
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Store
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has no `predict`."""
 DEFINITION_FILE = "pipeline.json"
 SHARED_KEYS = ("output_dir", "tracking.uri", "service.kind", "service.base_url", "service.device")
 
@@ -34,6 +37,8 @@ class Stage:
     """After the first stage, `trainer.init_from` is still to be filled in."""
     overrides: Sequence[str] = ()
     """Those that make it a run of its own. A stored stage has none."""
+    predict: PredictStage | None = None
+    """What writes its training rows first."""
 
     def __str__(self) -> str:
         return f"Stage {self.number} ({self.experiment})"
@@ -51,7 +56,14 @@ class Pipeline:
         return self.stages[0].config
 
     def dump(self) -> str:
-        stages = [{"experiment": stage.experiment, "config": stored_form(stage.config)} for stage in self.stages]
+        stages = [
+            {
+                "experiment": stage.experiment,
+                "config": stored_form(stage.config),
+                "predict": stage.predict and stage.predict.model_dump(),
+            }
+            for stage in self.stages
+        ]
         return json.dumps({"format": FORMAT, "budget_usd": self.budget_usd, "stages": stages}, indent=2)
 
 
@@ -63,6 +75,7 @@ class _Draft(NamedTuple):
     shared: list[bool]
     """For each override, whether every stage is offered it."""
     compose: Callable[[Sequence[str]], tuple[Config, set[str]]]
+    predict: PredictStage | None
 
 
 def compose_pipeline(composer: Composer, overrides: Sequence[str], whole: Config) -> Pipeline:
@@ -72,15 +85,25 @@ def compose_pipeline(composer: Composer, overrides: Sequence[str], whole: Config
     """
     if not whole.pipeline.stages:
         raise ConfigError("There are no stages. Choose an experiment that sets pipeline.stages.")
-    in_file, typed, drafts = from_pipeline_file(composer, overrides), from_command_line(overrides), []
-    for entry in whole.pipeline.stages:
+    in_file, typed, drafts = from_pipeline_file(composer, overrides), from_command_line(overrides), list[_Draft]()
+    entries = whole.pipeline.stages
+    for before, entry, after in zip([None, *entries], entries, [*entries[1:], None], strict=False):
+        if isinstance(entry, PredictStage):
+            if after is None or isinstance(after, PredictStage):
+                raise ConfigError(f"predict: {entry.predict} writes the next stage's rows. Put an experiment after it.")
+            if not (drafts or entry.checkpoint):
+                raise ConfigError(
+                    f"predict: {entry.predict} comes first, so it needs a checkpoint, such as base:MODEL."
+                )
+            continue
+        predict = _with_whole_path(before) if isinstance(before, PredictStage) else None
         own = StageConfig(experiment=entry) if isinstance(entry, str) else entry
         if taken := [word for word in own.overrides if word not in from_command_line(own.overrides)]:
             raise ConfigError(f"{taken[0]} cannot be set for the stage {own.experiment} alone. Remove it.")
         lead = [as_override("+experiment", own.experiment), as_override("name", whole.name)]
         parts = [(lead, False), (in_file, True), (own.overrides, False), (typed, True)]
         words, shared = zip(*((word, for_all) for part, for_all in parts for word in part), strict=True)
-        drafts.append(_Draft(own.experiment, list(words), list(shared), composer.load_stage))
+        drafts.append(_Draft(own.experiment, list(words), list(shared), composer.load_stage, predict))
     return _completed(drafts, whole.pipeline.budget_usd)
 
 
@@ -101,7 +124,7 @@ def stored_pipeline(composer: Composer, run_id: str, overrides: Sequence[str]) -
         raise ConfigError(f"{fixed[0]} cannot change in a stored pipeline. Run it from its experiment file.")
     budget = composer.amend(place.with_values({"pipeline.budget_usd": stored["budget_usd"]}), own, checked=False)
 
-    def draft(experiment: str, config: Config) -> _Draft:
+    def draft(experiment: str, config: Config, predict: dict[str, Any] | None) -> _Draft:
         # A store elsewhere says nothing about where the files are, but the stored config does.
         here = "output_dir" in place.overridden or store.connection.file == store.output_dir / "mlflow.db"
         values = {"output_dir": place.output_dir if here else config.output_dir, "tracking.uri": place.tracking.uri}
@@ -112,10 +135,13 @@ def stored_pipeline(composer: Composer, run_id: str, overrides: Sequence[str]) -
                 Services(amended.weights_dir).require_trusted(address_of(amended.service), f"Pipeline {parent.id}")
             return amended.model_copy(update={"overridden": amended.overridden | config.overridden}), set()
 
-        return _Draft(experiment, typed, [True] * len(typed), compose)
+        return _Draft(experiment, typed, [True] * len(typed), compose, PredictStage(**predict) if predict else None)
 
     what = f"Pipeline {parent.id}"
-    drafts = [draft(stage["experiment"], from_stored_form(stage["config"], what)) for stage in stored["stages"]]
+    drafts = [
+        draft(stage["experiment"], from_stored_form(stage["config"], what), stage.get("predict"))
+        for stage in stored["stages"]
+    ]
     pipeline = _completed(drafts, budget.pipeline.budget_usd)
     return replace(pipeline, stages=[replace(stage, overrides=()) for stage in pipeline.stages]), parent
 
@@ -132,6 +158,11 @@ def reads(config: Config, key: str) -> bool:
     """Whether the stage's method has a use for the key."""
     section, _, setting = key.partition(".")
     return section != "method" or setting.partition(".")[0] in ("", *type(config.method).model_fields)
+
+
+def _with_whole_path(stage: PredictStage) -> PredictStage:
+    path = stage.predict if stage.predict.startswith("hf:") else str(Path(stage.predict).expanduser().absolute())
+    return stage.model_copy(update={"predict": path})
 
 
 def _completed(drafts: Sequence[_Draft], budget_usd: float | None) -> Pipeline:
@@ -155,7 +186,11 @@ def _completed(drafts: Sequence[_Draft], budget_usd: float | None) -> Pipeline:
         words = [word for word, shared in pairs if not shared or number in takers[key_of(word)]]
         if words != draft.overrides:
             config, stated = draft.compose(words)
-        stage = Stage(number, draft.experiment, config, words)
+        if draft.predict and config.data.train not in (None, draft.predict.predict):
+            notes.append(f"Stage {number} trains on what predict writes, in place of its own data.train.")
+        if draft.predict:  # The rows to be answered stand in for the answers until there are any.
+            config = config.with_values({"data.train": draft.predict.predict})
+        stage = Stage(number, draft.experiment, config, words, draft.predict)
         if stages:
             misfits = _misfits(stage, stated, stages[-1])
             problems += [f"{stage}: {misfit}" for misfit in misfits]

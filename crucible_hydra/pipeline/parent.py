@@ -26,19 +26,21 @@ class ParentRun:
         self.retention = Retention(self.store.records, services, EventStream())
 
     def begin(self, survey: Survey) -> None:
-        """Says which children are the stages now, and lets go of the checkpoints that those do not start from."""
-        stages, last = self.pipeline.stages, survey.standings[-1].run
-        tags = {"crucible.stages": ", ".join(one.experiment for one in stages)}
-        if last or Tag.LAST_STAGE_RUN in self.run.tags:
-            tags |= {Tag.LAST_STAGE_RUN: last.id if last else "", Tag.BEST: ""}
         self.recorder.artifact(DEFINITION_FILE, self.pipeline.dump())
-        self.owner.begin(tags)
+        self.owner.begin({"crucible.stages": ", ".join(one.experiment for one in self.pipeline.stages)})
+        self.adopt(survey)
+
+    def adopt(self, survey: Survey) -> None:
+        """Says which children are the stages now, and lets go of the checkpoints that those do not start from."""
+        last = None if survey.waiting else survey.standings[-1].run
+        if last or Tag.LAST_STAGE_RUN in self.run.tags:
+            self.recorder.describe({Tag.LAST_STAGE_RUN: last.id if last else "", Tag.BEST: ""})
         self.recorder.flush()
         current = {standing.run.id for standing in survey.standings if standing.run}
         for child in self.store.runs.children(self.run):
             if (child.id in current) == (child.tags.get(SUPERSEDED_TAG) == "true"):
                 self.store.runs.tag(child.id, SUPERSEDED_TAG, "false" if child.id in current else "true")
-        needed = {standing.best.name for standing in survey.standings[:-1] if standing.best}
+        needed = {standing.best.name for standing in survey.standings[: len(self.pipeline.stages) - 1] if standing.best}
         for checkpoint in list(self.store.records_in(self.store.run_scope(self.run))):
             if self.run.id in checkpoint.holds and checkpoint.name not in needed:
                 self.retention.release(checkpoint, self.run.id)

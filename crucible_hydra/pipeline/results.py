@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from crucible_hydra.pipeline.labelling import Labels
 from crucible_hydra.pipeline.survey import Action, Standing, Survey
 from crucible_hydra.run.plan import describe
 from crucible_hydra.run.record import TrainResult
@@ -24,9 +25,15 @@ class StageResult:
     reasons: Sequence[str]
     """Why it was trained again, if it was."""
     result: TrainResult
+    labels: Labels | None = None
+    """The rows that a `predict` stage wrote for it."""
+
+    @property
+    def cost_usd(self) -> float | None:
+        return total_cost([self.result.cost_usd, self.labels.cost_usd if self.labels else 0.0])
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"result": self.result.to_json()}
+        return vars(self) | {"result": self.result.to_json(), "labels": self.labels and vars(self.labels)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,8 +97,10 @@ def describe_pipeline(survey: Survey) -> dict[str, Any]:
         "stages": stages,
         "steps": sum(plan["steps"] for plan in plans),
         "train_tokens": sum(plan["train_tokens"] for plan in plans),
-        "cost_usd": total_cost([plan["cost_usd"] for plan in plans]),
-        "spent_usd": sum(standing.spent_usd for standing in survey.standings),
+        "cost_usd": None if survey.waiting else total_cost(plan["cost_usd"] for plan in plans),
+        "labels": {number: vars(labels) for number, labels in survey.labels.items()},
+        "waiting": [*map(str, survey.waiting)],
+        "spent_usd": sum(standing.spent_usd for standing in survey.standings) + sum(filter(None, survey.labels_cost)),
         "budget_usd": survey.pipeline.budget_usd,
         "notes": survey.pipeline.notes,
     }

@@ -15,8 +15,9 @@ from crucible_hydra.errors import ConfigError, raise_problems
 from crucible_hydra.evaluation.setup import INIT_FROM
 from crucible_hydra.methods.method import Method
 from crucible_hydra.pipeline.definition import Pipeline, Stage, noting_problems
+from crucible_hydra.pipeline.labelling import Labels, labels_of
 from crucible_hydra.plugins.sources import code_fingerprint
-from crucible_hydra.run.checks import least_cost
+from crucible_hydra.run.checks import check, least_cost
 from crucible_hydra.run.plan import Plan, make_plan
 from crucible_hydra.run.record import CHOSEN_TAG
 from crucible_hydra.run.resumption import changed_data
@@ -24,7 +25,6 @@ from crucible_hydra.run.sizing import with_chosen
 from crucible_hydra.run.start import as_started, new_start, pinned, require_fixed_weights
 from crucible_hydra.spending.budget import Account, Ledger
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
-from crucible_hydra.tracking.claim import StillRunningError, still_running
 from crucible_hydra.tracking.connection import SQLITE, tracking_uri
 from crucible_hydra.tracking.run_folder import is_alive
 from crucible_hydra.tracking.runs import Run, Tag
@@ -76,26 +76,46 @@ class Survey:
     parent: Run | None
     """The parent run to go on with: that of the run which serves the first stage."""
     standings: list[Standing] = field(default_factory=list)
+    """Up to the first stage whose rows are still to be written, since nothing can be said of its run until then."""
+    labels: dict[int, Labels] = field(default_factory=dict)
+    """By the number of the stage that trains on them."""
+
+    @property
+    def waiting(self) -> Sequence[Stage]:
+        return self.pipeline.stages[len(self.standings) :]
+
+    @property
+    def labels_cost(self) -> list[float | None]:
+        return [labels.cost_usd for labels in self.labels.values() if labels.kept]
 
 
 def survey_of(pipeline: Pipeline, *, will_train: bool, within: Run | None = None, anew: bool = False) -> Survey:
     """Earlier runs count if they are this user's, or with `within` that parent's. With `anew` none do."""
     history, survey = _History(pipeline.first, within, anew), Survey(pipeline, None)
     problems: list[str] = []
-    before = None
+    before: Standing | None = None
+    waits = False
     for stage in pipeline.stages:
         standing = None
         with noting_problems(stage, problems):
             config = _placed(stage, before)
-            # Only the first stage's runs are looked for under every parent.
-            parents = [survey.parent] if survey.parent else history.parents
-            standing = history.standing(stage, config, parents, will_train)
-            survey.standings.append(standing)
+            if stage.predict and (before or stage.predict.checkpoint):
+                earlier, best = (before.plan.method.config, before.best) if before else (None, None)
+                labels = labels_of(stage, earlier, best.name if best else None, pipeline.budget_usd)
+                survey.labels[stage.number] = labels
+                config = config.with_values({"data.train": labels.file}) if labels.kept else config
+            waits |= bool(stage.predict) and config.data.train == stage.config.data.train
+            if waits:
+                check(config, will_train=will_train)
+            else:
+                # Only the first stage's runs are looked for under every parent.
+                standing = history.standing(
+                    stage, config, [survey.parent] if survey.parent else history.parents, will_train
+                )
+                survey.standings.append(standing)
             if stage.number == 1:
                 survey.parent = history.parent_of(standing)
-                if will_train and survey.parent and is_alive(survey.parent):  # What is found here would not last.
-                    raise StillRunningError(still_running(survey.parent))
-            if pipeline.budget_usd and least_cost(standing.plan.method) is None:
+            if pipeline.budget_usd and standing and least_cost(standing.plan.method) is None:
                 raise ConfigError(
                     "pipeline.budget_usd needs all of its prices. Set model.price.train, model.price.prefill and "
                     "model.price.sample, and for a teacher method.teacher_price, in USD per million tokens."
@@ -171,8 +191,8 @@ class _History:
         plan = make_plan(config := pinned(config), will_train=will_train)
         return Standing(stage, config, plan, reasons=reasons)
 
-    def parent_of(self, first: Standing) -> Run | None:
-        if first.run:
+    def parent_of(self, first: Standing | None) -> Run | None:
+        if first and first.run:
             return next(parent for parent in self.parents if parent.id == first.run.tags[Tag.PARENT_RUN])
         # One that was killed before its first stage had begun.
         return next((one for one in self.parents[:1] if not (self._children(one.id) or is_alive(one))), None)

@@ -101,7 +101,12 @@ def _setting(value: Any) -> str:
 
 def _curves(store: Store, weights: Weights, run: Run) -> list[tuple[str, str]]:
     assert weights.checkpoint
-    wanted = [*(run.objective or ())[:1], *(f"eval/{name}" for name in MEANINGS), "train/reward", "train/loss"]
+    wanted = [
+        run.objective.metric if run.objective else "",
+        *(f"eval/{name}" for name in MEANINGS),
+        "train/reward",
+        "train/loss",
+    ]
     return [
         (metric, curve(store.runs.history(run, metric), weights.checkpoint.step))
         for metric in dict.fromkeys(wanted)
