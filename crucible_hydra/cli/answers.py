@@ -64,7 +64,7 @@ def predict(arguments: Namespace) -> None:
     check_output(output, selecting=options.selects)
     with _model(arguments, "predict") as model, row_progress() as on_progress:
         predictor, place = Predictor(model, options), {"column": arguments.column, "overwrite": arguments.overwrite}
-        with batch_of(predictor, arguments.file, output.parent) as (batch, sources):
+        with batch_of(predictor, arguments.file, output) as (batch, sources):
             done = predict_file(batch, sources, output, on_progress=on_progress, **place)
     kept = f"Kept {done['kept']:,} of {done['rows']:,} answers" if options.selects else None
     summary = f"{kept or 'Answered {answered:,} of {rows:,} rows'.format(**done)} in {shlex.quote(str(output))}."

@@ -13,7 +13,7 @@ from crucible_hydra.commands.verdicts import enforce, gate, gate_directions, ver
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.config.keys import Trait, is_under
 from crucible_hydra.config.schema import Config, has_trait
-from crucible_hydra.data.kinds import PAIRS, PROMPTS
+from crucible_hydra.data.kinds import PROMPTS
 from crucible_hydra.errors import ConfigError, DataError, MetricNotFoundError
 from crucible_hydra.evaluation.classifier import classifier_tables
 from crucible_hydra.evaluation.comparison import metrics_of
@@ -21,6 +21,7 @@ from crucible_hydra.evaluation.judge import uses_judge
 from crucible_hydra.evaluation.results import ExampleResult
 from crucible_hydra.evaluation.stored import stored_examples
 from crucible_hydra.methods.catalog import method_of
+from crucible_hydra.methods.two_pass import TwoPass
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Store
 
@@ -132,7 +133,7 @@ def _aligned(weights_a: Weights, weights_b: Weights) -> Alignment:
     method, differing, same_method = method_of(b), _differing_settings(a, b), a.method.name == b.method.name
     keys = [*method.measuring_keys(a), *method.measuring_keys(b)] if same_method else ["method.name"]
     unlike = [key for key in differing if is_under(key, *keys)]
-    only_scorers = a.model.name != b.model.name and (bool(unlike) or method.rows == PAIRS)
+    only_scorers = a.model.name != b.model.name and (bool(unlike) or issubclass(method, TwoPass))
     scorers = [*a.eval.scorers, *b.eval.scorers] if same_method or only_scorers else b.eval.scorers
     keys = ["eval.max_tokens"] * bool(scorers or method.rows == PROMPTS)
     unlike += [key for key in differing if is_under(key, *keys, *["eval.judge"] * (uses_judge(a) and uses_judge(b)))]

@@ -76,12 +76,14 @@ def predict(
 
 
 @contextmanager
-def batch_of(predictor: Predictor, file: str, folder: Path) -> Iterator[tuple[Batch, Sequence[Source]]]:
+def batch_of(predictor: Predictor, file: str, output: Path) -> Iterator[tuple[Batch, Sequence[Source]]]:
     data, chat = predictor.model.config.data, predictor.model.chat
     sources = open_sources("FILE", file, data)
     raise_problems(idle_settings(data, sources))
-    folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryFile(dir=folder) as scratch:  # Not in /tmp, which may be held in memory.
+    if output.exists() and any(isinstance(source, FileSource) and output.samefile(source.path) for source in sources):
+        raise ConfigError(f"{output} holds the rows to be answered. Give --output another file.")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryFile(dir=output.parent) as scratch:  # Not in /tmp, which may be held in memory.
         yield Batch(predictor, chain.from_iterable(questions_in(one, data, chat) for one in sources), scratch), sources
 
 
@@ -98,8 +100,6 @@ def predict_file(
 ) -> dict[str, Any]:
     """`before_closing` hears the result while the paid answers are still kept."""
     options, model = batch.predictor.options, batch.predictor.model
-    if output.exists() and any(isinstance(source, FileSource) and output.samefile(source.path) for source in sources):
-        raise ConfigError(f"{output} holds the rows to be answered. Give --output another file.")
     selector, kept = selector_of(batch, column, "--column NAME"), output.with_name(f".{output.name}.answers")
     exists = ConfigError(f"{output} exists. Name another file, or replace it with --overwrite.")
     if output.exists() and not overwrite and not kept.exists():

@@ -121,11 +121,11 @@ def _conversation(shape: Shape, value: Any, data: DataConfig) -> Conversation:
 def _shape(columns: Sequence[str], data: DataConfig) -> Shape | None:
     """By the run's settings, or else by the usual names. The columns that held its answers need not be there."""
     answer = [data.completion_field] if data.completion_field and data.completion_field not in columns else []
-    own = data.model_copy(update={"chosen_field": None, "rejected_field": None})
+    own = data.model_copy(update={"chosen_field": None, "rejected_field": None, "label_field": None})
     with suppress(UnknownShapeError):
         return find_shape([*columns, *answer], own, PROMPTS)
     with suppress(UnknownShapeError):
-        return find_shape(columns, DataConfig(ignore_fields=data.ignore_fields), PROMPTS)
+        return find_shape(columns, DataConfig(ignore_fields=data.ignore_fields, rules=data.rules), PROMPTS)
     return None
 
 

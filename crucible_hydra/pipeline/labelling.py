@@ -103,7 +103,8 @@ def _batch(
         )
     resolver = Resolver(config.output_dir, config.tracking.uri, services, Selection())
     predictor = Predictor(Model(resolver, name, "predict", options.overrides, budget_usd, like), options)
-    with batch_of(predictor, options.predict, folder := Path(config.output_dir, "predictions")) as (batch, sources):
+    folder = Path(config.output_dir, "predictions")
+    with batch_of(predictor, options.predict, folder / "rows.jsonl") as (batch, sources):
         selector_of(batch)
         if not any(question.problem is None for question in batch.questions()):
             raise DataError(f"No row of {options.predict} can be asked. `predict` on it says why.")

@@ -39,7 +39,7 @@ def test_the_gate_goes_by_the_interval(a, b, count, verdict, passes):
 
 def test_test_rows_decide_what_may_take_an_alias_and_the_report_shows_why(lab):
     write_rows(lab.folder / "test.jsonl", [row | {"prompt": MARKUP + row["prompt"]} for row in rows(200, 12)])
-    run = lab.train("data.test=test.jsonl", "checkpoint.keep_best=3", f"name={MARKUP}")
+    run = lab.train("data.test=test.jsonl", "checkpoint.keep_best=3", "name='<script>'")
     good, poor = run.best.name, run.checkpoints[-1].name
     passed = reported("compare", "base", good, "--require", "better")
     assert (passed["scored_on"], passed["rows"], passed["tokens"]) == ("test", 12, {})

@@ -50,7 +50,7 @@ def test_only_answers_that_pass_become_rows_and_those_can_be_trained_on(router, 
     answers = iter([("cat", "stop"), ("cat", "stop"), ("dog", "stop"), ("owl", "length")] * 2)
     monkeypatch.setattr(Model, "answer", lambda *_: Answer(*next(answers), 1))
     chat = [{"role": "user", "content": "Two?"}]
-    write_rows(router.folder / "asked.jsonl", [{"id": 1, "body": "One?", "category": "Cat"}])
+    write_rows(router.folder / "asked.jsonl", [{"id": 1, "body": "One?", "category": " cat"}])
     found = reported("predict", "best", "asked.jsonl", "-o", "kept.jsonl", "--samples", 4, "--keep", "exact_match")
     assert (found["rows"], found["kept"], found["cut_off"]) == (4, 1, 1)
     assert json.loads((router.folder / "kept.jsonl").read_text()) == {"id": 1, "body": "One?", "category": "cat"}
