@@ -114,27 +114,45 @@ CheckedSources = Annotated[Sources | None, BeforeValidator(_checked_sources)]
 class DataConfig(Section):
     # Files may move between a run and its resume, since their content is compared.
     train: Annotated[Adjustable[CheckedSources], Trait.PATH] = None
+    """A file, a glob, `hf:ID[:SUBSET]@SPLIT`, a source with settings, or a list or mapping of these."""
     eval: Annotated[Companion[Adjustable[CheckedSources]], Trait.PATH] = None
+    """Held-out rows, given as `train` is. They rank the checkpoints."""
     test: Annotated[Companion[Adjustable[CheckedSources]], Trait.PATH] = None
+    """Rows that are scored only at the end, on the starting weights and the best checkpoint."""
     eval_fraction: Fraction = 0.1
+    """The share of `train` that is held out when `eval` is null."""
     prompt_field: Companion[Text[str | None]] = None
+    """The prompt's column, where it is not detected."""
     completion_field: Companion[Text[str | None]] = None
+    """The answer's column, where it is not detected."""
     chosen_field: Companion[Text[str | None]] = None
+    """The column of a pair's better answer."""
     rejected_field: Companion[Text[str | None]] = None
+    """The column of a pair's worse answer."""
     label_field: Companion[Text[str | None]] = None
+    """The column that says whether the answer is good."""
     prompt_template: Inherited[Companion[Text[str | None]]] = None
+    """Builds the prompt from columns: `Translate to {language}: {text}`."""
     system: Inherited[Companion[Text[str | None]]] = None
+    """A system prompt for rows that have none."""
     ignore_fields: Adjustable[list[str]] = []
+    """Columns to read as absent."""
     encoding: Adjustable[Text[str | None]] = None
+    """Any Python codec, such as `shift_jis`. Null detects it."""
     delimiter: Adjustable[Text[str | None]] = None
+    """`tab`, `comma`, `semicolon`, `pipe`, `space` or one character. Null detects it."""
     shuffle: bool = True
+    """A new order each epoch, from `seed`."""
     skip_broken_rows: bool = False
+    """Drop and name broken rows instead of stopping."""
     overlong: Annotated[Literal["drop", "truncate", "error"] | None, Earlier("drop")] = None
-    """Null drops such rows too, but they count towards `max_dropped`."""
+    """For rows over `model.max_length`. Null drops them, but they count towards `max_dropped`."""
     max_dropped: Annotated[Adjustable[float], Field(ge=0, le=1), Earlier(1.0)] = 0.05
+    """The share of a source that may be dropped without your asking."""
     overlap: Annotated[Literal["drop", "keep"], Earlier("keep")] = "drop"
     """For training rows that are also in `eval` or `test`."""
     allow_templated_text: Annotated[bool, Earlier(True)] = False
+    """Train documents that start with chat markers, such as `[INST]`, as they stand."""
     rules: Annotated[Literal[1, 2], Earlier(1)] = 2
     """The version of the rules that turn files into rows. A stored run keeps its own, and so resumes on its rows."""
 

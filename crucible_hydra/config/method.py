@@ -36,6 +36,7 @@ class MethodConfig(Section):
     """Its default learning rates. None stands for the model's supervised rate."""
 
     name: str = "sft"
+    """Chosen with `method=NAME`, or your own `module.Class`."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:

@@ -35,103 +35,162 @@ RATE = "optimizer.learning_rate"
 
 class ServiceConfig(Section):
     kind: Literal["local", "tinker"] = "local"
+    """Chosen with `service=local` or `service=tinker`."""
     base_url: str | None = None
+    """The server of `service=tinker`. Null is `TINKER_BASE_URL`, or else hosted Tinker."""
     client: Incidental[Literal["http", "sdk"]] = "http"
+    """`sdk` goes through the official SDK."""
     stall_timeout_s: Incidental[Positive] = 1800.0
+    """Stop after this long without a finished request."""
     sdk_version: Incidental[str | None] = None
+    """The protocol version that our client declares. Null is the tested one."""
     allow_large_model: Adjustable[bool] = False
+    """Let the local service load one of the hosted models."""
     device: Incidental[Literal["auto", "cpu", "cuda", "mps"]] = "auto"
+    """Where the local service computes."""
 
 
 class PriceConfig(Section):
     """USD per million tokens."""
 
     train: NonNegative | None = None
+    """USD per million trained tokens. Null is the price in our table."""
     prefill: NonNegative | None = None
+    """USD per million tokens of prompt."""
     sample: NonNegative | None = None
+    """USD per million generated tokens."""
 
 
 class ModelConfig(Section):
     name: Annotated[Text[str], Field(min_length=1), Trait.BOUND_TO_WEIGHTS] = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A hub id, or a folder with the local service."""
     tokenizer: Inherited[Companion[Text[str | None]]] = None
+    """A hub id or folder to take the tokenizer and template from, in place of the model's own."""
     max_length: Inherited[Annotated[int, Field(ge=2)]] = 2048
+    """The longest row, in tokens."""
     chat_template: Annotated[Inherited[Companion[Adjustable[Text[str | None]]]], Trait.PATH] = None
+    """A Jinja file, in place of the model's own template."""
     template_args: Annotated[Inherited[dict[str, Any]], Trait.OPEN] = {}
+    """Variables for the template, such as `enable_thinking`."""
     template_date: Annotated[date | None, Trait.SWEEP_MAY_CHANGE] = None
+    """The date that a template sees. Null is the day on which the run starts."""
     price: Inherited[Companion[Incidental[PriceConfig]]] = PriceConfig()
 
 
 class LoraConfig(Section):
     rank: Count = 16
+    """Alpha is always 32; Tinker offers no dropout or module list."""
     train_attn: bool = True
+    """Adapt the attention layers."""
     train_mlp: bool = True
+    """Adapt the MLP layers and experts."""
     train_unembed: bool = False
+    """Adapt the unembedding. vLLM serves that with a flag, but not for gpt-oss or DeepSeek."""
 
 
 class OptimizerConfig(Section):
     learning_rate: Annotated[Positive, Earlier(5e-4)] = 5e-4
-    """If it is null or left out, `Config` fills in the method's rate for the model."""
+    """The peak rate of AdamW. Unset, it is the method's rate for the model."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """`linear` and `cosine` would reach 0 one step after the last."""
     warmup_steps: Whole = 0
+    """A linear rise to the peak."""
     beta1: Fraction = 0.9
+    """AdamW's decay of the mean gradient."""
     beta2: Fraction = 0.95
+    """AdamW's decay of the mean squared gradient."""
     eps: Positive = 1e-8
+    """AdamW's epsilon."""
     weight_decay: NonNegative = 0.0
+    """AdamW's weight decay."""
     grad_clip_norm: NonNegative = 0.0
+    """The largest norm of a gradient; 0 does not clip."""
 
 
 class TrainerConfig(Section):
     epochs: Adjustable[Count] = 1
+    """Passes over the training rows."""
     batch_size: Count = 8
+    """Rows in a step. The last, short batch is kept."""
     max_steps: Adjustable[Count | None] = None
+    """A cap; it never adds an epoch."""
     lookahead: Adjustable[Whole] = 2
+    """Steps queued ahead of the results, up to 16; 0 is lockstep."""
     budget_usd: Incidental[Positive | None] = None
+    """The run stops, resumable, before it would spend more."""
     init_from: Text[str | None] = None
+    """The checkpoint to start from. It brings its model, LoRA shape and prompt settings."""
     patience: Adjustable[Count | None] = None
+    """Stop after this many evaluations with no better `checkpoint.metric`."""
     callbacks: Adjustable[list[Plugin]] = []
+    """Each is `module.Class`, or `{name: module.Class, argument: value}`."""
     gradient_hooks: Adjustable[list[Plugin]] = []
+    """`norm`, `flow`, `health`, or your own `module.function`."""
     plugin_timeout_s: Incidental[Positive] = 600.0
+    """The longest that one call of your scorer, reward or environment may take."""
 
 
 class JudgeConfig(Section):
     model: Text[str | None] = None
+    """The untuned model, on the run's service, that the `judge` scorer asks."""
     rubric: Text[str | None] = None
+    """What the judge is to look for."""
     price: Incidental[PriceConfig] = PriceConfig()
 
 
 class EvalConfig(Section):
     every: Whole = 20
+    """Steps between evaluations; unset, a large run chooses. The first, last and saved steps are always evaluated."""
     scorers: list[str] = []
+    """Built-in names or `module.function`. With any, held-out prompts are answered and scored."""
     max_tokens: Count = 256
+    """The longest answer in an evaluation."""
     max_rows: Count | None = None
+    """The most held-out rows; unset, a large run chooses. A surplus split off `data.train` is trained on."""
     judge: JudgeConfig = JudgeConfig()
 
 
 class CheckpointConfig(Section):
     every: Whole | None = None
+    """Steps between saves. Null follows `eval.every`; 0 saves the last step only."""
     metric: Annotated[Shared[str], Earlier("eval/loss")] = "auto"
+    """What ranks checkpoints. `auto` is the first built-in scorer, or else the method's own metric."""
     mode: Shared[Mode | None] = None
+    """Null is the metric's own direction. Your own scorer needs one."""
     keep_best: Adjustable[Count] = 2
+    """How many of its best checkpoints a run keeps."""
     keep_last: Adjustable[Whole] = 1
+    """How many of its latest checkpoints a run keeps."""
     ttl_seconds: Annotated[Adjustable[Annotated[int, Field(ge=3600, le=10 * 365 * 86400)] | None], Earlier(604800)] = (
         None
     )
+    """If set, checkpoints expire after this long, except for a run's best and latest."""
 
 
 class TrackingConfig(Section):
     uri: Shared[Text[str | None]] = None
+    """The MLflow store. Null is `MLFLOW_TRACKING_URI`, or else SQLite in `output_dir`."""
     artifact_location: Text[str | None] = None
+    """Where a new experiment's artifacts go."""
     tags: Annotated[Text[dict[str, str | bool]], Trait.OPEN] = {}
+    """Tags for the MLflow run."""
 
 
 class SweepConfig(Section):
     method: Literal["grid", "tpe", "asha"] = "grid"
+    """Chosen with `sweep=grid`, `sweep=tpe` or `sweep=asha`."""
     name: Text[Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")] | None] = None
+    """Names the sweep, so that it can be continued. Null is the time."""
     trials: Incidental[Count | None] = None
+    """Null is the whole grid, or else 16."""
     parallel: Incidental[Count] = 1
+    """Trials at once."""
     budget_usd: Incidental[Positive | None] = None
+    """Caps the whole sweep, across parallel trials and resumes."""
     reduction_factor: Annotated[int, Field(ge=2)] = 4
+    """With `asha`, one trial in this many passes each rung."""
     stop_on_failure: Incidental[bool] = False
+    """At the first failed trial, start no more, and have the running ones save and stop."""
 
 
 class StageConfig(Section):
@@ -141,13 +200,18 @@ class StageConfig(Section):
 
 class PipelineConfig(Section):
     stages: list[Annotated[str | StageConfig | PredictStage, BeforeValidator(checked_predict_stage)]] = []
+    """Experiments in order, each from the best checkpoint of the one before."""
     budget_usd: Positive | None = None
+    """Caps all stages together."""
 
 
 class Config(Section):
     name: Annotated[Text[str], Field(min_length=1, max_length=250)] = "default"
+    """The MLflow experiment; by default the experiment file's name. A run in it is named by its overrides."""
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    """Decides the adapter's start and the order of rows, but not the held-out split."""
     output_dir: Annotated[Shared[Incidental[Text[str]]], Trait.PATH] = "outputs"
+    """Everything written goes under it."""
     service: Shared[ServiceConfig] = ServiceConfig()
     model: ModelConfig = ModelConfig()
     method: SerializeAsAny[MethodConfig] = MethodConfig()

@@ -32,7 +32,9 @@ class DistillConfig(OnPolicyConfig):
     rates = Rates(large=1e-4, small=3e-4)
 
     teacher: Text[str | None] = None
+    """A model's name, or a checkpoint on the same service."""
     teacher_price: Incidental[NonNegative | None] = None
+    """USD per million tokens that the teacher reads. Null is its prefill price."""
 
 
 class Distillation(OnPolicy):

@@ -22,9 +22,13 @@ class DpoConfig(MethodConfig):
     rates = Rates(large=1e-5, small=2e-4)
 
     loss: str = "dpo"
+    """`dpo`, `ipo` or `simpo`."""
     beta: Positive = 0.1
+    """Higher keeps the model closer to the reference."""
     gamma: NonNegative = 0.5
+    """The margin that `simpo` asks for."""
     sft_weight: NonNegative = 0.0
+    """Adds this much of the chosen answers' cross-entropy per token."""
 
 
 class Preferences(TwoPass):

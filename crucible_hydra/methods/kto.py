@@ -23,8 +23,11 @@ class KtoConfig(MethodConfig):
     rates = Rates(large=1e-5, small=2e-4)
 
     beta: Positive = 0.1
+    """Higher keeps the model closer to the reference."""
     good_weight: Positive = 1.0
+    """Multiplies the loss of good answers."""
     bad_weight: Positive = 1.0
+    """Multiplies the loss of bad answers."""
 
 
 class Mismatched:
