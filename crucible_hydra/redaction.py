@@ -32,6 +32,8 @@ _PARAMETER = re.compile(
 _ASSIGNMENT = re.compile(r"""(([\w-]{1,64})['"]? *[:=] *['"]?)(?![\[{$])([^\s,'"}\]]+)""")
 
 _seen: set[str] = set()
+_written_out: dict[str, str] = {}
+"""By the variable that stands for it, for a command that reads back a config which it stored itself."""
 
 
 def redacted(text: str) -> str:
@@ -60,7 +62,7 @@ def without_secrets(value: Any, name: str = "", owner: str = "", mask: str = "")
         owner = str(value.get("name", owner)).rpartition(".")[2]
         return {key: without_secrets(item, str(key), owner, mask) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [without_secrets(item, name, owner, mask) for item in value]
+        return [without_secrets(item, name, f"{owner}_{place or ''}", mask) for place, item in enumerate(value)]
     text = str(value)
     if references := REFERENCE.findall(text):
         note_variables(text, name)
@@ -69,8 +71,12 @@ def without_secrets(value: Any, name: str = "", owner: str = "", mask: str = "")
         _note(text)
     elif isinstance(value, str):  # Prose, such as a rubric, may mention an address.
         holds_secret = (_without_seen if " " in text else redacted)(text) != text
+    if not holds_secret:
+        return value
     variable = re.sub(r"[^A-Z0-9]+", "_", f"CRUCIBLE_{owner}_{name}".upper())
-    return mask or f"${{oc.env:{variable}}}" if holds_secret else value
+    if not references:
+        _written_out[variable] = text
+    return mask or f"${{oc.env:{variable}}}"
 
 
 def with_secrets(value: Any) -> Any:
@@ -102,8 +108,8 @@ def comparable(value: Any, name: str = "") -> Any:
 
 def _variable(reference: re.Match[str]) -> str:
     name, default = reference.groups()
-    if (value := os.environ.get(name, default and default.strip("'\""))) is None:
-        raise LookupError(f"the environment variable {name} is not set, and no secret is stored with a run. Set it")
+    if (value := os.environ.get(name, _written_out.get(name, default and default.strip("'\"")))) is None:
+        raise LookupError(f"the environment variable {name} is not set, and a run does not store its value. Set it")
     note_variables(reference[0])
     return value
 

@@ -12,9 +12,17 @@ from crucible_hydra.redaction import redacted, with_secrets
 from tests.lab import Printed, command
 
 
+def forget_secrets():
+    """As a new process has none."""
+    redaction._seen.clear()
+    redaction._written_out.clear()
+
+
 @pytest.fixture(autouse=True)
-def new_process(monkeypatch):
-    monkeypatch.setattr(redaction, "_seen", set())
+def new_process():
+    forget_secrets()
+    yield
+    forget_secrets()
 
 
 @pytest.mark.parametrize(
@@ -62,6 +70,7 @@ def test_a_secret_that_is_written_out_becomes_a_variable(arguments, monkeypatch)
     (variable,) = (found[1] for found in redaction.REFERENCE.finditer(str(stored)))
     assert variable.startswith("CRUCIBLE_GRADE_") and public(stored) == stored
     assert differences(stored, given) == {}
+    forget_secrets()
     with pytest.raises(LookupError, match=variable):
         with_secrets(stored)
     monkeypatch.setenv(variable, "new")
@@ -133,7 +142,7 @@ def test_a_run_leaves_no_secret_anywhere_and_still_continues(lab, graded, monkey
     assert run.tags["who"] == "ada" and "${oc.env:KEY}" in run.params["method.rewards"]
     assert (lab.outputs / "job/overrides.yaml").is_file()
 
-    monkeypatch.setattr(redaction, "_seen", set())
+    forget_secrets()
     printed.append(refused := command("resume", run.id, "trainer.max_steps=2"))
     assert refused.status == 2 and "CRUCIBLE_GRADE_AUTHORIZATION is not set" in refused.err
     monkeypatch.setenv("CRUCIBLE_GRADE_AUTHORIZATION", LITERAL)
@@ -177,4 +186,13 @@ def test_no_error_line_shows_a_secret(lab):
         command(*lab.base, "--tracking-uri", address),
     ]
     assert all(one.status for one in printed)
+    assert_no_secret(lab.folder, printed)
+
+
+def test_a_launcher_is_given_no_secret_to_write_down(lab, graded):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    launched = ("hydra/launcher=submitit_local", "hydra.output_subdir=job", "seed=choice(1)")
+    printed = [command("-m", *graded, *launched, f"method.rewards.0.headers.Authorization={LITERAL}")]
+    assert printed[0].status == 0, printed[0].err
+    assert list(lab.outputs.rglob("*_submitted.pkl")) and list(lab.outputs.rglob("job/config.yaml"))
     assert_no_secret(lab.folder, printed)
