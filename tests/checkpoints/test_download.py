@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 
 from crucible_hydra import CheckpointError, Datum, NotDownloadedError, ServiceError, Session, train
 from crucible_hydra.checkpoints.export import download
+from crucible_hydra.checkpoints.export.adapter import Finished
 from crucible_hydra.checkpoints.export.model_card import model_card
 from crucible_hydra.checkpoints.export.tensor_file import DamagedAdapterError
 from crucible_hydra.config.schema import Config
@@ -98,13 +99,23 @@ def test_the_folder_describes_itself_and_overwrites_nothing_unasked(lab):
     ],
 )
 def test_the_card_names_hub_models_and_data_sets_for_the_hub(sources):
-    config = Config().with_values({"data.train": sources})
+    method = {"name": "rl", "rewards": [{"name": "mine.grade", "api_key": "as an earlier release stored it"}]}
+    config = Config().with_values({"data.train": sources, "method": method})
     empty = dict.fromkeys(["checkpoint", "run_id", "step", "template_args", "stop_tokens", "system", "prompt_template"])
     manifest = empty | {"base_model": "Qwen/Qwen3-8B:peft:262144", "merged": True, "metrics": {}, "notes": []}
     card = ModelCard(model_card(manifest, config, "vllm serve ."))
     assert (card.data.base_model, card.data.datasets) == ("Qwen/Qwen3-8B", ["openai/gsm8k"])
-    assert "- more.csv" in card.text
+    assert "- more.csv" in card.text and "earlier release" not in card.text
     assert ("system: /no_think" in card.text) == ("math" in sources)
+
+
+def test_an_adapter_of_an_unknown_family_is_neither_merged_nor_offered_to_vllm(lab, monkeypatch):
+    lab.train("trainer.max_steps=1")
+    monkeypatch.setattr(download, "finish_adapter", lambda *_, **__: Finished(["It is unknown."], False, False))
+    refused = command("checkpoints", "download", "best", "copy", "--merge")
+    assert refused.status == 1 and "It is unknown. Download it without --merge" in refused.err
+    printed = command("checkpoints", "download", "best", "copy")
+    assert "It is unknown." in printed.err and "vllm serve" not in printed.out + Path("copy/README.md").read_text()
 
 
 def test_a_failed_download_leaves_only_what_the_next_can_use(lab, monkeypatch):

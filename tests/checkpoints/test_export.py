@@ -12,6 +12,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from crucible_hydra.checkpoints.export.adapter import finish_adapter
+from crucible_hydra.checkpoints.export.tensor_names import KNOWN_FAMILIES
 from crucible_hydra.errors import CheckpointError
 from crucible_hydra.local import stored_model
 from crucible_hydra.local.merge import merge_adapter
@@ -40,6 +41,7 @@ QWEN3_5 = {
 }
 VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 16}
 CONFIGS = {
+    "llama": SIZES,
     "qwen3": {**SIZES, "head_dim": 8, "tie_word_embeddings": True},
     "qwen3_moe": {**SIZES, **ROUTING, "num_experts": EXPERTS},
     "qwen3_5": {"text_config": QWEN3_5, "vision_config": VISION},
@@ -143,22 +145,24 @@ def contents(folder):
 @pytest.mark.parametrize(
     ("model_type", "expected_notes"),
     [
-        ("qwen3", []),
-        ("qwen3_moe", ["--max-lora-rank of at least 4", "stacked form"]),
-        ("qwen3_5", ["--max-lora-rank of at least 6", "AutoModelForImageTextToText"]),
-        ("qwen3_5_moe", ["--max-lora-rank of at least 6", "AutoModelForImageTextToText"]),
-        ("gpt_oss", ["--max-lora-rank of at least 4"]),
-        ("deepseek_v3", ["--max-lora-rank of at least 4", "stacked form"]),
+        ("llama", ["embedding-modules"]),
+        ("qwen3", ["embedding-modules"]),
+        ("qwen3_moe", ["cannot load this model's experts"]),
+        ("qwen3_5", ["embedding-modules", "--max-lora-rank of at least 6", "AutoModelForImageTextToText"]),
+        ("qwen3_5_moe", ["embedding-modules", "--max-lora-rank of at least 6", "AutoModelForImageTextToText"]),
+        ("gpt_oss", ["cannot load an adapter on this model's unembedding."]),
+        ("deepseek_v3", ["cannot load an adapter on this model's unembedding or this model's experts"]),
     ],
 )
 def test_a_hosted_adapter_gives_the_logprobs_of_merged_weights(model_type, expected_notes, tmp_path):
     model, folder = save_base(model_type, tmp_path / "base"), tmp_path / "adapter"
     merged = save_hosted_adapter(model, folder)
 
-    notes = finish_adapter(folder, base_model=str(tmp_path / "base"))
+    notes, _, loads_in_vllm = finish_adapter(folder, base_model=str(tmp_path / "base"))
 
     assert_loads_as(merged, model, folder)
-    for note, expected in zip(notes, ["unembedding", *expected_notes], strict=True):
+    assert set(CONFIGS) == set(KNOWN_FAMILIES) and loads_in_vllm == ("cannot" not in expected_notes[0])
+    for note, expected in zip(notes, expected_notes, strict=True):
         assert expected in note
     finished = contents(folder)
     assert set(finished) == {"adapter_config.json", "adapter_model.safetensors"}
@@ -168,7 +172,7 @@ def test_a_hosted_adapter_gives_the_logprobs_of_merged_weights(model_type, expec
 
 def test_qwen3_5_loads_on_the_text_only_model_as_its_note_says(tmp_path):
     merged = save_hosted_adapter(save_base("qwen3_5_moe", tmp_path / "base"), tmp_path / "adapter")
-    notes = finish_adapter(tmp_path / "adapter", base_model=str(tmp_path / "base"))
+    notes = finish_adapter(tmp_path / "adapter", base_model=str(tmp_path / "base")).notes
     key_mapping = json.loads(" ".join(notes).partition("key_mapping=")[2].partition("}")[0] + "}")
     text_only = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     assert_loads_as(merged, text_only, tmp_path / "adapter", key_mapping=key_mapping)
@@ -201,7 +205,7 @@ def test_skyrl_names_no_targets_splits_experts_and_adapts_the_embedding(tmp_path
 def test_an_adapter_on_attention_or_mlp_alone(model_type, part, tmp_path):
     model, folder = save_base(model_type, tmp_path / "base"), tmp_path / "adapter"
     merged = save_hosted_adapter(model, folder, lambda module: part in module)
-    notes = finish_adapter(folder, base_model=str(tmp_path / "base"))
+    notes = finish_adapter(folder, base_model=str(tmp_path / "base")).notes
     assert_loads_as(merged, model, folder)
     assert not any("unembedding" in note for note in notes)
 
@@ -353,7 +357,7 @@ def test_a_plain_peft_folder_is_unchanged(targets, notes, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     get_peft_model(model, LoraConfig(r=RANK, target_modules=targets)).save_pretrained(tmp_path / "adapter")
     before = contents(tmp_path / "adapter")
-    assert len(finish_adapter(tmp_path / "adapter", base_model=str(tmp_path / "gone"))) == notes
+    assert len(finish_adapter(tmp_path / "adapter", base_model=str(tmp_path / "gone")).notes) == notes
     assert contents(tmp_path / "adapter") == before
 
 
@@ -370,6 +374,8 @@ def pair(module, rank_of_b=RANK):
         (pair("lm_head", rank_of_b=5), "shapes"),
         (pair("model.layers.0.linear_attn.in_proj_q"), "1 of its 3 parts"),
         (pair("lm_head") | pair("model.unembed_tokens"), "two modules"),
+        (pair("model.layers.0.mixer.x_proj"), "do not know the module"),
+        (pair("model.visual.blocks.0.attn.proj"), "do not know the module"),
     ],
 )
 def test_an_unknown_layout_is_refused_and_left_alone(tensors, message, tmp_path):
@@ -381,12 +387,13 @@ def test_an_unknown_layout_is_refused_and_left_alone(tensors, message, tmp_path)
     assert contents(tmp_path / "adapter") == before
 
 
-def test_an_untranslated_architecture_is_left_alone_with_a_note(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "nemotron_h"}')
-    write_adapter(tmp_path / "adapter", pair("model.layers.0.mixer.x_proj"))
+@pytest.mark.parametrize("family", ["nemotron_h", "glm_moe_dsa", "qwen3_vl", "not_yet_invented"])
+def test_an_unknown_family_is_left_alone_with_a_note(family, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    write_adapter(tmp_path / "adapter", pair("model.layers.0.self_attn.q_proj") | pair("model.unembed_tokens"))
     before = contents(tmp_path / "adapter")
-    [note] = finish_adapter(tmp_path / "adapter", base_model=str(tmp_path))
-    assert "neither PEFT nor vLLM" in note
+    [note], *loads = finish_adapter(tmp_path / "adapter", base_model=str(tmp_path))
+    assert family in note and loads == [False, False]
     assert contents(tmp_path / "adapter") == before
 
 

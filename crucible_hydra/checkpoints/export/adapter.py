@@ -4,23 +4,28 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from crucible_hydra.checkpoints.export.tensor_file import DamagedAdapterError, Tensor, read_tensors, write_tensors
 from crucible_hydra.checkpoints.export.tensor_names import (
     INPUT_EMBEDDING,
+    KNOWN_FAMILIES,
     QWEN3_5,
-    UNCONVERTED,
     AdaptedMatrix,
     is_hosted_only,
+    is_known,
     locate,
     split_name,
 )
 from crucible_hydra.errors import CheckpointError
 from crucible_hydra.files import write_atomically
 from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+
+UNEMBEDDING_NOTE = (
+    "This adapter changes the unembedding (lm_head). vLLM ignores that part without --enable-lora-embedding-modules."
+)
 
 
 @dataclass(frozen=True)
@@ -38,8 +43,15 @@ class FactorPair:
 AdapterLayout = Mapping[AdaptedMatrix, Sequence[FactorPair]]
 
 
-def finish_adapter(folder: Path, *, base_model: str) -> list[str]:
-    """Rewrites the folder in place, unless it is plain PEFT already. Returns notes on where it will not load."""
+class Finished(NamedTuple):
+    notes: list[str]
+    """On where it will not load."""
+    loads_in_peft: bool = True
+    loads_in_vllm: bool = True
+
+
+def finish_adapter(folder: Path, *, base_model: str) -> Finished:
+    """Rewrites the folder in place, unless it is plain PEFT already or of a family that we do not know."""
     config = _read_config(folder / ADAPTER_CONFIG)
     tensors = read_tensors(folder / ADAPTER_WEIGHTS)
     modules = {parts[0] for name in tensors if (parts := split_name(name))}
@@ -47,14 +59,15 @@ def finish_adapter(folder: Path, *, base_model: str) -> list[str]:
         raise CheckpointError(f"{ADAPTER_WEIGHTS} holds no LoRA weights. Check that the checkpoint is a LoRA adapter.")
     names_its_targets = config.get("target_modules") not in (None, "all-linear")
     if names_its_targets and config.get("base_model_name_or_path") and not any(map(is_hosted_only, modules)):
-        return _unembedding_notes(modules)
+        return Finished([UNEMBEDDING_NOTE] * ("lm_head" in modules))
 
     model_type = _model_type(base_model)
-    if model_type in UNCONVERTED:
-        return [
-            f"The tensors keep the service's own names, which we cannot translate for {model_type} models, so neither "
-            "PEFT nor vLLM loads them as they are. tinker-cookbook's weights package converts this folder."
-        ]
+    if model_type not in KNOWN_FAMILIES:
+        note = (
+            f"We do not know how the service names the tensors of {model_type} models, so the adapter is left as it "
+            "came. PEFT and vLLM may refuse it or skip parts of it. Convert it with tinker-cookbook's weights package."
+        )
+        return Finished([note], loads_in_peft=False, loads_in_vllm=False)
     layout = _layout(tensors, model_type)
     peft_config = _peft_config(config, layout, base_model)
     partial = folder / f".{ADAPTER_WEIGHTS}.partial"
@@ -64,7 +77,7 @@ def finish_adapter(folder: Path, *, base_model: str) -> list[str]:
     finally:
         partial.unlink(missing_ok=True)
     write_atomically(folder / ADAPTER_CONFIG, json.dumps(peft_config, indent=2) + "\n")
-    return _unembedding_notes({target.path for target in layout}) + _loading_notes(layout, model_type, peft_config["r"])
+    return _converted(layout, model_type, peft_config["r"])
 
 
 def adapts_embeddings(folder: Path) -> bool:
@@ -105,6 +118,8 @@ def _layout(tensors: Mapping[str, Tensor], model_type: str) -> AdapterLayout:
         modules.setdefault(parts[0], {})[parts[1]] = tensor
     found: dict[AdaptedMatrix, dict[int, FactorPair]] = {}
     for module, pair in sorted(modules.items()):
+        if not is_known(module):
+            raise _unconvertible(f"we do not know the module {module}")
         target, position = locate(module, model_type)
         if position in found.setdefault(target, {}):
             raise _unconvertible(f"two modules adapt {target.path}")
@@ -184,18 +199,18 @@ def _peft_config(config: Mapping[str, Any], layout: AdapterLayout, base_model: s
     }
 
 
-def _unembedding_notes(modules: set[str]) -> list[str]:
-    if "lm_head" not in modules:
-        return []
-    return [
-        "This adapter changes the unembedding (lm_head). vLLM 0.35 ignores that part without "
-        "--enable-lora-embedding-modules, and refuses it for gpt-oss and DeepSeek, which need --merge."
-    ]
-
-
-def _loading_notes(layout: AdapterLayout, model_type: str, rank: int) -> list[str]:
-    notes = []
-    if any(target.parts > 1 for target in layout):
+def _converted(layout: AdapterLayout, model_type: str, rank: int) -> Finished:
+    notes, refused = [], []
+    if any(target.path == "lm_head" for target in layout):
+        if model_type in ("gpt_oss", "deepseek_v3"):
+            refused.append("an adapter on this model's unembedding")
+        else:
+            notes.append(UNEMBEDDING_NOTE)
+    if any(target.stacks_experts for target in layout) and model_type not in (*QWEN3_5, "gpt_oss"):
+        refused.append("this model's experts in PEFT's stacked form")
+    if refused:
+        notes = [f"vLLM cannot load {' or '.join(refused)}. For vLLM, download it with --merge."]
+    elif any(target.parts > 1 for target in layout):
         notes.append(
             f"Projections that the service trains apart were fused, exactly, to rank {rank}: "
             f"vLLM needs a --max-lora-rank of at least {rank}."
@@ -206,9 +221,4 @@ def _loading_notes(layout: AdapterLayout, model_type: str, rank: int) -> list[st
             "AutoModelForImageTextToText. On AutoModelForCausalLM's text-only model the adapter has no effect unless "
             'PeftModel.from_pretrained gets key_mapping={"^model.language_model": "model"}.'
         )
-    if any(target.stacks_experts for target in layout) and model_type not in (*QWEN3_5, "gpt_oss"):
-        notes.append(
-            "The experts' adapters are in PEFT's stacked form, and vLLM 0.35 expects one for each expert of this "
-            "model. Download it with --merge."
-        )
-    return notes
+    return Finished(notes, loads_in_vllm=not refused)

@@ -14,7 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from crucible_hydra.chat.chat_format import ChatFormat, load_chat_format
-from crucible_hydra.checkpoints.export.adapter import adapts_embeddings, finish_adapter
+from crucible_hydra.checkpoints.export.adapter import Finished, adapts_embeddings, finish_adapter
 from crucible_hydra.checkpoints.export.model_card import model_card, public_name
 from crucible_hydra.checkpoints.export.tensor_file import DamagedAdapterError
 from crucible_hydra.config.schema import Config
@@ -50,7 +50,7 @@ def download_bare_adapter(
     target.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
         fetch_adapter(client, base_model, CheckpointPaths(*paths), Path(scratch), on_progress)
-        notes = finish_adapter(Path(scratch), base_model=published_name(base_model))
+        notes = finish_adapter(Path(scratch), base_model=published_name(base_model)).notes
         target.mkdir(exist_ok=True)
         for file in Path(scratch).iterdir():
             file.replace(target / file.name)
@@ -75,13 +75,15 @@ def download(
             fetch_adapter(client, checkpoint.base_model, paths, fetched, on_progress)
         folder = shutil.copytree(fetched, scratch / "adapter", ignore=shutil.ignore_patterns(".*"))
         try:
-            notes = finish_adapter(folder, base_model=base_model)
+            finished = finish_adapter(folder, base_model=base_model)
         except DamagedAdapterError:
             shutil.rmtree(fetched)
             raise
+        if merge and not finished.loads_in_peft:
+            raise CheckpointError(f"The adapter cannot be merged. {finished.notes[0]} Download it without --merge.")
         if merge:
-            folder, notes = _merge(base_model, config, chat, folder, scratch / "merged"), []
-        _describe(folder, checkpoint, config, chat, target, notes)
+            folder, finished = _merge(base_model, config, chat, folder, scratch / "merged"), Finished([])
+        _describe(folder, checkpoint, config, chat, target, finished)
         if target.exists() and any(target.iterdir()):
             _remove_listed_files(target)
             for file in folder.iterdir():
@@ -153,7 +155,7 @@ def _remove_listed_files(folder: Path) -> None:
 
 
 def _describe(
-    folder: Path, checkpoint: Checkpoint, config: Config, chat: ChatFormat, target: Path, notes: list[str]
+    folder: Path, checkpoint: Checkpoint, config: Config, chat: ChatFormat, target: Path, finished: Finished
 ) -> None:
     (folder / TEMPLATE).write_text(chat.template, encoding="utf-8")
     manifest: dict[str, Any] = {
@@ -168,14 +170,16 @@ def _describe(
         "prompt_template": config.data.prompt_template,
         "template_args": config.model.model_dump(mode="json")["template_args"],
         "stop_tokens": list(chat.stop_tokens),
-        "notes": notes,
+        "notes": finished.notes,
     }
     base_model = published_name(checkpoint.base_model)
-    portable = _vllm_line(folder, manifest, public_name(base_model), PurePath())
+    portable = manifest["vllm"] = "# vLLM cannot serve this folder; its notes say what to do."
+    if finished.loads_in_vllm:
+        portable = _vllm_line(folder, manifest, public_name(base_model), PurePath())
+        manifest["vllm"] = _vllm_line(folder, manifest, base_model, target)
     has_own_readme = (target / CARD).exists() and CARD not in read_manifest(target).get("files", [])
     card = folder / (CARD_BESIDE_A_README if has_own_readme else CARD)
     card.write_text(model_card(manifest, config, portable), encoding="utf-8")
-    manifest["vllm"] = _vllm_line(folder, manifest, base_model, target)
     manifest["files"] = sorted(file.name for file in folder.iterdir())
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 

@@ -6,11 +6,15 @@ from dataclasses import dataclass
 PEFT_PREFIX = "base_model.model."
 INPUT_EMBEDDING = ".embed_tokens"
 QWEN3_5 = ("qwen3_5", "qwen3_5_moe")
-UNCONVERTED = ("nemotron_h", "kimi_k25")
-"""Hosted architectures whose layout we do not translate."""
+KNOWN_FAMILIES = ("llama", "qwen3", "qwen3_moe", *QWEN3_5, "gpt_oss", "deepseek_v3")
+"""By `model_type`, the architectures whose layout we translate. Each is tested against merged weights."""
 
 _LORA_TENSOR = re.compile(rf"(?:{re.escape(PEFT_PREFIX)})?(.+)\.lora_([AB])\.weight")
 _HOSTED_ONLY = re.compile(r"\.(unembed_tokens|in_proj_[qkv]|experts\.w[123]|layers\.\d+\.attn\.[qkvo]_proj)$")
+_KNOWN_MODULE = re.compile(
+    r"(.*\.)?(lm_head|(un)?embed_tokens)|model\.(language_model\.)?layers\.\d+\."
+    r"((self_|linear_)?attn\.\w*proj\w*|mlp\.(experts\.w[123]|gate|(experts\.\d+\.|shared_experts?\.)?(gate|up|down)_proj))"
+)
 # The service trains as separate modules what transformers holds as one matrix: (matrix, position, parts).
 _PARTS = {
     "in_proj_q": ("in_proj_qkv", 0, 3),
@@ -57,6 +61,10 @@ def split_name(tensor_name: str) -> tuple[str, str] | None:
 
 def is_hosted_only(module: str) -> bool:
     return _HOSTED_ONLY.search(module) is not None
+
+
+def is_known(module: str) -> bool:
+    return _KNOWN_MODULE.fullmatch(module) is not None
 
 
 def locate(module: str, model_type: str) -> tuple[AdaptedMatrix, int]:
