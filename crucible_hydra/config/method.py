@@ -63,14 +63,6 @@ class MethodConfig(Section):
             return values
         return {key: value for key, value in values.items() if not cls.is_placeholder(key, value)}
 
-    def __getattr__(self, key: str) -> Any:  # Until rl and distill declare their keys.
-        try:
-            return super().__getattr__(key)  # type: ignore[misc]
-        except AttributeError:
-            if key in _ONCE_SHARED:
-                return _ONCE_SHARED[key]
-            raise
-
 
 @cache
 def built_in_methods() -> list[str]:

@@ -48,6 +48,8 @@ class ServiceConfig(Section):
     """Let the local service load one of the hosted models."""
     device: Incidental[Literal["auto", "cpu", "cuda", "mps"]] = "auto"
     """Where the local service computes."""
+    dtype: Annotated[Incidental[Literal["auto", "float32", "bfloat16"]], Earlier("float32")] = "auto"
+    """The local service's precision; auto is bfloat16 on a CUDA card that has it, else float32."""
 
 
 class PriceConfig(Section):
@@ -59,6 +61,8 @@ class PriceConfig(Section):
     """USD per million tokens of prompt."""
     sample: NonNegative | None = None
     """USD per million generated tokens."""
+    cached: NonNegative | None = None
+    """USD per million prompt tokens that the service finds in its cache. If unknown, the prefill price."""
 
 
 class ModelConfig(Section):
@@ -72,6 +76,8 @@ class ModelConfig(Section):
     """A Jinja file, in place of the model's own template."""
     template_args: Annotated[Inherited[dict[str, Any]], Trait.OPEN] = {}
     """Variables for the template, such as `enable_thinking`."""
+    list_tools: Annotated[Inherited[bool], Earlier(False)] = True
+    """Write the tools into the system prompt where the chat template lists none."""
     template_date: Annotated[date | None, Trait.SWEEP_MAY_CHANGE] = None
     """The date that a template sees. Null is the day on which the run starts."""
     price: Inherited[Companion[Incidental[PriceConfig]]] = PriceConfig()
@@ -145,6 +151,10 @@ class EvalConfig(Section):
     """Built-in names or `module.function`. With any, held-out prompts are answered and scored."""
     max_tokens: Count = 256
     """The longest answer in an evaluation."""
+    samples: Count = 1
+    """Answers for each held-out row."""
+    temperature: NonNegative | None = None
+    """Of those answers; null is 0 for one sample, else 1."""
     max_rows: Count | None = None
     """The most held-out rows; unset, a large run chooses. A surplus split off `data.train` is trained on."""
     judge: JudgeConfig = JudgeConfig()

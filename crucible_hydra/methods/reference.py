@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 
 from crucible_hydra.checkpoints.services import address_of
 from crucible_hydra.errors import CrucibleError
@@ -21,6 +21,7 @@ from crucible_hydra.tinker.session import Session
 from crucible_hydra.training.updates import require_finite
 
 FORMAT = 1
+ROWS_AT_ONCE = 256
 
 
 class Reference:
@@ -43,13 +44,31 @@ class Reference:
         elif not self._missing(rows):
             yield lambda: self._scores(rows)
         else:
-            with FileLock(self._path.with_suffix(".lock")):  # A sweep's other trials wait for these, and do not pay.
+            with self._lock():
                 yield self._queue(session, budget, rows)
+
+    def score_ahead(self, session: Session, budget: Budget, rows: Sequence[int]) -> None:
+        """Scores the rows before the first update, when that needs no second training client.
+
+        A budget that could not go on to train on them is kept for training, and pays for scores as they are needed.
+        """
+        if self._needed and session.is_at(self._setup.start.state_path):
+            with self._lock():
+                if budget.reserve(sum(self.unpaid(rows).values(), Usage()) * 2):
+                    for first in range(0, len(rows), ROWS_AT_ONCE):
+                        self._queue(session, budget, rows[first : first + ROWS_AT_ONCE])()
+
+    def _lock(self) -> BaseFileLock:
+        """A sweep's other trials wait for the scores, and do not pay."""
+        return FileLock(self._path.with_suffix(".lock"))
 
     def _queue(self, session: Session, budget: Budget, rows: Sequence[int]) -> Callable[[], Floats]:
         config, missing, queued = self._setup.config, self._missing(rows), {}
         if missing:
-            frozen = session.companion(config.model.name, config.lora, state_path=self._setup.start.state_path)
+            start = self._setup.start.state_path
+            frozen = (
+                session if session.is_at(start) else session.companion(config.model.name, config.lora, state_path=start)
+            )
             budget.charge(sum(map(self._usage, missing.values()), Usage()))
             queued = {digest: Pairs.of(self.rows, [row]).queue_scores(frozen) for digest, row in missing.items()}
 
@@ -105,4 +124,6 @@ def _identity(setup: Setup) -> str:
     folder = Path(config.model.name)
     files = sorted((file.name, file.stat().st_mtime_ns) for file in folder.glob("*")) if folder.is_dir() else []
     parts = [address_of(config.service), config.model.name, files, setup.start.state_path]
+    if config.service.kind == "local" and config.service.dtype != "auto":
+        parts.append(config.service.dtype)
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]

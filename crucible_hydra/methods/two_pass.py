@@ -85,11 +85,16 @@ class TwoPass(Method):
         return Usage(train=int(trained.sum()), forward=int(scored.sum()))
 
     def once(self, steps: int) -> Mapping[Hashable, Usage]:
-        rows = {row for step in range(steps) for row in self.batches.rows(step + 1).tolist()}
-        return self.reference.unpaid(list(rows))
+        return self.reference.unpaid(self._rows_of(steps))
 
     def open(self, session: Session, budget: Budget, state: str | None) -> Learner:
+        # Where a service limits its training clients, trials that each hold one would wait for a second in vain.
+        if self.config.sweep.parallel > 1:
+            self.reference.score_ahead(session, budget, self._rows_of(self.schedule.total_steps))
         return TwoPassLearner(self, session, budget)
+
+    def _rows_of(self, steps: int) -> list[int]:
+        return list({row for step in range(steps) for row in self.batches.rows(step + 1).tolist()})
 
 
 class TwoPassLearner(Learner):

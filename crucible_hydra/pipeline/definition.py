@@ -26,7 +26,7 @@ from crucible_hydra.tracking.store import Store
 FORMAT = 2
 """Format 1 has no `predict`."""
 DEFINITION_FILE = "pipeline.json"
-SHARED_KEYS = ("output_dir", "tracking.uri", "service.kind", "service.base_url", "service.device")
+SHARED_KEYS = ("output_dir", "tracking.uri", "service.kind", "service.base_url", "service.device", "service.dtype")
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import numpy as np
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.data.split import Split
 from crucible_hydra.errors import raise_problems
+from crucible_hydra.evaluation.setup import INIT_FROM
 from crucible_hydra.methods.method import Method
 
 
@@ -19,9 +20,19 @@ def require_fit(method: Method, services: Services) -> None:
     with services.connect(config) as client:
         told = {model: client.context_length(model) for model in readers}
         problems = client.setting_problems(config)
+        client.require_model(config.model.name, "train")
+        for model in _sampled_models(method):
+            client.require_model(model, "sample")
     if known := [(length, model) for model, length in told.items() if length]:
         problems += _problems(method, *min(known))
     raise_problems(problems)
+
+
+def _sampled_models(method: Method) -> list[str]:
+    config, parts = method.config, [part for part in (method.held_out, method.test) if part]
+    generates = method.usage(1).sample or any(part.generation_usage for part in parts)
+    others = [weights.base_model for key, weights in method.setup.weights.items() if key != INIT_FROM]
+    return [model for model in (config.model.name if generates else None, *others, config.eval.judge.model) if model]
 
 
 def _problems(method: Method, context: int, model: str) -> list[str]:

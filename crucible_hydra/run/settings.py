@@ -7,6 +7,7 @@ from crucible_hydra.config.hosted import hosted_problems
 from crucible_hydra.config.method import MethodConfig, classes_with, find_method
 from crucible_hydra.config.overrides import suggestion
 from crucible_hydra.config.schema import CheckpointConfig, Config
+from crucible_hydra.config.stored import is_stated
 from crucible_hydra.data.files.sources import missing_sources
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.tinker.credentials import HOSTED_URL, default_base_url
@@ -26,6 +27,8 @@ def config_problems(config: Config) -> list[str]:
         problems += hosted_problems(config)
     if service.device != "auto" and service.kind != "local":
         problems.append("service.device has no effect on a remote service. Remove it, or add service=local.")
+    if service.dtype != "auto" and service.kind != "local" and is_stated(config, "service.dtype"):
+        problems.append("service.dtype has no effect on a remote service. Remove it, or add service=local.")
     if not (lora.train_attn or lora.train_mlp or lora.train_unembed):
         problems.append("No layer would be trained. Set lora.train_attn, lora.train_mlp or lora.train_unembed to true.")
     if config.data.eval and "data.eval_fraction" in config.overridden and config.data.eval_fraction:

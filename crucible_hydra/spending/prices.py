@@ -4,18 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from crucible_hydra.config.schema import Config, PriceConfig
+from crucible_hydra.spending.price_list import HOSTED_PRICES as HOSTED_PRICES
+from crucible_hydra.spending.price_list import PRICE_DATE as PRICE_DATE
+from crucible_hydra.spending.price_list import listed_prices
+from crucible_hydra.tinker.values import SampledSequence
 
-PRICE_DATE = "2026-07-17"
 STORAGE_USD_PER_GB_MONTH = 0.10
-HOSTED_PRICES = {
-    "Qwen/Qwen3-8B": PriceConfig(prefill=0.195, sample=0.60, train=0.44),
-    "Qwen/Qwen3.5-4B": PriceConfig(prefill=0.33, sample=1.005, train=0.737),
-    "Qwen/Qwen3.5-9B": PriceConfig(prefill=0.66, sample=1.995, train=1.463),
-    "Qwen/Qwen3.6-35B-A3B": PriceConfig(prefill=0.54, sample=1.335, train=1.177),
-    "openai/gpt-oss-20b": PriceConfig(prefill=0.18, sample=0.45, train=0.396),
-    "openai/gpt-oss-120b": PriceConfig(prefill=0.33, sample=0.84, train=0.737),
-    "deepseek-ai/DeepSeek-V3.1": PriceConfig(prefill=1.695, sample=4.215, train=3.718),
-}
 FREE = PriceConfig(prefill=0, sample=0, train=0)
 
 
@@ -25,6 +19,7 @@ class Price(PriceConfig):
     teacher: float | None = None
     judge_prefill: float | None = None
     judge_sample: float | None = None
+    judge_cached: float | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +36,19 @@ class Usage:
     teacher: int = 0
     judge_prefill: int = 0
     judge_sample: int = 0
+    cached: int = 0
+    """Prompt tokens that the service found in its cache. They are not in `prefill`."""
+    judge_cached: int = 0
+
+    @classmethod
+    def of_sample(cls, prompt_tokens: int, sequence: SampledSequence) -> "Usage":
+        """What one finished sample used."""
+        cached = min(sequence.cached_tokens, prompt_tokens)
+        return cls(prefill=prompt_tokens - cached, cached=cached, sample=len(sequence.tokens))
+
+    def as_judge(self) -> "Usage":
+        """The same sampling, at the judge's prices."""
+        return Usage(judge_prefill=self.prefill, judge_cached=self.cached, judge_sample=self.sample)
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -61,6 +69,9 @@ class Usage:
     def cost(self, price: PriceConfig) -> float | None:
         """None when a price that is needed is unknown. A forward pass counts at the training price, to be cautious."""
         rates = {**vars(price), "forward": price.train, "eval": price.train}
+        for cached, uncached in (("cached", "prefill"), ("judge_cached", "judge_prefill")):
+            if rates.get(cached) is None:
+                rates[cached] = rates.get(uncached)
         items = [(tokens, rates.get(kind)) for kind, tokens in vars(self).items() if tokens]
         if any(rate is None for _, rate in items):
             return None
@@ -71,15 +82,22 @@ def price_of(config: Config, model: str | None = None) -> Price:
     """The rates of the config's model, or of another on the same service, and those of the config's judge."""
     rates, judge = _rates(config, model or config.model.name), config.eval.judge
     if judge.model:
-        own = _rates(config, judge.model) | judge.price.model_dump(exclude_none=True)
-        rates |= {"judge_prefill": own["prefill"], "judge_sample": own["sample"]}
+        own = _amended(_rates(config, judge.model), judge.price)
+        rates |= {f"judge_{kind}": own[kind] for kind in ("prefill", "cached", "sample")}
     return Price(**rates)
 
 
 def _rates(config: Config, model: str) -> dict[str, float | None]:
-    listed = FREE if config.service.kind == "local" else HOSTED_PRICES.get(model, PriceConfig())
-    own = config.model.price.model_dump(exclude_none=True) if model == config.model.name else {}
-    return listed.model_dump() | own
+    if config.service.kind == "local":
+        listed = FREE
+    else:
+        listed = found.price if (found := listed_prices(config.output_dir).get(model)) else PriceConfig()
+    return _amended(listed.model_dump(), config.model.price if model == config.model.name else PriceConfig())
+
+
+def _amended(rates: dict[str, float | None], own: PriceConfig) -> dict[str, float | None]:
+    """The listed discount for cached tokens says nothing about a prefill price of the user's."""
+    return rates | ({} if own.prefill is None else {"cached": None}) | own.model_dump(exclude_none=True)
 
 
 def price_source(config: Config) -> str:
@@ -89,9 +107,9 @@ def price_source(config: Config) -> str:
         return "estimated from eval.judge.price"
     if config.service.kind == "local":
         return "the local service is free"
-    if config.model.name in HOSTED_PRICES:
-        return f"estimated from the prices of {PRICE_DATE}"
-    return "no price is known for this model; set model.price.train, .prefill and .sample"
+    if listed := listed_prices(config.output_dir).get(config.model.name):
+        return f"estimated from the prices of {listed.date}"
+    return "no price is known for this model; run `prices --refresh`, or set model.price.train, .prefill and .sample"
 
 
 def total_cost(costs: Iterable[float | None]) -> float | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from typing import Any, Literal
 
@@ -11,7 +11,15 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from crucible_hydra.tinker import messages
-from crucible_hydra.tinker.values import Datum, LossOutput, ModelInput, SampledSequence, TextChunk
+from crucible_hydra.tinker.values import (
+    EMPTY_LOGPROB,
+    Datum,
+    LossOutput,
+    ModelInput,
+    SampledSequence,
+    TextChunk,
+    TopLogprobs,
+)
 
 _FLOAT32, _INT64, _INT32, _BFLOAT16 = 1, 2, 3, 4
 _DTYPES: dict[int, np.dtype[Any]] = {
@@ -21,6 +29,8 @@ _DTYPES: dict[int, np.dtype[Any]] = {
     _BFLOAT16: np.dtype("<u2"),
 }
 _STOP_REASONS: dict[int, Literal["stop", "length"]] = {0: "stop", 1: "length"}
+MOST_SPARSE_COLUMNS = 256
+"""A few bytes can claim any width, and the tensor is made dense."""
 
 
 class CodecError(ValueError):
@@ -41,6 +51,20 @@ class LossRequest:
 class SampleOutput:
     sequences: Sequence[SampledSequence]
     prompt_logprobs: NDArray[np.float32] | None = None
+    top_prompt_logprobs: tuple[NDArray[np.int32], NDArray[np.float32]] | None = None
+    """Token ids and their log-probabilities, as in `TopLogprobs`."""
+
+    def scores(self, length: int, k: int) -> TopLogprobs:
+        """Of a prompt of this length. Servers write NaN or 0 for its first token, or leave that out."""
+        nothing = np.empty((length, 0), np.int32), np.empty((length, 0), np.float32)
+        found = (self.prompt_logprobs, *((self.top_prompt_logprobs or (None, None)) if k else nothing))
+        filled: list[Any] = []
+        for rows, empty in zip(found, (np.nan, 0, EMPTY_LOGPROB), strict=True):
+            if rows is None or len(rows) not in (length - 1, length) or rows.shape[1:] not in ((), (k,)):
+                top = f", and the top {k} at each" if k else ""
+                raise CodecError(f"it does not hold the log-probabilities of the {length} given tokens{top}")
+            filled.append(np.insert(rows[len(rows) - length + 1 :], 0, empty, axis=0))
+        return TopLogprobs(*filled)
 
 
 def wire_size(datum: Datum) -> int:
@@ -116,6 +140,8 @@ def decode_loss_output(content: bytes) -> LossOutput:
 
 def encode_sample_output(output: SampleOutput) -> bytes:
     message = messages.SampleResponse()
+    if output.sequences:
+        message.prompt_cache_hit_tokens = output.sequences[0].cached_tokens
     for sequence in output.sequences:
         encoded = message.sequences.add(stop_reason=int(sequence.stop_reason == "length"))
         encoded.tokens = _to_bytes(sequence.tokens, _INT32)
@@ -123,16 +149,29 @@ def encode_sample_output(output: SampleOutput) -> bytes:
             encoded.logprobs = _to_bytes(sequence.logprobs, _FLOAT32)
     if output.prompt_logprobs is not None:
         message.prompt_logprobs = _to_bytes(output.prompt_logprobs, _FLOAT32)
+    if output.top_prompt_logprobs is not None:
+        (tokens, logprobs), top = output.top_prompt_logprobs, message.topk_prompt_logprobs
+        top.token_ids, top.logprobs = _to_bytes(tokens, _INT32), _to_bytes(logprobs, _FLOAT32)
+        top.length, top.k = tokens.shape
     return bytes(message.SerializeToString())
 
 
 def decode_sample_output(content: bytes) -> SampleOutput:
     message = _parse(messages.SampleResponse, content)
-    scored = message.HasField("prompt_logprobs")
-    return SampleOutput(
-        [_decode_sequence(sequence) for sequence in message.sequences],
-        _to_array(message.prompt_logprobs, _FLOAT32) if scored else None,
-    )
+    sequences = [_decode_sequence(sequence) for sequence in message.sequences]
+    output = SampleOutput(with_cached_tokens(sequences, message.prompt_cache_hit_tokens))
+    if message.HasField("prompt_logprobs"):
+        output.prompt_logprobs = _to_array(message.prompt_logprobs, _FLOAT32)
+    if message.HasField("topk_prompt_logprobs"):
+        top = message.topk_prompt_logprobs
+        tokens, logprobs = _to_array(top.token_ids, _INT32), _to_array(top.logprobs, _FLOAT32)
+        output.top_prompt_logprobs = _reshape(tokens, (top.length, top.k)), _reshape(logprobs, (top.length, top.k))
+    return output
+
+
+def with_cached_tokens(sequences: Sequence[SampledSequence], hits: int) -> list[SampledSequence]:
+    """A reply counts its prompt's cache hits once. For its later sequences, the prompt is at least as cached."""
+    return [replace(sequence, cached_tokens=max(hits, 0)) for sequence in sequences] if hits else list(sequences)
 
 
 def _parse(message_class: Any, content: bytes) -> Any:
@@ -192,11 +231,31 @@ def _decode_datum(datum: Any) -> Datum:
     chunks = [TextChunk(_to_array(chunk.encoded_text.tokens, _INT32)) for chunk in datum.model_input]
     inputs = {}
     for name, tensor in datum.loss_fn_inputs.items():
-        if not tensor.HasField("dense"):
-            raise CodecError(f"the loss input {name!r} is not a dense tensor")
-        array = _to_array(tensor.dense, tensor.dtype)
-        inputs[name] = _reshape(array, tuple(tensor.shape)) if tensor.shape else array
+        if tensor.HasField("sparse_csr"):
+            inputs[name] = _from_sparse(tensor)
+        elif tensor.HasField("dense"):
+            array = _to_array(tensor.dense, tensor.dtype)
+            inputs[name] = _reshape(array, tuple(tensor.shape)) if tensor.shape else array
+        else:
+            raise CodecError(f"the loss input {name!r} is neither a dense nor a sparse tensor")
     return Datum(ModelInput(chunks), inputs)
+
+
+def _from_sparse(tensor: Any) -> NDArray[Any]:
+    """The SDK sends a matrix as compressed sparse rows where that is smaller."""
+    values = _to_array(tensor.sparse_csr.values, tensor.dtype)
+    starts, columns = (
+        _to_array(part, _INT64) for part in (tensor.sparse_csr.crow_indices, tensor.sparse_csr.col_indices)
+    )
+    rows, width = tensor.shape if len(tensor.shape) == 2 else (-1, -1)
+    if not (rows == len(starts) - 1 >= 0 and 0 <= width <= MOST_SPARSE_COLUMNS):
+        raise CodecError(f"a sparse tensor must have its stated rows, and up to {MOST_SPARSE_COLUMNS} columns")
+    in_order = starts[0] == 0 and (starts[:-1] <= starts[1:]).all() and starts[-1] == len(values) == len(columns)
+    if not in_order or ((columns < 0) | (columns >= width)).any():
+        raise CodecError("a sparse tensor's indices do not fit its values")
+    dense = np.zeros((rows, width), values.dtype)
+    dense[np.repeat(np.arange(rows), np.diff(starts)), columns] = values
+    return dense
 
 
 def _split_batch(tensor: Any) -> list[NDArray[Any]]:

@@ -5,10 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Self
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, Literal, Self
 
 from crucible_hydra.config.schema import Config, LoraConfig
 from crucible_hydra.errors import ServiceError
@@ -23,9 +20,12 @@ from crucible_hydra.tinker.values import (
     OptimOutput,
     SampledSequence,
     SamplingParams,
+    TopLogprobs,
 )
 
 GRAD_NORM = "unclipped_grad_l2:mean"
+SCORING = SamplingParams(max_tokens=1, temperature=1.0, top_p=1.0)
+"""The protocol scores a prompt only while it samples from it."""
 LossConfig = Mapping[str, float | str]
 
 
@@ -35,6 +35,15 @@ class RemoteCheckpoint:
     size_bytes: int | None
     expires_at: float | None
     """In seconds since the epoch."""
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """None is what the service does not say."""
+
+    context_length: int | None
+    trainable: bool | None
+    sampleable: bool | None
 
 
 @dataclass(frozen=True)
@@ -53,7 +62,7 @@ class Sampler:
     model: str
     """The checkpoint's path, or else the base model's name."""
     submit: Callable[[ModelInput, SamplingParams, int], Future[list[SampledSequence]]] = field(repr=False)
-    score: Callable[[ModelInput], Future[NDArray[np.float32]]] = field(repr=False)
+    score: Callable[[ModelInput, int], Future[TopLogprobs]] = field(repr=False)
     free: Callable[[], object] = field(default=lambda: None, repr=False)
     """Gives the weights back where the service allows it. Never waits and never raises."""
 
@@ -109,7 +118,7 @@ class Client(ABC):
     def __init__(self, base_url: str, waits: Waits) -> None:
         self.base_url = base_url
         self.waits = waits
-        self._served: Mapping[str, int | None] = {}
+        self._served: Mapping[str, ServedModel] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -117,18 +126,24 @@ class Client(ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def require_model(self, name: str) -> None:
-        if name not in self._served:
-            self._served = self.context_lengths()
-        if name not in self._served:
-            served = ", ".join(quote(each, "") for each in sorted(self._served)) or "none"
-            raise ServiceError(f"{self.base_url} does not serve {name}. Set model.name to one of its models: {served}.")
+    def require_model(self, name: str, use: Literal["train", "sample"]) -> None:
+        """A model that the service lists can be used, unless it says otherwise."""
+
+        def suits(model: ServedModel | None) -> bool:
+            return model is not None and (model.trainable if use == "train" else model.sampleable) is not False
+
+        if not suits(self._served.get(name)):
+            self._served = self.served_models()
+        if not suits(self._served.get(name)):
+            others = ", ".join(quote(each, "") for each in sorted(self._served) if suits(self._served[each])) or "none"
+            fault = f"cannot {use}" if name in self._served else "does not serve"
+            raise ServiceError(f"{self.base_url} {fault} {name}. Choose one of the models that it can {use}: {others}.")
 
     def context_length(self, model: str) -> int | None:
         """None when the service does not say. The local one says only once the model has loaded."""
-        if self._served.get(model) is None:
-            self._served = self.context_lengths()
-        return self._served.get(model)
+        if model not in self._served or self._served[model].context_length is None:
+            self._served = self.served_models()
+        return self._served[model].context_length if model in self._served else None
 
     def delete_checkpoint(self, path: str) -> None:
         """One that is already gone, or was never written, counts as deleted if this service knows its training run.
@@ -142,8 +157,7 @@ class Client(ABC):
             )
 
     @abstractmethod
-    def context_lengths(self) -> Mapping[str, int | None]:
-        """Of every served model, by name."""
+    def served_models(self) -> Mapping[str, ServedModel]: ...
 
     @abstractmethod
     def open_session(self, run_id: str | None) -> RemoteSession: ...
@@ -181,6 +195,15 @@ class Client(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+def served_by_name(capabilities: Any) -> dict[str, ServedModel]:
+    """From the reply to `get_server_capabilities`, as either client reads it."""
+    return {
+        model.model_name: ServedModel(model.max_context_length, model.trainable, model.sampleable)
+        for model in capabilities.supported_models
+        if model.model_name
+    }
 
 
 def session_metadata(run_id: str | None) -> dict[str, str]:

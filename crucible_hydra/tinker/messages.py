@@ -16,6 +16,7 @@ _SCALARS = {
     "int32": _Descriptor.TYPE_INT32,
     "int64": _Descriptor.TYPE_INT64,
     "string": _Descriptor.TYPE_STRING,
+    "uint32": _Descriptor.TYPE_UINT32,
 }
 
 
@@ -43,9 +44,11 @@ SCHEMA = {
     "EncodedTextChunk": [Field(1, "tokens", "bytes")],
     "Tensor": [
         Field(1, "dense", "bytes", "encoding"),
+        Field(2, "sparse_csr", "SparseCsr", "encoding"),
         Field(3, "dtype", "int32"),
         Field(4, "shape", "int64", "repeated"),
     ],
+    "SparseCsr": [Field(1, "values", "bytes"), Field(2, "crow_indices", "bytes"), Field(3, "col_indices", "bytes")],
     "ForwardBackwardOutput": [
         Field(1, "loss_fn_output_type", "string"),
         Field(2, "loss_fn_outputs", "ArrayRecord", "repeated"),
@@ -61,6 +64,14 @@ SCHEMA = {
     "SampleResponse": [
         Field(1, "sequences", "SampledSequence", "repeated"),
         Field(2, "prompt_logprobs", "bytes", "has_prompt_logprobs"),
+        Field(3, "topk_prompt_logprobs", "TopkLogprobs"),
+        Field(4, "prompt_cache_hit_tokens", "int32"),
+    ],
+    "TopkLogprobs": [
+        Field(1, "token_ids", "bytes"),
+        Field(2, "logprobs", "bytes"),
+        Field(3, "k", "uint32"),
+        Field(4, "length", "uint32"),
     ],
     "SampledSequence": [
         Field(1, "stop_reason", "int32"),

@@ -11,12 +11,11 @@ from operator import methodcaller
 from typing import Any
 
 import httpx
-import numpy as np
 import tinker
-from numpy.typing import NDArray
 
 from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.errors import ConfigError, CrucibleError, ServiceError
+from crucible_hydra.tinker.codec import CodecError, SampleOutput, with_cached_tokens
 from crucible_hydra.tinker.credentials import FROM_COMMAND, HOSTED_URL
 from crucible_hydra.tinker.failures import (
     RequestFailedError,
@@ -30,14 +29,17 @@ from crucible_hydra.tinker.failures import (
 from crucible_hydra.tinker.http.rest import PAGE_SIZE, segment
 from crucible_hydra.tinker.interface import (
     GRAD_NORM,
+    SCORING,
     Client,
     LossConfig,
     RemoteCheckpoint,
     RemoteModel,
     RemoteSession,
     Sampler,
+    ServedModel,
     WeightsInfo,
     epoch_seconds,
+    served_by_name,
     session_metadata,
 )
 from crucible_hydra.tinker.paths import TinkerPath, parse_path
@@ -51,6 +53,7 @@ from crucible_hydra.tinker.values import (
     OptimOutput,
     SampledSequence,
     SamplingParams,
+    TopLogprobs,
 )
 
 FAREWELL_S = 3.0
@@ -99,9 +102,8 @@ class SdkClient(Client):
         with self.translating():
             return future.result()
 
-    def context_lengths(self) -> Mapping[str, int | None]:
-        served = self._rest(lambda rest: rest.get_server_capabilities()).supported_models
-        return {model.model_name: model.max_context_length for model in served if model.model_name}
+    def served_models(self) -> Mapping[str, ServedModel]:
+        return served_by_name(self._rest(lambda rest: rest.get_server_capabilities()))
 
     def open_session(self, run_id: str | None) -> RemoteSession:
         service = tinker.ServiceClient(session_metadata(run_id), base_url=self.base_url, api_key=self._api_key or None)
@@ -191,16 +193,16 @@ class _SdkSession(RemoteSession):
         return self.sampler(path or base_model, sampling)
 
     def sampler(self, model: str, sampling: Any) -> Sampler:
+        def ask(prompt: ModelInput, params: SamplingParams, samples: int, **options: Any) -> Future[Any]:
+            settings = partial(tinker.SamplingParams, **asdict(params))
+            return self.follow(lambda: sampling.sample(_sdk_input(prompt), samples, settings(), **options))
+
         def submit(prompt: ModelInput, params: SamplingParams, samples: int) -> Future[list[SampledSequence]]:
-            def start() -> Any:
-                settings = tinker.SamplingParams(**asdict(params))
-                return sampling.sample(_sdk_input(prompt), samples, settings)
+            return transform(ask(prompt, params, samples), _read_samples)
 
-            return transform(self.follow(start), _read_samples)
-
-        def score(tokens: ModelInput) -> Future[NDArray[np.float32]]:
-            scored = self.follow(lambda: sampling.compute_logprobs(_sdk_input(tokens)))
-            return transform(scored, lambda logprobs: np.array([np.nan, *logprobs[1:]], np.float32))
+        def score(tokens: ModelInput, k: int) -> Future[TopLogprobs]:
+            scored = ask(tokens, SCORING, 1, include_prompt_logprobs=True, topk_prompt_logprobs=k)
+            return transform(scored, partial(_read_scores, len(tokens), k))
 
         return Sampler(model, submit, score)
 
@@ -296,4 +298,13 @@ def _read_loss(output: Any) -> LossOutput:
 
 
 def _read_samples(response: Any) -> list[SampledSequence]:
-    return [SampledSequence(each.tokens, each.logprobs, each.stop_reason) for each in response.sequences]
+    sequences = [SampledSequence(each.tokens, each.logprobs, each.stop_reason) for each in response.sequences]
+    return with_cached_tokens(sequences, response.prompt_cache_hit_tokens)
+
+
+def _read_scores(length: int, k: int, response: Any) -> TopLogprobs:
+    top = response.topk_prompt_logprobs_np
+    try:
+        return SampleOutput([], response.prompt_logprobs_np, top and (top.token_ids, top.logprobs)).scores(length, k)
+    except CodecError as error:
+        raise ServiceError(f"The service sent a malformed reply: {error}.") from None

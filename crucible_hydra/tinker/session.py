@@ -36,6 +36,7 @@ from crucible_hydra.tinker.values import (
     OptimOutput,
     SampledSequence,
     SamplingParams,
+    TopLogprobs,
 )
 
 __all__ = ["Sampler", "Session"]
@@ -85,6 +86,8 @@ class Session:
         self._saves: dict[str, Future[CheckpointPaths]] = {}
         self._samplers = SamplerUses()
         self._companions: dict[tuple[str, LoraConfig | None, str | None], Session] = {}
+        self._shared_samplers: dict[str | None, Sampler] = {}
+        self._has_stepped = False
         self._companion_lock = threading.Lock()
         self._openers = Workers("tinker-open", 4)
         self._status_lock = threading.Lock()
@@ -101,7 +104,7 @@ class Session:
         self._publish_status()
         self._events.emit(SessionStarted(model=self.base_model))
         try:
-            self._client.require_model(self.base_model)
+            self._client.require_model(self.base_model, "train" if self._lora or self._state_path else "sample")
             remote = self._client.open_session(self._events.run_id)
             self._opened = remote, Backlog(self._client.waits, self._publish_status, remote.abandon)
             opening = Task(lambda: self._openers.submit(self._open_model), "initializing")
@@ -147,6 +150,10 @@ class Session:
                 raise ServiceError("The session is not open, so it can have no companion.")
             return self._companions[key]
 
+    def is_at(self, state_path: str | None) -> bool:
+        """Whether a pass queued now sees the weights at that path, or with None those of a new adapter."""
+        return self._model is not None and not self._has_stepped and self._state_path == state_path
+
     def forward_backward(
         self, data: Sequence[Datum], loss_fn: str = "cross_entropy", loss_fn_config: LossConfig | None = None
     ) -> Future[LossOutput]:
@@ -159,7 +166,7 @@ class Session:
         return self._queue(Task(self._loss(data, loss_fn, loss_fn_config, forward_only=True), "evaluating"))
 
     def optim_step(self, params: AdamParams) -> Future[OptimOutput]:
-        model = self._trained_model
+        model, self._has_stepped = self._trained_model, True
         return self._operate("optim_step", lambda: model.optim_step(params))
 
     def checkpoint_paths(self, name: str) -> CheckpointPaths:
@@ -196,6 +203,13 @@ class Session:
         self._samplers.latest = future = self._queue(work, ordered=ordered)
         return future
 
+    def shared_sampler(self, checkpoint: str | None = None) -> Sampler:
+        """For weights that never change: opened by the first call, which waits, and kept until the session ends."""
+        with self._companion_lock:
+            if checkpoint not in self._shared_samplers:
+                self._shared_samplers[checkpoint] = self.create_sampler(checkpoint).result()
+            return self._shared_samplers[checkpoint]
+
     def sample(
         self,
         prompt: Input,
@@ -221,8 +235,12 @@ class Session:
 
     def logprobs(self, tokens: Input, *, sampler: Sampler | None = None) -> Future[NDArray[np.float32]]:
         """The sampler's log-probability of each token given those before it. The first is NaN."""
+        return transform(self.top_logprobs(tokens, 0, sampler=sampler), lambda found: found.logprobs)
+
+    def top_logprobs(self, tokens: Input, k: int, *, sampler: Sampler | None = None) -> Future[TopLogprobs]:
+        """As `logprobs`, and the `k` likeliest tokens in each place."""
         source, plain = self._samplers.choose(sampler), ModelInput.of(tokens)
-        work = Task(lambda: self._samplers.use(source, lambda ready: ready.score(plain)), "evaluating")
+        work = Task(lambda: self._samplers.use(source, lambda ready: ready.score(plain, k)), "evaluating")
         return self._queue(work, ordered=False)
 
     def release(self, sampler: Sampler) -> None:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -21,6 +21,8 @@ CHAT_SETTINGS = "crucible.chat"
 
 # The hosted service is reported to return the gradient norm only when clipping is on. No gradient reaches this norm.
 NO_CLIPPING = 1e12
+EMPTY_LOGPROB = -99999.0
+"""With token 0, it fills a cell of `TopLogprobs` that has no entry."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,18 @@ class SampledSequence:
     tokens: Sequence[int]
     logprobs: Sequence[float] | None
     stop_reason: Literal["stop", "length"]
+    cached_tokens: int = field(default=0, compare=False)
+    """How many tokens of its prompt the service had in its cache, and bills at a lower price."""
+
+
+@dataclass(frozen=True)
+class TopLogprobs:
+    """A row for each token of a sequence. Nothing predicts the first, so its row is empty and its `logprobs` NaN."""
+
+    logprobs: NDArray[np.float32]
+    top_tokens: NDArray[np.int32]
+    """The k likeliest tokens in that place, the likeliest first."""
+    top_logprobs: NDArray[np.float32]
 
 
 def chat_metadata(model: ModelConfig) -> dict[str, str]:

@@ -8,6 +8,7 @@ import pytest
 from crucible_hydra import Config
 from crucible_hydra.methods.dpo import DpoConfig, Preferences
 from crucible_hydra.methods.two_pass import Scores
+from crucible_hydra.tinker.http.session import HttpSession
 from tests.commands.killed_run import killed
 from tests.lab import ANIMALS, command, reported, rows, write_rows
 
@@ -103,9 +104,13 @@ def test_a_run_starts_at_ln_2_sends_its_plan_and_pays_for_the_reference_once(lab
     assert reported("compare", "base", "best")["differences"]["margin"]["difference"] > 0
 
 
-def test_parallel_trials_share_the_reference(lab, sent):
+def test_parallel_trials_share_the_reference_and_need_one_training_client_each(lab, sent, monkeypatch):
+    created, create = [], HttpSession.create_model
+    monkeypatch.setattr(HttpSession, "create_model", lambda *given: created.append(given) or create(*given))
     words = ("-m", *lab.base, *DPO, "method.beta=0.1,0.5", "sweep.parallel=2")
-    plan, report = reported("plan", *words), reported(*words)
+    plan = reported("plan", *words)
+    report = reported(*words, f"sweep.budget_usd={plan['cost_usd']}")
+    assert len(created) == 2
     assert plan["forward_tokens"] + plan["eval_tokens"] == sent["forward"]
     assert plan["cost_usd"] == pytest.approx(report["cost_usd"])
 

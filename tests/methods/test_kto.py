@@ -107,7 +107,7 @@ def test_as_a_later_stage_its_reference_is_the_stage_before(lab):
     write_rows(lab.folder / "answers.jsonl", rows(0, 6))
     (folder := lab.folder / "own/experiment").mkdir(parents=True)
     (folder / "plain.yaml").write_text("# @package _global_\ntrainer: {max_steps: 1}\n")
-    first = "{experiment:plain,overrides:['data.train=answers.jsonl','data.eval=answers.jsonl']}"
+    first = "{experiment:plain,overrides:['data.train=answers.jsonl','data.eval_fraction=0.3']}"
     second = "{experiment:plain,overrides:['method=kto','data.train=train.jsonl','data.eval=eval.jsonl']}"
     shared = [word for word in lab.base if not word.startswith("data.")]
     stages = run_pipeline(

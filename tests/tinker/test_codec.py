@@ -124,7 +124,7 @@ def test_a_result_that_contradicts_itself_is_refused(content):
     ("datum", "cause"),
     [
         ({"model_input": [{"image": {"data": b"x"}}]}, "only text"),
-        ({"loss_fn_inputs": {"weights": {"sparse_csr": {}, "dtype": 1}}}, "not a dense tensor"),
+        ({"loss_fn_inputs": {"weights": {"sparse_csr": {}, "dtype": 1}}}, "sparse tensor"),
         ({"loss_fn_inputs": {"weights": {"dense": bytes(8), "dtype": 1, "shape": [-1]}}}, "shape"),
         ({"loss_fn_inputs": {"weights": {"dense": bytes(8), "dtype": 1, "shape": [2**40, 2**40]}}}, "shape"),
     ],

@@ -110,4 +110,4 @@ def test_a_credential_command_takes_the_place_of_a_key(connect, start, proxy, se
 def test_a_credential_command_that_prints_nothing_is_named(connect, monkeypatch, kind, error):
     monkeypatch.setenv("TINKER_CREDENTIAL_CMD", "false")
     with pytest.raises(error, match="TINKER_CREDENTIAL_CMD"):
-        connect(find_api_key(), client=kind).context_lengths()
+        connect(find_api_key(), client=kind).served_models()

@@ -9,7 +9,7 @@ from crucible_hydra.tinker.http.rest import Rest
 from crucible_hydra.tinker.http.session import HttpSession
 from crucible_hydra.tinker.http.skyrl import SkyRLRest, SkyRLSession, is_skyrl, skyrl_problems
 from crucible_hydra.tinker.http.transport import Transport
-from crucible_hydra.tinker.interface import Client, RemoteCheckpoint, RemoteSession, WeightsInfo
+from crucible_hydra.tinker.interface import Client, RemoteCheckpoint, RemoteSession, ServedModel, WeightsInfo
 from crucible_hydra.tinker.retries import PATIENCE_S, Waits
 
 
@@ -30,8 +30,8 @@ class HttpClient(Client):
                 self._greeted = (SkyRLRest if skyrl else Rest)(self._transport, self._pool)
             return self._greeted
 
-    def context_lengths(self) -> Mapping[str, int | None]:
-        return self._rest.context_lengths()
+    def served_models(self) -> Mapping[str, ServedModel]:
+        return self._rest.served_models()
 
     def open_session(self, run_id: str | None) -> RemoteSession:
         return (SkyRLSession if isinstance(self._rest, SkyRLRest) else HttpSession)(self._rest, run_id)

@@ -50,6 +50,8 @@ class Token(JsonReply):
 class ServedModel(JsonReply):
     model_name: str | None = None
     max_context_length: int | None = None
+    trainable: bool | None = None
+    sampleable: bool | None = None
 
 
 class Capabilities(JsonReply):

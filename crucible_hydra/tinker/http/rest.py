@@ -9,7 +9,7 @@ import httpx
 from crucible_hydra.tinker.failures import ignoring, looking_for
 from crucible_hydra.tinker.http import replies
 from crucible_hydra.tinker.http.transport import Pool, Request, Transport
-from crucible_hydra.tinker.interface import RemoteCheckpoint, WeightsInfo, epoch_seconds
+from crucible_hydra.tinker.interface import RemoteCheckpoint, ServedModel, WeightsInfo, epoch_seconds, served_by_name
 from crucible_hydra.tinker.paths import parse_path
 
 T = TypeVar("T")
@@ -31,9 +31,8 @@ class Rest:
     def get(self, route: str, shape: type[replies.AnyReply]) -> replies.AnyReply:
         return self.call(Request("GET", route), replies.reader(shape))
 
-    def context_lengths(self) -> dict[str, int | None]:
-        served = self.get("get_server_capabilities", replies.Capabilities).supported_models
-        return {model.model_name: model.max_context_length for model in served if model.model_name}
+    def served_models(self) -> Mapping[str, ServedModel]:
+        return served_by_name(self.get("get_server_capabilities", replies.Capabilities))
 
     def checkpoints_of(self, model_id: str) -> list[RemoteCheckpoint]:
         with ignoring(404):

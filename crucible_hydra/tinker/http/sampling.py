@@ -10,8 +10,6 @@ from itertools import count
 from typing import Any
 
 import httpx
-import numpy as np
-from numpy.typing import NDArray
 
 from crucible_hydra.tinker.codec import SampleOutput, decode_sample_output, input_as_json
 from crucible_hydra.tinker.failures import ResultLostError
@@ -20,11 +18,9 @@ from crucible_hydra.tinker.http.completions import CompletionFeed
 from crucible_hydra.tinker.http.polling import Channel, Receipt, Submission, protobuf_of
 from crucible_hydra.tinker.http.rest import segment
 from crucible_hydra.tinker.http.transport import PROTOBUF, Request, Transport, without_nulls
-from crucible_hydra.tinker.interface import Sampler
+from crucible_hydra.tinker.interface import SCORING, Sampler
 from crucible_hydra.tinker.threads import Workers, then, transform, when_done
 from crucible_hydra.tinker.values import ModelInput, SamplingParams
-
-_SCORING = SamplingParams(max_tokens=1, temperature=1.0, top_p=1.0)
 
 
 class Sampling:
@@ -45,8 +41,8 @@ class Sampling:
         ask = partial(self._ask, sampling_session_id, count(), feed)
         return Sampler(
             model,
-            lambda prompt, params, n: transform(ask(prompt, params, n, False), lambda output: list(output.sequences)),
-            lambda tokens: transform(ask(tokens, _SCORING, 1, True), partial(_prompt_logprobs, len(tokens))),
+            lambda prompt, params, n: transform(ask(prompt, params, n, None), lambda output: list(output.sequences)),
+            lambda tokens, k: transform(ask(tokens, SCORING, 1, k), lambda output: output.scores(len(tokens), k)),
             partial(self._free, sampling_session_id),
         )
 
@@ -63,8 +59,9 @@ class Sampling:
         prompt: ModelInput,
         params: SamplingParams,
         samples: int,
-        score_prompt: bool,
+        top_k: int | None,
     ) -> Future[SampleOutput]:
+        """With a `top_k`, even 0, the prompt is scored."""
         body = {
             "type": "sample",
             "sampling_session_id": sampling_session_id,
@@ -72,8 +69,8 @@ class Sampling:
             "num_samples": samples,
             "prompt": input_as_json(prompt),
             "sampling_params": without_nulls(**asdict(params)),
-            "prompt_logprobs": score_prompt,
-            "topk_prompt_logprobs": 0,
+            "prompt_logprobs": top_k is not None,
+            "topk_prompt_logprobs": top_k or 0,
             "topk_sample_logprobs": 0,
             "prompt_alt_tokens_k": 0,
             "record_stability_info": False,
@@ -103,13 +100,6 @@ def _read_samples(asked: dict[str, Any], length: int, response: httpx.Response) 
     output = decode_sample_output(protobuf_of(response))
     if len(output.sequences) != asked["num_samples"]:
         raise ValueError(f"{len(output.sequences)} sequences for {asked['num_samples']} samples")
-    scores = output.prompt_logprobs
-    if asked["prompt_logprobs"] and (scores is None or len(scores) not in (length - 1, length)):
-        raise ValueError(f"it does not hold the log-probabilities of the {length} given tokens")
+    if asked["prompt_logprobs"]:
+        output.scores(length, asked["topk_prompt_logprobs"])  # Raises here, where a malformed reply is asked for again.
     return output
-
-
-def _prompt_logprobs(length: int, output: SampleOutput) -> NDArray[np.float32]:
-    """Nothing predicts the first token. Servers write NaN or 0 for it, or leave it out."""
-    logprobs = np.array(output.prompt_logprobs, np.float32)
-    return np.insert(logprobs[len(logprobs) - length + 1 :], 0, np.nan)
