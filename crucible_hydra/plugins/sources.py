@@ -5,6 +5,7 @@ import hashlib
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import resolve_name
 from itertools import takewhile
@@ -25,10 +26,18 @@ def code_fingerprint(settings: Mapping[str, Any]) -> str:
     while waiting:
         spec = waiting.pop()
         if spec.name not in code and spec.origin and spec.origin.endswith(".py"):
-            tree = ast.parse(Path(spec.origin).read_bytes())
+            tree = ast.Module([], [])
+            with suppress(SyntaxError, ValueError):  # Importing it gives the better message.
+                tree = ast.parse(Path(spec.origin).read_bytes())
             code[spec.name] = ast.unparse(tree)
             waiting += [found for name in _imports(tree, spec) for found in _modules(name) if _is_the_users(found)]
     return hashlib.sha256(repr(sorted(code.items())).encode()).hexdigest()[:16]
+
+
+def is_on_disk(module: str) -> bool:
+    """Whether another process could import it by this name."""
+    search_working_directory()
+    return module != "__main__" and module in [spec.name for spec in _modules(module)]
 
 
 def _texts(value: Any) -> list[str]:
