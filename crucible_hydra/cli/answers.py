@@ -111,7 +111,7 @@ def _model(arguments: Namespace, command: str) -> Iterator[Model]:
             yield model
         finally:
             if (cost := (used := model.budget.used).cost(model.budget.price)) != 0:
-                tokens = f"{used.prefill:,} prompt tokens and {used.sample:,} generated"
+                tokens = f"{used.prefill + used.cached:,} prompt tokens and {used.sample:,} generated"
                 log.info("Used %s; cost %s (%s).", tokens, money(cost), model.price_source)
 
 

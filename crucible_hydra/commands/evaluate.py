@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -83,10 +83,11 @@ class Measurement:
         self._weights, self._services, self._models = weights, resolver.services, models_of(config, others)
 
     def cost_of_1000(self, evaluation: Evaluation) -> float | None:
-        """Of answers like these, without their judge. None if there are none, or the price is unknown."""
+        """Of answers like these, with no judge and no cache. None if there are none, or the price is unknown."""
         answers = sum(example.answer is not None for example in evaluation.examples)
         answers *= self.evaluator.config.flatten().get("eval.samples", 1)
-        cost = replace(self.budget.used, eval=0, teacher=0, judge_prefill=0, judge_sample=0).cost(self.budget.price)
+        used = self.budget.used
+        cost = Usage(prefill=used.prefill + used.cached, sample=used.sample).cost(self.budget.price)
         return None if cost is None or not answers else 1000 * cost / answers
 
     def take(self) -> Evaluation:

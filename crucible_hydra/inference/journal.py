@@ -12,9 +12,10 @@ from crucible_hydra.inference.prediction import Prediction
 from crucible_hydra.spending.prices import Usage
 
 FORMAT = 2
-"""Format 1 has only the table `answers`, without its last two columns."""
+"""Format 1 has only the table `answers`, without its last three columns."""
 _TO_FORMAT_2 = """
     ALTER TABLE answers ADD COLUMN confidence; ALTER TABLE answers ADD COLUMN reasoning;
+    ALTER TABLE answers ADD COLUMN cached;
     CREATE TABLE outputs (job PRIMARY KEY, digest); CREATE TABLE unrecorded (key PRIMARY KEY); PRAGMA user_version = 2;
 """
 
@@ -36,16 +37,17 @@ class Journal:
 
     def put(self, key: bytes, found: Prediction, usage: Usage, *, recorded: bool = True) -> None:
         """`recorded` says whether MLflow knows of its cost."""
-        values = (key, *found[:3], usage.prefill, usage.sample, *found[3:])
+        values = (key, *found[:3], usage.prefill, usage.sample, *found[3:], usage.cached)
         if not recorded:
             self._database.execute("INSERT OR IGNORE INTO unrecorded VALUES (?)", (key,))
-        self._database.execute("INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
+        self._database.execute("INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
 
     def paid(self, among: str = "job") -> Usage:
         """For this job alone: the file may also hold the answers of another."""
-        query = f"SELECT total(prefill), total(sample) FROM answers JOIN job USING (key) WHERE key IN {among}"
-        prefill, sample = self._database.execute(query).fetchone()
-        return Usage(prefill=int(prefill), sample=int(sample))
+        totals = "total(prefill), total(cached), total(sample)"
+        query = f"SELECT {totals} FROM answers JOIN job USING (key) WHERE key IN {among}"
+        prefill, cached, sample = map(int, self._database.execute(query).fetchone())
+        return Usage(prefill=prefill, cached=cached, sample=sample)
 
     def unrecorded(self) -> Usage:
         return self.paid("unrecorded")

@@ -17,8 +17,8 @@ from crucible_hydra.files import check_format, write_atomically
 from crucible_hydra.spending.prices import FREE, Usage
 from crucible_hydra.tracking.spending import SpendingEntry
 
-FORMAT = 2
-"""Format 1 lacks `used`, and the kinds of token that only other methods than supervised training pay for."""
+FORMAT = 3
+"""Format 1 lacks `used`. Formats 1 and 2 lack some kinds of token, which count as 0."""
 ROUNDING_USD = 1e-12
 RECORD_EVERY_S = 1.0
 
