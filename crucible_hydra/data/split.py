@@ -12,6 +12,7 @@ from crucible_hydra.chat.encoder import TOKEN_BYTES, unpack
 from crucible_hydra.chat.messages import Message
 from crucible_hydra.data.tokens.cache import Entry
 from crucible_hydra.errors import ConfigError
+from crucible_hydra.tinker.images import ImageChunk
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +21,8 @@ class Example:
 
     tokens: NDArray[np.int32]
     weights: NDArray[np.float32]
+    images: Sequence[ImageChunk] = ()
+    """Those whose positions hold negative ids in `tokens`."""
 
 
 @dataclass(frozen=True)
