@@ -3,6 +3,7 @@
 from crucible_hydra.config.schema import Config
 
 LARGEST_RANK = {"openai/gpt-oss-20b": 32, "openai/gpt-oss-120b": 32}
+IMAGE_PRESETS = ("model=qwen3.5-4b", "model=qwen3.5-9b", "model=qwen3.6-35b-a3b")
 PROBABLY_RETIRED = ("deepseek-ai/DeepSeek-V3.1",)
 
 
@@ -12,6 +13,13 @@ def hosted_problems(config: Config) -> list[str]:
     if config.lora.rank > largest:
         return [f"Hosted Tinker trains {config.model.name} up to rank {largest}. Set lora.rank={largest} or less."]
     return []
+
+
+def reads_no_images(model: str) -> str:
+    return (
+        f"{model} reads no images. Choose a model that does: on hosted Tinker {', '.join(IMAGE_PRESETS)} "
+        "or another of the Qwen3.5 family, and on the local service model=smolvlm-256m."
+    )
 
 
 def retirement_warning(config: Config) -> str | None:

@@ -9,14 +9,20 @@ from numpy.typing import NDArray
 
 from crucible_hydra.data.split import Example
 from crucible_hydra.errors import ServiceError
+from crucible_hydra.tinker.images import with_images
 from crucible_hydra.tinker.session import Session
-from crucible_hydra.tinker.values import Datum, LossOutput
+from crucible_hydra.tinker.values import Datum, LossOutput, ModelInput
+
+
+def shifted(tokens: Sequence[int] | NDArray[np.int32]) -> tuple[ModelInput, NDArray[np.int64]]:
+    """The input and its targets: each position predicts the next token. An image's positions have the target 0."""
+    return ModelInput.of(tokens[:-1]), np.maximum(tokens[1:], 0, dtype=np.int64)
 
 
 def to_datum(example: Example, divisor: float = 1.0) -> Datum:
-    """Each position predicts the next token."""
-    targets, weights = example.tokens[1:].astype(np.int64), example.weights[1:] / np.float32(divisor)
-    return Datum(example.tokens[:-1], {"target_tokens": targets, "weights": weights})
+    tokens = with_images(example.tokens.tolist(), example.images) if example.images else example.tokens
+    model_input, targets = shifted(tokens)
+    return Datum(model_input, {"target_tokens": targets, "weights": example.weights[1:] / np.float32(divisor)})
 
 
 def logprobs_of(data: Sequence[Datum], output: LossOutput) -> list[NDArray[np.float32]]:

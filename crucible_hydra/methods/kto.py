@@ -1,6 +1,7 @@
 """`method=kto`: training on single answers that are labelled good or bad (Ethayarajh et al., 2024)."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
@@ -50,7 +51,7 @@ class Mismatched:
         prompt, answer = slice(own.weights.argmax()), slice(other.weights.argmax(), None)
         tokens = np.concatenate([own.tokens[prompt], other.tokens[answer]])
         weights = np.concatenate([own.weights[prompt], other.weights[answer]])
-        return [own, Example(tokens[: self._max_length], weights[: self._max_length])]
+        return [own, replace(own, tokens=tokens[: self._max_length], weights=weights[: self._max_length])]
 
 
 class Kto(TwoPass):

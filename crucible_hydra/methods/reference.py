@@ -99,7 +99,7 @@ class Reference:
 
     def _digest(self, row: int) -> bytes:
         if row not in self._digests:
-            parts = [array.tobytes() for example in self.rows.examples(row) for array in vars(example).values()]
+            parts = [array.tobytes() for one in self.rows.examples(row) for array in (one.tokens, one.weights)]
             self._digests[row] = hashlib.sha256(b"".join(parts) + len(parts[0]).to_bytes(8)).digest()[:16]
         return self._digests[row]
 

@@ -69,6 +69,7 @@ def git_tags() -> dict[str, str]:
 def record_origin(recorder: Recorder, method: Method, run_id: str) -> None:
     config, data = method.config, method.data
     splits = {"train": (data.train, config.data.train), "eval": (data.eval, config.data.eval or config.data.train)}
+    splits["test"] = (data.test, config.data.test)
     for use, (split, sources) in splits.items():
         paths = [", ".join(_paths(source.path)) for source in source_list(sources)] if sources else ["rows in memory"]
         for number, path in enumerate(paths):

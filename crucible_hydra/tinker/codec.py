@@ -1,5 +1,6 @@
 """Values to protobuf bytes and back, for both ends of the wire. Decoded arrays are read-only views."""
 
+import base64
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from crucible_hydra.tinker import messages
+from crucible_hydra.tinker.images import ImageChunk
 from crucible_hydra.tinker.values import (
     EMPTY_LOGPROB,
     Datum,
@@ -29,6 +31,7 @@ _DTYPES: dict[int, np.dtype[Any]] = {
     _BFLOAT16: np.dtype("<u2"),
 }
 _STOP_REASONS: dict[int, Literal["stop", "length"]] = {0: "stop", 1: "length"}
+MOST_IMAGE_TOKENS = 2**15
 MOST_SPARSE_COLUMNS = 256
 """A few bytes can claim any width, and the tensor is made dense."""
 
@@ -70,12 +73,21 @@ class SampleOutput:
 def wire_size(datum: Datum) -> int:
     """The bytes that count towards a server's chunk limit."""
     inputs = sum(array.size * _DTYPES[_wire_type(array)].itemsize for array in datum.loss_inputs.values())
-    return 4 * len(datum.model_input) + inputs
+    chunks = datum.model_input.chunks
+    return inputs + sum(4 * len(chunk) if isinstance(chunk, TextChunk) else len(chunk.file()[0]) for chunk in chunks)
 
 
 def input_as_json(model_input: ModelInput) -> dict[str, Any]:
     """Sampling requests are JSON."""
-    return {"chunks": [{"type": "encoded_text", "tokens": chunk.tokens.tolist()} for chunk in model_input.chunks]}
+
+    def as_json(chunk: TextChunk | ImageChunk) -> dict[str, Any]:
+        if isinstance(chunk, TextChunk):
+            return {"type": "encoded_text", "tokens": chunk.tokens.tolist()}
+        content, kind = chunk.file()
+        data = base64.b64encode(content).decode()
+        return {"type": "image", "data": data, "format": kind, "expected_tokens": len(chunk)}
+
+    return {"chunks": [as_json(chunk) for chunk in model_input.chunks]}
 
 
 def encode_loss_request(request: LossRequest) -> bytes:
@@ -216,7 +228,11 @@ def _encode_datum(datum: Datum) -> bytes:
     message = messages.ForwardBackwardRequest()
     encoded = message.data.add()
     for chunk in datum.model_input.chunks:
-        encoded.model_input.add().encoded_text.tokens = _to_bytes(chunk.tokens, _INT32)
+        if isinstance(chunk, TextChunk):
+            encoded.model_input.add().encoded_text.tokens = _to_bytes(chunk.tokens, _INT32)
+        else:
+            image = encoded.model_input.add().image
+            (image.data, image.format), image.expected_tokens = chunk.file(), len(chunk)
     for name, array in datum.loss_inputs.items():
         tensor = encoded.loss_fn_inputs[name]
         tensor.dtype = dtype = _wire_type(array)
@@ -225,10 +241,18 @@ def _encode_datum(datum: Datum) -> bytes:
     return bytes(message.SerializeToString(deterministic=True))
 
 
+def _decode_chunk(chunk: Any) -> TextChunk | ImageChunk:
+    if chunk.HasField("encoded_text"):
+        return TextChunk(_to_array(chunk.encoded_text.tokens, _INT32))
+    if not chunk.HasField("image"):
+        raise CodecError("only text and images are supported as input, not audio or pointers to assets")
+    if not 0 < chunk.image.expected_tokens <= MOST_IMAGE_TOKENS:
+        raise CodecError(f"an image needs its expected_tokens, from 1 to {MOST_IMAGE_TOKENS}")
+    return ImageChunk.of(chunk.image.data, chunk.image.expected_tokens)
+
+
 def _decode_datum(datum: Any) -> Datum:
-    if not all(chunk.HasField("encoded_text") for chunk in datum.model_input):
-        raise CodecError("only text input is supported, not images or audio")
-    chunks = [TextChunk(_to_array(chunk.encoded_text.tokens, _INT32)) for chunk in datum.model_input]
+    chunks = [_decode_chunk(chunk) for chunk in datum.model_input]
     inputs = {}
     for name, tensor in datum.loss_fn_inputs.items():
         if tensor.HasField("sparse_csr"):

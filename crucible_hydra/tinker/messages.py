@@ -1,4 +1,4 @@
-"""The part of Tinker's protobuf schema that text training and sampling need.
+"""The part of Tinker's protobuf schema that training and sampling need.
 
 The classes are built at import in a pool of their own, so they need no compiler, work with any protobuf
 runtime, and cannot clash with the official SDK's. Enums are declared as int32, which is the same on the wire.
@@ -40,7 +40,12 @@ SCHEMA = {
     ],
     "LossConfigValue": [Field(1, "number", "double", "value"), Field(2, "text", "string", "value")],
     "Datum": [Field(1, "model_input", "Chunk", "repeated"), Field(2, "loss_fn_inputs", "Tensor", "map")],
-    "Chunk": [Field(1, "encoded_text", "EncodedTextChunk", "chunk")],
+    "Chunk": [Field(1, "encoded_text", "EncodedTextChunk", "chunk"), Field(2, "image", "ImageChunk", "chunk")],
+    "ImageChunk": [
+        Field(1, "data", "bytes"),
+        Field(2, "format", "string"),
+        Field(3, "expected_tokens", "int32", "has_expected_tokens"),
+    ],
     "EncodedTextChunk": [Field(1, "tokens", "bytes")],
     "Tensor": [
         Field(1, "dense", "bytes", "encoding"),

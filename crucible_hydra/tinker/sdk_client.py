@@ -53,6 +53,7 @@ from crucible_hydra.tinker.values import (
     OptimOutput,
     SampledSequence,
     SamplingParams,
+    TextChunk,
     TopLogprobs,
 )
 
@@ -283,8 +284,14 @@ def _escaped(path: str) -> str:
 
 
 def _sdk_input(model_input: ModelInput) -> Any:
-    chunks = [tinker.EncodedTextChunk(tokens=chunk.tokens.tolist()) for chunk in model_input.chunks]
-    return tinker.ModelInput(chunks=[*chunks])
+    chunks: list[Any] = []
+    for chunk in model_input.chunks:
+        if isinstance(chunk, TextChunk):
+            chunks.append(tinker.EncodedTextChunk(tokens=chunk.tokens.tolist()))
+        else:
+            content, kind = chunk.file()
+            chunks.append(tinker.types.ImageChunk(data=content, format=kind, expected_tokens=len(chunk)))
+    return tinker.ModelInput(chunks=chunks)
 
 
 def _to_sdk(datum: Datum) -> Any:

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crucible_hydra.config.schema import ModelConfig
+from crucible_hydra.errors import DataError
+from crucible_hydra.tinker.images import ImageChunk, ImageStart
 
 # Keys of a model's `user_metadata` that the local service acts on when their value is "1". Other servers ignore them.
 TRAINED_LOGPROBS_ONLY = "crucible.trained_logprobs_only"
@@ -35,15 +37,26 @@ class TextChunk:
 
 @dataclass(frozen=True)
 class ModelInput:
-    """What a model reads, as chunks in order. Text is the only kind; the codec and the SDK adapter write each kind."""
+    """What a model reads, as chunks in order."""
 
-    chunks: Sequence[TextChunk]
+    chunks: Sequence[TextChunk | ImageChunk]
 
     @classmethod
     def of(cls, given: "Input") -> "ModelInput":
+        """Cuts a list of ids at its images. Any other negative id stays in the text, which every server refuses."""
         if isinstance(given, ModelInput):
             return given
-        return cls([TextChunk(given if isinstance(given, np.ndarray) else np.array(given, np.int64))])
+        if isinstance(given, np.ndarray):
+            return cls([TextChunk(given)])
+        tokens, done = np.array(given, np.int64), 0
+        chunks: list[TextChunk | ImageChunk] = []
+        for at in np.flatnonzero(tokens < 0).tolist():
+            if isinstance(start := given[at], ImageStart):
+                if list(given[at : at + len(start.image)]) != start.image.ids():
+                    raise DataError("The tokens hold only part of an image. Keep it whole, or leave it out.")
+                chunks += [TextChunk(tokens[done:at]), start.image]
+                done = at + len(start.image)
+        return cls([chunk for chunk in (*chunks, TextChunk(tokens[done:])) if len(chunk) or not chunks])
 
     def __len__(self) -> int:
         """The positions that it takes."""
@@ -51,12 +64,13 @@ class ModelInput:
 
     @property
     def tokens(self) -> NDArray[Any]:
-        parts = [chunk.tokens for chunk in self.chunks]
+        """An id for each position; an image's are negative."""
+        parts = [one.tokens if isinstance(one, TextChunk) else np.array(one.ids(), np.int32) for one in self.chunks]
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.int32), *parts])
 
 
 Input = ModelInput | Sequence[int] | NDArray[Any]
-"""Plain token ids stand for one chunk of text."""
+"""Token ids stand for text, and in a list also for images."""
 
 
 @dataclass(frozen=True, init=False)

@@ -123,7 +123,8 @@ def test_a_result_that_contradicts_itself_is_refused(content):
 @pytest.mark.parametrize(
     ("datum", "cause"),
     [
-        ({"model_input": [{"image": {"data": b"x"}}]}, "only text"),
+        ({"model_input": [{"dmel": {"dmel": b"x"}}]}, "only text and images"),
+        ({"model_input": [{"image": {"data": b"x"}}]}, "expected_tokens"),
         ({"loss_fn_inputs": {"weights": {"sparse_csr": {}, "dtype": 1}}}, "sparse tensor"),
         ({"loss_fn_inputs": {"weights": {"dense": bytes(8), "dtype": 1, "shape": [-1]}}}, "shape"),
         ({"loss_fn_inputs": {"weights": {"dense": bytes(8), "dtype": 1, "shape": [2**40, 2**40]}}}, "shape"),

@@ -38,6 +38,7 @@ class ClientConfig(JsonReply):
     parallel_fwdbwd_chunks: bool = True
     fwdbwd_max_chunk_len: PositiveInt = 1024
     fwdbwd_max_chunk_bytes_count: PositiveInt = 5_000_000
+    sample_dispatch_bytes_semaphore_size: PositiveInt = 10 * 2**20
     sample_max_concurrent_requests: PositiveInt = 2000
     crucible_frees_samplers: bool = False
     """Our local service's own route, `DELETE samplers/{id}`. The protocol has no way to give a sampler back."""

@@ -19,7 +19,7 @@ from crucible_hydra.tinker.http.polling import Channel, Receipt, Submission, pro
 from crucible_hydra.tinker.http.rest import segment
 from crucible_hydra.tinker.http.transport import PROTOBUF, Request, Transport, without_nulls
 from crucible_hydra.tinker.interface import SCORING, Sampler
-from crucible_hydra.tinker.threads import Workers, then, transform, when_done
+from crucible_hydra.tinker.threads import Allowance, Workers, then, transform, when_done
 from crucible_hydra.tinker.values import ModelInput, SamplingParams
 
 
@@ -35,6 +35,7 @@ class Sampling:
         polls = 32 if self._config.sample_use_retrieve_futures else max(os.sysconf("SC_OPEN_MAX") // 4, 32)
         self._pollers = Workers("tinker-sample-poll", polls)
         self._slots = threading.Semaphore(self._config.sample_max_concurrent_requests)
+        self._uploads = Allowance(self._config.sample_dispatch_bytes_semaphore_size)
 
     def sampler(self, sampling_session_id: str, model: str) -> Sampler:
         feed = CompletionFeed(self.channel, sampling_session_id) if self._config.sample_use_retrieve_futures else None
@@ -67,7 +68,6 @@ class Sampling:
             "sampling_session_id": sampling_session_id,
             "seq_id": next(seq_ids),
             "num_samples": samples,
-            "prompt": input_as_json(prompt),
             "sampling_params": without_nulls(**asdict(params)),
             "prompt_logprobs": top_k is not None,
             "topk_prompt_logprobs": top_k or 0,
@@ -75,15 +75,18 @@ class Sampling:
             "prompt_alt_tokens_k": 0,
             "record_stability_info": False,
         }
-        sent = self._senders.submit(partial(self._submit_in_a_slot, body, len(prompt)))
+        sent = self._senders.submit(partial(self._submit_in_a_slot, body, prompt))
         output = then(sent, partial(self._collect, feed))
         output.add_done_callback(lambda _: self._slots.release())
         return output
 
-    def _submit_in_a_slot(self, body: dict[str, Any], length: int) -> Receipt[SampleOutput]:
+    def _submit_in_a_slot(self, body: dict[str, Any], prompt: ModelInput) -> Receipt[SampleOutput]:
+        """Images are read only here, so that requests which wait their turn hold none."""
         self._slots.acquire()
-        request = Request.json("asample", body, headers={"X-Tinker-Sampling-Backpressure": "1"})
-        return self.channel.submit(Submission(request, partial(_read_samples, body, length), PROTOBUF))
+        whole = body | {"prompt": input_as_json(prompt)}
+        request = Request.json("asample", whole, headers={"X-Tinker-Sampling-Backpressure": "1"})
+        with self._uploads.taking(len(request.content or b"")):
+            return self.channel.submit(Submission(request, partial(_read_samples, body, len(prompt)), PROTOBUF))
 
     def _collect(self, feed: CompletionFeed | None, receipt: Receipt[SampleOutput]) -> Future[SampleOutput]:
         if feed is None or (request_id := receipt.request_id) is None:
