@@ -26,6 +26,8 @@ PLAIN_TEMPLATE = (
     "{{ eos_token if message.role == 'assistant' else '' }}{{ '\\n\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+ANSWER_TOKENS = 256
+THINKING_TOKENS = 4096
 _OPEN_THOUGHT = re.compile(r"<think>(\n?)\Z")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _USUAL_OPENING_TOKENS = 32
@@ -46,8 +48,10 @@ class Chat:
 class ChatFormat:
     """Writes chats as prompts and answers for one model, and reads its answers. Safe to share between threads."""
 
-    def __init__(self, files: ModelFiles, template: str | None, arguments: dict[str, Any], today: date) -> None:
-        self._recipe = (files, template, arguments, today)
+    def __init__(
+        self, files: ModelFiles, template: str | None, arguments: dict[str, Any], today: date, list_tools: bool = True
+    ) -> None:
+        self._recipe = (files, template, arguments, today, list_tools)
         self.encoder = Encoder(files.tokenizer, files.special_tokens.values())
         self.is_plain = template is None
         self.end_of_text = files.special_tokens.get("eos_token", "")
@@ -67,18 +71,41 @@ class ChatFormat:
         self.tokenizer_fingerprint = files.fingerprint
         pinned_date = today if "strftime_now" in self.variables else None
         identity = [files.fingerprint, self.template, arguments, pinned_date, self.stop_tokens]
+        if list_tools and self._dialect.call_style and "tools" not in self.variables:
+            call = self._probe(_calling("tool_name", {"parameter": "value"}))
+            self._template.example_call = call.rpartition("</think>")[2].removesuffix(self._end_of_call).strip()
+            identity.append(self._template.example_call)
         self.fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ChatFormat, self._recipe
 
-    def prompt_tokens(self, messages: Sequence[Message], tools: Sequence[Any] | None = None) -> list[int]:
+    @cached_property
+    def thinks(self) -> bool:
+        """Whether the prompt leaves the model to reason before it answers."""
+        prompt, answer = self._open_turn(
+            self.prepare([QUESTION, ANSWER | {"reasoning_content": "probe thought"}], None), 1
+        )
+        return "probe thought" in answer or bool(_OPEN_THOUGHT.search(prompt))
+
+    def max_tokens(self, configured: int | None) -> int:
+        """The longest answer to sample: as configured, or else what fits this model."""
+        return configured or (THINKING_TOKENS if self.thinks else ANSWER_TOKENS)
+
+    def prompt_tokens(
+        self, messages: Sequence[Message], tools: Sequence[Any] | None = None, *, continue_last: bool = True
+    ) -> list[int]:
+        """A last message that is the assistant's, and calls no tool, is left open for the model to continue."""
         with _writing_prompt():
             chat = self.prepare(list(messages), list(tools) if tools else None)
             for index, message in enumerate(chat.messages):
                 if index and "tool_calls" in message:
                     self.turn(chat, index)  # Raises if the template drops a call.
-            text = self._template.render(chat.adapted, chat.tools, prompt=True)
+            last = chat.messages[-1] if len(chat.messages) > 1 else QUESTION
+            if continue_last and last["role"] == "assistant" and "tool_calls" not in last:
+                text = self._left_open(chat)
+            else:
+                text = self._template.render(chat.adapted, chat.tools, prompt=True)
             text.encode()
         return unpack(self.encoder.encode(text))
 
@@ -108,6 +135,7 @@ class ChatFormat:
             turn,
             text,
             tools,
+            begun=begun,
             finished=stop is not None if finished is None else finished,
             partial=partial,
             awaits_result=self._end_of_call != self._end_of_turn
@@ -175,7 +203,7 @@ class ChatFormat:
         if self._splits_at_thought:
             messages = [_hide_mention(message) for message in messages]
         tools = escape(tools, found)
-        return Chat(messages, [self._dialect.adapt(message) for message in messages], tools, found)
+        return Chat(messages, self._dialect.adapt_all(messages), tools, found)
 
     def turn(self, chat: Chat, index: int) -> tuple[str, str]:
         """The prompt that sampling would use before an assistant message, and what the model should write then."""
@@ -218,6 +246,21 @@ class ChatFormat:
                 break
         return opened[0] if (opened := _OPEN_THOUGHT.search(text)) else ""
 
+    def _left_open(self, chat: Chat) -> str:
+        last, index = chat.messages[-1], len(chat.messages) - 1
+        prompt = self._template.render(chat.adapted[:index], chat.tools, prompt=True)
+        key = "content" if last["content"] or not last.get("reasoning_content") else "reasoning_content"
+        if not last[key] or (last[key].startswith("<think>") and "</think>" not in last[key]):
+            return prompt + str(
+                last[key].removeprefix("<think>").lstrip() if _OPEN_THOUGHT.search(prompt) else last[key]
+            )
+        # The mark shows where the text ends, and keeps the template from trimming it.
+        marked = [*chat.messages[:index], last | {key: last[key] + "probe end"}]
+        answer = self._open_turn(Chat(marked, self._dialect.adapt_all(marked), chat.tools), index)[1]
+        if "probe end" not in answer:
+            raise BrokenRowError("the chat template has no place for the begun reasoning; give it as the content")
+        return prompt + answer.rpartition("probe end")[0]
+
     def _open_turn(self, chat: Chat, index: int) -> tuple[str, str]:
         history = chat.adapted[:index]
 
@@ -238,7 +281,9 @@ class ChatFormat:
         # With thinking off, the prompt has already closed the reasoning.
         reasoning, content = split_reasoning(chat.messages[index])
         bare = {key: value for key, value in chat.messages[index].items() if key != "reasoning_content"}
-        if reasoning and follows_prompt(whole := render(self._dialect.adapt(bare | {"content": content}))):
+        if reasoning and follows_prompt(
+            whole := render(self._dialect.adapt_all([*chat.messages[:index], bare | {"content": content}])[-1])
+        ):
             return prompt, whole[len(prompt) :]
         # The template writes the context differently once it is answered: take only the answer from that version.
         context = render(ANSWER).rpartition(ANSWER["content"])[0]
@@ -306,7 +351,7 @@ def load_chat_format(model: ModelConfig) -> ChatFormat:
     files = load_model_files(model.tokenizer, "model.tokenizer") if model.tokenizer else load_model_files(model.name)
     template = files.template if model.chat_template is None else _read_template(Path(model.chat_template))
     arguments = {name: value for name, value in model.template_args.items() if value is not None}
-    return ChatFormat(files, template, arguments, model.template_date or date.today())
+    return ChatFormat(files, template, arguments, model.template_date or date.today(), model.list_tools)
 
 
 @contextmanager

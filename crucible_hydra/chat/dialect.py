@@ -1,8 +1,9 @@
 """Learns what a template expects by rendering small chats, and adapts messages to it."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import product
+from itertools import count, product
 from typing import Any, Self
 
 from crucible_hydra.chat.messages import Message, split_reasoning, to_json
@@ -20,6 +21,7 @@ CALL: Message = {
 }
 RESULT: Message = {"role": "tool", "name": "probe_call", "tool_call_id": "probe0001", "content": "probe result"}
 USE_ANOTHER_TEMPLATE = "choose a model whose template supports tools, or give one with model.chat_template=FILE"
+_NAMED_ID = re.compile(r"functions\..+:\d+")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class CallStyle:
     arguments_as_text: bool
     no_content: str | None
     """What stands for the content of a message that only calls tools."""
+    named_ids: bool
+    """Kimi's template writes a call's id and not its name, so the id has to be `functions.NAME:NUMBER`."""
 
     def apply(self, message: Message) -> Message:
         calls = message["tool_calls"]
@@ -47,13 +51,19 @@ class Dialect:
 
     @classmethod
     def of(cls, template: Template) -> Self:
-        styles = (CallStyle(as_text, empty) for empty, as_text in product(("", None), (False, True)))
+        styles = (
+            CallStyle(as_text, empty, ids) for ids, empty, as_text in product((False, True), ("", None), (False, True))
+        )
         keys = ("reasoning_content", "thinking", "reasoning")
         return cls(
             next((style for style in styles if _writes_call(template, style)), None),
             next((key for key in keys if "probe thought" in _try(template, ANSWER | {key: "probe thought"})), None),
             "probe thought" in _try(template, ANSWER | {"content": "<think>probe thought</think>probe answer"}),
         )
+
+    def adapt_all(self, messages: list[Message]) -> list[Message]:
+        named_ids = self.call_style and self.call_style.named_ids
+        return [self.adapt(message) for message in (_with_named_ids(messages) if named_ids else messages)]
 
     def adapt(self, message: Message) -> Message:
         if message["role"] != "assistant":
@@ -70,9 +80,31 @@ class Dialect:
         return self.call_style.apply(adapted | {"tool_calls": message["tool_calls"]})
 
 
+def _with_named_ids(messages: list[Message]) -> list[Message]:
+    """A result gets the new id of the call that it names, or else of the first that is unanswered."""
+    renamed, numbers = [], count()
+    waiting: dict[str, str | None] = {}
+    for message in messages:
+        changes: dict[str, Any] = {}
+        if calls := message.get("tool_calls"):
+            ids = [f"functions.{call['function']['name']}:{next(numbers)}" for call in calls]
+            ids = [
+                call["id"] if _NAMED_ID.fullmatch(call.get("id", "")) else new
+                for call, new in zip(calls, ids, strict=True)
+            ]
+            waiting = {new: call.get("id") for call, new in zip(calls, ids, strict=True)}
+            changes["tool_calls"] = [call | {"id": new} for call, new in zip(calls, ids, strict=True)]
+        elif message["role"] == "tool" and waiting:
+            answered = next((new for new, old in waiting.items() if old == message.get("tool_call_id")), None)
+            changes["tool_call_id"] = answered or next(iter(waiting))
+            del waiting[changes["tool_call_id"]]
+        renamed.append(message | changes)
+    return renamed
+
+
 def _writes_call(template: Template, style: CallStyle) -> bool:
     """Arguments in the wrong form raise, vanish, or come out escaped twice or as a Python dict."""
-    text = _try(template, style.apply(CALL))
+    text = _try(template, style.apply(_with_named_ids([CALL])[0] if style.named_ids else CALL))
     return "probe_call" in text and "probe value" in text and '\\"key' not in text and "{'key'" not in text
 
 

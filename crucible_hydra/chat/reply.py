@@ -36,6 +36,8 @@ class Reply:
     """False if it was cut off."""
     text: str = ""
     """The sampled tokens as they are, without the one that ends the turn."""
+    begun: str = ""
+    """The start of `content` that the prompt gave, in a begun assistant turn."""
 
     @property
     def message(self) -> Message:
@@ -58,12 +60,13 @@ class ReplyParser:
         text: str,
         tools: Sequence[Any] | None,
         *,
+        begun: str = "",
         finished: bool = True,
         partial: bool = False,
         awaits_result: bool = False,
         control_tokens: Sequence[str] = (),
     ) -> Reply:
-        """`turn` is `text` with what the prompt began. `awaits_result` says that it ended as a calling turn does."""
+        """`turn` is `text` after what the prompt has `begun`. With `awaits_result` it ended as a calling turn does."""
         if partial:
             turn = _settled(turn, (*_THOUGHT_MARKS, *self._calls.marks))
         if self._has_headers:
@@ -81,7 +84,9 @@ class ReplyParser:
             content, reasoning = content.replace(token, ""), reasoning.replace(token, "")
         errors = tuple(f"The tool call cannot be read: {cause}." for cause in causes)
         content = content.rstrip() if partial or calls or parts != [turn] else content
-        return Reply(content, reasoning.strip(), calls, errors, finished and not partial, text)
+        given = self.parse(begun, "", tools).content if begun and content else ""
+        given = next((start for start in (given, given.rstrip()) if content.startswith(start)), "")
+        return Reply(content, reasoning.strip(), calls, errors, finished and not partial, text, given)
 
     def _split_calls(self, parts: Sequence[Piece], *, partial: bool) -> Iterator[Piece]:
         for part in parts:

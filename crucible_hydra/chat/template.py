@@ -11,7 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from crucible_hydra.chat.messages import Message
+from crucible_hydra.chat.messages import Message, to_json
 from crucible_hydra.errors import BrokenRowError, ConfigError
 
 
@@ -40,6 +40,19 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+def _with_tool_list(messages: Sequence[Message], tools: Sequence[Any], example_call: str) -> list[Message]:
+    """Under the headings that DeepSeek's models were trained with."""
+    entries = [
+        f"### {tool['name']}\nDescription: {tool.get('description', '')}\n\n"
+        f"Parameters: {to_json(tool.get('parameters', {}))}"
+        for tool in (wrapped["function"] for wrapped in tools)
+    ]
+    own = [first["content"] for first in messages[:1] if first["role"] == "system"]
+    usage = f"Write a call exactly in this form, with arguments that follow the tool's parameters:\n{example_call}"
+    parts = [*own, "## Tools\nYou have access to the following tools:", *entries, usage]
+    return [{"role": "system", "content": "\n\n".join(parts)}, *messages[len(own) :]]
+
+
 class Template:
     def __init__(self, source: str, variables: Mapping[str, Any], today: date) -> None:
         sandbox = ImmutableSandboxedEnvironment(
@@ -55,6 +68,8 @@ class Template:
                 f"The chat template is not valid Jinja, at line {error.lineno}: {error.message} "
                 "Give a working one with model.chat_template=FILE."
             ) from None
+        self.example_call: str | None = None
+        """If set, the system prompt lists the tools with this example, for a template that has no place for them."""
         self._template.globals = {
             **sandbox.globals,
             "raise_exception": _raise_exception,
@@ -64,6 +79,8 @@ class Template:
         }
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] | None, *, prompt: bool) -> str:
+        if tools and self.example_call:
+            messages = _with_tool_list(messages, tools, self.example_call)
         try:
             return self._template.render(messages=messages, tools=tools, add_generation_prompt=prompt)
         except Exception as error:  # A template is a program, and can fail in any way.

@@ -38,10 +38,11 @@ _NUMBER = re.compile(
 _UNITS = "st|nd|rd|th|[ckm]m|[km]?g|m[lLs]|[kK]m?ph|mph|ft|yd|mi|lbs?|oz|hrs?|mins?|secs?|[ap]m|[KMGT]B"
 _FUNCTIONS = "pi|sqrt|a?sin|a?cos|a?tan|cot|log|ln|exp|mod"
 _GREEK = "alpha|beta|gamma|delta|theta|lambda|mu|sigma|phi|omega"
+_BREAKS = r"[\\\[\]]|q?quad|therefore|implies|[Rr]ightarrow|(?:begin|end)\{(?:align|eq)[^{}]*\}"
 _SQUARED = r"(?:\s?\^\{?[23]\}?)?"
 _KINDS = {
     "n": _NUMBER.pattern,
-    ".": r"\n|</?[a-zA-Z]\w+>|[-=]{1,2}>|\\(?:[\\\[\]]|q?quad|therefore|implies|[Rr]ightarrow|(?:begin|end)\{(?:align|eq)[^{}]*\})",
+    ".": rf"\n|</?[a-zA-Z]\w+>|[-=]{{1,2}}>|\\(?:{_BREAKS})",
     ",": r"[,;]",
     "&": r"\b(?:and|or)\b",
     "=": r"=|\u2248|\\approx",
@@ -50,7 +51,9 @@ _KINDS = {
     "a": rf"(?<=\d)(?!(?:{_UNITS})\b)[a-zA-Z]{{1,3}}\b",
     "w": rf"""
         (?:/[ ]?(?=[a-zA-Z]{{2}}|[hs]\b)|(?<=\d)-(?=[a-zA-Z]{{2}}))?
-        (?:[^\W\d_]{{2,}}|(?<=/)[hs]|(?<=\d[ ])[mgshlLKCFNJVW]\b|(?<=\d)g|[aAI](?=[ ](?:[a-z]{{2}}|\d)|'[a-z])|[^\W\d_a-zA-Z\u0370-\u03ff])
+        (?:[^\W\d_]{{2,}}|[^\W\d_a-zA-Z\u0370-\u03ff]
+            |(?<=/)[hs]|(?<=\d[ ])[mgshlLKCFNJVW]\b|(?<=\d)g     # Units of one letter.
+            |[aAI](?=[ ](?:[a-z]{{2}}|\d)|'[a-z]))               # Words of one letter.
         (?:'[a-z]+|-(?=\w)|(?<=[ap])\.m\.)?{_SQUARED}
     """,
     "v": rf"(?:[^\W\d_]|\\(?:{_GREEK})\b)(?:_(?:\w|\{{\w+\}}))?",

@@ -39,10 +39,10 @@ def tokenizer_for(template):
     return tokenizer
 
 
-def format_of(template, **arguments):
+def format_of(template, list_tools=True, **arguments):
     tokenizer, end = tokenizer_for(template), next((token for token in ENDS if token in template), "</s>")
     files = ModelFiles(tokenizer, "", template, {"bos_token": "<s>", "eos_token": end}, [tokenizer.token_to_id(end)])
-    return ChatFormat(files, template, arguments, date(2030, 1, 2))
+    return ChatFormat(files, template, arguments, date(2030, 1, 2), list_tools)
 
 
 @cache

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from crucible_hydra.errors import BrokenRowError
-from tests.chat.templates import NAMES, load, turn_ids
+from tests.chat.templates import NAMES, ids, load, turn_ids
 
 QUESTION = {"role": "user", "content": "What is in <think> the box?"}
 WORDS = ["six", "It's", '"so"', "a, b=2)", "é你好🙂", "{x}", "1 < 2", "7", "None", "to=me", "line\nbreak", "[1]"]
@@ -77,6 +77,11 @@ def test_a_rendered_message_is_parsed_back_and_extended(name):
     assert rendered.endswith(added)
     assert chat.reply(extended, tokens) == chat.reply(prompt, tokens)
 
+    begun = chat.prompt_tokens([QUESTION, {"role": "assistant", "content": "Step 1: "}])
+    assert chat.decode(begun).endswith("Step 1: ")
+    continued = chat.reply(begun, ids(chat, "add."))
+    assert (continued.content, continued.begun.strip(), continued.text) == ("Step 1: add.", "Step 1:", "add.")
+
     if f"{name} ".startswith(WITHOUT_CALLS):
         with pytest.raises(BrokenRowError, match="tool"):
             chat.extend(prompt, tokens, [{"role": "tool", "content": "sunny"}])
@@ -86,6 +91,7 @@ def test_a_rendered_message_is_parsed_back_and_extended(name):
         calls = [random_call(chance) for _ in range(1 if single else chance.randint(1, 3))]
         message = answer | {"content": "" if single else chance.choice(["", sentence(chance)]), "tool_calls": calls}
         prompt, tokens = check(chat, [QUESTION], message, TOOLS)
+    assert "get-forecast" in chat.decode(prompt)
     results = [{"role": "tool", "name": call["function"]["name"], "content": "sunny"} for call in calls]
     named = [call | {"id": f"call{number:05d}"} for number, call in enumerate(calls)]
     extended = chat.extend(prompt, tokens, results, TOOLS)

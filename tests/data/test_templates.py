@@ -9,6 +9,7 @@ from crucible_hydra.chat.template import Template
 from crucible_hydra.config.schema import ModelConfig
 from crucible_hydra.data.shapes.messages import read_chat
 from crucible_hydra.errors import BrokenRowError, ConfigError, DataError
+from tests.chat.templates import load
 from tests.data.chats import TOOLS, assistant, call, pair, result, spans, system, trained_text, user
 from tests.data.families import DEEPSEEK_BOS, DEEPSEEK_USER, FAMILIES, TEMPLATES, deepseek
 from tests.data.families import DEEPSEEK_EOS as EOS
@@ -69,6 +70,8 @@ def test_prompts_equal_those_of_transformers(family_folder, name):
     tool_chat = [user("Weather <b> & 12345?"), call(arguments) | {"content": ""}, result("Sunny")]
     for messages, tools in ((CHAT[:-1], None), ([user("  spaced \n\n out ")], None), (tool_chat, TOOLS)):
         expected = theirs.apply_chat_template(messages, tools=tools, add_generation_prompt=True)["input_ids"]
+        if "deepseek" in name:  # Its template ignores the tools, so we would list them.
+            tools = None
         assert ours.prompt_tokens(*read_chat(messages, tools)) == expected
 
 
@@ -142,7 +145,7 @@ def test_a_template_that_refuses_a_row_is_quoted(prepare, family):
 
 def test_tools_that_the_template_hides_are_reported(prepare, family):
     rows = [{"messages": [user("Hi"), assistant("Hello")], "tools": TOOLS}]
-    assert "does not show the tools" in prepare(rows, family("deepseekv3_v5")).report.warnings[0]
+    assert "does not show the tools" in prepare(rows, load("deepseekv3_v5", list_tools=False)).report.warnings[0]
     assert not prepare(rows, family("qwen3")).report.warnings
 
 
