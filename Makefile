@@ -7,7 +7,7 @@ DATA ?= ../shared/data
 # These import tinker-cookbook, which has an environment of its own.
 COOKBOOK_TESTS := tests/peers/test_cookbook_data.py
 
-.PHONY: install quickstart test lint test-peers bench-peers bench models
+.PHONY: install quickstart test lint test-peers test-gpu bench-peers bench bench-gpu models
 
 install: .venv/installed
 
@@ -20,9 +20,10 @@ quickstart: install
 	$(BIN)/python -m crucible_hydra +experiment=quickstart
 
 # Compiled first, since under PYTHONDONTWRITEBYTECODE each process that a test starts would compile it again.
+# A card is hidden, since the tests expect the CPU's float32.
 test: install
 	$(BIN)/python -m compileall -q crucible_hydra
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .
@@ -40,12 +41,22 @@ test-peers: models
 	tests/peers/install_skyrl.sh
 	tests/peers/install_sdk_latest.sh
 	tests/peers/install_cookbook.sh
-	$(ISOLATED) $(BIN)/python -m pytest -m peers --ignore $(COOKBOOK_TESTS)
+	CUDA_VISIBLE_DEVICES= $(ISOLATED) $(BIN)/python -m pytest -m peers --ignore $(COOKBOOK_TESTS)
 	$(ISOLATED) .venv-cookbook/bin/python -m pytest -m peers $(COOKBOOK_TESTS)
+
+test-gpu: install
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA card.')"
+	$(PIP) --editable '.[gpu]'
+	$(BIN)/python -m pytest tests/local/test_gpu.py
+
+# SIZES=tiny checks the harness, and needs no card.
+bench-gpu: models
+	$(if $(filter tiny,$(SIZES)),,$(PIP) --editable '.[gpu]')
+	$(ISOLATED) $(BIN)/python -m benchmarks.local_gpu $(SIZES)
 
 bench-peers: models
 	tests/peers/install_cookbook.sh
 	benchmarks/install_llama_cpp.sh
 
 bench: bench-peers
-	$(ISOLATED) $(BIN)/python -m benchmarks --data-dir $(DATA) $(if $(FULL),--full) $(BENCHMARKS)
+	CUDA_VISIBLE_DEVICES= $(ISOLATED) $(BIN)/python -m benchmarks --data-dir $(DATA) $(if $(FULL),--full) $(BENCHMARKS)

@@ -118,7 +118,8 @@ class Services:
         """One server a folder, which takes on models as they are asked for. To list and delete, it needs none."""
         with self._lock:
             if weights_dir not in self._local:
-                server = self._stack.enter_context(LocalService(models, weights_dir, self._service.device))
+                server = LocalService(models, weights_dir, self._service.device, self._service.dtype)
+                self._stack.enter_context(server)
                 self._servers.append(server)
                 self._local[weights_dir] = (server.base_url, server.api_key), set(models)
             endpoint, served = self._local[weights_dir]

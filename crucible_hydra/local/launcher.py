@@ -15,7 +15,7 @@ from typing import Self
 import httpx
 
 from crucible_hydra.errors import ConfigError, ServiceError
-from crucible_hydra.local.values import DEVICES
+from crucible_hydra.local.values import DEVICES, DTYPES
 
 SETTINGS_VARIABLE = "CRUCIBLE_LOCAL_SERVICE"
 _STDERR = 2
@@ -53,10 +53,11 @@ class LocalService:
 
     base_url: str
 
-    def __init__(self, models: Sequence[str], weights_dir: Path, device: str = "auto") -> None:
-        if device not in DEVICES:
-            raise ConfigError(f"Unknown device {device!r}. Choose one of: {', '.join(DEVICES)}.")
-        self._models, self._device = list(models), device
+    def __init__(self, models: Sequence[str], weights_dir: Path, device: str = "auto", dtype: str = "auto") -> None:
+        for what, given, known in (("device", device, DEVICES), ("dtype", dtype, DTYPES)):
+            if given not in known:
+                raise ConfigError(f"Unknown {what} {given!r}. Choose one of: {', '.join(known)}.")
+        self._models, self._device, self._dtype = list(models), device, dtype
         self.weights_dir = weights_dir.absolute()
         self.api_key = f"tml-{secrets.token_hex(24)}"  # The official SDK insists on this prefix.
 
@@ -69,6 +70,7 @@ class LocalService:
             settings = {
                 "models": self._models,
                 "device": self._device,
+                "dtype": self._dtype,
                 "weights_dir": str(self.weights_dir),
                 "api_key": self.api_key,
                 "listener": listener.fileno(),
@@ -80,7 +82,7 @@ class LocalService:
                 env=_TUNING | environment | {SETTINGS_VARIABLE: json.dumps(settings)},
                 pass_fds=[listener.fileno()],
                 stdin=subprocess.DEVNULL,
-                stdout=_STDERR,  # Only the progress of a model download is printed there.
+                stdout=_STDERR,  # A download's progress and the notices of slow paths are printed there.
                 stderr=self._log,
                 start_new_session=True,  # Ctrl-C must not reach it: the trainer still has a checkpoint to save.
             )

@@ -24,6 +24,7 @@ LOSS_SETTINGS = {
     "cispo": {"clip_low_threshold": 0.0, "clip_high_threshold": 4.0},
 }
 DEVICES = ("auto", "cpu", "cuda", "mps")
+DTYPES = ("auto", "float32", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class SampleJob:
     future: Future[bytes]
     on_token: Callable[[int, int], object] | None = None
     """Called on the engine's thread with a sample's index and each new token, before the future has its result."""
+    top_logprobs: int = 0
+    """How many of the likeliest tokens to name at each place of the prompt."""
 
 
 def without_frames(error: Exception) -> Exception:

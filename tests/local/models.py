@@ -13,16 +13,28 @@ VOCABULARY, CONTEXT, END = 64, 96, 2
 
 _SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": CONTEXT}
 _LLAMA_LIKE = _SHAPE | {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+_DELTA_RULE = _LLAMA_LIKE | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16}
+_DELTA_RULE |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8}
+_DELTA_RULE |= {"linear_value_head_dim": 8}
+_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
 PACKED = {
     "llama": _LLAMA_LIKE | {"tie_word_embeddings": True},
     "gpt2": _SHAPE,
     "qwen3": _LLAMA_LIKE,
+    "lfm2": _LLAMA_LIKE | {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": _DELTA_RULE,
+    "qwen3_5_moe_text": _DELTA_RULE | _EXPERTS,
 }
 PLAIN = {
     "mistral": _LLAMA_LIKE | {"sliding_window": 6},
     "granite": _LLAMA_LIKE | {"logits_scaling": 4.0},
     "bloom": _SHAPE,
-    "lfm2": _LLAMA_LIKE | {"layer_types": ["conv", "full_attention"]},
+    "rwkv": {"hidden_size": 32, "num_hidden_layers": 2, "attention_hidden_size": 32, "intermediate_size": 48},
 }
 
 
@@ -83,5 +95,5 @@ def random_adapter(model, *, train_unembed=True):
     from crucible_hydra.local.values import LoraShape
 
     adapter = Adapter.create(model, LoraShape(4, True, True, train_unembed), seed=0)
-    adapter.values.normal_(std=0.05, generator=torch.Generator().manual_seed(1))
+    adapter.values.copy_(torch.empty(len(adapter.values)).normal_(std=0.05, generator=torch.Generator().manual_seed(1)))
     return adapter

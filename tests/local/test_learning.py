@@ -10,8 +10,9 @@ from crucible_hydra.errors import ConfigError, RefusedError
 from crucible_hydra.local.engine import passes, products
 from crucible_hydra.local.engine.adapter import Adapter
 from crucible_hydra.local.engine.engine import Engine
+from crucible_hydra.local.engine.hardware import choose_device
 from crucible_hydra.local.engine.learner import Learner
-from crucible_hydra.local.engine.model import BaseModel, choose_device
+from crucible_hydra.local.engine.model import BaseModel
 from crucible_hydra.local.launcher import LocalService
 from crucible_hydra.local.values import LoraShape, SampleJob, SamplerWeights
 from crucible_hydra.tinker.codec import LossRequest
@@ -49,7 +50,7 @@ def assert_same_gradients(learner, twin):
 
 
 @pytest.mark.parametrize("trained_only", [False, True])
-@pytest.mark.parametrize("architecture", [*PACKED, *PLAIN])
+@pytest.mark.parametrize("architecture", [name for name in PACKED | PLAIN if name != "rwkv"])
 def test_losses_and_gradients_match_peft(small_models, tmp_path, architecture, trained_only):
     model = BaseModel(small_models(architecture))
     assert model.packs == (architecture in PACKED)
@@ -74,7 +75,7 @@ def test_the_packed_path_matches_the_plain_one_under_any_memory_budget(
 ):
     data = random_batch(seed)
     with monkeypatch.context() as patch:
-        patch.setattr(BaseModel, "_has_plain_attention", lambda model: False)
+        patch.setattr(BaseModel, "_unpackable", lambda model: ["a test"])
         plain = Learner(random_adapter(BaseModel(small_models(architecture))), {})
     expected = run(plain, data)
     if budget:
@@ -195,6 +196,30 @@ def test_the_products_for_wide_layers_match_peft(small_models, tmp_path, monkeyp
     assert_same_gradients(signed, twin)
 
 
+def test_several_targets_for_a_token_match_autograd(llama, tmp_path):
+    learner = Learner(random_adapter(llama), {TRAINED_LOGPROBS_ONLY: "1"})
+    twin, random, data, expected = peft_twin(learner.adapter, tmp_path), np.random.default_rng(0), [], []
+    for example in random_batch(0):
+        targets = random.integers(8, size=(len(example.tokens), 3))
+        weights = (random.random(targets.shape) * example.loss_inputs["weights"][:, None]).astype(np.float32)
+        data.append(Datum(example.tokens, {"target_tokens": targets, "weights": weights}))
+        logprobs = twin(input_ids=torch.tensor(example.tokens).long()[None]).logits[0].log_softmax(-1)
+        chosen = logprobs.gather(1, torch.tensor(targets))
+        (-chosen * torch.tensor(weights)).sum().backward()
+        expected.append(chosen.detach().numpy() * (weights != 0))
+    output = run(learner, data)
+    assert_same_gradients(learner, twin)
+    np.testing.assert_allclose(np.vstack([own["logprobs"] for own in output.outputs]), np.vstack(expected), atol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "granite", "mistral"])
+def test_a_model_on_the_slow_path_says_so_and_why(small_models, capsys, architecture):
+    BaseModel(small_models(architecture))
+    reason = {"llama": None, "granite": "off by", "mistral": "sliding_window"}[architecture]
+    said = capsys.readouterr().out
+    assert ("slow path" in said and reason in said) if reason else not said
+
+
 def test_negative_weights_reverse_the_gradient(llama):
     data = random_batch(0)
     negated = [Datum(each.tokens, {**each.loss_inputs, "weights": -each.loss_inputs["weights"]}) for each in data]
@@ -251,7 +276,7 @@ def test_the_gradients_of_a_pass_that_failed_part_way_are_never_applied(llama, m
     learner = Learner(random_adapter(llama), {})
     run(learner, random_batch(0))
     with monkeypatch.context() as patch:
-        patch.setattr(llama, "logits", lambda states: torch.empty(2**60))
+        patch.setattr(llama, "logits", lambda states: torch.empty(-1))
         with pytest.raises(RuntimeError):
             run(learner, random_batch(1))
     with pytest.raises(RefusedError, match="failed part way"):

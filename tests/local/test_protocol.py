@@ -85,6 +85,11 @@ BAD_LOSS_REQUESTS = [
     ({"data": [datum([VOCABULARY, 4])]}, "token id 64, out of the range"),
     ({"data": [datum([3, -100])]}, "target_tokens holds the token id -100"),
     ({"data": [datum([3] * (CONTEXT + 2))]}, "97 tokens, but the model's context has room for 96"),
+    (
+        {"data": [GOOD, altered(target_tokens=np.ones((2, 3), int), weights=np.ones((2, 3), np.float32))]},
+        "equally many",
+    ),
+    ({"data": [altered(target_tokens=np.ones((2, 3), int))]}, "weights has shape [2]"),
     ({"data": [datum([3])]}, "is empty"),
     ({"data": []}, "no data"),
     ({"data": [GOOD], "loss_fn": "hinge"}, "Unknown loss 'hinge'. This service has: cross_entropy"),

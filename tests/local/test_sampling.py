@@ -3,6 +3,8 @@
 import shutil
 from collections import Counter
 from concurrent.futures import Future
+from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import pytest
@@ -10,8 +12,11 @@ import torch
 from transformers import AutoModelForCausalLM, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from crucible_hydra.errors import RefusedError
-from crucible_hydra.local.engine import continuation, decoding
+from crucible_hydra.local.engine import continuation
+from crucible_hydra.local.engine.decoders import plain, protocol
 from crucible_hydra.local.engine.engine import Engine
+from crucible_hydra.local.engine.hardware import Profile
+from crucible_hydra.local.engine.sampling import SamplingQueue
 from crucible_hydra.local.values import SampleJob, SamplerWeights
 from crucible_hydra.tinker.codec import decode_sample_output
 from crucible_hydra.tinker.values import SamplingParams
@@ -62,9 +67,9 @@ def tokens_of(engine, future):
 
 
 @torch.no_grad()
-def greedy(model, prompt, count):
+def greedy(model, prompt, length):
     tokens, logprobs = list(prompt), []
-    for _ in range(count):
+    for _ in range(length):
         best = model(input_ids=torch.tensor([tokens])).logits[0, -1].log_softmax(-1).max(-1)
         tokens.append(best.indices.item())
         logprobs.append(best.values.item())
@@ -73,29 +78,36 @@ def greedy(model, prompt, count):
 
 @pytest.mark.parametrize(
     ("architecture", "cramped"),
-    [*((name, False) for name in PACKED | PLAIN), ("llama", True), ("gpt2", True), ("mistral", True)],
+    [
+        *((name, False) for name in PACKED | PLAIN),
+        ("llama", True),
+        ("gpt2", True),
+        ("qwen3_5_text", True),
+        ("mistral", True),
+    ],
 )
 def test_rows_that_join_and_leave_a_batch_get_the_answers_they_would_get_alone(
     engine, small_models, tmp_path, monkeypatch, architecture, cramped
 ):
     if cramped:
-        for name, value in {"CACHE_BYTES": 30_000, "PREFILL_TOKENS": 25, "_CACHE_GROWTH": 1, "PLAIN_ROWS": 2}.items():
-            monkeypatch.setattr(decoding, name, value)
+        monkeypatch.setattr(protocol, "PREFILL_TOKENS", 25)
+        monkeypatch.setattr(plain, "MAX_ROWS", 2)
+        engine.base_model(small_models(architecture)).profile = Profile(cache_bytes=30_000)
     name = small_models(architecture)
     random_adapter(engine.base_model(name)).save(tmp_path)
     twin, asked = load_with_peft(name, tmp_path), []
     for index, example in enumerate(random_batch(0)):
-        count = 1 + index * 5 % 9
+        length = 1 + index * 5 % 9
         asked.append(
-            (example.tokens, count, ask(engine, SamplerWeights(name, tmp_path), example.tokens, max_tokens=count))
+            (example.tokens, length, ask(engine, SamplerWeights(name, tmp_path), example.tokens, max_tokens=length))
         )
         if index % 3 == 2:
             engine.sampling.advance()
             if engine.sampling.busy:
                 engine.sampling.advance()
-    for prompt, count, future in asked:
+    for prompt, length, future in asked:
         (sequence,) = answer(engine, future).sequences
-        tokens, logprobs = greedy(twin, prompt.tolist(), count)
+        tokens, logprobs = greedy(twin, prompt.tolist(), length)
         assert (list(sequence.tokens), sequence.stop_reason) == (tokens, "length")
         np.testing.assert_allclose(sequence.logprobs, logprobs, atol=1e-4)
 
@@ -110,6 +122,53 @@ def test_waiting_requests_share_their_passes_even_when_samplers_alternate(engine
     assert tokens_of(engine, futures[0]) == tokens_of(engine, futures[2]) != tokens_of(engine, futures[1])
 
 
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "qwen3_5_text", "mistral"])
+def test_seeded_requests_for_one_answer_each_cost_what_one_for_them_all_does(engine, small_models, architecture):
+    weights, read = SamplerWeights(small_models(architecture), None), []
+    finish(engine, ask(engine, weights, PROMPT, seed=0))
+    embedding = engine.base_model(weights.base_model).network.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, given: read.append(given[0].numel()))
+    prompt = range(40)
+    finish(engine, ask(engine, weights, prompt, samples=8, seed=0))
+    together, read[:] = read[:], []
+    for future in [ask(engine, weights, prompt, seed=seed) for seed in range(8)]:
+        finish(engine, future)
+    assert read == together and max(read) == read[0] <= 40 and len(read) <= 9
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_a_request_that_comes_late_reuses_a_running_rows_prompt_and_keeps_its_bits(engine, small_models, architecture):
+    weights, read, prompt = SamplerWeights(small_models(architecture), None), [], range(40)
+    alone = finish(engine, ask(engine, weights, prompt, seed=1, temperature=1))
+    ask(engine, weights, prompt, seed=0, temperature=1)
+    for _ in range(3):
+        engine.sampling.advance()
+    embedding = engine.base_model(weights.base_model).network.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, given: read.append(given[0].numel()))
+    assert finish(engine, ask(engine, weights, prompt, seed=1, temperature=1)) == alone
+    assert max(read) <= 8
+
+
+@pytest.mark.parametrize(
+    ("architecture", "requests", "other_sampler"),
+    [("llama", 1, False), ("llama", 128, False), ("llama", 1, True), ("gpt2", 1, False), ("mistral", 1, False)],
+)
+def test_128_long_answers_do_not_hold_up_a_short_one(
+    engine, small_models, tmp_path, architecture, requests, other_sampler
+):
+    name, written = small_models(architecture), []
+    random_adapter(engine.base_model(name)).save(tmp_path)
+    engine.sampling = SamplingQueue(engine._for_sampling, clock=count().__next__)  # Every step takes equally long.
+    long = SamplingParams(max_tokens=80, stop=[])
+    for _ in range(requests):
+        job = SampleJob(SamplerWeights(name, None), np.array(PROMPT), long, 128 // requests, False, Future())
+        engine.sampling.add(replace(job, on_token=lambda index, _, job=job: written.append((id(job), index))))
+    engine.sampling.advance()
+    short = ask(engine, SamplerWeights(name, tmp_path if other_sampler else None), PROMPT, max_tokens=12)
+    assert len(tokens_of(engine, short)[0]) == 12
+    assert 10 <= max(Counter(written).values()) <= 14
+
+
 def test_a_stream_of_requests_does_not_starve_another_sampler(engine, base, tmp_path):
     random_adapter(engine.base_model(base.base_model)).save(tmp_path)
     ask(engine, base, PROMPT)
@@ -120,7 +179,7 @@ def test_a_stream_of_requests_does_not_starve_another_sampler(engine, base, tmp_
     assert other.done()
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "mistral"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text", "gpt2", "mistral"])
 def test_a_seeded_answer_has_the_same_bits_whatever_else_is_in_flight(engine, small_models, tmp_path, architecture):
     name = small_models(architecture)
     random_adapter(engine.base_model(name)).save(tmp_path)
@@ -183,6 +242,20 @@ def test_prompt_logprobs(engine, base, prompt):
     scored = answer(engine, ask(engine, base, prompt, prompt_logprobs=True)).prompt_logprobs
     expected = reference_logprobs(AutoModelForCausalLM.from_pretrained(base.base_model), datum([*prompt, 0]))
     np.testing.assert_allclose(scored, [np.nan, *expected[:-1].tolist()], atol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "mistral"])
+def test_the_likeliest_tokens_at_each_place_of_a_prompt(engine, small_models, architecture):
+    weights, prompt = SamplerWeights(small_models(architecture), None), np.array([5, 6, 7, 8], np.int32)
+    jobs = [SampleJob(weights, prompt, SamplingParams(1), 1, True, Future(), top_logprobs=k) for k in (2, 5)]
+    for job in jobs:
+        engine.sampling.add(job)
+    logits = AutoModelForCausalLM.from_pretrained(weights.base_model)(torch.tensor(prompt)[None]).logits[0, :-1]
+    for job in jobs:
+        ids, logprobs = answer(engine, job.future).top_prompt_logprobs
+        expected = logits.detach().log_softmax(-1).topk(job.top_logprobs)
+        assert ids.tolist() == [[0] * job.top_logprobs, *expected.indices.tolist()]
+        np.testing.assert_allclose(logprobs, [[-99999] * job.top_logprobs, *expected.values.tolist()], atol=1e-4)
 
 
 def test_a_teacher_of_another_architecture_scores_while_the_student_samples(engine, base, small_models):

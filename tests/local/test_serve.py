@@ -127,6 +127,20 @@ def test_a_custom_loss_of_the_official_sdk_gives_the_built_in_gradient(sdk, smal
     assert trainer.optim_step(still).result().metrics == pytest.approx(built_in, rel=1e-6)
 
 
+def test_the_official_sdk_trains_on_a_teachers_top_tokens(sdk, small_models):
+    teacher = sdk.create_sampling_client(base_model=small_models("gpt2")).result()
+    prompt, params = tinker.ModelInput.from_ints([3, 4, 5, 6]), tinker.SamplingParams(max_tokens=1)
+    scored = teacher.sample(prompt, 1, params, include_prompt_logprobs=True, topk_prompt_logprobs=3).result()
+    first, *rest = scored.topk_prompt_logprobs
+    ids, logprobs = torch.tensor(rest).unbind(-1)
+    inputs = {"target_tokens": ids.long(), "weights": logprobs.exp() * torch.tensor([[0], [0], [1]])}
+    trainer = sdk.create_lora_training_client(small_models("gpt2"), rank=4, seed=0).result()
+    output = trainer.forward([tinker.Datum(tinker.ModelInput.from_ints([3, 4, 5]), inputs)], "cross_entropy").result()
+    assert first is None
+    torch.testing.assert_close(output.loss_fn_outputs[0]["logprobs"].to_torch(), logprobs, atol=1e-4, rtol=0)
+    assert output.metrics["loss:sum"] == pytest.approx(-(logprobs * inputs["weights"]).sum().item(), abs=1e-4)
+
+
 def test_the_key_comes_from_the_environment(url):
     statuses = [
         httpx.get(f"{url}/api/v1/checkpoints", headers={"X-API-Key": key}).status_code for key in (KEY, "tml-x")

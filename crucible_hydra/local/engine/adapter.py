@@ -67,6 +67,11 @@ class Adapter:
         save_file(self.named(self.values), folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
         (folder / ADAPTER_CONFIG).write_text(json.dumps(self._config, indent=2))
 
+    def for_sampling(self) -> dict[str, LoraFactors]:
+        """In the model's precision and with the scale applied, which spares each layer three operations a token."""
+        dtype = self.model.dtype
+        return {path: LoraFactors(x.a.to(dtype), (x.b * x.scale).to(dtype), 1.0) for path, x in self.factors.items()}
+
     def split(self, flat: Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Each layer's path, A and B in a tensor that is laid out like `values`."""
         for (path, rank), both in zip(self._ranks.items(), flat.split(list(self.sizes.values())), strict=True):

@@ -32,7 +32,8 @@ class _AdaptedLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, states: Tensor, a: Tensor, b: Tensor, scale: float, layer: "LoraLayer") -> Tensor:
         flat, weight = states.reshape(-1, states.shape[-1]), layer.weight
-        low_rank = linear(flat, a).mul_(scale)
+        a, b = a.to(weight.dtype), b.to(weight.dtype)  # Autograd takes their gradients back to float32.
+        low_rank = linear(flat, a) if scale == 1 else linear(flat, a).mul_(scale)
         context.save_for_backward(flat, low_rank, a, b, weight)
         context.scale = scale
         output = fastest_linear(states, weight, layer.bias).contiguous()

@@ -17,6 +17,7 @@ class AdamW:
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
         self._steps = adapter.values.new_zeros(())
+        self._wide = torch.float32 if adapter.values.is_mps else torch.float64  # For long sums. MPS has no float64.
         self._mean = torch.zeros_like(adapter.values)
         self._square = torch.zeros_like(adapter.values)
         self.gradients = torch.zeros_like(adapter.values)
@@ -28,8 +29,7 @@ class AdamW:
     @torch.no_grad()
     def step(self, params: AdamParams) -> float:
         """Applies and clears the gradients. Returns their norm before clipping."""
-        # MPS has no float64, and float32 would lose digits over millions of squares.
-        norm = float(torch.linalg.vector_norm(self.gradients, dtype=None if self.gradients.is_mps else torch.float64))
+        norm = float(torch.linalg.vector_norm(self.gradients, dtype=self._wide))
         if 0 < params.grad_clip_norm < norm:
             self.gradients.mul_(params.grad_clip_norm / (norm + 1e-6))
         tensors = [self._adapter.values], [self.gradients], [self._mean], [self._square]
@@ -41,12 +41,12 @@ class AdamW:
         return norm
 
     def gradient_statistics(self) -> dict[str, float]:
-        sizes = self._adapter.sizes
-        per_layer = zip(sizes, self.gradients.cpu().split(list(sizes.values())), strict=True)
+        sizes, names = self._adapter.sizes, ("norm", "mean", "std", "min", "max", "sparsity")
+        figures = torch.stack([_statistics(each.to(self._wide)) for each in self.gradients.split(list(sizes.values()))])
         return {
-            f"layer/{path}/{name}": float(value)
-            for path, gradient in per_layer
-            for name, value in _statistics(gradient.double()).items()
+            f"layer/{path}/{name}": value
+            for path, own in zip(sizes, figures.tolist(), strict=True)
+            for name, value in zip(names, own, strict=True)
         }
 
     def save(self, folder: Path) -> None:
@@ -60,12 +60,6 @@ class AdamW:
         self._adapter.fill(self._square, saved, "square.")
 
 
-def _statistics(gradient: Tensor) -> dict[str, Tensor | float]:
-    return {
-        "norm": torch.linalg.vector_norm(gradient),
-        "mean": gradient.mean(),
-        "std": gradient.std(correction=0),
-        "min": gradient.min(),
-        "max": gradient.max(),
-        "sparsity": 1 - int(gradient.count_nonzero()) / len(gradient),
-    }
+def _statistics(gradient: Tensor) -> Tensor:
+    spread, zeros = gradient.std(correction=0), (gradient == 0).mean(dtype=gradient.dtype)
+    return torch.stack([torch.linalg.vector_norm(gradient), gradient.mean(), spread, *gradient.aminmax(), zeros])

@@ -24,11 +24,11 @@ class Pack:
     """For each member, how many tokens at its end are not shared with the member before."""
 
 
-def pack_sequences(sequences: Sequence[TokenIds], max_tokens: int) -> Iterator[Pack]:
+def pack_sequences(sequences: Sequence[TokenIds], max_tokens: int, *, count_shared: bool = False) -> Iterator[Pack]:
     """Packs of at most `max_tokens`, except that a longer sequence gets a pack to itself.
 
-    A sequence may pass the limit by as much as it shares. Else a long prompt would fill its pack, and be
-    computed again for each answer.
+    A sequence may pass the limit by as much as it shares. Else a long prompt would fill its pack, and be computed again
+    for each answer. With `count_shared` each counts whole, for layers that take the sequences apart again.
     """
     members: list[int] = []
     shared: list[int] = []
@@ -36,12 +36,13 @@ def pack_sequences(sequences: Sequence[TokenIds], max_tokens: int) -> Iterator[P
     # In sorted order, no earlier sequence shares more with a sequence than its neighbour does.
     for index in sorted(range(len(sequences)), key=lambda each: sequences[each].tobytes()):
         common = _common_prefix(sequences[members[-1]], sequences[index]) if members else 0
-        if members and size + len(sequences[index]) - common > max_tokens + common:
+        free = 0 if count_shared else common
+        if members and size + len(sequences[index]) - free > max_tokens + free:
             yield _build(sequences, members, shared)
-            members, shared, size, common = [], [], 0, 0
+            members, shared, size, common, free = [], [], 0, 0, 0
         members.append(index)
         shared.append(common)
-        size += len(sequences[index]) - common
+        size += len(sequences[index]) - free
     if members:
         yield _build(sequences, members, shared)
 

@@ -10,25 +10,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from crucible_hydra.local.engine.attention import PackLayout
 from crucible_hydra.local.engine.losses import Loss
 from crucible_hydra.local.engine.model import BaseModel
 from crucible_hydra.local.engine.packing import Indices, pack_sequences
 from crucible_hydra.tinker.values import Datum
 
-ACTIVATION_BYTES = 768 * 2**20
-LOGITS_BYTES = 30 * 2**20
 _BYTES_PER_HIDDEN_UNIT = 80
 """What one layer keeps for the backward pass, per token."""
 
 
 def micro_batch_tokens(model: BaseModel) -> int:
     bytes_per_token: int = _BYTES_PER_HIDDEN_UNIT * model.config.hidden_size * model.config.num_hidden_layers
-    return max(256, min(4096, ACTIVATION_BYTES // bytes_per_token))
+    budget = min(model.profile.max_pack_tokens, model.profile.activation_bytes // bytes_per_token)
+    return max(1, max(256, budget) >> model.halvings)
 
 
 def logits_rows(model: BaseModel) -> int:
-    return max(64, LOGITS_BYTES // (4 * model.limits.vocabulary))
+    return max(16, max(64, model.profile.logits_bytes // (4 * model.limits.vocabulary)) >> model.halvings)
 
 
 class KeptPasses:
@@ -64,7 +62,7 @@ class KeptPasses:
 def run_passes(
     model: BaseModel,
     data: Sequence[Datum],
-    loss: Loss | None,
+    loss: Loss,
     *,
     trained_only: bool = False,
     kept: KeptPasses | None = None,
@@ -74,7 +72,7 @@ def run_passes(
     With `trained_only`, a position whose loss inputs are all 0 is not computed, and its log-probability is given as 0.
     """
     scored = [_trained_positions(datum) if trained_only else np.arange(len(datum.tokens)) for datum in data]
-    logprobs = [np.zeros(len(datum.tokens), np.float32) for datum in data]
+    logprobs = [np.zeros(datum.loss_inputs["target_tokens"].shape, np.float32) for datum in data]
     total = 0.0
     parts = _packed_states(model, data, scored, kept) if model.packs else _plain_logits(model, data, scored)
     for members, states in parts:
@@ -93,7 +91,7 @@ def run_passes(
 def _trained_positions(datum: Datum) -> Indices:
     """A sampled token counts even where its advantage is 0, since the caller compares its two log-probabilities."""
     inputs = [values for name, values in datum.loss_inputs.items() if name != "target_tokens"]
-    return np.flatnonzero(np.any(inputs, axis=0))
+    return np.flatnonzero(np.any(inputs, axis=0).reshape(len(datum.tokens), -1).any(axis=1))
 
 
 def _packed_states(
@@ -103,12 +101,12 @@ def _packed_states(
     needed = [index for index, positions in enumerate(scored) if len(positions)]
     # Tokens after the last scored position cannot affect it.
     sequences = [data[index].tokens[: scored[index][-1] + 1] for index in needed]
-    packs = list(pack_sequences(sequences, micro_batch_tokens(model)))
+    packs = list(pack_sequences(sequences, micro_batch_tokens(model), count_shared=bool(model.mixers)))
     room = micro_batch_tokens(model) if len(packs) == 1 else 0
     for pack in packs:
         members = [needed[member] for member in pack.members]
         wanted = np.concatenate([path[scored[index]] for index, path in zip(members, pack.paths, strict=True)])
-        compute = partial(model.hidden_states, pack.tokens, pack.positions, PackLayout(pack, model.device), wanted)
+        compute = partial(model.hidden_states, pack.tokens, pack.positions, model.layout(pack), wanted)
         key = tuple(part.tobytes() for part in (pack.tokens, wanted, *pack.paths))
         with _within_memory(model, len(pack.tokens)):
             states = kept.states(key, len(pack.tokens), room, compute) if kept else compute()
@@ -132,25 +130,24 @@ def _within_memory(model: BaseModel, tokens: int) -> AbstractContextManager[None
 
 
 def _score(
-    model: BaseModel, states: Tensor, inputs: dict[str, Tensor], loss: Loss | None
+    model: BaseModel, states: Tensor, inputs: dict[str, Tensor], loss: Loss
 ) -> tuple[NDArray[np.float32], float]:
     """Takes a few tokens at a time to the loss and back, so that the logits of all never exist at once."""
     rows = logits_rows(model)
     chunks = [chunk.requires_grad_(states.requires_grad) for chunk in states.detach().split(rows)]
-    values, total = [], 0.0
+    values, terms = [], []
     for number, chunk in enumerate(chunks):
         own = {name: tensor[number * rows : (number + 1) * rows] for name, tensor in inputs.items()}
+        targets = own["target_tokens"].long()
         logits = model.logits(chunk) if model.packs else chunk
-        logprobs = _target_logprobs(logits, own["target_tokens"].long()[:, None])
-        values.append(logprobs.detach().cpu())
-        if loss is not None:
-            terms = loss(logprobs, own)
-            total += float(terms.detach().cpu().double().sum())
-            if terms.requires_grad:
-                terms.sum().backward()
+        logprobs = _target_logprobs(logits, targets.view(len(chunk), -1)).view(targets.shape)
+        if (own_terms := loss(logprobs, own)).requires_grad:
+            own_terms.sum().backward()
+        values.append(logprobs.detach())
+        terms.append(own_terms.detach())
     if states.requires_grad:
         states.backward(torch.cat([chunk.grad for chunk in chunks if chunk.grad is not None]))
-    return torch.cat(values).numpy(), total
+    return torch.cat(values).cpu().numpy(), float(torch.cat(terms).cpu().double().sum())
 
 
 class _TargetLogprobs(torch.autograd.Function):
@@ -158,15 +155,15 @@ class _TargetLogprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        logprobs = logits.log_softmax(-1)
+        logprobs = logits.log_softmax(-1, dtype=torch.float32)
         context.save_for_backward(logprobs, targets)
-        return logprobs.gather(1, targets).squeeze(1)
+        return logprobs.gather(1, targets)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         logprobs, targets = context.saved_tensors
-        gradient = gradients[0][:, None]
-        return logprobs.exp_().mul_(-gradient).scatter_add_(1, targets, gradient), None
+        (gradient,) = gradients
+        return logprobs.exp_().mul_(-gradient.sum(1, keepdim=True)).scatter_add_(1, targets, gradient), None
 
 
 _target_logprobs: Callable[[Tensor, Tensor], Tensor] = _TargetLogprobs.apply

@@ -12,7 +12,7 @@ _ONEDNN_HELPS = hasattr(torch.ops.mkldnn, "_linear_pointwise") and torch.backend
 
 def fastest_linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """On AMD's CPUs with AVX-512, oneDNN is twice as fast as torch's default, once a layer is wide. No autograd."""
-    if _ONEDNN_HELPS and weight.is_cpu and min(weight.shape) >= _WIDE:
+    if _ONEDNN_HELPS and weight.is_cpu and weight.dtype == torch.float32 and min(weight.shape) >= _WIDE:
         output: Tensor = torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
         return output
     return linear(states, weight, bias)

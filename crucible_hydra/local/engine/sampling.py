@@ -1,122 +1,163 @@
-"""Gathers the requests for each sampler into one batch, and advances it a short step at a time."""
+"""The scheduler: gathers the requests for each sampler into one batch, and advances it a short step at a time."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import InvalidStateError
 from contextlib import suppress
-from functools import cache
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.engine.adapter import Adapter
 from crucible_hydra.local.engine.continuation import Continuation
-from crucible_hydra.local.engine.decoding import PackedDecoder, PlainDecoder
+from crucible_hydra.local.engine.decoders.choice import Decoders
+from crucible_hydra.local.engine.hardware import is_out_of_memory, too_large
 from crucible_hydra.local.engine.model import BaseModel
-from crucible_hydra.local.engine.native.decoder import NativeDecoder
-from crucible_hydra.local.engine.native.network import NativeNetwork, runs_natively
-from crucible_hydra.local.engine.packing import TokenIds
-from crucible_hydra.local.engine.passes import run_passes
 from crucible_hydra.local.values import SampleJob, SamplerWeights, without_frames
 from crucible_hydra.tinker.codec import SampleOutput, encode_sample_output
-from crucible_hydra.tinker.values import Datum, SampledSequence
+from crucible_hydra.tinker.values import SampledSequence
+
+Loaded = Callable[[str], tuple[BaseModel, Decoders]]
+EXPRESS_SHARE = 0.25
+"""A small request asks for at most this share of a large one's tokens. Its lane has this share of a cache."""
+_CROWD = 16
+"""With fewer rows than this, a batch has room and its steps are short, so it is best joined."""
 
 
 class _Batch:
-    """The requests that are being answered with one set of weights."""
+    """The requests that are being answered with one set of weights. Their rows are admitted in order."""
 
-    def __init__(self, model: BaseModel, weights: SamplerWeights, *, native: bool) -> None:
-        self.weights = weights
+    def __init__(self, model: BaseModel, decoders: Decoders, weights: SamplerWeights, share: float) -> None:
+        self.weights, self.decoders = weights, decoders
         self._model = model
-        self._factors = Adapter.load(model, weights.adapter_dir).factors if weights.adapter_dir else {}
-        self._native = native
-        self._decoder = self._new_decoder()
-        self._queued: deque[SampleJob] = deque()
-        self._has_lone_job = False
+        self._factors = Adapter.load(model, weights.adapter_dir).for_sampling() if weights.adapter_dir else {}
+        self._decoder = decoders.open(self._factors, share)
+        self._waiting: deque[Continuation] = deque()
+        self._unread: list[Continuation] = []
+        self._ready: list[Continuation] = []
 
-    @torch.no_grad()
-    def step(self, joining: list[SampleJob]) -> bool:
-        """Returns whether there is more to do."""
-        self._queued.extend(joining)
-        with self._model.adapted(self._factors):
-            self._admit_queued()
-            self._decoder.step()
-        return self._is_decoding() or bool(self._queued)
-
-    def _new_decoder(self) -> NativeDecoder | PackedDecoder | PlainDecoder:
-        if self._native:
-            return NativeDecoder(NativeNetwork(self._model, self._factors))
-        return PackedDecoder(self._model) if self._model.packs else PlainDecoder(self._model)
-
-    def _is_decoding(self) -> bool:
-        return bool(self._decoder.rows or self._decoder.waiting)
-
-    def _admit_queued(self) -> None:
-        while self._queued:
-            alone = self._needs_own_batch(self._queued[0])
-            if alone or self._has_lone_job:
-                if self._is_decoding():
-                    return
-                self._decoder, self._has_lone_job = self._new_decoder(), alone
-            job = self._queued.popleft()
-            try:
-                self._admit(job)
-            except RefusedError as error:
-                _fail([job], error)
-
-    def _needs_own_batch(self, job: SampleJob) -> bool:
-        """torch rounds by the batch's shape, and a seed asks for the same answer each time. Only a CPU promises it."""
-        return not self._native and job.params.seed is not None and self._model.device.type == "cpu"
-
-    def _admit(self, job: SampleJob) -> None:
+    def add(self, job: SampleJob) -> None:
         def answer_if_complete() -> None:
             sequences = [SampledSequence(row.tokens, row.logprobs, row.stop_reason) for row in rows if row.stop_reason]
             if len(sequences) == len(rows):
+                output = SampleOutput(sequences, rows[0].prompt_logprobs, rows[0].top_prompt_logprobs)
                 with suppress(InvalidStateError):  # Its session has finished.
-                    job.future.set_result(encode_sample_output(SampleOutput(sequences, rows[0].prompt_logprobs)))
+                    job.future.set_result(encode_sample_output(output))
 
-        rows = [Continuation(self._model, job, index, answer_if_complete) for index in range(job.num_samples)]
-        if job.prompt_logprobs and not self._native:
-            rows[0].prompt_logprobs = self._score(job.prompt)
-        self._decoder.waiting.extend(rows)
+        try:
+            rows = [Continuation(self._model, job, index, answer_if_complete) for index in range(job.num_samples)]
+            self._waiting.extend(rows)
+        except RefusedError as error:
+            _fail([job], error)
 
-    def _score(self, prompt: TokenIds) -> NDArray[np.float32]:
-        (logprobs,), _ = run_passes(self._model, [Datum(prompt[:-1], {"target_tokens": prompt[1:]})], None)
-        return np.insert(logprobs, 0, np.nan)  # Nothing predicts the first token.
+    def step(self) -> None:
+        """Reads one pack of prompts if any have been admitted, else adds a token to every row."""
+        self._release_ended()
+        self._admit_waiting()
+        try:
+            with self._model.adapted(self._factors):
+                if self._unread:
+                    ready = dict.fromkeys(self._decoder.prefill(self._unread))
+                    self._unread = [row for row in self._unread if row not in ready]
+                    self._ready += ready
+                elif self._ready:
+                    self._decoder.decode(self._ready)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            rows, model = self._unread + self._ready, self._model
+            what = f"Sampling {len(rows)} rows of up to {max(row.length for row in rows):,} tokens"
+            raise too_large(what, model.device, model.dtype, "Shorten the prompts, use a smaller model") from error
+        self._release_ended()
+
+    def _admit_waiting(self) -> None:
+        while self._waiting:
+            row = self._waiting[0]
+            try:
+                if not row.ended:
+                    if not self._decoder.admit(row):
+                        return
+                    self._unread.append(row)
+            except RefusedError as error:
+                _fail([row.job], error)
+            self._waiting.popleft()
+
+    def _release_ended(self) -> None:
+        for rows in (self._unread, self._ready):
+            for row in [row for row in rows if row.ended]:
+                self._decoder.release(row)
+                rows.remove(row)
 
 
-class SamplingQueue:
+class _Lane:
     """Samplers take turns in order of arrival. New requests join the running batch unless another sampler waits."""
 
-    def __init__(self, base_model: Callable[[str], BaseModel]) -> None:
-        self._base_model = base_model
-        self._runs_natively = cache(runs_natively)
+    def __init__(self, loaded: Loaded, share: float) -> None:
+        self._loaded, self._share = loaded, share
         self._waiting: dict[SamplerWeights, list[SampleJob]] = {}
         self._batch: _Batch | None = None
         self._running: list[SampleJob] = []
+        self._largest = self._rows = 0
 
     @property
     def busy(self) -> bool:
         return bool(self._batch or self._waiting)
 
+    def would_hold_up(self, job: SampleJob) -> bool:
+        samplers = {*self._waiting, self._batch.weights if self._batch else job.weights}
+        return _size(job) <= EXPRESS_SHARE * self._largest and (self._rows >= _CROWD or samplers != {job.weights})
+
     def add(self, job: SampleJob) -> None:
         self._waiting.setdefault(job.weights, []).append(job)
+        self._largest, self._rows = max(self._largest, _size(job)), self._rows + job.num_samples
 
     def advance(self) -> None:
         weights = self._batch.weights if self._batch else next(iter(self._waiting))
         joining = self._waiting.pop(weights) if weights == next(iter(self._waiting), None) else []
         joining = [job for job in joining if not job.future.done()]
-        self._running = [job for job in self._running if not job.future.done()] + joining
+        self._running += joining
         try:
-            model = self._base_model(weights.base_model)
-            self._batch = self._batch or _Batch(model, weights, native=self._runs_natively(model))
-            if not self._batch.step(joining):
-                self._batch = None
+            self._batch = self._batch or _Batch(*self._loaded(weights.base_model), weights, self._share)
+            for job in joining:
+                self._batch.add(job)
+            self._batch.step()
         except Exception as error:
-            self._batch = None
             _fail(self._running, error)
+        self._running = [job for job in self._running if not job.future.done()]
+        if self._batch and not self._running:
+            self._batch.decoders.close(self._share)
+            self._batch = None
+        jobs = [*self._running, *(job for queued in self._waiting.values() for job in queued)]
+        self._largest, self._rows = max(map(_size, jobs), default=0), sum(job.num_samples for job in jobs)
+
+
+class SamplingQueue:
+    """A small request that large ones would hold up takes an express lane. The two lanes get equal time."""
+
+    def __init__(self, loaded: Loaded, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._main, self._express = _Lane(loaded, 1.0), _Lane(loaded, EXPRESS_SHARE)
+        self._clock, self._express_lead_s = clock, 0.0
+
+    @property
+    def busy(self) -> bool:
+        return self._main.busy or self._express.busy
+
+    def add(self, job: SampleJob) -> None:
+        (self._express if self._main.would_hold_up(job) else self._main).add(job)
+
+    @torch.no_grad()
+    def advance(self) -> None:
+        express = self._express.busy and (self._express_lead_s <= 0 or not self._main.busy)
+        started = self._clock()
+        (self._express if express else self._main).advance()
+        self._express_lead_s += (self._clock() - started) * (1 if express else -1)
+        if not (self._main.busy and self._express.busy):
+            self._express_lead_s = 0.0
+
+
+def _size(job: SampleJob) -> int:
+    return job.num_samples * job.params.max_tokens
 
 
 def _fail(jobs: list[SampleJob], error: Exception) -> None:

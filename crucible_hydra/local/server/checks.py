@@ -27,6 +27,9 @@ def check_loss_request(request: LossRequest, limits: ModelLimits) -> None:
         raise RefusedError("The request holds no data. Send at least one sequence.")
     for index, datum in enumerate(request.data):
         _check_datum(f"Datum {index}", datum, LOSS_INPUTS[request.loss_fn], limits)
+    counts = {datum.loss_inputs["target_tokens"].shape[1:] for datum in request.data}
+    if len(counts) > 1 or (counts != {()} and request.loss_fn != "cross_entropy"):
+        raise RefusedError("Only cross_entropy takes several targets for a token, and equally many in every datum.")
 
 
 def _check_datum(label: str, datum: Datum, needed: tuple[str, ...], limits: ModelLimits) -> None:
@@ -34,11 +37,12 @@ def _check_datum(label: str, datum: Datum, needed: tuple[str, ...], limits: Mode
     _check_token_ids(label, datum.tokens, limits)
     if set(datum.loss_inputs) != set(needed):
         raise RefusedError(f"{label} has the loss inputs {sorted(datum.loss_inputs)}, but needs {sorted(needed)}.")
+    shape = (len(datum.tokens), *datum.loss_inputs["target_tokens"].shape[1:2])
     for name, values in datum.loss_inputs.items():
-        if values.shape != datum.tokens.shape:
+        if values.shape != shape or not values.size:
             raise RefusedError(
                 f"{label}: {name} has shape {list(values.shape)}, but the input's length is {len(datum.tokens)}. "
-                "Give one value per input token."
+                "Give one value per input token, or in every loss input an equally long row of them."
             )
         if not np.isfinite(values).all():
             raise RefusedError(f"{label}: {name} holds a value that is not finite.")

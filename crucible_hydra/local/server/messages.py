@@ -115,8 +115,8 @@ class Sample(RequestBody):
     sampling_params: SamplingSettings
     num_samples: Annotated[int, Field(ge=1, le=MOST_SAMPLES)] = 1
     prompt_logprobs: bool | None = None
+    topk_prompt_logprobs: Annotated[int, Field(ge=0, le=128)] = 0
     # Not offered. Refusing them is better than answering without what was asked for.
-    topk_prompt_logprobs: Literal[0] = 0
     topk_sample_logprobs: Literal[0] = 0
     prompt_alt_tokens_k: Literal[0] = 0
     target_prompt_logprobs: None = None

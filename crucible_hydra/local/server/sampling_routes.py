@@ -1,5 +1,7 @@
 """Creates samplers and queues their requests."""
 
+from dataclasses import replace
+
 from fastapi import APIRouter, Request, Response
 
 from crucible_hydra.errors import RefusedError
@@ -55,9 +57,10 @@ class SamplingRoutes:
             feed = body.sampling_session_id, body.seq_id // SEQ_IDS_PER_CLONE
             session.results[request_id] = result = Promise(sampler=sampler, feed=feed)
             result.when_done(lambda: session.announce(result))
-            self._worker.sample(
-                SampleJob(sampler.weights, prompt, params, body.num_samples, bool(body.prompt_logprobs), result.future)
+            job = SampleJob(
+                sampler.weights, prompt, params, body.num_samples, bool(body.prompt_logprobs), result.future
             )
+            self._worker.sample(replace(job, top_logprobs=body.topk_prompt_logprobs))
         sequence_ids = [f"{request_id}:{index}" for index in range(body.num_samples)]
         return reply({"request_id": request_id, "sample_sequence_ids": sequence_ids})
 

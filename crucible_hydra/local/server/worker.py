@@ -30,11 +30,12 @@ class Worker:
         models: Sequence[str],
         clock: Callable[[], float] = time.perf_counter,
         device: str = "auto",
+        dtype: str = "auto",
         *,
         is_private: bool = False,
     ) -> None:
         self.models, self.is_private = list(models), is_private
-        self._clock, self._device = clock, device
+        self._clock, self._device, self._dtype = clock, device, dtype
         self._engine: Engine | None = None
         self._loads: dict[str, Future[ModelLimits]] = {}
         self._jobs: deque[tuple[Work, Future[Any]]] = deque()
@@ -133,7 +134,7 @@ class Worker:
         if self._engine is None:
             from crucible_hydra.local.engine.engine import Engine
 
-            self._engine = Engine(self._device)
+            self._engine = Engine(self._device, self._dtype)
         return self._engine
 
 

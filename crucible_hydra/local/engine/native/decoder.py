@@ -1,90 +1,75 @@
 """Generates with the kernel. Rows join and leave at any step, and share the work and the cache of a common start."""
 
-from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from crucible_hydra.local.engine import decoding
-from crucible_hydra.local.engine.continuation import Continuation, extend
+from crucible_hydra.local.engine.continuation import Continuation, by_prompt, extend
+from crucible_hydra.local.engine.decoders import protocol
+from crucible_hydra.local.engine.hardware import Profile
 from crucible_hydra.local.engine.native.network import NativeNetwork
-from crucible_hydra.local.engine.packing import Indices, Pack, pack_sequences
-
-_SCORED_ROWS = 96
+from crucible_hydra.local.engine.packing import Indices, pack_sequences
+from crucible_hydra.local.engine.scoring import score_prompts
 
 
 class NativeDecoder:
-    def __init__(self, network: NativeNetwork) -> None:
-        self.waiting: deque[Continuation] = deque()
-        self.rows: dict[Continuation, Indices] = {}
-        """Each row's path: the cache's slot for each token that has been read."""
-        self._network = network
-        network.reset_cache(decoding.CACHE_BYTES // network.slot_bytes)
+    def __init__(self, network: NativeNetwork, profile: Profile, share: float) -> None:
+        self._network, self._max_rows = network, profile.max_rows
+        self._promised: dict[Continuation, int] = {}
+        self._paths: dict[Continuation, Indices] = {}
+        """The cache's slot for each token of a row that has been read."""
+        network.reset_cache(int(share * profile.cache_bytes) // network.slot_bytes)
 
-    def step(self) -> None:
-        """Reads one pack of waiting prompts if there is room for them, else adds a token to every row."""
-        if joining := self._take_joiners():
-            self._prefill(joining)
-        elif self.rows:
-            self._decode()
-        self.rows = {row: path for row, path in self.rows.items() if not row.ended}
+    def admit(self, row: Continuation) -> bool:
+        if len(self._promised) >= self._max_rows:
+            return False
+        if sum(self._promised.values()) + row.longest > self._network.slots:
+            if self._promised:
+                return False
+            self._network.reset_cache(row.longest)
+        self._promised[row] = row.longest
+        return True
 
-    def _take_joiners(self) -> list[Continuation]:
-        joining: list[Continuation] = []
-        promised = sum(row.longest for row in self.rows)
-        while self.waiting and (count := len(self.rows) + len(joining)) < decoding.MAX_ROWS:
-            if promised + self.waiting[0].longest > self._network.slots:
-                if count:
-                    break
-                self._network.reset_cache(self.waiting[0].longest)
-            if not (row := self.waiting.popleft()).ended:
-                joining.append(row)
-                promised += row.longest
-        return joining
+    def release(self, row: Continuation) -> None:
+        del self._promised[row]
+        self._paths.pop(row, None)
 
-    def _prefill(self, joining: list[Continuation]) -> None:
-        pack = next(pack_sequences([row.prompt for row in joining], decoding.PREFILL_TOKENS))
-        admitted = [joining[member] for member in pack.members]
-        self.waiting.extendleft(row for row in reversed(joining) if row not in admitted)
+    def prefill(self, rows: Sequence[Continuation]) -> Sequence[Continuation]:
+        if late := self._join_running(rows):
+            return late
+        pack = next(pack_sequences([row.prompt for row in rows], protocol.PREFILL_TOKENS))
+        ready = [rows[member] for member in pack.members]
         slots = self._free_slots(len(pack.tokens))
         paths = [slots[path] for path in pack.paths]
         states = self._network.hidden_states(pack.tokens, paths, pack.own_lengths)
-        self.rows.update(zip(admitted, paths, strict=True))
-        self._score_prompts(admitted, pack, states)
+        self._paths.update(zip(ready, paths, strict=True))
+        score_prompts(ready, pack, states, self._network.logits)
         ends, sources = np.unique([path[-1] for path in pack.paths], return_inverse=True)
-        extend(admitted, self._network.logits(states[ends]), sources.tolist())
+        extend(ready, self._network.logits(states[ends]), sources.tolist())
+        return ready
 
-    def _score_prompts(self, rows: list[Continuation], pack: Pack, states: Tensor) -> None:
-        scored = {row: path for row, path in zip(rows, pack.paths, strict=True) if row.scores_prompt}
-        # In a prefix tree each token has one parent, whose state predicts it.
-        parents = np.full(len(pack.tokens), -1)
-        for path in scored.values():
-            parents[path[1:]] = path[:-1]
-        logprobs = np.full(len(pack.tokens), np.nan, np.float32)
-        targets = np.flatnonzero(parents >= 0)
-        for start in range(0, len(targets), _SCORED_ROWS):
-            chunk = targets[start : start + _SCORED_ROWS]
-            predicted = self._network.logits(states[torch.from_numpy(parents[chunk])]).log_softmax(-1).numpy()
-            logprobs[chunk] = predicted[np.arange(len(chunk)), pack.tokens[chunk]]
-        for row, path in scored.items():
-            row.prompt_logprobs = logprobs[path]
-
-    def _decode(self) -> None:
+    def decode(self, rows: Sequence[Continuation]) -> None:
         """Rows that have said the same so far, as the answers of a group often have, are computed as one."""
-        rows = list(self.rows)
-        histories = [(self.rows[row][-1], row.tokens[-1]) for row in rows]
+        histories = [(self._paths[row][-1], row.last_token) for row in rows]
         _, firsts, sources = np.unique(histories, axis=0, return_index=True, return_inverse=True)
-        distinct = [rows[index] for index in firsts]
-        paths = [
-            np.append(self.rows[row], slot) for row, slot in zip(distinct, self._free_slots(len(distinct)), strict=True)
-        ]
-        tokens = np.array([row.tokens[-1] for row in distinct], np.int32)
+        distinct, slots = [rows[index] for index in firsts], self._free_slots(len(firsts))
+        paths = [np.append(self._paths[row], slot) for row, slot in zip(distinct, slots, strict=True)]
+        tokens = np.array([row.last_token for row in distinct], np.int32)
         states = self._network.hidden_states(tokens, paths, [1] * len(paths))
-        self.rows = {row: paths[source] for row, source in zip(rows, sources.ravel(), strict=True)}
+        self._paths = {row: paths[source] for row, source in zip(rows, sources.ravel(), strict=True)}
         extend(rows, self._network.logits(states), sources.ravel().tolist())
+
+    def _join_running(self, rows: Sequence[Continuation]) -> list[Continuation]:
+        """A row whose prompt a running row has takes its slots, and decodes the prompt's last token again."""
+        running = by_prompt(self._paths)
+        late = [
+            row for row in rows if row.prompt.tobytes() in running and len(row.prompt) > 1 and not row.scores_prompt
+        ]
+        for row in late:
+            self._paths[row] = self._paths[running[row.prompt.tobytes()][0]][: len(row.prompt) - 1]
+        return late
 
     def _free_slots(self, count: int) -> Indices:
         """The lowest that no row uses, so that the rest of the cache is never touched."""
-        used = np.concatenate([np.empty(0, np.int64), *self.rows.values()])
+        used = np.concatenate([np.empty(0, np.int64), *self._paths.values()])
         return np.flatnonzero(np.bincount(used, minlength=len(used) + count) == 0)[:count]

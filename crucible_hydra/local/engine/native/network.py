@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from crucible_hydra.local.engine.attention import PackLayout
 from crucible_hydra.local.engine.lora import LoraFactors
-from crucible_hydra.local.engine.model import BaseModel, agree
+from crucible_hydra.local.engine.model import BaseModel
 from crucible_hydra.local.engine.native.library import CBlock, CLinear, CNetwork, CStep, load_library
 from crucible_hydra.local.engine.packing import Indices, TokenIds, pack_sequences
+from crucible_hydra.local.engine.trials import MismatchError, passes, require_close
 
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _PROJECTIONS = (
@@ -26,28 +26,27 @@ _SMALL_MODEL_WIDTH = 128
 
 
 def runs_natively(model: BaseModel) -> bool:
-    return (
-        model.packs
-        and model.device.type == "cpu"
-        and model.network.config.model_type in _MODEL_TYPES
-        and model.config.hidden_act == "silu"
-        and all(layer.inputs % _WIDEST_VECTOR == 0 for layer in model.layers.values())
-        and load_library() is not None
-        and _passes_trial(model)
-    )
+    if not (model.packs and model.is_plain_cpu):
+        return False
+    slower = f"{model.name} is sampled by torch, which is slower than the kernel for the CPU."
+    return passes(lambda: _require_fit(model), slower) and bool(load_library()) and passes(lambda: _try(model), slower)
 
 
-def _passes_trial(model: BaseModel) -> bool:
+def _require_fit(model: BaseModel) -> None:
+    if model.network.config.model_type not in _MODEL_TYPES or model.dtype != torch.float32:
+        raise MismatchError(f"the kernel runs {', '.join(_MODEL_TYPES)} in float32")
+    if model.config.hidden_act != "silu" or any(layer.inputs % _WIDEST_VECTOR for layer in model.layers.values()):
+        raise MismatchError(f"the kernel takes SiLU, and widths that are multiples of {_WIDEST_VECTOR}")
+
+
+def _try(model: BaseModel) -> None:
     """The kernel knows one way to compute these models, and another version of transformers may have another."""
     tokens = np.array([5, 6, 7, 8], np.int32)
     (pack,) = pack_sequences([tokens], len(tokens))
-    expected = model.logits(model.hidden_states(tokens, pack.positions, PackLayout(pack, model.device), pack.paths[0]))
-    try:
-        network = NativeNetwork(model, {})
-        network.reset_cache(len(tokens))
-        return agree(network.logits(network.hidden_states(tokens, pack.paths, pack.own_lengths)), expected)
-    except (AttributeError, KeyError, TypeError):
-        return False
+    expected = model.logits(model.read_alone(tokens)[0])
+    network = NativeNetwork(model, {})
+    network.reset_cache(len(tokens))
+    require_close(network.logits(network.hidden_states(tokens, pack.paths, pack.own_lengths)), expected, model.dtype)
 
 
 def _padding(size: int) -> int:
