@@ -30,6 +30,8 @@ STAGES = {
 }
 PRICES = ("train", "prefill", "sample")
 PAIRS = ("data.train=pairs.jsonl", "data.eval=pairs_eval.jsonl")
+AS_READ_THEN = ("data.train=table.csv", "data.eval=table.csv", "model.max_length=64")
+"""Today its encoding, its context, its long rows and its held-out duplicates are each treated differently."""
 QUESTIONS = (
     "best",
     "checkpoints list",
@@ -51,7 +53,7 @@ def jobs_of(release, model):
         "finished": ((*run, *scored, "name=finished", "data.test=eval.jsonl", "data.system=Name it."), None),
         "download": (("checkpoints", "download", "best", "adapter"), None),
         **{question: (question.split(), None) for question in QUESTIONS},
-        "sft": ((*run, *scored, "name=sft", "optimizer.schedule=cosine"), 2),
+        "sft": ((*run, *scored, "name=sft", "optimizer.schedule=cosine", *AS_READ_THEN), 2),
         "sweep": (("-m", *short, *scored, *preferences, "name=sweep", "sweep.name=old", "lora.rank=1,2,3"), 4),
     }
     if release == LAST:
@@ -105,6 +107,10 @@ def stored_by(tmp_path_factory, service, tiny_model):
                 {"prompt": row["prompt"], "chosen": row["completion"], "rejected": ANIMALS[0] * 2} for row in found
             ]
             write_rows(folder / ("pairs.jsonl" if name == "train" else "pairs_eval.jsonl"), pairs)
+        table = "".join(
+            f"Déjà vu {'? ' * 80 * (number > 6)}{number},ici,{ANIMALS[number % 4]}\n" for number in range(9)
+        )
+        (folder / "table.csv").write_text(f"question,context,answer\n{table}", encoding="cp1252")
         (folder / "old_reward.py").write_text(REWARD)
         (folder / "conf/experiment").mkdir(parents=True)
         for name, content in STAGES.items():
