@@ -35,7 +35,7 @@ def test_every_shipped_config_composes(file):
     config = Composer().load([f"{file.parent}={file.stem}"], trial=True)
     if file.parent.name == "model":
         assert config.model.name.lower().partition("/")[2].startswith(file.stem)
-        assert config.model.name in HOSTED_PRICES or "SmolLM2" in config.model.name
+        assert config.model.name in HOSTED_PRICES or "/Smol" in config.model.name
     assert config.name == (file.stem if file.parent.name == "experiment" else "default")
 
 

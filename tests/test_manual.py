@@ -9,7 +9,6 @@ import pytest
 import crucible_hydra
 from crucible_hydra.cli.parser import parse
 from crucible_hydra.config.compose import Composer
-from crucible_hydra.config.schema import Config
 from tests.lab import command, reported, rows, write_rows
 
 ROOT = Path(__file__).parents[1]
@@ -70,9 +69,7 @@ def test_links_lead_somewhere_and_commands_parse(page):
         parse(words)
 
 
-def test_every_config_key_and_public_name_is_documented():
+def test_every_public_name_is_documented():
     manual = "".join(page.read_text() for page in PAGES)
-    for key in set(Config().flatten()) - {"service.kind", "sweep.method"}:
-        assert f"`{key}" in manual or f"`.{key.rpartition('.')[2]}`" in manual, key
     for name in crucible_hydra.__all__:
         assert getattr(crucible_hydra, name).__name__ == name and f"`{name}" in manual

@@ -13,6 +13,8 @@ SMALL = ["service=tinker", "trainer.max_steps=2", "trainer.batch_size=2", "eval.
 
 
 def shrunk(lab, words):
+    if "--min-confidence" in words:  # The tiny model is sure of nothing.
+        return [*words, "--min-confidence", "1e-99"]
     if parse(words)[0] not in ("", "plan"):
         return words
     return [*(word for word in words if not word.startswith("trainer.max_steps")), *SMALL, f"model.name={lab.model}"]
@@ -24,8 +26,8 @@ def run_line(lab, monkeypatch, line):
     if line.startswith("export "):
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{lab.outputs / 'mlflow.db'}")
     elif line.startswith(PROGRAM):
-        printed = command(*shrunk(lab, shlex.split(line.removeprefix(PROGRAM))))
-        assert printed.status == 0 and printed.out, (line, printed.err)
+        printed = command(*shrunk(lab, shlex.split(line.removeprefix(PROGRAM), comments=True)))
+        assert printed.status == 4 if line.endswith("# status 4") else printed.status == 0 and printed.out, printed.err
     else:
         subprocess.run(line, shell=True, check=True)
 
