@@ -37,7 +37,7 @@ def sample(arguments: Namespace) -> None:
         raise ConfigError("Give either a PROMPT, which may come on stdin, or --messages FILE.")
     if len(prompt or "") > MAX_ROW_CHARS:
         raise ConfigError(f"The prompt is over the limit of {MAX_ROW_CHARS:,} characters. For many, use `predict`.")
-    with _model(arguments, "sample") as model:
+    with metered_model(arguments, "sample") as model:
         params = _params(model, arguments)
         reply = replies.sample(model, Path(arguments.messages) if prompt is None else prompt, params)
     report(arguments.json, reply, lambda found: say(found["text"]))
@@ -47,7 +47,7 @@ def sample(arguments: Namespace) -> None:
 
 def chat(arguments: Namespace) -> None:
     stdout = sys.stdout
-    with _model(arguments, "chat") as model:
+    with metered_model(arguments, "chat") as model:
         log.info(
             "Chatting with %s. %s starts again; %s or Ctrl-D ends.", model.name, replies.NEW_CHAT, replies.END_CHAT
         )
@@ -62,7 +62,7 @@ def predict(arguments: Namespace) -> None:
         given["choices"] = next(csv.reader([arguments.choices], skipinitialspace=True), [])
     options, output = PredictOptions.checked(**given), Path(arguments.output).expanduser()
     check_output(output, selecting=options.selects)
-    with _model(arguments, "predict") as model, row_progress() as on_progress:
+    with metered_model(arguments, "predict") as model, row_progress() as on_progress:
         predictor, place = Predictor(model, options), {"column": arguments.column, "overwrite": arguments.overwrite}
         with batch_of(predictor, arguments.file, output) as (batch, sources):
             done = predict_file(batch, sources, output, on_progress=on_progress, **place)
@@ -102,7 +102,7 @@ def _params(model: Model, arguments: Namespace) -> SamplingParams:
 
 
 @contextmanager
-def _model(arguments: Namespace, command: str) -> Iterator[Model]:
+def metered_model(arguments: Namespace, command: str) -> Iterator[Model]:
     """Says what was spent, however the block ends."""
     overrides, budget_usd = vars(arguments).get("overrides", ()), vars(arguments).get("budget_usd")
     with resolver_of(arguments) as resolver:

@@ -10,11 +10,12 @@ from typing import IO, Any, NamedTuple
 
 from crucible_hydra.errors import Interrupted
 from crucible_hydra.inference.journal import Journal
-from crucible_hydra.inference.model import Model, is_refusal
+from crucible_hydra.inference.model import Model
 from crucible_hydra.inference.prediction import Prediction, Predictor
 from crucible_hydra.inference.questions import Question
 from crucible_hydra.run.signals import handling_signals
 from crucible_hydra.spending.prices import Usage
+from crucible_hydra.tinker.failures import is_refusal
 from crucible_hydra.tinker.threads import in_thread
 
 AT_ONCE = 64

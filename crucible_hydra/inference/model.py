@@ -2,14 +2,14 @@
 
 import copy
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from crucible_hydra.chat.chat_format import load_chat_format
 from crucible_hydra.checkpoints.export.download import downloaded_copy, read_manifest
@@ -33,10 +33,13 @@ from crucible_hydra.spending.budget import Budget
 from crucible_hydra.spending.prices import Usage, price_of, price_source
 from crucible_hydra.tinker.adapter_files import published_name
 from crucible_hydra.tinker.client import Client
-from crucible_hydra.tinker.failures import RequestFailedError, StatusError
+from crucible_hydra.tinker.failures import is_refusal
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tinker.session import Session
-from crucible_hydra.tinker.values import SampledSequence, SamplingParams
+from crucible_hydra.tinker.threads import transform, when_done
+from crucible_hydra.tinker.values import SampledSequence, SamplingParams, TopLogprobs
+
+T = TypeVar("T")
 
 ADJUSTABLE = (
     *(f"data.{key}" for key in ("system", "prompt_field", "prompt_template", "encoding", "delimiter", "ignore_fields")),
@@ -64,6 +67,7 @@ class Model:
     """Making one is free. Entering it loads the weights, and leaving it records what was spent."""
 
     session: Session
+    _client: Client
 
     def __init__(
         self,
@@ -101,7 +105,7 @@ class Model:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.callback(self.budget.release)
-            self.session = self._load(stack)
+            self._client, self.session = self._load(stack)
             self._stack = stack.pop_all()
         return self
 
@@ -119,23 +123,23 @@ class Model:
 
     def submit(self, prompt: Sequence[int], params: SamplingParams) -> Future[SampledSequence]:
         """Safe on any thread. Raises `BudgetError`, having sent nothing, if the longest answer is not covered."""
-        most = Usage(prefill=len(prompt), sample=params.max_tokens)
-        if not self.budget.hold_within_limit(most):
-            raise BudgetError("The budget does not cover this request. Give a higher one.")
-        sent = self.session.sample(prompt, params)
-        settled: Future[SampledSequence] = Future()
+        return self._paid(
+            Usage(prefill=len(prompt), sample=params.max_tokens),
+            lambda: transform(self.session.sample(prompt, params), lambda answers: answers[0]),
+            partial(Usage.of_sample, len(prompt)),
+        )
 
-        def settle(_: object) -> None:
-            if error := sent.exception():
-                if is_refusal(error):  # After any other failure, it may have been generated and billed.
-                    self.budget.settle(most, Usage())
-                return settled.set_exception(error)
-            self.budget.settle(most, replace(most, sample=len(sent.result()[0].tokens)))
-            return settled.set_result(sent.result()[0])
+    def score(self, tokens: Sequence[int], alternatives: int = 0) -> Future[TopLogprobs]:
+        """Each token's log-probability, and those of the likeliest others. The service also samples one token."""
+        most = Usage(prefill=len(tokens), sample=1)
+        return self._paid(most, lambda: self.session.top_logprobs(tokens, alternatives), lambda _: most)
 
-        settled.set_running_or_notify_cancel()
-        sent.add_done_callback(settle)
-        return settled
+    def context_length(self) -> int | None:
+        """None if the service does not say. The local one says only after loading, which a free request waits for."""
+        ask = partial(self._client.context_length, self.session.base_model)
+        if ask() is None and Usage(prefill=1, sample=1).cost(self.budget.price) == 0:
+            self.submit(self.chat.stop_tokens[:1], SamplingParams(max_tokens=1)).result()
+        return ask()
 
     def sample(
         self,
@@ -178,9 +182,22 @@ class Model:
     def spending(self, usage: Usage | None = None) -> dict[str, float | None]:
         """So far, or what `usage` would come to."""
         used = self.budget.used if usage is None else usage
-        return {"prefill_tokens": used.prefill, "sample_tokens": used.sample, "cost_usd": used.cost(self.budget.price)}
+        read = used.prefill + used.cached
+        return {"prefill_tokens": read, "sample_tokens": used.sample, "cost_usd": used.cost(self.budget.price)}
 
-    def _load(self, stack: ExitStack) -> Session:
+    def _paid(self, most: Usage, send: Callable[[], Future[T]], used: Callable[[T], Usage]) -> Future[T]:
+        def settle(sent: Future[T]) -> T:
+            if (error := sent.exception()) is None:
+                self.budget.settle(most, used(sent.result()))
+            elif is_refusal(error):  # After any other failure, it may have been generated and billed.
+                self.budget.settle(most, Usage())
+            return sent.result()
+
+        if not self.budget.hold_within_limit(most):
+            raise BudgetError("The budget does not cover this request. Give a higher one.")
+        return when_done(send(), settle)
+
+    def _load(self, stack: ExitStack) -> tuple[Client, Session]:
         """On its service or, if that fails, from a checkpoint's downloaded copy on this machine."""
         weights, checkpoint = self.weights, self.weights.checkpoint
         try:
@@ -201,20 +218,15 @@ class Model:
             return stack.enter_context(_from_copy(folder, weights.base_model))
 
 
-def is_refusal(error: BaseException) -> bool:
-    """Whether the service turned down one request, and may take the next."""
-    return isinstance(error, RequestFailedError) or (isinstance(error, StatusError) and error.status in (400, 413, 422))
-
-
 @contextmanager
-def _sampling(client: Client, base_model: str, sampler_path: str | None) -> Iterator[Session]:
+def _sampling(client: Client, base_model: str, sampler_path: str | None) -> Iterator[tuple[Client, Session]]:
     with Session(client, base_model, lora=None) as session:
         session.create_sampler(sampler_path).result()
-        yield session
+        yield client, session
 
 
 @contextmanager
-def _from_copy(folder: Path, base_model: str) -> Iterator[Session]:
+def _from_copy(folder: Path, base_model: str) -> Iterator[tuple[Client, Session]]:
     require_local_extra()
     from crucible_hydra.local.memory import available_bytes, bytes_to_load
     from crucible_hydra.local.weights import import_adapter
@@ -231,8 +243,8 @@ def _from_copy(folder: Path, base_model: str) -> Iterator[Session]:
     with TemporaryDirectory() as scratch, Services(Path(scratch)) as services:
         client = services.local_client(Path(scratch), model)
         path = None if manifest["merged"] else import_adapter(folder, model, Path(scratch))
-        with _sampling(client, model, path) as session:
-            yield session
+        with _sampling(client, model, path) as opened:
+            yield opened
 
 
 def _amended(config: Config, overrides: Sequence[str]) -> Config:
