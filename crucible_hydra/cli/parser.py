@@ -57,7 +57,7 @@ FLAGS: dict[str, dict[str, Any]] = {
         "help": "a .csv, .tsv, .jsonl, .json or .parquet file; .html for report",
     },
     "--column": {"metavar": "NAME", "default": "prediction", "help": "the new column (default: prediction)"},
-    "--budget-usd": {"type": float, "metavar": "USD", "help": "the most that answering this file may cost"},
+    "--budget-usd": {"type": float, "metavar": "USD", "help": "the most that the answers may cost"},
     "--confidence": {"action": "store_true", "help": "add each answer's probability"},
     "--choices": {"metavar": "A,B|auto", "help": "allow only these answers; auto means the run's classes"},
     "--samples": {"type": int, "metavar": "K", "help": "K answers a row, written as rows to train on"},
@@ -72,7 +72,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--refresh": {"action": "store_true", "help": "fetch the prices that Tinker publishes"},
     "--url": {"help": "with --refresh, fetch them from this address"},
     "--name": {"help": "the experiment's name (default: the file's)"},
-    "--model": {"action": "append", "required": True, "metavar": "NAME", "help": "a hub id or a folder; repeatable"},
+    "--model": {"action": "append", "metavar": "NAME", "help": "a hub id or a folder; repeatable"},
     "--host": {"default": "127.0.0.1", "help": "any but a loopback address needs TINKER_API_KEY"},
     "--device": {"choices": ["auto", "cpu", "cuda", "mps"], "default": "auto", "help": "default: auto"},
     "--dtype": {"choices": ["auto", "float32", "bfloat16"], "default": "auto", "help": "default: bfloat16 on a GPU"},
@@ -170,9 +170,9 @@ COMMANDS = {
     "ui": Command("servers:ui", "", f"{PLACE} --experiment --port", "the MLflow UI on this store"),
     "serve": Command(
         "servers:serve",
-        "",
-        "--model --host --port --device --output-dir",
-        "the local service alone, for Tinker and OpenAI clients",
+        "CKPT? OVERRIDES*",
+        f"{PLACE} --client --run --sweep --experiment --budget-usd --model --host --port --device",
+        "CKPT for OpenAI clients; or with --model, the local service alone",
     ),
 }
 

@@ -85,7 +85,8 @@ async def _respond(
 ) -> Response:
     working, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
     leaving.add_done_callback(lambda _: working.cancel())  # After the body, all that can come is a disconnect.
-    working.add_done_callback(lambda _: (leaving.cancel(), generation.changed.set()))
+    working.add_done_callback(lambda _: leaving.cancel())
+    working.add_done_callback(lambda _: generation.changed.set())
     if not body.stream:
         await asyncio.wait([working])
         _raise_failure(working)

@@ -165,10 +165,6 @@ class Model:
         """The most that `answer` can use."""
         return Usage(prefill=len(prompt), sample=params.max_tokens)
 
-    def logprobs(self, tokens: Sequence[int]) -> Future[Any]:
-        self.budget.charge(Usage(prefill=len(tokens), sample=1))
-        return self.session.logprobs(tokens)
-
     def counted_apart(self) -> Self:
         """The same loaded model with a budget that only counts, for work whose most the caller holds."""
         apart = copy.copy(self)

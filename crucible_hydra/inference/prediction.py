@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from crucible_hydra.config.predict import PredictOptions
 from crucible_hydra.data.prepare import prepare_data
@@ -13,7 +13,7 @@ from crucible_hydra.errors import ConfigError
 from crucible_hydra.inference.model import Model
 from crucible_hydra.methods.catalog import method_of
 from crucible_hydra.spending.prices import Usage
-from crucible_hydra.tinker.values import SamplingParams
+from crucible_hydra.tinker.values import SamplingParams, TopLogprobs
 
 
 class Prediction(NamedTuple):
@@ -65,14 +65,14 @@ class Predictor:
         before, ids, chat = answer.prompt_ids, answer.token_ids, model.chat
         start = bisect_left(range(len(ids)), True, key=lambda n: bool(chat.reply(before, ids[: n + 1]).content))
         start = min(start, len(ids) - 1) if answer.reasoning else 0
-        return found._replace(confidence=math.exp(_log_probability(model.logprobs([*before, *ids]), len(ids) - start)))
+        return found._replace(confidence=math.exp(_log_probability(model.score([*before, *ids]), len(ids) - start)))
 
     def _likeliest(self, model: Model, prompt: Sequence[int], params: SamplingParams) -> Prediction:
         """If the greedy answer is a choice that has over half of the probability, no other need be scored."""
         greedy, found = model.submit(prompt, params).result().tokens, dict[str, float]()
         first = [label for label, tokens in self._choices.items() if tokens == list(greedy)]
         for labels in (first, [label for label in self._choices if label not in first]):
-            sent = {label: model.logprobs([*prompt, *self._choices[label]]) for label in labels}
+            sent = {label: model.score([*prompt, *self._choices[label]]) for label in labels}
             found |= {label: _log_probability(future, len(self._choices[label])) for label, future in sent.items()}
             if max(found.values(), default=-math.inf) > math.log(0.5):
                 break
@@ -80,8 +80,8 @@ class Predictor:
         return Prediction(best, confidence=math.exp(found[best]))
 
 
-def _log_probability(scored: Future[Any], last: int) -> float:
-    return float(scored.result()[-last:].sum(dtype=float))
+def _log_probability(scored: Future[TopLogprobs], last: int) -> float:
+    return float(scored.result().logprobs[-last:].sum(dtype=float))
 
 
 def _classes(model: Model) -> list[str]:
