@@ -93,7 +93,8 @@ def predict(arguments: Namespace) -> None:
 
 
 def _params(model: Model, arguments: Namespace) -> SamplingParams:
-    params = model.params(arguments.temperature, arguments.top_p, arguments.max_tokens)
+    longest = max(512, model.chat.max_tokens(None)) if arguments.max_tokens is None else arguments.max_tokens
+    params = model.params(arguments.temperature, arguments.top_p, longest)
     if params.temperature:
         log.info(
             "Sampling at temperature %g. Evaluation is greedy: add --temperature 0 for its answers.", params.temperature

@@ -49,7 +49,7 @@ FLAGS: dict[str, dict[str, Any]] = {
         "help": "0 is greedy (default: 0.7; in predict 0, or 1 with --samples)",
     },
     "--top-p": {"type": float, "default": 0.95, "help": "default: %(default)s"},
-    "--max-tokens": {"type": int, "default": 512, "help": "default: 512 in sample and chat, else eval.max_tokens"},
+    "--max-tokens": {"type": int, "help": "default: eval.max_tokens; in sample and chat, 512 or room to think"},
     "--messages": {"metavar": "FILE", "help": "a JSON chat to continue, in place of PROMPT"},
     "--output -o": {
         "metavar": "OUT",
@@ -138,18 +138,15 @@ COMMANDS = {
         f"{SAMPLING} --output --column --budget-usd --overwrite --confidence --choices --samples --seed --keep "
         "--min-confidence",
         "write FILE's rows to --output, each with its answer",
-        {"temperature": None, "top_p": 1.0, "max_tokens": None},
+        {"temperature": None, "top_p": 1.0},
         {"--keep": {"metavar": "SCORER", "help": "write only the answers that it scores 1, as rows to train on"}},
     ),
-    "evaluate": Command(
-        "scores:evaluate", "CKPT OVERRIDES*", SCORING, "score on held-out or new data", {"max_tokens": None}
-    ),
+    "evaluate": Command("scores:evaluate", "CKPT OVERRIDES*", SCORING, "score on held-out or new data"),
     "compare": Command(
         "scores:compare",
         "A B OVERRIDES*",
         f"{SCORING} --a --b --require --metric --mode",
         "the paired difference of two CKPTs, with its interval",
-        {"max_tokens": None},
     ),
     "report": Command(
         "scores:write_report",

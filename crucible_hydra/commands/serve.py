@@ -43,7 +43,7 @@ class ServedCheckpoint(ServedModel, Models):
 
     def __init__(self, model: Model) -> None:
         config = model.config
-        longest = max(LONGEST_ANSWER, config.eval.max_tokens)
+        longest = max(LONGEST_ANSWER, config.eval.max_tokens or 0)
         super().__init__(model.name, config.model, model.context_length() or _UNKNOWN_CONTEXT, longest)
         self._model = model
         self._admitting, self._open = asyncio.Lock(), set[asyncio.Future[None]]()

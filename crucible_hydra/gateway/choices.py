@@ -36,7 +36,7 @@ class Choice:
         """While it is unfinished, only what cannot change any more."""
         finished = self.sampled is not None and self.sampled.stop_reason == "stop"
         found = self.chat.reply(self.prompt, list(self.tokens), self.tools, finished=finished, partial=not self.sampled)
-        content, reasoning = self._before_stop(found.content), self._before_stop(found.reasoning)
+        content, reasoning = map(self._before_stop, (found.content.removeprefix(found.begun), found.reasoning))
         return replace(found, content=content, reasoning=reasoning, calls=found.calls[: self.most_calls])
 
     def text(self) -> str:

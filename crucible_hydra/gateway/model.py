@@ -49,7 +49,8 @@ class ServedModel(ABC):
     async def complete_chat(self, body: ChatCompletion, generation: Generation) -> None:
         def write() -> Choice:
             chat, (messages, tools) = self.chat_format(body), chat_of(body)
-            return blank_choice(body, chat, chat.prompt_tokens(self.prepared(messages), tools), tools)
+            prompt = chat.prompt_tokens(self.prepared(messages), tools, continue_last=body.continue_final_message)
+            return blank_choice(body, chat, prompt, tools)
 
         blank = await asyncio.to_thread(write)  # Loading and tokenizing would hold up other requests.
         await self._generate(body, [blank], generation, body.top_logprobs or None)

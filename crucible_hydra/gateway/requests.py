@@ -94,6 +94,8 @@ class ChatCompletion(Completion):
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
@@ -101,6 +103,10 @@ class ChatCompletion(Completion):
     def _consistent(self) -> "ChatCompletion":
         if self.top_logprobs and not self.logprobs:
             raise RefusedError("top_logprobs needs logprobs: true.")
+        if self.add_generation_prompt is self.continue_final_message:
+            raise RefusedError("add_generation_prompt must be the opposite of continue_final_message. Remove it.")
+        if self.continue_final_message and self.messages[-1].get("role") != "assistant":
+            raise RefusedError("continue_final_message needs a last message that is the assistant's.")
         return self
 
     @property

@@ -114,7 +114,7 @@ class Model:
 
     def params(self, temperature: float, top_p: float, max_tokens: int | None) -> SamplingParams:
         """With no `max_tokens`, answers are as long as the run's evaluation allowed."""
-        max_tokens = self.config.eval.max_tokens if max_tokens is None else max_tokens
+        max_tokens = self.chat.max_tokens(self.config.eval.max_tokens) if max_tokens is None else max_tokens
         if not (0 <= temperature < float("inf") and 0 < top_p <= 1 and max_tokens >= 1):
             raise ConfigError(
                 "Sampling needs a temperature of 0 or more, a top-p above 0 and up to 1, and 1 token or more."

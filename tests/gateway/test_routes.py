@@ -79,6 +79,14 @@ def test_a_demanded_call_is_begun_for_the_model(choice, begun):
     assert calls_of(answer.choices[0].message) == [("cancel", {"order": 7})]
 
 
+def test_a_last_assistant_message_is_continued_only_on_request():
+    chat, begun = load("llama3_2"), [*ASKED, {"role": "assistant", "content": "It is"}]
+    model = Scripted(lambda _: ids(chat, " lost.<|eot_id|>"), chat)
+    assert model.ask(begun, extra_body={"continue_final_message": True}).choices[0].message.content == " lost."
+    model.ask(begun)
+    assert [chat.decode(prompt).endswith("It is") for prompt, _ in model.asked] == [True, False]
+
+
 def test_with_tool_choice_none_no_tool_is_offered():
     model = writing("qwen3", {"role": "assistant", "content": "No idea."}, None)
     assert model.ask(ASKED, tools=TOOLS, tool_choice="none").choices[0].message.content == "No idea."
