@@ -64,20 +64,24 @@ def trained_turns(messages: list[Message]) -> list[int]:
     ]
 
 
-def mask_chat(messages: list[Message], tools: list[Any] | None, chat_format: ChatFormat, max_length: int) -> MaskedRow:
+def mask_chat(
+    messages: list[Message], tools: list[Any] | None, chat_format: ChatFormat, max_length: int, begun: str = ""
+) -> MaskedRow:
+    """`begun` is the start of the first trained answer that belongs to its prompt."""
     row = MaskedRow()
     encoder = chat_format.encoder
     chat = chat_format.prepare(messages, tools)
-    trained = trained_turns(chat.messages)
+    trained, start = trained_turns(chat.messages), begun.strip()
     for index, message in enumerate(chat.messages[: max(trained, default=-1) + 1]):
         if index not in trained:
             if index and "tool_calls" in message:
                 chat_format.turn(chat, index)  # Raises if the template drops a call.
             continue
         prompt, answer = chat_format.turn(chat, index)
-        context, tokens = encoder.encode(prompt), encoder.encode(prompt + answer)
+        given = answer.index(start) + len(start) if index == trained[0] and start in answer else 0
+        context, tokens = encoder.encode(prompt + answer[:given]), encoder.encode(prompt + answer)
         if not tokens.startswith(context):  # A token spans the seam, but sampling would start from the prompt's own.
-            tokens = context + encoder.encode_continuation(answer)
+            tokens = context + encoder.encode_continuation(answer[given:])
         if not row.add(context, tokens, max_length):
             break
         _note_omissions(row, chat, index, prompt, answer)

@@ -11,7 +11,7 @@ from crucible_hydra.data.classes import MAX_CLASSES, are_classes, as_label
 from crucible_hydra.data.files.sources import Source, locate, open_sources
 from crucible_hydra.data.kinds import ANSWERS, PAIRS, PROMPTS, RowKind, good_or_bad
 from crucible_hydra.data.shapes import spellings
-from crucible_hydra.data.shapes.columns import UnknownShapeError
+from crucible_hydra.data.shapes.columns import UnknownShapeError, UnwantedPairsError
 from crucible_hydra.data.shapes.conversations import Conversation
 from crucible_hydra.data.shapes.reading import SourceReader
 from crucible_hydra.errors import ConfigError, DataError
@@ -34,11 +34,15 @@ class Guess:
 def guess_rows(source: str, data: DataConfig) -> Guess:
     """From the first file that `source` names. Raises the DataError that `plan` would, if there is no guess."""
     first = open_sources("data.train", source, data)[0]
+    if data.completion_field is None:
+        with suppress(DataError, ConfigError), closing(_rows(first, data, PAIRS)) as rows:
+            if (found := list(islice(rows, _FIRST_ROWS))) and not _are_items(found):
+                return Guess(PAIRS, None, None, ())
     try:
         return _guess_answers(first, data)
+    except UnwantedPairsError:
+        return Guess(PAIRS, None, None, ())
     except UnknownShapeError as error:
-        if _fits(first, data, PAIRS):
-            return Guess(PAIRS, None, None, ())
         prompt, completion = error.suggestion or (None, None)
         if completion not in (*spellings.REFERENCES, "answers", *spellings.LABELS) and _fits(first, data, PROMPTS):
             return Guess(PROMPTS, None, None, ())
@@ -46,6 +50,11 @@ def guess_rows(source: str, data: DataConfig) -> Guess:
             raise
     suggested = data.model_copy(update={"prompt_field": prompt, "completion_field": completion})
     return replace(_guess_answers(first, suggested), prompt_field=prompt, completion_field=completion)
+
+
+def _are_items(pairs: Iterable[Conversation]) -> bool:
+    """Whether an `output` of two texts is more likely one answer, such as a list of two names."""
+    return all(as_label(pair.messages[-1]["content"]) and "output" in pair.columns for pair in pairs)
 
 
 def _guess_answers(source: Source, data: DataConfig) -> Guess:

@@ -41,10 +41,12 @@ class Case:
     columns: Mapping[str, Any] = field(default_factory=dict)
     """The row's JSON values by their names as written, but for the prompt or chat. A template's columns are here."""
     messages: Sequence[Message] = ()
-    """For rows of prompts only, as are `tools` and `conversational`."""
+    """For rows of prompts only, as is `conversational`. A last assistant message is begun, and is continued."""
     tools: Sequence[Any] | None = None
     conversational: bool = False
     """The file gave the prompt as messages, not as a string."""
+    references: Sequence[str] = ()
+    """Where the answer is a list, its items, any of which may be right. `reference` is then the list as JSON."""
 
 
 class Pool:

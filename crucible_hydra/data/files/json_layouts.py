@@ -44,7 +44,8 @@ def _keyed(value: dict[str, Any], recognises: Recognises | None) -> list[Any] | 
         if all(map(str.isdecimal, value)) or (recognises and recognises(inner) and not recognises(list(value))):
             return list(value.values())
         # One row whose cells are objects is told from columns with text labels by its cells' differing keys.
-        if len(inner) < 2 or len(value) < 2 or "role" in inner or any(list(item) != inner for item in value.values()):
+        is_chat = "role" in inner or "messages" in inner
+        if len(inner) < 2 or len(value) < 2 or is_chat or any(list(item) != inner for item in value.values()):
             return None
     return [{name: column.get(label) for name, column in value.items()} for label in inner]
 

@@ -91,6 +91,8 @@ def _explain(error: ValueError) -> str:
         return "JSON needs straight double quotes"
     if before.endswith(",") and after.startswith(("]", "}")):
         return f"JSON allows no comma before {after[0]}"
+    if error.msg.startswith("Invalid \\"):
+        return f"a backslash must be written twice, at {after!r}"
     if not after.strip():
         return "it ends too early: a closing bracket is missing, or it was cut off"
     return f"{error.msg.removesuffix(' at')} at {after!r}"

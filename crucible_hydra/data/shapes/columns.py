@@ -13,6 +13,10 @@ from crucible_hydra.errors import ConfigError, DataError
 
 COLUMN_SETTINGS = ("prompt_field", "prompt_template", "completion_field", "chosen_field", "rejected_field")
 TWO_WAYS_ON = "Set method=dpo to train on the pairs, or data.completion_field=chosen to train on the chosen answers."
+TWO_ANSWERS = (
+    "A preference pair has two answers to one prompt, in columns such as 'chosen' and 'rejected'. Name two "
+    "different ones with data.chosen_field=COLUMN data.rejected_field=COLUMN. Single answers need method=sft."
+)
 _COLUMN = r"[^\W\d][\w .-]*|\d+"
 _PLACEHOLDER = re.compile(r"\{\{(?:" + _COLUMN + r")\}\}|\{(" + _COLUMN + r")\}")
 
@@ -57,9 +61,16 @@ class Shape:
     label: str | None = None
     extras: tuple[str, ...] = ()
     """Added to the prompt, where a row has them."""
+    nested: tuple[str, ...] = ()
+    """The dotted names above that are no columns but lie inside one."""
     rules: int = 2
     picked: bool = False
     """Settings named the columns."""
+
+    @property
+    def ranks_answers(self) -> bool:
+        """LLaMA-Factory's `output: [better, worse]`."""
+        return self.rejected == "output.1" and not self.picked
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -80,14 +91,16 @@ def find_shape(written_columns: Collection[str], data: DataConfig, kind: RowKind
     try:
         picked = bool(column_settings(data))
         label = _label_column(columns, data, kind)
-        columns = [column for column in columns if column != label]
-        shape = _preference_shape(columns, data, kind)
-        shape = shape or (_configured_shape(columns, data, kind) if picked else _detected_shape(columns, kind))
+        others = [column for column in columns if column != label]
+        shape = _preference_shape(others, data, kind)
+        shape = shape or (_configured_shape if picked else _detected_shape)(others, data, kind)
         if label and (shape.form == "document" or kind.answers == 2):
             raise UnknownShapeError(
                 f"{label!r} cannot label one answer to a prompt here. Give rows with such a prompt and answer, or set "
                 "data.label_field=null and choose a method that needs no label."
             )
+        names = (shape.prompt, shape.answer, shape.rejected, label, *(shape.template.fields if shape.template else ()))
+        shape = replace(shape, nested=tuple(name for name in names if name and name not in columns))
         return replace(shape, label=label, extras=_extras(shape, data), rules=data.rules, picked=picked)
     except UnknownShapeError as error:
         found = ", ".join(repr(str(column)[:40]) for column in list(written_columns)[:20] if column)
@@ -100,6 +113,10 @@ def _extras(shape: Shape, data: DataConfig) -> tuple[str, ...]:
     names = list(spellings.INSTRUCTION_EXTRAS if shape.prompt == "instruction" else ())
     names += spellings.QUESTION_EXTRAS if data.rules > 1 else ()
     return tuple(name for name in dict.fromkeys(names) if name not in (shape.answer, shape.rejected))
+
+
+def _references(data: DataConfig) -> tuple[str, ...]:
+    return (*spellings.REFERENCES, *(spellings.LATER_REFERENCES if data.rules > 1 else ()))
 
 
 def _label_column(columns: list[str], data: DataConfig, kind: RowKind) -> str | None:
@@ -138,11 +155,13 @@ def _preference_shape(columns: list[str], data: DataConfig, kind: RowKind) -> Sh
             ("rejected_field", data.rejected_field, [pair[1] for pair in spellings.PREFERENCES]),
         )
     )
-    if chosen is None or rejected is None or chosen == rejected:
-        raise UnknownShapeError(
-            "A preference pair has two answers to one prompt, in columns such as 'chosen' and 'rejected'. Name two "
-            "different ones with data.chosen_field=COLUMN data.rejected_field=COLUMN. Single answers need method=sft."
-        )
+    if chosen is None and rejected is None and "output" in columns:
+        chosen, rejected = "output.0", "output.1"
+    # ms-swift adds only the rejected answer to a row that is otherwise fit for supervised training.
+    rejected = rejected or _first(columns, ["rejected_messages"])
+    chosen = chosen or _first([column for column in columns if column != rejected], spellings.ANSWERS)
+    if rejected is None or chosen == rejected or not (chosen or _first(columns, spellings.CHATS)):
+        raise UnknownShapeError(TWO_ANSWERS)
     if data.completion_field is None and kind.answers == 1:
         raise UnwantedPairsError(f"Its rows are preference pairs. {TWO_WAYS_ON}")
     if data.completion_field is not None and plain_name(data.completion_field) not in ("chosen", chosen):
@@ -155,25 +174,27 @@ def _preference_shape(columns: list[str], data: DataConfig, kind: RowKind) -> Sh
             )
         return None
     others = [column for column in columns if column not in (chosen, rejected)]
+    if chosen is None and (data.prompt_template or data.prompt_field):
+        raise UnknownShapeError(TWO_ANSWERS)
     if data.prompt_template is not None:
         return Shape("template", None, chosen, rejected, _template(others, data.prompt_template))
     if data.prompt_field is not None:
         return Shape("question", _require(others, "prompt_field", data.prompt_field), chosen, rejected)
     if chat := _first(others, spellings.CHATS):
         return Shape("chat", chat, chosen, rejected)
-    if prompt := _first(others, (*spellings.PROMPTS, "text")):
+    if prompt := _first(others, (*spellings.PROMPTS, "text", *["context"] * (data.rules > 1))):
         return Shape("question", prompt, chosen, rejected)
     return Shape("shared start", None, chosen, rejected)
 
 
-def _detected_shape(columns: list[str], kind: RowKind) -> Shape:
+def _detected_shape(columns: list[str], data: DataConfig, kind: RowKind) -> Shape:
     answered = kind.answers != 0
     if chats := [column for column in spellings.CHATS if column in columns]:
         if len(chats) > 1 and chats[1] != "contents":
             raise UnknownShapeError(f"Both {chats[0]} and {chats[1]} could be the chat: remove or rename one.")
         # Gemini's name for a chat is also an ordinary word.
         if chats[0] != "contents" or not _known_pairs(columns):
-            answer = _first(columns, spellings.ANSWERS if answered else spellings.REFERENCES)
+            answer = _first(columns, spellings.ANSWERS if answered else _references(data))
             return Shape("chat", chats[0], answer, needs_answer=False)
     if len(pairs := _known_pairs(columns)) == 1:
         return Shape("question", *pairs[0], needs_answer=answered)
@@ -181,7 +202,7 @@ def _detected_shape(columns: list[str], kind: RowKind) -> Shape:
     if answered and only_text:
         return Shape("document", "text")
     if not answered and not pairs and (prompt := "text" if only_text else _first(columns, spellings.PROMPTS)):
-        return Shape("question", prompt, _first(columns, spellings.REFERENCES), needs_answer=False)
+        return Shape("question", prompt, _first(columns, _references(data)), needs_answer=False)
     prompt, completion = (suggestion := _suggest_columns(columns)) or ("COLUMN", "COLUMN")
     raise UnknownShapeError(
         f"Say which is the prompt and which the answer{'' if answered else ', if there is one'}, for example: "
@@ -208,7 +229,7 @@ def _configured_shape(columns: list[str], data: DataConfig, kind: RowKind) -> Sh
     def answer_beside(*used: str) -> str | None:
         if answered or data.completion_field is not None:
             return choose("completion_field", [name for name in spellings.ANSWERS if name not in used])
-        return _first(columns, [name for name in spellings.REFERENCES if name not in used])
+        return _first(columns, [name for name in _references(data) if name not in used])
 
     if data.prompt_template is not None:
         template = _template(columns, data.prompt_template, advice)
@@ -232,7 +253,7 @@ def _template(columns: list[str], text: str, advice: str | None = None) -> Promp
 
 
 def _require(columns: list[str], setting: str, name: str, advice: str | None = None) -> str:
-    if plain_name(name) not in columns:
+    if plain_name(name) not in columns and plain_name(name).partition(".")[0] not in columns:
         raise UnknownShapeError(
             f"data.{setting} names {name!r}, which is not among them. {advice or 'Name one of them.'}"
         )

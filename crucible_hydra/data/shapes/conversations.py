@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from crucible_hydra.chat.messages import Message
-from crucible_hydra.data.kinds import ANSWERS, RowKind, good_or_bad, verdict
-from crucible_hydra.data.shapes import spellings
-from crucible_hydra.data.shapes.columns import Shape, content_columns
+from crucible_hydra.data.classes import as_label
+from crucible_hydra.data.kinds import ANSWERS, RowKind, good_or_bad
+from crucible_hydra.data.shapes import cells, spellings
+from crucible_hydra.data.shapes.columns import TWO_ANSWERS, Shape, content_columns
 from crucible_hydra.data.shapes.fields import (
     MEDIA,
     Fields,
@@ -20,6 +21,12 @@ from crucible_hydra.data.shapes.fields import (
 )
 from crucible_hydra.data.shapes.messages import is_messages, normalize_messages, normalize_tools, written_messages
 from crucible_hydra.errors import BrokenRowError
+
+_BEGUN = (
+    "The chat's last message is taken for a begun answer, which the model continues\n"
+    "If it is the whole answer, name the reference's column in data.ignore_fields."
+)
+_FIRST_ANSWER = "Of a list of answers only the first is trained\nTo train the others, give each pair a row of its own."
 
 
 @dataclass
@@ -42,15 +49,23 @@ class Conversation:
     marked_bad_by: str | None = None
     """The column that says that the answer is not to be imitated."""
     label: float | None = None
+    begun: str | None = None
+    """The start of the answer, which the prompt holds. It is not among the messages."""
+    references: list[str] | None = None
+    """The items of an answer that is a list, any of which may be right."""
+    notes: dict[str, str] = field(default_factory=dict)
     unread: list[UnreadField] = field(default_factory=list)
 
 
 def read_row(shape: Shape, row: Fields, kind: RowKind = ANSWERS) -> Conversation:
     """Takes from `row` what it uses. Where rewards receive the other columns, those do not count as unread."""
+    parents = _lift_nested(shape, row) if shape.nested else ()
     if missing := [column for column in shape.columns if column not in row]:
         raise BrokenRowError(f"{missing[0]!r} is missing or null; the row has {', '.join(row) or 'no values'}")
     label = row.pop(shape.label, None) if shape.label else None
-    chat = _RowReader(shape, row).read()
+    chat = _RowReader(shape, row, kind).read()
+    for parent in parents:
+        row.pop(parent, None)
     if kind.label:
         chat.label = kind.label(label)
         chat.messages = [*_as_context(chat.messages[:-1]), *chat.messages[-1:]]
@@ -68,7 +83,7 @@ def read_row(shape: Shape, row: Fields, kind: RowKind = ANSWERS) -> Conversation
     for name in list(row):
         if _repeats(name, row[name], chat) or (not kind.answers and name not in spellings.MEDIA | spellings.CONTEXT):
             del row[name]
-        elif shape.rules > 1 and (objection := _objection(name, row, shape, chat)):
+        elif shape.rules > 1 and (objection := cells.objection(name, row, shape, chat.messages)):
             row.report(name, chat.unread, objection)
     # Beside columns that the user picked from a table, a picture is just another column.
     picked = shape.picked and not chat.conversational
@@ -76,28 +91,14 @@ def read_row(shape: Shape, row: Fields, kind: RowKind = ANSWERS) -> Conversation
     return chat
 
 
-def _objection(column: str, row: Fields, shape: Shape, chat: Conversation) -> str:
-    """Why the wrong text would be trained if this column went unread, or empty."""
-    value = row[column]
-    if is_media(column, value):
-        return MEDIA
-    # Beside an answer that names a class, 0 is more likely its number.
-    is_decided = shape.label or shape.rejected or (shape.answer or "").startswith(spellings.LABELS)
-    if column in spellings.MAYBE_VERDICTS and verdict(value) == 0 and not is_decided:
-        return (
-            f"may mark the answer as bad; to leave such answers out, set data.label_field={column}; to learn from "
-            "them too, add method=kto"
-        )
-    is_option = column in ("a", "b") and {"a", "b", "c"} <= set(map(cached_plain_name, row.written))
-    is_part = is_option or spellings.PROMPT_PART.fullmatch(column)
-    if is_part and isinstance(value, str | list | dict) and not shape.template:
-        text = as_text(value, repr(column)).strip()
-        asked = [message["content"] for message in chat.messages if message["role"] != "assistant"]
-        # Some files also hold the whole row as one text.
-        is_copy = any(text in said or said.strip().partition("\n")[0] in text for said in asked if said.strip())
-        if asked and text not in ("[]", "{}") and not is_copy:
-            return "seems to be part of the prompt; to use it, name it in data.prompt_template or move it into the chat"
-    return ""
+def _lift_nested(shape: Shape, row: Fields) -> set[str]:
+    """Makes a column of each dotted name in the shape, and returns the columns that held them."""
+    if shape.ranks_answers and len(cells.alternatives(row.get("output")) or ()) != 2:
+        raise BrokenRowError(f"'output' is no list of a better and a worse answer. {TWO_ANSWERS[:-1]}")
+    for name in shape.nested:
+        if (value := cells.nested(row, name)) is not None:
+            row[name] = value
+    return {name.partition(".")[0] for name in shape.nested}
 
 
 def _repeats(column: str, value: Any, chat: Conversation) -> bool:
@@ -113,8 +114,10 @@ def _repeats(column: str, value: Any, chat: Conversation) -> bool:
 class _RowReader:
     """Takes each column out as it uses it, so that a column has one use and what is left was not read."""
 
-    def __init__(self, shape: Shape, row: Fields) -> None:
+    def __init__(self, shape: Shape, row: Fields, kind: RowKind) -> None:
         self._shape = shape
+        self._kind = kind
+        self._is_transcript = False
         self._left = row
         self._chat = Conversation()
 
@@ -153,13 +156,23 @@ class _RowReader:
                 f"{shape.prompt!r} {MEDIA}; to train on its text as it is, set data.prompt_field=null and "
                 f"data.prompt_template=\"'{{{shape.prompt}}}'\""
             )
-        question = self._request(value) or self._messages(value, "user")
+        question = self._request(value) or self._messages(value, "user") or self._transcript(value)
         self._chat.conversational = question is not None
         question = question or [{"role": "user", "content": as_text(value, repr(shape.prompt))}]
         extras = [self._take_text(name) for name in shape.extras]
+        if shape.rules > 1 and len(question) > 1 and question[-1]["role"] == "assistant" and len(question[-1]) == 2:
+            self._chat.begun = question.pop()["content"] or None
         if any(extras):
             question[-1]["content"] = "\n\n".join(text for text in (question[-1]["content"], *extras) if text.strip())
         return [*self._history(), *_as_context(question)]
+
+    def _transcript(self, value: Any) -> list[Message] | None:
+        """A transcript that ends in an answer is a text to ask about, except in a pair, where it is cut anywhere."""
+        turns = cells.transcript(value) if self._shape.rules > 1 else None
+        if not turns or turns[-1]["role"] != "assistant" or (turns[-1]["content"] and not self._shape.rejected):
+            return None
+        self._is_transcript = True
+        return turns
 
     def _request(self, value: Any) -> list[Message] | None:
         """A prompt written as a request, with `messages` and perhaps `tools`."""
@@ -170,20 +183,38 @@ class _RowReader:
         if not is_messages(request.get("messages")):
             return None
         messages = normalize_messages(request.pop("messages"), self._chat.unread)
-        for name in spellings.CONTEXT.intersection(request).difference(self._left):
-            self._left[name] = request.pop(name)
+        for name in spellings.CONTEXT.intersection(request):
+            if self._left.setdefault(name, request[name]) == request[name]:
+                del request[name]
         request.close(self._chat.unread, "the prompt")
         return messages
 
     def _add_answer(self, value: Any) -> None:
-        shape, messages = self._shape, self._chat.messages
+        shape, chat = self._shape, self._chat
         assert shape.answer
-        if shape.form == "chat" and messages and messages[-1]["role"] == "assistant":
-            if shape.needs_answer and messages[-1]["content"] != value:
+        is_reference = shape.rules > 1 and not self._kind.answers
+        if is_reference and (truth := cells.nested(self._left, f"{shape.answer}.ground_truth")) is not None:
+            value = truth
+        references = cells.alternatives(value) if shape.rules > 1 else None
+        if is_reference and references == []:
+            value = ""
+        if shape.form == "chat" and chat.messages and (last := chat.messages[-1])["role"] == "assistant":
+            if is_reference and value != "" and cells.is_begun(last, references or [as_text(value, "the answer")]):
+                chat.begun, chat.notes[_BEGUN] = chat.messages.pop()["content"], ""
+            elif shape.needs_answer and last["content"] != value:
                 raise BrokenRowError(f"the chat ends with an answer, so {shape.answer!r} cannot be its answer too")
-        elif shape.needs_answer or value != "":
+            else:
+                return
+        if shape.needs_answer or value != "":
             self._left.pop(shape.answer, None)
-            messages += self._answer(shape.answer, value)
+            chat.references = references
+            chat.messages += self._after_prompt(self._answer(shape.answer, value))
+
+    def _after_prompt(self, answer: list[Message]) -> list[Message]:
+        """The space after a transcript's `Assistant:` is no part of the answer."""
+        if self._is_transcript and not self._chat.begun:
+            answer[0]["content"] = answer[0]["content"].removeprefix(" ")
+        return answer
 
     def _read_verdict(self) -> None:
         """In a label, 0 and 1 may as well number classes. Beside picked columns, a `weight` may be a parcel's."""
@@ -197,9 +228,7 @@ class _RowReader:
 
     def _read_pair(self) -> None:
         shape, chat = self._shape, self._chat
-        assert shape.answer and shape.rejected
-        values = {name: self._left.pop(name) for name in (shape.answer, shape.rejected)}
-        chosen, rejected = (self._answer(name, value) for name, value in values.items())
+        chosen, rejected = self._two_answers()
         if shape.form == "shared start" and len(chosen) == len(rejected) == 1:
             chosen, rejected = self._split_texts(chosen[0]["content"], rejected[0]["content"])
         else:
@@ -207,19 +236,53 @@ class _RowReader:
         if shape.form == "shared start" or all(_has_question(answer) for answer in (chosen, rejected)):
             shared = _shared_length(chosen[:-1], rejected[:-1])
             prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+        elif shape.answer is None:
+            prompt, chosen = chosen[:-1], chosen[-1:]
         else:
             prompt = self._prompt()
             if shape.form == "chat" and prompt[-1:] == chosen:
                 prompt.pop()
-        chat.messages = [*_as_context(prompt), *chosen]
-        chat.rejected, chat.chosen_length = rejected, len(chosen)
+        chat.messages = [*_as_context(prompt), *self._after_prompt(chosen)]
+        chat.rejected, chat.chosen_length = self._after_prompt(rejected), len(chosen)
+
+    def _two_answers(self) -> list[list[Message]]:
+        """Each may still start with its prompt. Without a chosen column, the chat ends with the chosen answer."""
+        shape = self._shape
+        names = [shape.answer or shape.prompt or "", shape.rejected or ""]
+        values = [self._left.pop(name) for name in names]
+        if shape.answer is None:
+            values[0] = normalize_messages(values[0], self._chat.unread)
+            if not values[0] or values[0][-1]["role"] != "assistant":
+                raise BrokenRowError("the chat does not end with the chosen answer; name it in data.chosen_field")
+        if shape.rules > 1:
+            values = self._first_texts(values)
+            values = _without_prompt(values, self._left.get(shape.prompt or ""))
+            if all(chats := [cells.transcript(value) or self._request(value) or [] for value in values]):
+                return chats
+        return list(map(self._answer, names, values))
+
+    def _first_texts(self, values: list[Any]) -> list[Any]:
+        """Lists of texts are several answers, unless they are short enough to be one answer's items."""
+        lists = [value for value in values if isinstance(value, list) and value]
+        if not (lists := [value for value in lists if all(isinstance(item, str) for item in value)]):
+            return values
+        if all(as_label(text) and text.strip()[-1] not in ".!?" for texts in lists for text in texts):
+            if self._shape.picked:
+                return values
+            raise BrokenRowError(
+                f"the answers are lists; to take the first text of each, set data.chosen_field={self._shape.answer}.0 "
+                f"data.rejected_field={self._shape.rejected}.0, and to train the lists as JSON, leave out the .0"
+            )
+        if any(len(texts) > 1 for texts in lists):
+            self._chat.notes[_FIRST_ANSWER] = ""
+        return [value[0] if value in lists else value for value in values]
 
     def _split_texts(self, *texts: str) -> list[list[Message]]:
         """Two texts that start with their prompt, as chats. The prompt ends between words."""
-        if all(spellings.TRANSCRIPT_ROLE.match(text) for text in texts):
-            return [_transcript(text) for text in texts]
+        if all(chats := [cells.transcript(text) or [] for text in texts]):
+            return chats
         for name in content_columns(self._left):
-            if isinstance(self._left[name], str):
+            if isinstance(value := self._left[name], str) or (self._shape.rules > 1 and is_messages(value)):
                 raise BrokenRowError(
                     f"the pair has no prompt column; if {name!r} is that, name it in data.prompt_field, and if both "
                     "answers start with the prompt, name it in data.ignore_fields"
@@ -227,6 +290,9 @@ class _RowReader:
         start = texts[0][: _shared_length(*texts)]
         end = max(start.rfind(" "), start.rfind("\n"))
         end = len(start) if end < 0 and not start.isascii() else max(end, 0)  # Some scripts have no spaces.
+        are_messages = any(self._messages(self._left.written.get(name), "assistant") for name in self._shape.columns)
+        if self._shape.rules > 1 and (are_messages or not start[:end].strip()):
+            raise BrokenRowError("the pair has no prompt column, and its answers do not start with one; add 'prompt'")
         return [[{"role": "user", "content": start[:end]}, {"role": "assistant", "content": t[end:]}] for t in texts]
 
     def _answer(self, column: str, value: Any) -> list[Message]:
@@ -300,10 +366,15 @@ def _shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
     return next(differences, min(len(one), len(other)))
 
 
-def _transcript(text: str) -> list[Message]:
-    pieces = spellings.TRANSCRIPT_ROLE.split(text)[1:]
-    turns = zip(pieces[::2], pieces[1::2], strict=True)
-    return normalize_messages([{"role": role, "content": content} for role, content in turns])
+def _without_prompt(answers: list[Any], prompt: Any) -> list[Any]:
+    """Some files write the prompt again at the start of both answers."""
+    if not isinstance(prompt, str) or not prompt.strip():
+        return answers
+    rests = [answer.removeprefix(prompt) for answer in answers if isinstance(answer, str) and answer.startswith(prompt)]
+    inside_a_word = prompt[-1].isalnum() and prompt[-1].isascii() and not all(rest[:1].isspace() for rest in rests)
+    if len(rests) < len(answers) or inside_a_word or not all(map(str.strip, rests)):
+        return answers
+    return rests if cells.transcript(prompt) else [rest.lstrip() for rest in rests]
 
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:

@@ -21,6 +21,10 @@ QUESTIONS_AND_ANSWERS = (
 PROMPTS = ("prompt", "instruction", "question", "problem", "query", "input")
 ANSWERS = ("completion", "response", "output", "answer")
 REFERENCES = (*ANSWERS, "solution", "reference", "ground_truth", "target")
+LATER_REFERENCES = ("answers", "golden_answers", "reward_model")
+"""Since data.rules=2."""
+ALTERNATIVES = ("text", "target", "aliases")
+"""Keys under which an answer that is an object lists what is right."""
 LABELS = ("label", "category", "class", "intent", "sentiment", "topic")
 PREFERENCES = (
     ("chosen", "rejected"),
@@ -82,6 +86,10 @@ CALL_IDS = ("tool_use_id", "tooluseid", "call_id", "id")
 
 # Text.
 TRANSCRIPT_ROLE = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+# As JSON writes the text: a backspace, form feed, tab or line end, and then the rest of a LaTeX command.
+LOST_BACKSLASH = re.compile(
+    r"\\(?<!\\\\)(boxed|begin\{|beta|binom|bar\{|frac|forall|times|theta|tfrac|text(bf|it)?\{|right[)\]|\\]|nabla)"
+)
 TEMPLATED = re.compile(r"<\|(im_start|start_header_id|user|start)\|>|<start_of_turn>|\[INST\]|<\uff5cUser\uff5c>")
 
 # Fields that are not read. Any that is not listed here is reported.

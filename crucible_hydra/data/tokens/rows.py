@@ -95,19 +95,27 @@ class RowTokenizer:
         content = to_json([conversation.messages, conversation.tools, conversation.text])
         if self.kind.answers == 2:
             content += to_json(conversation.rejected)
+        if conversation.begun:
+            content += to_json(conversation.begun)
+        if self.data.rules > 1 and (lost := spellings.LOST_BACKSLASH.search(content)):
+            raise BrokenRowError(
+                f"{lost[0].rstrip('{)]|')} has lost its backslash, which was read as part of a control character; in "
+                "JSON and Python, write each backslash twice"
+            )
         if conversation.label is not None:
             content += str(conversation.label)
         digest = _digest(content + (_LAYOUT.encode(conversation.columns) if self.kind.answers == 0 else ""))
         row, case = (self._prompt, self._answers, self._pair)[self.kind.answers](conversation)
         if _has_empty_prompt(conversation):
             raise _DroppedError(EMPTY_PROMPT)
-        outcome.notes |= row.notes
+        outcome.notes |= conversation.notes | row.notes
         if row.overlong:
             outcome.notes[_TRUNCATED] = ""
         if unseen := [name for character, name in _UNSEEN_CHARACTERS.items() if character in content]:
             outcome.notes[_UNSEEN] = ", ".join(unseen)
-        if case and conversation.columns:
-            case["columns"] = conversation.columns
+        for name in ("columns", "tools", "references"):
+            if case and (value := getattr(conversation, name)):
+                case[name] = value
         sequences = [(len(sequence), sequence.spans) for sequence in row.sequences]
         return StoredRow(
             layout=_LAYOUT.encode({"sequences": sequences, "case": case}).encode(),
@@ -136,13 +144,20 @@ class RowTokenizer:
             if not self.data.allow_templated_text and spellings.TEMPLATED.search(conversation.text[:100]):
                 raise BrokenRowError(_TEMPLATED)
             return self._kept(mask_document(conversation.text, self.chat, self.max_length)), None
-        row = self._kept(mask_chat(conversation.messages, conversation.tools, self.chat, self.max_length))
+        row, messages = self._masked(conversation.messages, conversation)
         assert row.last_turn is not None
         *earlier, last = row.sequences
-        case = _case(conversation.messages[: row.last_turn], conversation.messages[row.last_turn])
+        case = _case(messages[: row.last_turn], messages[row.last_turn])
         if conversation.label is not None and conversation.label <= 0:
             case |= {"reference": "", "tool_calls": [], "has_reference": False}
         return row, case | {"prompt_tokens": (sum(map(len, earlier)), last.spans[-1][0])}
+
+    def _masked(self, messages: list[Message], conversation: Conversation) -> tuple[MaskedRow, list[Message]]:
+        """With the messages that it holds, in which a begun answer is joined to its rest."""
+        if (begun := conversation.begun) and (turns := trained_turns(messages)):
+            messages = list(messages)
+            messages[turns[0]] = messages[turns[0]] | {"content": begun + messages[turns[0]]["content"]}
+        return self._kept(mask_chat(messages, conversation.tools, self.chat, self.max_length, begun or "")), messages
 
     def _pair(self, conversation: Conversation) -> tuple[MaskedRow, dict[str, Any] | None]:
         *prompt, chosen = conversation.messages
@@ -152,7 +167,7 @@ class RowTokenizer:
         if conversation.rejected == [chosen]:
             raise _DroppedError(IDENTICAL)
         row, case = self._answers(conversation)
-        other = self._kept(mask_chat(prompt + conversation.rejected, conversation.tools, self.chat, self.max_length))
+        other, _ = self._masked(prompt + conversation.rejected, conversation)
         if row.sequences == other.sequences:
             raise _DroppedError(IDENTICAL_WHEN_CUT if row.overlong else IDENTICAL)
         overlong = row.overlong or other.overlong
@@ -163,14 +178,15 @@ class RowTokenizer:
         answer = messages.pop() if messages and messages[-1]["role"] == "assistant" else None
         if not messages:
             raise _DroppedError(EMPTY_PROMPT)
-        row = self._kept(mask_prompt(messages, conversation.tools, self.chat, self.max_length))
         # An answer that is empty, or marked as not to be learnt, is no reference.
         has_reference = len(messages) in trained_turns(conversation.messages) and not conversation.marked_bad_by
+        if conversation.begun:
+            messages.append({"role": "assistant", "content": conversation.begun})
+        row = self._kept(mask_prompt(messages, conversation.tools, self.chat, self.max_length))
         return row, _case(messages, answer if answer and has_reference else {"content": ""}) | {
             "prompt_tokens": (0, len(row.sequences[0])),
             "has_reference": has_reference,
             "messages": messages,
-            "tools": conversation.tools,
             "conversational": conversation.conversational,
         }
 

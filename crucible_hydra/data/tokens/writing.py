@@ -1,5 +1,7 @@
 """One pass from sources to a cache entry, a few rows at a time, so that memory stays flat."""
 
+import logging
+import time
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
@@ -10,7 +12,7 @@ from crucible_hydra.data.shapes import spellings
 from crucible_hydra.data.shapes.fields import UnreadField, ignoring
 from crucible_hydra.data.shapes.reading import SourceReader
 from crucible_hydra.data.tokens.cache import EntryWriter
-from crucible_hydra.data.tokens.findings import Findings, Place
+from crucible_hydra.data.tokens.findings import Findings, Place, count_rows
 from crucible_hydra.data.tokens.rows import BROKEN, OVERLONG, RowOutcome, RowTokenizer
 from crucible_hydra.data.tokens.workers import parallel_map
 from crucible_hydra.errors import DataError
@@ -18,10 +20,13 @@ from crucible_hydra.errors import DataError
 _REPEATED = "An earlier row is repeated, and each copy is kept"
 _REPORTED_PROBLEMS = 10
 _NAMED_FIELDS = 20
+_SECONDS_BETWEEN_REPORTS = 5
 _ADVICE = {
     BROKEN: "Fix that, or set data.skip_broken_rows=true to leave such rows out.",
     OVERLONG: "Raise model.max_length, or set data.overlong to drop or truncate.",
 }
+
+log = logging.getLogger(__name__)
 
 
 def write_rows(sources: Sequence[Source], tokenizer: RowTokenizer, writer: EntryWriter) -> Findings:
@@ -29,6 +34,7 @@ def write_rows(sources: Sequence[Source], tokenizer: RowTokenizer, writer: Entry
     unread = _UnreadFields(findings, tokenizer.data)
     seen: set[bytes] = set()
     fatal = {BROKEN: not tokenizer.data.skip_broken_rows, OVERLONG: tokenizer.data.overlong == "error"}
+    next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
     for number, source in enumerate(sources):
         problems: list[RowOutcome] = []
         reader = SourceReader(source, tokenizer.data, tokenizer.kind)
@@ -36,6 +42,9 @@ def write_rows(sources: Sequence[Source], tokenizer: RowTokenizer, writer: Entry
         with closing(parallel_map(tokenizer, records)) as outcomes:
             for outcome in outcomes:
                 findings.read += 1
+                if time.monotonic() > next_report:
+                    log.info("Read %s so far, now in %s.", count_rows(findings.read), source.name)
+                    next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
                 findings.given_system += outcome.given_system
                 for field in outcome.unread:
                     unread.note(field, (number, outcome.position, ""))
