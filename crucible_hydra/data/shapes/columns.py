@@ -40,8 +40,6 @@ class PromptTemplate:
     def __init__(self, text: str) -> None:
         self._text = text
         self.fields = tuple(dict.fromkeys(plain_name(name) for name in _PLACEHOLDER.findall(text) if name))
-        if not self.fields:
-            raise ConfigError("data.prompt_template names no column. Write one in braces, like 'Translate: {text}'.")
 
     def fill(self, values: Mapping[str, str]) -> str:
         return _PLACEHOLDER.sub(lambda match: values[plain_name(match[1])] if match[1] else match[0][1:-1], self._text)
@@ -247,6 +245,8 @@ def _configured_shape(columns: list[str], data: DataConfig, kind: RowKind) -> Sh
 
 def _template(columns: list[str], text: str, advice: str | None = None) -> PromptTemplate:
     template = PromptTemplate(text)
+    if not template.fields:
+        raise ConfigError("data.prompt_template names no column. Write one in braces, like 'Translate: {text}'.")
     for name in template.fields:
         _require(columns, "prompt_template", name, advice)
     return template
