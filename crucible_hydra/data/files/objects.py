@@ -1,5 +1,6 @@
 """Turns what Arrow, pandas, numpy and `datasets` hold into the plain values that JSON would give."""
 
+import io
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -32,6 +33,14 @@ def python_row(row: Any) -> Any:
     return _plain(row.to_dict() if is_instance(row, "pandas", "Series") else row, MAX_DEPTH)
 
 
+def picture_bytes(value: Any) -> Any:
+    """A Pillow image as the bytes of a file that holds any mode. Any other value is left as it is."""
+    if not is_instance(value, "PIL.Image", "Image"):
+        return value
+    value.save(file := io.BytesIO(), "TIFF" if value.mode in ("CMYK", "I", "F") else "PNG", exif=value.getexif())
+    return file.getvalue()
+
+
 def is_instance(value: object, module: str, name: str) -> bool:
     """`isinstance` without importing a library that the caller has not."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
@@ -54,7 +63,7 @@ def _plain(value: Any, depth: int) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     pandas = sys.modules.get("pandas")
-    return None if pandas and (value is pandas.NA or value is pandas.NaT) else value
+    return None if pandas and (value is pandas.NA or value is pandas.NaT) else picture_bytes(value)
 
 
 def _unpadded(value: Any) -> Any:
