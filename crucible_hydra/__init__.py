@@ -77,8 +77,8 @@ __all__ = [
 # Searched in order, and only on first use, so that `--help` and the local service import none of them.
 _MODULES = (
     *("errors", "config.schema", "tinker.values", "tinker.session", "tracking.collector"),
-    *("tracking.checkpoint_records", "training.callbacks", "commands.checkpoints"),
-    *("commands.configure", "commands.connect", "commands.train", "commands.predict", "commands.prepare"),
+    *("tracking.checkpoint_records", "training.callbacks", "commands.configure"),
+    *("commands.checkpoints", "commands.connect", "commands.train", "commands.predict", "commands.prepare"),
     *("commands.evaluate", "commands.compare", "pipeline.results", "pipeline.procedure"),
 )
 

@@ -125,15 +125,16 @@ def test_the_context_length_comes_from_the_service(either_client, tiny_model):
     assert (either_client.context_length(tiny_model), either_client.context_length("other")) == (4096, None)
 
 
-@pytest.mark.peers
-def test_listing_reads_every_page(client, start, proxy, monkeypatch):
-    with start(client) as session:
-        session.save_checkpoint("a")
-        session.save_checkpoint("b").result()
-    whole = client.list_checkpoints()
+def test_listing_reads_every_page(client, proxy, monkeypatch):
+    paths = [f"tinker://a/weights/{number}" for number in range(7)]
+
+    def page(call):
+        listed = [{"tinker_path": path} for path in paths[int(call.route.rpartition("=")[2]) :][:3]]
+        return answer({"checkpoints": listed, "cursor": {"total_count": len(paths)}})
+
     monkeypatch.setattr(http_rest, "PAGE_SIZE", 3)
-    assert client.list_checkpoints() == whole
-    assert proxy.seen("checkpoints?limit=3&offset=3")
+    proxy.on("checkpoints?limit=3", page)
+    assert [found.path for found in client.list_checkpoints()] == paths
 
 
 def test_a_path_stays_text_in_the_url(either_client, proxy):
