@@ -20,6 +20,7 @@ from crucible_hydra.errors import (
     ServiceError,
 )
 from crucible_hydra.events import EventStream, Operation, Sampled, SamplerCreated, SessionEnded, SessionStarted, Status
+from crucible_hydra.redaction import redacted
 from crucible_hydra.tinker.backlog import Backlog, Task
 from crucible_hydra.tinker.failures import RequestFailedError, StatusError
 from crucible_hydra.tinker.interface import Client, LossConfig, RemoteModel, RemoteSession, Sampler
@@ -130,7 +131,7 @@ class Session:
         for companion in list(self._companions.values()):
             companion.__exit__(kind, error, traceback)
         self._publish_status()
-        self._events.emit(SessionEnded(error=None if error is None else str(error) or type(error).__name__))
+        self._events.emit(SessionEnded(error=None if error is None else redacted(str(error)) or type(error).__name__))
 
     def companion(self, base_model: str, lora: LoraConfig | None = None, *, state_path: str | None = None) -> "Session":
         """Another open session on the same client, such as a teacher's, which ends with this one and emits no events.
