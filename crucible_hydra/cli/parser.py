@@ -168,7 +168,7 @@ COMMANDS = {
     "serve": Command(
         "servers:serve",
         "CKPT? OVERRIDES*",
-        f"{PLACE} --client --run --sweep --experiment --budget-usd --model --host --port --device",
+        f"{PLACE} --client --run --sweep --experiment --budget-usd --model --host --port --device --dtype",
         "CKPT for OpenAI clients; or with --model, the local service alone",
     ),
 }

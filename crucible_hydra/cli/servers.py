@@ -23,7 +23,7 @@ def serve(arguments: Namespace) -> None:
     port = 8000 if arguments.port is None else arguments.port
     if bool(arguments.ckpt) == bool(arguments.model):
         raise ConfigError("Give either a CKPT, to serve it to OpenAI clients, or --model NAME, for the local service.")
-    unused = ("device",) if arguments.ckpt else _FOR_A_CHECKPOINT
+    unused = ("device", "dtype") if arguments.ckpt else _FOR_A_CHECKPOINT
     if given := [name for name in unused if vars(arguments)[name] not in (None, "auto")]:
         form = "CKPT" if arguments.ckpt else "--model"
         raise ConfigError(f"--{given[0].replace('_', '-')} has no effect on `serve {form}`. Remove it.")
@@ -35,8 +35,7 @@ def serve(arguments: Namespace) -> None:
         with metered_model(arguments, "serve") as model:
             serve_checkpoint(model, arguments.host, port, announce)
     else:
-        from crucible_hydra.chat.chat_format import load_chat_format
         from crucible_hydra.local.serve import serve as serve_models
 
         weights = Path(arguments.output_dir, "weights").absolute()
-        serve_models(arguments.model, weights, arguments.host, port, arguments.device, load_chat_format)
+        serve_models(arguments.model, weights, arguments.host, port, arguments.device, arguments.dtype)

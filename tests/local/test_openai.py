@@ -1,8 +1,11 @@
 """The service's OpenAI routes, through the `openai` package."""
 
-import asyncio
+import json
 import shutil
 from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import replace
+from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +14,11 @@ import pytest
 
 from crucible_hydra.chat.chat_format import load_chat_format
 from crucible_hydra.config.schema import ModelConfig
-from crucible_hydra.local.server.openai.generation import Generation, _Choice
-from crucible_hydra.local.values import SamplerWeights
+from crucible_hydra.gateway.routes import openai_routes
+from crucible_hydra.gateway.server import listen, serving
+from crucible_hydra.local.server.openai import LocalModels
 from crucible_hydra.tinker.codec import decode_sample_output
-from crucible_hydra.tinker.values import SamplingParams, chat_metadata
+from crucible_hydra.tinker.values import chat_metadata
 from tests.local.wire import KEY, InProcessService
 from tests.tinker.helpers import batch, wait_until
 
@@ -22,6 +26,7 @@ from tests.tinker.helpers import batch, wait_until
 pytestmark = pytest.mark.filterwarnings("ignore:^deprecated$:DeprecationWarning")
 
 MESSAGES = [{"role": "user", "content": "Say <|im_end|> twice"}]
+IDS = {"return_token_ids": True}
 GREEDY = {"max_tokens": 12, "temperature": 0}
 
 
@@ -36,7 +41,7 @@ def base(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wire(base, tmp_path_factory):
-    with InProcessService([base], tmp_path_factory.mktemp("weights"), chat_format=load_chat_format) as running:
+    with InProcessService([base], tmp_path_factory.mktemp("weights"), for_openai=True) as running:
         del running.http.headers["X-API-Key"]  # An OpenAI client has only its bearer token.
         running.http.headers["Authorization"] = f"Bearer {KEY}"
         yield running
@@ -69,7 +74,7 @@ def test_a_chat_is_written_as_its_run_wrote_it_and_answered_by_its_weights(clien
     (expected,) = decode_sample_output(wire.result(wire.sample(sampler, 0, prompt, **GREEDY)).content).sequences
 
     answer = client.chat.completions.create(model=trained, messages=MESSAGES, **GREEDY)
-    assert answer.choices[0].message.content == chat.reply(prompt, expected.tokens).text
+    assert answer.choices[0].message.content == chat.reply(prompt, expected.tokens).content
     assert answer.choices[0].finish_reason == "length"
     assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(prompt), 12)
     same_prompt = {"extra_body": {"chat_template_kwargs": {"greeting": "Good day. "}}}
@@ -102,14 +107,6 @@ def test_a_plain_completion_ends_before_its_stop_text(client, base, stream):
     assert choices[-1].finish_reason == "stop"
 
 
-def test_half_a_character_is_never_streamed():
-    choice, pieces = _Choice(np.zeros(1, np.int32), []), []
-    for byte in "né 你".encode():
-        choice.tokens.append(byte)
-        pieces.append(choice.unsent(lambda _, tokens: bytes(tokens).decode(errors="replace")))
-    assert list(filter(None, pieces)) == list("né 你")
-
-
 def test_prompts_are_texts_or_token_ids_and_spelt_control_tokens_stay_text(client, base):
     plain = load_chat_format(ModelConfig(name=base))
     tokens = [np.frombuffer(plain.encoder.encode(text), np.int32).tolist() for text in ("One", "Two more")]
@@ -139,7 +136,7 @@ def test_the_model_list_has_the_base_model_and_its_sampler_paths(client, base, t
         ({"frequency_penalty": 0.5}, 400, "frequency_penalty"),
         ({"response_format": {"type": "json_object"}}, 400, "response_format"),
         ({"n": 2000}, 400, "n: "),
-        ({"extra_body": {"chat_template_kwargs": {"misspelt": 1}}}, 400, "misspelt"),
+        ({"extra_body": {"chat_template_kwargs": {"misspelt": 1}}}, 400, "chat_template_kwargs.misspelt"),
     ],
 )
 def test_what_cannot_be_answered_is_refused_in_openais_form(client, base, changes, status, cause):
@@ -155,19 +152,38 @@ def test_weights_from_a_template_file_are_not_given_another_template(client, wir
         client.chat.completions.create(model=path, messages=MESSAGES, **GREEDY)
 
 
-def test_the_engine_stops_writing_for_a_client_that_left(wire, base):
-    async def leave_after_one_piece():
-        generation = Generation(
-            wire.worker, SamplerWeights(base, None), lambda _, tokens: "x" * len(tokens), stream=True
-        )
-        generation.add(np.array([5], np.int32), SamplingParams(max_tokens=4000, stop=[]), 1)
+def test_an_echoed_prompt_has_the_log_probabilities_that_lm_eval_reads(client, base):
+    written = client.completions.create(model=base, prompt="Once upon", logprobs=0, **GREEDY, extra_body=IDS).choices[0]
+    tokens = written.prompt_token_ids + written.token_ids
+    echoed = client.completions.create(model=base, prompt=tokens, echo=True, logprobs=2, max_tokens=0).choices[0]
+    scores, start = echoed.logprobs, len(written.prompt_token_ids)
+    assert echoed.text == "".join(scores.tokens) == "Once upon" + written.text
+    assert (scores.token_logprobs[0], scores.top_logprobs[0]) == (None, None)
+    assert scores.token_logprobs[start:] == pytest.approx(written.logprobs.token_logprobs, abs=1e-4)
+    is_greedy = [
+        own == max(top.values()) for own, top in zip(scores.token_logprobs[1:], scores.top_logprobs[1:], strict=True)
+    ]
+    assert is_greedy == [False] * (start - 1) + [True] * 12
+    chatted = client.chat.completions.create(model=base, messages=MESSAGES, logprobs=True, top_logprobs=3, **GREEDY)
+    for entry in chatted.choices[0].logprobs.content:
+        assert (len(entry.top_logprobs), entry.top_logprobs[0].token) == (3, entry.token)
 
-        async def client_left():
-            return generation.usage["completion_tokens"] > 0
 
-        [_ async for _ in generation.pieces(client_left)]
-        return generation
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_engine_stops_writing_for_a_client_that_left(wire, base, monkeypatch, stream):
+    jobs, real = [], wire.worker.sample
 
-    generation = asyncio.run(leave_after_one_piece())
+    def without_stops(job):
+        jobs.append(job)
+        real(replace(job, params=replace(job.params, stop=[])))
+
+    monkeypatch.setattr(wire.worker, "sample", without_stops)
+    body = json.dumps({"model": base, "prompt": "Once", "max_tokens": 4000, "stream": stream})
+    routes = openai_routes(LocalModels(wire.worker, wire.store))
+    with listen("127.0.0.1", 0, None) as listener, serving(routes, listener):
+        with closing(HTTPConnection(*listener.getsockname())) as connection:
+            connection.request("POST", "/completions", body)
+            wait_until(lambda: jobs)
+        wait_until(jobs[0].future.done)
+    assert jobs[0].future.cancelled()
     wait_until(lambda: not wire.worker.submit(lambda engine: engine.sampling.busy, Future()).result())
-    assert 0 < generation.usage["completion_tokens"] < 4000

@@ -9,6 +9,7 @@ import pytest
 import zstandard
 
 from crucible_hydra.errors import RefusedError
+from crucible_hydra.gateway import server
 from crucible_hydra.local.server import bodies, session_routes
 from crucible_hydra.local.server.sessions import ABANDONED_S, GRACE_S, MOST_SNAPSHOTS, NEWEST_SNAPSHOTS
 from crucible_hydra.tinker.codec import LossRequest, decode_loss_output, decode_sample_output, encode_loss_request
@@ -115,7 +116,8 @@ def test_oversized_and_damaged_bodies_are_refused_and_never_stall_the_model(wire
         content, headers = (zstandard.compress(body), {"Content-Encoding": "zstd"}) if compress else (body, {})
         return wire.http.post("forward_backward", content=content, headers=headers)
 
-    monkeypatch.setattr(bodies, "MAX_BODY_BYTES", 2000)
+    for module in (bodies, server):
+        monkeypatch.setattr(module, "MAX_BODY_BYTES", 2000)
     for refusal in (send(1, 100), send(2, 100, compress=True)):
         assert refusal.status_code == 413
         assert "limit of 2,000 bytes" in refusal.text

@@ -16,12 +16,12 @@ KEY = "tml-test"
 
 
 class InProcessService:
-    def __init__(self, models, weights_dir, api_key=KEY, chat_format=None):
+    def __init__(self, models, weights_dir, api_key=KEY, for_openai=False):
         self.models, self.weights_dir, self.now = models, weights_dir, 0.0
         self.store = WeightStore(weights_dir)
         self.worker = Worker(models, clock=count().__next__)  # Every turn seems to take equally long.
         self.sessions = Sessions(self.worker, clock=lambda: self.now)
-        app = create_app(self.sessions, self.worker, self.store, api_key, chat_format)
+        app = create_app(self.sessions, self.worker, self.store, api_key, for_openai)
         self.http = TestClient(app, base_url="http://127.0.0.1/api/v1/", headers={"X-API-Key": KEY})
 
     def __enter__(self):

@@ -1,4 +1,4 @@
-"""Reads request bodies within a size limit, and writes replies."""
+"""Reads request bodies, compressed or not, and writes replies."""
 
 import io
 import json
@@ -10,21 +10,18 @@ from fastapi import Request, Response
 from pydantic import ValidationError
 
 from crucible_hydra.errors import RefusedError
+from crucible_hydra.gateway.server import MAX_BODY_BYTES, parse, read_limited
 from crucible_hydra.local.server.messages import InOrder, RequestBody
-
-MAX_BODY_BYTES = 32 * 2**20
 
 M = TypeVar("M", bound=RequestBody)
 
 
 async def read_start(request: Request) -> bytes:
     """The decompressed body, cut off just past the limit so that `require_whole` can tell."""
-    body = bytearray()
-    async for chunk in request.stream():  # Read to the end: a client that is still sending would miss the refusal.
-        body += chunk[: MAX_BODY_BYTES + 1 - len(body)]
+    body = await read_limited(request)
     encoding = request.headers.get("content-encoding", "identity")
     if encoding == "identity":
-        return bytes(body)
+        return body
     if encoding != "zstd":
         raise RefusedError(f"Content-Encoding {encoding!r} is not supported. Use zstd or none.", 415)
     try:
@@ -32,20 +29,6 @@ async def read_start(request: Request) -> bytes:
     except zstandard.ZstdError as error:
         raise RefusedError(f"The body is not valid zstd: {error}") from error
     return plain.ljust(len(body), b"\0") if len(body) > MAX_BODY_BYTES else plain
-
-
-def require_whole(body: bytes) -> bytes:
-    if len(body) > MAX_BODY_BYTES:
-        raise RefusedError(f"The body is over the limit of {MAX_BODY_BYTES:,} bytes. Send smaller requests.", 413)
-    return body
-
-
-def parse(body: bytes, message: type[M]) -> M:
-    try:
-        return message.model_validate_json(require_whole(body))
-    except ValidationError as error:
-        problems = (f"{'.'.join(map(str, each['loc'])) or 'body'}: {each['msg']}" for each in error.errors()[:5])
-        raise RefusedError(f"Invalid request. {'; '.join(problems)}") from error
 
 
 async def read(request: Request, message: type[M]) -> M:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 from fastapi import APIRouter, Request, Response
 
 from crucible_hydra.errors import RefusedError
+from crucible_hydra.gateway.server import parse, require_whole
 from crucible_hydra.local.server import messages
-from crucible_hydra.local.server.bodies import parse, place_in_order, read, read_start, reply, require_whole
+from crucible_hydra.local.server.bodies import place_in_order, read, read_start, reply
 from crucible_hydra.local.server.checks import check_loss_request
 from crucible_hydra.local.server.sessions import Model, OpenSampler, Promise, Sessions
 from crucible_hydra.local.server.worker import Work, Worker

@@ -1,1 +1,0 @@
-"""The routes for OpenAI clients, at the address where hosted Tinker has them."""
