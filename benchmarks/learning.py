@@ -5,7 +5,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from crucible_hydra import load_config, train
+from crucible_hydra import Callback, load_config, train
+
+PARTS = ("dpo", "rewards", "refill", "distill")
 
 
 def run(title, *overrides):
@@ -21,14 +23,40 @@ def run(title, *overrides):
     return last.name
 
 
+class Rewards(Callback):
+    def __init__(self):
+        self.by_step = {}
+
+    def on_evaluation(self, event, control):
+        self.by_step[event.step] = event.metrics["eval/reward"]
+
+
+def compare_refilling(*overrides):
+    """The step at which each run first reaches the best held-out reward of the run that does not refill."""
+    goal = None
+    for refill in ("false", "true"):
+        began, rewards = time.monotonic(), Rewards()
+        train(load_config(*overrides, f"method.refill={refill}"), callbacks=[rewards])
+        goal = goal or max(rewards.by_step.values())
+        reached = next((step for step, reward in rewards.by_step.items() if reward >= goal), None)
+        curve = ", ".join(f"{step}: {reward:.3f}" for step, reward in rewards.by_step.items())
+        print(
+            f"refill={refill} reaches {goal:.3f} at step {reached}, {time.monotonic() - began:.0f} s in all ({curve})",
+            flush=True,
+        )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path, required=True)
-    folder = parser.parse_args().data_dir.resolve()
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    given = parser.parse_args()
+    folder = given.data_dir.resolve()
     with tempfile.TemporaryDirectory() as outputs:
         common = (f"output_dir={outputs}", "eval.every=0")
         pairs = f"data.train={folder / 'preference_alpaca_rasbt.json'}"
-        run("DPO", *common, pairs, "method=dpo", "trainer.max_steps=20")
+        if "dpo" in given.only:
+            run("DPO", *common, pairs, "method=dpo", "trainer.max_steps=20")
 
         intents = (
             *(*common, f"data.train={folder / 'banking6_train.jsonl'}", f"data.eval={folder / 'banking6_test.jsonl'}"),
@@ -36,9 +64,16 @@ def main():
         )
         student = run("Student", *intents, "trainer.max_steps=10")
         sampling = (*intents, f"trainer.init_from={student}", "trainer.max_steps=30", "method.max_tokens=6")
-        run("Rewards", *sampling, "method=rl", "method.rewards=[exact_match]")
-        teacher = run("Teacher", *intents, "trainer.max_steps=40")
-        run("Distillation", *sampling, "method=distill", f"method.teacher={teacher}")
+        rewarded = (*sampling, "method=rl", "method.rewards=[exact_match]")
+        if "rewards" in given.only:
+            run("Rewards", *rewarded)
+        if "refill" in given.only:
+            compare_refilling(
+                *rewarded, "method.group_size=4", "trainer.max_steps=16", "eval.every=4", "eval.scorers=[]"
+            )
+        if "distill" in given.only:
+            teacher = run("Teacher", *intents, "trainer.max_steps=40")
+            run("Distillation", *sampling, "method=distill", f"method.teacher={teacher}")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,9 @@
 """The scorers, which give each generated answer a number. None of them sees the reasoning."""
 
-import math
-import numbers
 import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -18,13 +14,13 @@ from crucible_hydra.chat.reply import Reply, ToolCall, parse_text, without_reaso
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.config.schema import Config, TrainerConfig
 from crucible_hydra.data.split import Case
-from crucible_hydra.errors import ConfigError, DataError, PluginError
+from crucible_hydra.errors import ConfigError, DataError
 from crucible_hydra.evaluation.judge import JUDGE, JudgeModel
 from crucible_hydra.evaluation.labels import Labels
 from crucible_hydra.evaluation.numbers import final_number
 from crucible_hydra.evaluation.results import COLUMNS
 from crucible_hydra.evaluation.user_functions import ScoringFunction
-from crucible_hydra.plugins import call_plugin, load_plugin, plugin_name
+from crucible_hydra.plugins.functions import Spec, UserFunction
 from crucible_hydra.spending.budget import Budget
 from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.session import Session
@@ -45,12 +41,20 @@ class Answer:
     prompt: str = ""
     columns: Mapping[str, Any] = field(default_factory=dict)
     reply: Reply = field(default_factory=Reply)
+    messages: Sequence[Mapping[str, Any]] = ()
+    """The prompt, if the file gave it as messages."""
 
     @classmethod
     def of(cls, case: Case, reply: Reply | str = "") -> "Answer":
         reply = parse_text(reply, []) if isinstance(reply, str) else reply
         row = (case.tool_calls, case.has_reference, case.row, case.prompt, case.columns)
-        return cls(reply.content.strip(), without_reasoning(case.reference), *row, reply)
+        return cls(
+            reply.content.strip(),
+            without_reasoning(case.reference),
+            *row,
+            reply,
+            case.messages if case.conversational else (),
+        )
 
     @property
     def place(self) -> str:
@@ -206,24 +210,14 @@ class FunctionScorer(Scorer):
     mode = None
 
     def __init__(self, function: ScoringFunction, timeout_s: float = TrainerConfig().plugin_timeout_s) -> None:
-        self.name, self.needs_reference = plugin_name(function.function), function.takes("reference")
+        self.name, self.needs_reference = function.name, function.needs_reference
         self._function, self._timeout_s = function, timeout_s
 
     def configured(self, config: Config, max_tokens: int) -> Scorer:
         return FunctionScorer(self._function, config.trainer.plugin_timeout_s)
 
     def _score(self, answers: Sequence[Answer]) -> Scores:
-        return _averaged([self._score_one(answer) for answer in answers])
-
-    def _score_one(self, answer: Answer) -> float | None:
-        what, where = f"The scorer {self.name}", f"on {answer.place}, for the answer {reprlib.repr(answer.text)}"
-        row = deepcopy(answer.columns) if self._function.takes("row") else None  # The function may change it.
-        call = partial(self._function, answer=answer.text, reference=answer.reference, prompt=answer.prompt, row=row)
-        if (value := call_plugin(call, self._timeout_s, what, where)) is None:
-            return None
-        if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
-            raise PluginError(f"{what} returned {reprlib.repr(value)} {where}. It must return a finite number or None.")
-        return float(value)
+        return _averaged([self._function.score(answer, self._timeout_s) for answer in answers])
 
 
 _BUILT_IN = {
@@ -239,7 +233,7 @@ SCORER_DIRECTIONS: dict[str, Mode] = {"cut_off": "min", **{name: s.mode for name
 _RESERVED = {*COLUMNS, "perplexity", "macro_f1", "invalid_labels", "invalid_json", "invalid_tool_calls", UNREADABLE}
 
 
-def load_scorers(specs: Sequence[str | Callable[..., Any]]) -> list[Scorer]:
+def load_scorers(specs: Sequence[Spec | UserFunction]) -> list[Scorer]:
     scorers = [_load_scorer(spec) for spec in specs]
     names = [scorer.name for scorer in scorers]
     for name in names:
@@ -248,7 +242,7 @@ def load_scorers(specs: Sequence[str | Callable[..., Any]]) -> list[Scorer]:
     return scorers
 
 
-def _load_scorer(spec: str | Callable[..., Any]) -> Scorer:
+def _load_scorer(spec: Spec | UserFunction) -> Scorer:
     if isinstance(spec, str) and "." not in spec:
         if spec in _BUILT_IN:
             return _BUILT_IN[spec]
@@ -257,11 +251,11 @@ def _load_scorer(spec: str | Callable[..., Any]) -> Scorer:
         raise ConfigError(
             f"eval.scorers: {spec!r} is unknown. Use one of {', '.join(_BUILT_IN)}, or your own as module.function."
         )
-    function = ScoringFunction.of(load_plugin(spec, "eval.scorers") if isinstance(spec, str) else spec)
+    function = ScoringFunction.load(spec, "eval.scorers")
     if function is None:
         raise ConfigError(
-            f"eval.scorers: {spec!r} is not a function that takes (answer, reference). Give one that does; it may "
-            "leave out the reference, and add parameters named prompt and row."
+            f"eval.scorers: {getattr(spec, 'name', spec)!r} is not a function that takes (answer, reference). Give "
+            "one that does; it may leave out the reference, and add parameters named prompt and row."
         )
     scorer = FunctionScorer(function)
     if scorer.name in _RESERVED:

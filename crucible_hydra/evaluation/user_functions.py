@@ -1,48 +1,112 @@
-"""How a user's scoring function is called, read from its signature."""
+"""How a user's scoring function is called, read from its signature: in our way, verl's or verifiers'."""
 
 import inspect
-from collections.abc import Callable
+import reprlib
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from crucible_hydra.chat.reply import Reply
+from crucible_hydra.config.schema import TrainerConfig
+from crucible_hydra.errors import PluginError
+from crucible_hydra.plugins.calls import call_scorer
+from crucible_hydra.plugins.functions import Spec, UserFunction
+
+if TYPE_CHECKING:
+    from crucible_hydra.evaluation.scorers import Answer
 
 BY_NAME = ("prompt", "row")
+VERL = {"solution_str": "response", "ground_truth": "ground_truth", "data_source": "data_source", "extra_info": "extra"}
+VERIFIERS = {"prompt": "chat", "completion": "completion", "answer": "reference", "info": "info", "task": "task"}
+VERIFIERS |= {"state": "state"}
+"""Like `VERL`: by parameter, which of the values in `_values` it gets."""
 
 
 @dataclass(frozen=True)
 class ScoringFunction:
-    """`prompt` and `row` go by name. Of its other parameters, the first gets the answer and the next the reference."""
-
-    function: Callable[..., Any]
+    function: UserFunction
     positional: tuple[str, ...]
-    """Which of `answer`, `reference`, `prompt` and `row` it gets by position, in order."""
-    keywords: tuple[str, ...] = ()
+    """The values that it gets by position, in order."""
+    keywords: Mapping[str, str]
 
     @classmethod
-    def of(cls, function: Any) -> "ScoringFunction | None":
-        """None if it cannot be called in that way."""
-        if not callable(function) or isinstance(function, type):
-            return None
+    def load(cls, spec: Spec | UserFunction, key: str) -> "ScoringFunction | None":
+        """None if it cannot be called in any of those ways."""
+        timeout_s = TrainerConfig().plugin_timeout_s
+        function = spec if isinstance(spec, UserFunction) else UserFunction.load(spec, key, timeout_s)
+        if (signature := function.signature) is None:
+            return cls(function, ("answer", "reference"), {})
+        positional, keywords = ([], named) if (named := _by_name(signature)) else _by_place(signature)
         try:
-            signature = inspect.signature(function)
-        except ValueError:  # A compiled function may have no signature to read.
-            return cls(function, ("answer", "reference"))
-        positional, keywords = _roles(signature)
-        try:
-            signature.bind(*positional, **dict.fromkeys(keywords))
+            signature.bind(*positional, **keywords)
         except TypeError:
             return None
-        return cls(function, tuple(positional), tuple(keywords)) if "answer" in (*positional, *keywords) else None
+        reads_answer = not {"answer", "response", "completion"}.isdisjoint([*positional, *keywords.values()])
+        return cls(function, tuple(positional), keywords) if reads_answer else None
 
-    def takes(self, role: str) -> bool:
-        return role in self.positional or role in self.keywords
+    @property
+    def name(self) -> str:
+        return self.function.name
 
-    def __call__(self, **given: Any) -> Any:
-        return self.function(
-            *(given[role] for role in self.positional), **{role: given[role] for role in self.keywords}
-        )
+    @property
+    def needs_reference(self) -> bool:
+        declared = self.function.signature.parameters if self.function.signature else {}
+        return "reference" in [*self.positional, *(role for name, role in self.keywords.items() if name in declared)]
+
+    def score(self, answer: "Answer", timeout_s: float) -> float | None:
+        """Whatever goes wrong is a PluginError that names the row."""
+        what, where = f"The scorer {self.name}", f"on {answer.place}, for the answer {reprlib.repr(answer.text)}"
+        values = _values(answer, self.function)
+        given = [values[role] for role in self.positional], {name: values[role] for name, role in self.keywords.items()}
+        called = self.function.submit(call_scorer, *given, what=what, where=where, timeout_s=timeout_s)
+        found: float | str | None = called.result()
+        if isinstance(found, str):
+            raise PluginError(f"{what} returned {found} {where}. It must return a finite number or None.")
+        return found
 
 
-def _roles(signature: inspect.Signature) -> tuple[list[str], list[str]]:
+def keeps_thoughts(function: UserFunction, reply: Reply) -> bool:
+    """Whether the function gets the reasoning in the text, since it looks for think tags there as a format reward does.
+
+    Where control tokens mark the reasoning, there are no tags to look for.
+    """
+    return function.mentions_think_tags and "<|" not in reply.text
+
+
+def _values(answer: "Answer", function: UserFunction) -> dict[str, Any]:
+    columns, reply = answer.columns, answer.reply
+    response = reply.text if keeps_thoughts(function, reply) else answer.text
+    declared = function.signature.parameters.get("completion") if function.signature else None
+    as_messages = answer.messages and not (declared and declared.annotation == "str")
+    chat = list(answer.messages) if as_messages else answer.prompt
+    completion = [reply.message | {"content": response}] if as_messages else response
+    stored = columns.get("reward_model")
+    truth = stored.get("ground_truth") if isinstance(stored, Mapping) else columns.get("ground_truth")
+    verifiers = {"info": columns.get("info") or {}, "task": columns.get("task", "default"), "completion": completion}
+    return {
+        **{"answer": answer.text, "reference": answer.reference, "prompt": answer.prompt, "row": dict(columns)},
+        **{"response": response, "data_source": columns.get("data_source"), "extra": columns.get("extra_info") or {}},
+        "ground_truth": answer.reference if truth is None and answer.has_reference else truth,
+        **{"chat": chat, **verifiers, "state": {"prompt": chat, "answer": answer.reference, **verifiers}},
+    }
+
+
+def _by_name(signature: inspect.Signature) -> dict[str, str]:
+    """The keywords for a function of verl's or verifiers', or none."""
+    names, parameters = signature.parameters.keys(), signature.parameters.values()
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters)
+    needed = {one.name for one in parameters if one.default is one.empty and one.kind is not one.VAR_KEYWORD}
+    if "solution_str" in names:
+        roles = VERL
+    elif "completion" in names and (names & {"answer", "info", "state"} or (takes_any and needed <= VERIFIERS.keys())):
+        roles = VERIFIERS
+    else:
+        return {}
+    return {name: role for name, role in roles.items() if takes_any or name in names} | {n: n for n in names & {"row"}}
+
+
+def _by_place(signature: inspect.Signature) -> tuple[list[str], dict[str, str]]:
+    """`prompt` and `row` go by name. Of the other parameters, the first gets the answer and the next the reference."""
     positional: list[str] = []
     keywords: list[str] = []
     texts, by_position = ["answer", "reference"], True
@@ -58,4 +122,4 @@ def _roles(signature: inspect.Signature) -> tuple[list[str], list[str]]:
             positional.append(texts.pop(0))
         else:
             by_position = False
-    return positional, keywords
+    return positional, {name: name for name in keywords}

@@ -6,7 +6,8 @@ STATUSES = ("packed", "shipped", "delayed", "delivered")
 
 
 class Orders:
-    def reset(self, order: int, status: str, **_: Any) -> None:
+    def reset(self, order: int | None = None, status: str = "", **_: Any) -> None:
+        """A question that someone types has no row, and may be about any order."""
         self._order, self._status, self._found = order, status, False
 
     def track(self, order: int) -> str:
@@ -15,6 +16,8 @@ class Orders:
         Args:
             order: The order's number.
         """
+        if self._order is None:
+            return STATUSES[order % len(STATUSES)]
         if order != self._order:
             raise LookupError(f"This customer has no order {order}.")
         self._found = True

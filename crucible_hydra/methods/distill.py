@@ -9,32 +9,22 @@ import numpy as np
 
 from crucible_hydra.chat.model_files import load_model_files
 from crucible_hydra.checkpoints.weights import Weights
-from crucible_hydra.config.fields import Incidental, Mode, NonNegative, Text
-from crucible_hydra.config.rates import Rates
+from crucible_hydra.config.fields import Mode
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.prepare import PreparedData
-from crucible_hydra.data.split import Case, Split
+from crucible_hydra.data.split import Split
 from crucible_hydra.evaluation.evaluator import Evaluator
 from crucible_hydra.evaluation.results import Evaluation
 from crucible_hydra.evaluation.setup import Setup
-from crucible_hydra.methods.rl.config import OnPolicyConfig
-from crucible_hydra.methods.rl.episodes import Episode, Trace, traces_of
-from crucible_hydra.methods.rl.on_policy import GROUPS_SHOWN, Batch, OnPolicy, drifts_from, reading_tokens, shown_row
+from crucible_hydra.methods.rl.batches import GROUPS_SHOWN, Batch, sampling_figures, shown_row
+from crucible_hydra.methods.rl.losses import TopTokensLoss
+from crucible_hydra.methods.rl.on_policy import OnPolicy
 from crucible_hydra.methods.rl.rollouts import Rollouts
+from crucible_hydra.methods.rl.teacher import TEACHER, TEMPLATE, DistillConfig, Teacher
+from crucible_hydra.methods.rl.traces import Trace
 from crucible_hydra.spending.budget import Budget
 from crucible_hydra.spending.prices import HOSTED_PRICES, Price, Usage, price_of
 from crucible_hydra.tinker.session import Sampler, Session
-
-TEACHER = "method.teacher"
-
-
-class DistillConfig(OnPolicyConfig):
-    rates = Rates(large=1e-4, small=3e-4)
-
-    teacher: Text[str | None] = None
-    """A model's name, or a checkpoint on the same service."""
-    teacher_price: Incidental[NonNegative | None] = None
-    """USD per million tokens that the teacher reads. Null is its prefill price."""
 
 
 class Distillation(OnPolicy):
@@ -43,9 +33,11 @@ class Distillation(OnPolicy):
 
     def __init__(self, setup: Setup, data: PreparedData) -> None:
         super().__init__(setup, data)
-        self.rollouts = Rollouts(
-            setup, DistillConfig.of(self.config).group_size, DistillConfig.of(self.config).max_tokens
-        )
+        self.settings = DistillConfig.of(self.config)
+        self.rollouts = Rollouts(setup, self.settings.group_size, self.settings.max_tokens)
+        self.teacher = Teacher(setup)
+        if self.settings.top_k:
+            self.loss = TopTokensLoss()
 
     @classmethod
     def setting_problems(cls, config: Config) -> list[str]:
@@ -58,11 +50,11 @@ class Distillation(OnPolicy):
 
     @classmethod
     def measuring_keys(cls, config: Config) -> list[str]:
-        return [TEACHER]
+        return [TEACHER, "method.teacher_system", TEMPLATE]
 
     @classmethod
     def scale_keys(cls, config: Config) -> Mapping[str, Sequence[str]]:
-        return {"kl": [TEACHER]}
+        return {"kl": cls.measuring_keys(config) if DistillConfig.of(config).has_own_prompt else [TEACHER]}
 
     @classmethod
     def price(cls, config: Config, weights: Mapping[str, Weights]) -> Price:
@@ -76,8 +68,13 @@ class Distillation(OnPolicy):
     def problems(self) -> list[str]:
         config, teacher = self.config, self.setup.weights[TEACHER]
         problems = [] if teacher.base_model == config.model.name else _tokenizer_problems(config, teacher.base_model)
-        if teacher.is_untuned and teacher.base_model == config.model.name and not config.trainer.init_from:
-            problems.append(f"{TEACHER} is the student itself. Name a stronger model, or a checkpoint.")
+        problems += self.teacher.problems(self.data.train.cases()) if self.settings.has_own_prompt else []
+        is_the_student = teacher.is_untuned and teacher.base_model == config.model.name and not config.trainer.init_from
+        if is_the_student and not self.settings.has_own_prompt:
+            problems.append(
+                f"{TEACHER} is the student itself. Name a stronger model or a checkpoint, or give it a prompt of its "
+                f"own with method.teacher_system or {TEMPLATE}."
+            )
         if (
             config.service.kind == "local"
             and teacher.base_model in HOSTED_PRICES
@@ -93,14 +90,29 @@ class Distillation(OnPolicy):
             problems.append("A budget needs the teacher's price. Set method.teacher_price, in USD per million tokens.")
         return problems
 
-    def scoring_usage(self, cases: Sequence[Case], tokens: int) -> Usage:
-        return Usage(teacher=tokens)
+    def warnings(self) -> list[str]:
+        teacher, found = self.setup.weights[TEACHER], super().warnings()
+        system = teacher.config.as_one_source().data.system if teacher.checkpoint else None
+        if system and self.settings.teacher_system is None and system != self.config.as_one_source().data.system:
+            found.append(
+                f"The teacher was trained with the system prompt {system!r:.80}. method.teacher_system gives it that."
+            )
+        return found
 
-    def score(self, session: Session, groups: Sequence[Sequence[Episode]], step: int, budget: Budget) -> Batch:
-        episodes = [episode for group in groups for episode in group if episode.answer_tokens]
-        traces = _teacher_advantages(self.setup, session, episodes, budget)
+    def usages(self, step: int) -> tuple[Usage, Usage]:
+        sampling, lengths = self.rollouts.longest(cases := self.cases(self.batches.rows(step)))
+        reading = self.teacher.usage(cases, self.settings.max_tokens) * self.settings.group_size
+        return sampling + reading, Usage(train=sum(lengths) - len(lengths))
+
+    def batch(self, session: Session, sampler: Sampler, step: int, tally: Budget) -> Batch:
+        sampled = self.rollouts.sample(session, sampler, self.cases(self.batches.rows(step)), step, tally).episodes
+        episodes = [episode for episode in sampled if episode.answer_tokens]
+        traces = self.teacher.traces(session, episodes, tally, self.settings.top_k or 0)
         shown = zip(episodes[: GROUPS_SHOWN * self.rollouts.group_size], traces, strict=False)
-        return Batch(traces, _kl(traces), [shown_row(step, episode, _kl([trace])) for episode, trace in shown])
+        rows = [shown_row(step, episode, _kl([trace])) for episode, trace in shown]
+        return Batch(
+            traces, _kl(traces) | sampling_figures(sampled), rows, None if traces else "every answer was empty."
+        )
 
 
 class HeldOutDivergence(Evaluator):
@@ -108,18 +120,21 @@ class HeldOutDivergence(Evaluator):
 
     def __init__(self, setup: Setup, split: Split) -> None:
         super().__init__(setup, split)
-        self._setup, self._rollouts = setup, Rollouts(setup, 1, self.config.eval.max_tokens)
+        self._teacher, self._rollouts = Teacher(setup), Rollouts(setup, 1, self.config.eval.max_tokens)
 
     @cached_property
     def generation_usage(self) -> Usage:
-        sampling, sequences = self._rollouts.longest(self.cases)
-        return super().generation_usage + sampling + Usage(teacher=sampling.prefill + sampling.sample + sequences)
+        reading = self._teacher.usage(self.cases, self.config.eval.max_tokens)
+        return super().generation_usage + self._rollouts.longest(self.cases)[0] + reading
+
+    def problems(self) -> list[str]:
+        return super().problems() + self._teacher.problems(self.cases)
 
     def generate(self, session: Session, sampler: Sampler, tally: Budget, step: int) -> Evaluation:
         examples = list(self.blanks)
-        groups = self._rollouts.sample(session, sampler, self.cases, 0, tally)
-        episodes = [episode for [episode] in groups if episode.answer_tokens]
-        traces = _teacher_advantages(self._setup, session, episodes, tally)
+        sampled = self._rollouts.sample(session, sampler, self.cases, 0, tally).episodes
+        episodes = [episode for episode in sampled if episode.answer_tokens]
+        traces = self._teacher.traces(session, episodes, tally)
         for episode, trace in zip(episodes, traces, strict=True):
             blank = replace(examples[episode.case.row], answer=episode.reply.text, cut_off=episode.cut_off)
             examples[episode.case.row] = replace(blank, tokens=len(trace.sampled), scores=_kl([trace]))
@@ -127,16 +142,10 @@ class HeldOutDivergence(Evaluator):
         return evaluation.joined(super().generate(session, sampler, tally, step)) if self.scorers else evaluation
 
 
-def _teacher_advantages(setup: Setup, session: Session, episodes: Sequence[Episode], budget: Budget) -> list[Trace]:
-    traces = [trace for episode in episodes for trace in traces_of(episode)]
-    budget.charge(Usage(teacher=reading_tokens(traces)))
-    for trace, drift in zip(traces, drifts_from(setup.weights[TEACHER], setup, session, traces), strict=True):
-        trace.advantages = (-drift).tolist()
-    return traces
-
-
 def _kl(traces: Sequence[Trace]) -> dict[str, float]:
-    return {"kl": -float(np.concatenate([trace.advantages for trace in traces]).mean())} if traces else {}
+    return (
+        {"kl": -float(np.concatenate([trace.advantages for trace in traces]).mean(dtype=np.float64))} if traces else {}
+    )
 
 
 def _tokenizer_problems(config: Config, teacher: str) -> list[str]:

@@ -74,7 +74,7 @@ class Method(ABC):
         """The most that the step can cost, apart from what is paid `once`."""
 
     @abstractmethod
-    def open(self, session: Session, budget: Budget, state: str | None) -> Learner:
+    def open(self, session: Session, budget: Budget, state: str | bytes | None) -> Learner:
         """`state` is what the learner gave for the checkpoint that the session resumes from."""
 
     def once(self, steps: int) -> Mapping[Hashable, Usage]:

@@ -74,5 +74,5 @@ class Supervised(Method):
     def usage(self, step: int) -> Usage:
         return CrossEntropy(self.data.train).usage(self.batches.rows(step).tolist())
 
-    def open(self, session: Session, budget: Budget, state: str | None) -> Learner:
+    def open(self, session: Session, budget: Budget, state: str | bytes | None) -> Learner:
         return ObjectiveLearner(CrossEntropy(self.data.train), self.batches, session, budget)

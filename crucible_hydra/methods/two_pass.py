@@ -87,7 +87,7 @@ class TwoPass(Method):
     def once(self, steps: int) -> Mapping[Hashable, Usage]:
         return self.reference.unpaid(self._rows_of(steps))
 
-    def open(self, session: Session, budget: Budget, state: str | None) -> Learner:
+    def open(self, session: Session, budget: Budget, state: str | bytes | None) -> Learner:
         # Where a service limits its training clients, trials that each hold one would wait for a second in vain.
         if self.config.sweep.parallel > 1:
             self.reference.score_ahead(session, budget, self._rows_of(self.schedule.total_steps))

@@ -4,16 +4,12 @@ import functools
 import importlib
 import inspect
 import sys
-import threading
-from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from crucible_hydra.errors import ConfigError, PluginError
+from crucible_hydra.errors import ConfigError
 from crucible_hydra.redaction import with_secrets
-
-_loop_lock = threading.Lock()
 
 
 def load_plugin(name: str, key: str) -> Any:
@@ -58,52 +54,9 @@ def build_plugin(spec: str | dict[str, Any], key: str, builtins: Mapping[str, Ca
         inspect.signature(target).bind_partial(**arguments)
         return functools.partial(target, **with_secrets(arguments))
     except Exception as error:
-        raise ConfigError(f"{key}: cannot build {name} from {arguments}: {error}.{_parameters(target)}") from error
-
-
-def call_plugin(call: Callable[[], Any], timeout_s: float, what: str, where: str) -> Any:
-    """The result of a call of the user's code, awaited if it is async. Whatever else happens is a PluginError."""
-    outcome: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            result = call()
-            outcome.set_result(_awaited(result) if inspect.isawaitable(result) else result)
-        except BaseException as error:  # Also sys.exit, which would end this thread in silence.
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="plugin", daemon=True).start()
-    if not wait([outcome], min(timeout_s, threading.TIMEOUT_MAX)).done:
-        raise PluginError(
-            f"{what} did not return within {timeout_s:g} s {where}. Fix it, or raise trainer.plugin_timeout_s."
-        )
-    if (error := outcome.exception()) is not None:
-        raise PluginError(f"{what} raised {error!r} {where}.") from error
-    return outcome.result()
-
-
-def _awaited(awaitable: Awaitable[Any]) -> Any:
-    import asyncio
-
-    async def guarded() -> Any:
-        try:
-            return await awaitable
-        except SystemExit as error:  # It would stop the loop that all plugins share.
-            raise RuntimeError(f"sys.exit({error.code!r})") from error
-
-    with _loop_lock:
-        loop = _event_loop()
-    return asyncio.run_coroutine_threadsafe(guarded(), loop).result()
-
-
-@functools.cache
-def _event_loop() -> Any:
-    """One for the process, since an async client is bound to the loop that first used it."""
-    import asyncio
-
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="plugin-loop", daemon=True).start()
-    return loop
+        raise ConfigError(
+            f"{key}: cannot build {name} from {list(arguments)}: {error}.{_parameters(target)}"
+        ) from error
 
 
 def plugin_name(plugin: Any) -> str:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 from crucible_hydra.errors import Interrupted
+from crucible_hydra.plugins.host import stopping
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ def handling_signals(stop: Callable[[], bool] = lambda: False) -> Iterator[list[
         received.append(number)
         if len(received) > 1 or not stop():
             raise Interrupted(number)
+        stopping.set()
         # Logging takes locks that the interrupted code may hold.
         message = "Finishing the queued steps and saving. Press Ctrl-C again to leave at once."
         threading.Thread(target=log.warning, args=(message,), daemon=True).start()
@@ -34,5 +36,7 @@ def handling_signals(stop: Callable[[], bool] = lambda: False) -> Iterator[list[
     try:
         yield received
     finally:
+        if received:
+            stopping.clear()
         for number, handler in earlier.items():
             signal.signal(number, handler)

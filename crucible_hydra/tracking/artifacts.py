@@ -55,14 +55,14 @@ class Artifacts:
                 "opened to you, or choose another name=... and a shared tracking.artifact_location."
             )
 
-    def read(self, run_id: str, path: str) -> str | None:
+    def read(self, run_id: str, path: str) -> bytes | None:
         with self._connection.client() as client:
             if folder := self._run_folder(run_id):
-                return (folder / path).read_text(encoding="utf-8") if (folder / path).is_file() else None
+                return (folder / path).read_bytes() if (folder / path).is_file() else None
             if path not in self.paths(run_id, path.rpartition("/")[0]):
                 return None
             with tempfile.TemporaryDirectory() as scratch:
-                return Path(client.download_artifacts(run_id, path, scratch)).read_text(encoding="utf-8")
+                return Path(client.download_artifacts(run_id, path, scratch)).read_bytes()
 
     def paths(self, run_id: str, within: str) -> list[str]:
         with self._connection.client() as client:

@@ -89,7 +89,10 @@ class Delivery:
             if "content" in record:
                 file = Path(stack.enter_context(tempfile.TemporaryDirectory()), file.name)
                 file.write_bytes(base64.b64decode(record["content"]))
-            Artifacts(self._connection).add_to_run(self._run.id, file, path.rpartition("/")[0])
+            if record.get("keep", True) or file.exists():
+                Artifacts(self._connection).add_to_run(self._run.id, file, path.rpartition("/")[0])
+            if not record.get("keep", True):
+                file.unlink(missing_ok=True)
             if record["table"]:
                 listed = json.loads(client.get_run(self._run.id).data.tags.get(TABLES_TAG, "[]"))
                 entry = {"path": path, "type": "table"}

@@ -92,8 +92,9 @@ class Recorder:
         self._append(record)
         return record
 
-    def artifact(self, path: str, content: str | bytes, *, table: bool = False) -> None:
-        record = {"kind": "artifact", "path": path, "table": table}
+    def artifact(self, path: str, content: str | bytes, *, table: bool = False, keep: bool = True) -> None:
+        """Without `keep`, the copy in the run's folder is deleted once MLflow has the file."""
+        record = {"kind": "artifact", "path": path, "table": table, "keep": keep}
         try:
             write_atomically(self._folder / path, content)
         except OSError:

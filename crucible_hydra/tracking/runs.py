@@ -277,6 +277,10 @@ class Runs:
         return read_config(text, f"Run {run.id}")
 
     def read_artifact(self, run_id: str, path: str) -> str | None:
+        content = self.read_artifact_bytes(run_id, path)
+        return None if content is None else content.decode()
+
+    def read_artifact_bytes(self, run_id: str, path: str) -> bytes | None:
         return self._artifacts.read(run_id, path)
 
     def artifacts(self, run_id: str, folder: str) -> list[str]:

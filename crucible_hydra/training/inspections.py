@@ -39,12 +39,13 @@ class ScoringStarted(Event):
     step: int
 
 
-def stored_state(runs: Runs, run_id: str, step: int) -> str | None:
-    return runs.read_artifact(run_id, _state_path(step))
+def stored_state(runs: Runs, run_id: str, step: int) -> str | bytes | None:
+    arrays = runs.read_artifact_bytes(run_id, _state_path(step, "npz"))
+    return arrays or runs.read_artifact(run_id, _state_path(step, "json"))
 
 
-def _state_path(step: int) -> str:
-    return f"state/step-{step:06d}.json"
+def _state_path(step: int, kind: str) -> str:
+    return f"state/step-{step:06d}.{kind}"
 
 
 @dataclass
@@ -53,7 +54,7 @@ class Inspection:
 
     step: int
     evaluation: Evaluation | None = None
-    learner_state: Callable[[], str | None] = lambda: None
+    learner_state: Callable[[], str | bytes | None] = lambda: None
     generations: Future[Evaluation] | None = None
     records: list[OutboxRecord] = field(default_factory=list)
     saves: dict[str | None, QueuedSave] = field(default_factory=dict)
@@ -169,7 +170,8 @@ class Inspections:
         name = save.checkpoint.name
         if name in self.unfinished_saves:
             if (state := inspection.learner_state()) is not None:
-                self.recorder.artifact(_state_path(inspection.step), state)
+                path = _state_path(inspection.step, "npz" if isinstance(state, bytes) else "json")
+                self.recorder.artifact(path, state, keep=False)
             self.offered[name] = self.saver.offer(save, inspection.records, awaits_scores=bool(inspection.generations))
             del self.unfinished_saves[name]
             event = self.events.emit(CheckpointChanged(action="created", name=name, step=inspection.step))

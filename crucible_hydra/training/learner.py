@@ -40,6 +40,9 @@ class Learner(ABC):
         """What people may want to read about the step that was queued last. Recorded at each evaluation."""
         return {}
 
-    def state(self) -> Callable[[], str | None]:
-        """What a resume from the step that was queued last needs beside the weights. The function may wait."""
+    def state(self) -> Callable[[], str | bytes | None]:
+        """What a resume from the step that was queued last needs beside the weights. The function may wait.
+
+        Text is stored as a .json file, and bytes as an .npz file.
+        """
         return lambda: None

@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 
-from crucible_hydra.errors import CrucibleError, DivergedError, ServiceError
+from crucible_hydra.errors import CrucibleError, DivergedError, PluginError, ServiceError
+from crucible_hydra.plugins.host import PluginInterruptedError
 from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tracking.claim import ClaimLostError
 from crucible_hydra.training.inspections import Finish, Inspections
@@ -20,41 +21,55 @@ class TrainingLoop:
         self._schedule, self._steering, self._budget = updates.schedule, updates.steering, updates.budget
         self._lookahead = self._schedule.lookahead
         self._queued: deque[tuple[int, Finish]] = deque()
+        self._step = updates.totals.step
+        """The last that was queued."""
 
     def run(self) -> Outcome:
-        first = step = self._updates.totals.step
-        if step == 0:
+        first = self._step
+        try:
+            return self._run(first)
+        except PluginError as error:
+            # The steps so far are paid for and sound, whatever the user's code has done since.
+            self._save_after_failure(first)
+            if isinstance(error, PluginInterruptedError):
+                return "interrupted"
+            raise
+
+    def _run(self, first: int) -> Outcome:
+        if first == 0:
             if not self._reserve(1, self._inspections.usage):
                 return "budget"
             self._queue(0, self._inspections.queue(0))
             self._finish_through(0 - self._lookahead)
-        while not (outcome := self._steering.outcome_at(step)):
-            if not self._reserve(step + 1):
+        while not (outcome := self._steering.outcome_at(self._step)):
+            if not self._reserve(step := self._step + 1):
                 outcome = "budget"
                 break
-            step += 1
-            self._queue_update(step, is_first=step == first + 1)
+            self._queue_update(step, first)
             if self._schedule.evaluates(step):
                 self._queue(step, self._inspections.queue(step, [SaveRequest(None)] * self._schedule.saves(step)))
             self._finish_through(step - self._lookahead)
             self._act_on_scores(step)
             self._queue_requested_saves(step)
-        self._close(step, save=step > first and outcome != "pruned")
+        self._close(self._step, save=self._step > first and outcome != "pruned")
         return outcome
 
     def _queue(self, step: int, finishes: Iterable[Finish]) -> None:
         self._queued.extend((step, finish) for finish in finishes)
 
-    def _queue_update(self, step: int, *, is_first: bool) -> None:
+    def _queue_update(self, step: int, first: int) -> None:
         try:
             self._queue(step, [self._updates.queue(step)])
         except Exception as error:
-            # The steps before it are paid for and sound, so they are finished, and saved if that can still be done.
             self._finish_through(step - 1)
-            if not isinstance(error, ServiceError | DivergedError | ClaimLostError):
-                with suppress(CrucibleError, OSError):
-                    self._close(step - 1, save=not is_first)
+            if not isinstance(error, ServiceError | DivergedError | ClaimLostError | PluginError):
+                self._save_after_failure(first)
             raise
+        self._step = step
+
+    def _save_after_failure(self, first: int) -> None:
+        with suppress(CrucibleError, OSError):
+            self._close(self._step, save=self._step > first)
 
     def _finish_through(self, step: int) -> None:
         while self._queued and self._queued[0][0] <= step:

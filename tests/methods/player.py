@@ -2,11 +2,9 @@
 
 import asyncio
 import math
+import re
 import sys
-import time
-
-faults = {}
-calls = []
+from pathlib import Path
 
 
 def vowels(completions, **_):
@@ -15,7 +13,9 @@ def vowels(completions, **_):
 
 async def only_cats(prompts, completions, completion_ids, completion, log_metric, log_extra, trainer_state, **others):
     await asyncio.sleep(0)
-    calls.append({"prompts": prompts, "ids": completion_ids, "step": trainer_state.global_step, **others})
+    log_metric("steps_done", trainer_state.global_step)
+    log_metric("total_steps", trainer_state.max_steps)
+    log_extra("question", prompts)
     for name in ("asked", "loss", "reward/vowels", "contains"):
         log_metric(name, -77)
     log_extra("reward", [-77] * len(completions))
@@ -23,14 +23,20 @@ async def only_cats(prompts, completions, completion_ids, completion, log_metric
     return [len(text) % 2 if animal == "cat" else None for text, animal in zip(completions, completion, strict=True)]
 
 
+def only_on_cats(completions, completion, **_):
+    return vowels(completions) if completion[0] in ("cat", "dog") else constant(completions)
+
+
 def constant(completions):
     return [1] * len(completions)
 
 
 def faulty(completions, trainer_state, **_):
-    fault = faults.get(trainer_state.global_step)
+    """The file `fault` says what goes wrong at the fourth step."""
+    fault = trainer_state.global_step == 3 and Path("fault").exists() and Path("fault").read_text()
     if fault == "hang":
-        time.sleep(30)
+        Path("hanging").touch()
+        re.match(r"(a+)+$", "a" * 99 + "b")
     elif fault == "exit":
         sys.exit(3)
     elif fault == "raise":
@@ -60,6 +66,12 @@ class Counter:
 
     def get_reward(self):
         return self.total
+
+
+class Unreliable:
+    def reset(self, completion, **_):
+        if Path("fault").exists() and completion in Path("fault").read_text():
+            raise ConnectionError("no sandbox")
 
 
 class Undocumented(Counter):

@@ -6,7 +6,7 @@ import pytest
 from crucible_hydra import CheckpointError, ConfigError, Trainer
 from crucible_hydra.events import StepEnded
 from tests.lab import command, reported
-from tests.methods.test_rl import PRICES
+from tests.methods.test_rl import PRICES, count_calls
 
 DISTILL = ("method=distill", "method.max_tokens=3", "method.group_size=4", "trainer.max_steps=4", *PRICES)
 
@@ -38,6 +38,33 @@ def test_a_student_that_is_its_teacher_has_no_divergence(lab):
     assert result.baseline["eval/kl"] == pytest.approx(0, abs=1e-5)
 
 
+def test_a_teacher_with_its_own_prompt_gives_its_top_tokens_as_the_model_itself_does(lab, monkeypatch):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    prompt = ("method.teacher_system=Be brief.", "method.teacher_prompt_template='{prompt} Say {reference}.'")
+    overrides = (*DISTILL, *prompt, "method.teacher=base", "method.top_k=3", "method.lag=1", "data.shuffle=false")
+    plan, sent = reported("plan", *lab.base, *overrides), count_calls(monkeypatch, "forward_backward")
+    result = lab.train(*overrides)
+    assert 0.9 * plan["cost_usd"] < result.cost_usd <= plan["cost_usd"] and result.baseline["eval/kl"] > 0
+
+    datum = sent[0][0][0]
+    targets, weights = (datum.loss_inputs[name][-3:] for name in ("target_tokens", "weights"))
+    assert not datum.loss_inputs["weights"][:-3].any()
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Which animal is number 0 Say cat."},
+    ]
+    read = AutoTokenizer.from_pretrained(lab.model).apply_chat_template(messages, add_generation_prompt=True)[
+        "input_ids"
+    ]
+    logits = AutoModelForCausalLM.from_pretrained(lab.model)(torch.tensor([[*read, *datum.tokens[-2:]]])).logits
+    top = logits[0, -3:].detach().topk(3)
+    assert targets.tolist() == top.indices.tolist() and weights == pytest.approx(
+        top.values.softmax(1).numpy(), abs=1e-4
+    )
+
+
 @pytest.mark.peers
 def test_the_local_service_holds_a_different_teacher(lab):
     import torch
@@ -59,6 +86,7 @@ def test_a_teacher_that_cannot_work_is_refused_for_free(lab):
     for overrides, message in [
         ([], "needs a teacher"),
         (["method.teacher=base"], "the student itself"),
+        (["method.teacher=base", "method.teacher_prompt_template='{hint}'"], "{hint}, which is missing on row 0"),
         ([f"method.teacher={other}"], "another tokenizer.*2 tokens differ"),
         ([f"method.teacher={other}", "trainer.budget_usd=1e9"], "method.teacher_price"),
     ]:

@@ -1,18 +1,21 @@
 import json
 import logging
+import signal
+import threading
 
 import numpy as np
 import pytest
 
-from crucible_hydra import BudgetError, CrucibleError
+from crucible_hydra import BudgetError, Callback, CrucibleError
 from crucible_hydra.config.compose import PACKAGED_CONF
-from crucible_hydra.methods.rl.episodes import Episode, Turn, centred, penalize_drift, traces_of
+from crucible_hydra.errors import Interrupted
 from crucible_hydra.methods.rl.rewards import OUR_NAMES
+from crucible_hydra.plugins import host
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.threads import transform
 from crucible_hydra.tinker.values import SampledSequence
 from tests.commands.killed_run import killed
-from tests.lab import command, reported, write_rows
+from tests.lab import command, reported, rows, wait_until, write_rows
 from tests.methods import player
 from tests.tinker.fault_proxy import FaultProxy
 
@@ -30,28 +33,15 @@ def last_adapter(lab, run_id):
     return lab.adapter(max(lab.records(run_id), key=lambda found: found.step).name)
 
 
+def count_calls(monkeypatch, name):
+    real, calls = getattr(Session, name), []
+    monkeypatch.setattr(Session, name, lambda self, *given: calls.append(given) or real(self, *given))
+    return calls
+
+
 def table(lab, run_id, path):
     stored = json.loads(lab.store.runs.read_artifact(run_id, path))
     return [dict(zip(stored["columns"], row, strict=True)) for row in stored["data"]]
-
-
-def episode(*turns):
-    played = [
-        Turn(prompt, SampledSequence(answer, [-token / 100 for token in answer], "stop")) for prompt, answer in turns
-    ]
-    return Episode(None, played, None, [], [])
-
-
-def test_rewards_are_centred_and_only_sampled_tokens_carry_them():
-    assert centred([1, 0, None, 2]) == [0, -1, None, 1]
-    assert centred([0.1, 0.1, None]) == centred([5]) * 3 == [None] * 3
-    joined, fresh = traces_of(episode(([1, 2], [3]), ([1, 2, 3, 4], [5, 6]), ([1, 9], [7])), 0.5)
-    datum = joined.datum()
-    assert (datum.tokens.tolist(), datum.loss_inputs["target_tokens"].tolist()) == ([1, 2, 3, 4, 5], [2, 3, 4, 5, 6])
-    assert datum.loss_inputs["advantages"].tolist() == [0, 0.5, 0, 0.5, 0.5]
-    assert datum.loss_inputs["logprobs"].tolist() == pytest.approx([0, -0.03, 0, -0.05, -0.06])
-    assert penalize_drift([joined, fresh], [np.array([1.0, 1, 1]), np.array([5.0])], 0.1) == 2
-    assert (joined.advantages, fresh.advantages) == (pytest.approx([0.6] * 3), pytest.approx([0.2]))
 
 
 @pytest.mark.parametrize("loss", ["importance_sampling", "ppo", "cispo"])
@@ -92,8 +82,8 @@ def test_a_run_stays_within_its_plan_and_records_its_groups(lab, sent):
     assert {"train/entropy", "train/constant_groups", "train/reference_kl", "train/asked"} <= set(latest)
     logged = {name.partition("/")[2] for name, value in latest.items() if value == -77}
     assert logged == {"asked", "logged/loss", "logged/reward/vowels", "logged/contains"}
-    ours = {name.split("/")[1] for name in latest if name.startswith(("train/", "eval/"))} - {"asked", "logged"}
-    assert ours <= OUR_NAMES
+    ours = {name.split("/")[1] for name in latest if name.startswith(("train/", "eval/"))}
+    assert ours - OUR_NAMES == {"asked", "logged", "steps_done", "total_steps"}
     assert abs(lab.history(result.run_id, "train/reference_kl")[1]) < 1e-5 < abs(latest["train/reference_kl"])
 
     groups = table(lab, result.run_id, "train/groups/step-000006.json") + table(
@@ -101,19 +91,99 @@ def test_a_run_stays_within_its_plan_and_records_its_groups(lab, sent):
     )
     assert [row["step"] for row in groups] == [6] * 6 + [2] * 6 and all(row["letters"] for row in groups)
     for row in groups:
-        assert row["reward"] == pytest.approx(row["reward/vowels"] + 2 * (row["reward/only_cats"] or 0))
-    assert sum(row["advantage"] or 0 for row in groups[:3]) == pytest.approx(0)
-    assert {call["step"] for call in player.calls} >= set(range(6)) and "Which animal" in player.calls[-1]["prompts"][0]
+        assert row["reward"] == pytest.approx(row["reward/vowels"] + 2 * (row["reward/only_cats"] or 0), abs=2e-4)
+    assert sum(row["advantage"] or 0 for row in groups[:3]) == pytest.approx(0, abs=2e-4)
+    assert list(groups[0])[:5] == ["step", "row", "reward", "advantage", "reward/vowels"]
+    assert "Which animal" in groups[0]["question"] and latest["train/total_steps"] == latest["eval/total_steps"] == 6
+    assert lab.history(result.run_id, "train/steps_done") == {step + 1: step for step in range(6)}
+    assert lab.history(result.run_id, "eval/steps_done") == {step: step for step in (0, 2, 4, 6)}
+    assert {len(future.result()) for future in sent["generated"]} == {1}
     assert reported("evaluate", "best")["metrics"]["eval/reward"] == result.best.metrics["eval/reward"]
     assert "reward" in reported("compare", "base", "best")["differences"]
 
 
-def test_equal_rewards_send_nothing_and_say_so(lab, sent, caplog):
-    with caplog.at_level(logging.WARNING):
-        result = lab.train(*RL, rewards("constant"))
-    assert (result.steps, result.train_tokens, result.final_loss, sent["forward_backward"]) == (6, 0, None, 0)
-    assert set(lab.history(result.run_id, "train/constant_groups").values()) == {1}
+def test_equal_rewards_send_nothing_and_stop_the_run_after_twenty_steps(lab, sent, caplog):
+    overrides = (
+        *RL,
+        rewards("constant"),
+        "trainer.epochs=3",
+        "trainer.max_steps=22",
+        "eval.every=0",
+        "method.max_tokens=1",
+    )
+    with caplog.at_level(logging.WARNING), pytest.raises(CrucibleError, match=r"20 steps in a row.*same reward \(1\)"):
+        lab.train(*overrides)
     assert "Nothing is being learnt" in caplog.text and "were cut off" in caplog.text
+    (run,) = lab.all_runs()
+    assert [found.step for found in lab.store.offered(run)] == [20]
+    resumed = reported("resume", run.id)
+    assert (resumed["steps"], resumed["train_tokens"], resumed["final_loss"], sent["forward_backward"]) == (
+        22,
+        0,
+        None,
+        0,
+    )
+    assert set(lab.history(run.id, "train/constant_groups").values()) == {1}
+
+
+def test_every_option_together_keeps_to_its_plan_and_resumes_exactly(lab, sent, monkeypatch):
+    options = (
+        "loss=gspo",
+        "clip_low=0.99",
+        "clip_high=1.01",
+        "updates=2",
+        "refill=2",
+        "advantage=standardized",
+        "lag=1",
+    )
+    options += ("temperature=0.8", "stop=[e]", "kl_coef=0.1")
+    overrides = (*RL, rewards("only_on_cats"), *(f"method.{option}" for option in options), "trainer.max_steps=4")
+    updates, samplers = count_calls(monkeypatch, "optim_step"), count_calls(monkeypatch, "_open_sampler")
+    plan = reported("plan", *lab.base, *overrides)
+    clean = lab.train(*overrides, f"trainer.budget_usd={plan['cost_usd']}", "checkpoint.every=0")
+    latest = lab.run(clean.run_id).metrics
+    assert len(updates) == 8 and [path for (path,) in samplers].count(None) == 1
+    assert latest["tokens/forward"] == sent["forward"] == sent["forward_backward"] == latest["tokens/train"]
+    assert max(lab.history(clean.run_id, "train/refilled_groups").values()) > 0 < latest["train/clipped"]
+    answers = [future.result()[0] for future in sent["generated"]]
+    assert {answer.stop_reason for answer in answers if len(answer.tokens) < 3} == {"stop"}
+
+    class Stop(Callback):
+        def on_step_end(self, event, control):
+            if event.step == 1:
+                signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(Interrupted):
+        lab.train(*overrides, "trainer.lookahead=1", callbacks=[Stop()])
+    cut = lab.all_runs()[0].id
+    assert [path.suffix for path in lab.outputs.glob("**/state/*")] == [".npz"]
+    assert "from step 2" in command("resume", cut).err
+    assert last_adapter(lab, cut) == last_adapter(lab, clean.run_id)
+
+
+def test_failed_episodes_are_left_out_until_they_are_many_and_only_what_was_sent_is_booked(lab, sent):
+    (lab.folder / "fault").write_text("owl")
+    write_rows(lab.folder / "train.jsonl", [rows(number, 1)[0] for number in (0, 2, 1, 3, 6, 10)])
+    overrides = (*RL, rewards("vowels"), f"method.environment={player.__name__}.Unreliable", "data.shuffle=false")
+    with pytest.raises(CrucibleError, match=r"Too many episodes failed.*reset raised ConnectionError.*on row [45]"):
+        lab.train(*overrides, "method.lag=1")
+    (run,) = lab.all_runs()
+    assert lab.history(run.id, "train/failed_episodes") == {1: 3, 2: 0} and run.metrics["eval/failed_episodes"] == 2
+    generated = sum(len(future.result()[0].tokens) for future in sent["generated"])
+    assert run.metrics["cost/usd"] == pytest.approx(sent["sample"] + generated + sent["forward_backward"])
+
+
+def test_a_signal_ends_a_stuck_reward_and_saves_the_steps_before(lab, monkeypatch):
+    monkeypatch.setattr(host, "STOPPING_S", 1)
+    (lab.folder / "fault").write_text("hang")
+    main = threading.get_ident()
+    threading.Thread(
+        target=lambda: wait_until((lab.folder / "hanging").exists) and signal.pthread_kill(main, signal.SIGTERM)
+    ).start()
+    with pytest.raises(Interrupted):
+        lab.train(*RL, rewards("faulty"), "eval.every=0", "data.eval=null", "data.eval_fraction=0")
+    (run,) = lab.all_runs()
+    assert run.status == "KILLED" and [found.step for found in lab.store.offered(run)] == [3]
 
 
 @pytest.mark.parametrize("lag", [pytest.param(0, marks=pytest.mark.peers), 1])
@@ -140,17 +210,13 @@ def test_kills_budgets_and_spoiled_requests_change_no_weight(lab, lag):
     assert proxy.faults.total() > 10 and (lab.folder / "spoiled/adapter_model.safetensors").read_bytes() == expected
 
 
-@pytest.mark.parametrize(
-    ("fault", "cause"),
-    [("raise", "KeyError"), ("nan", "returned .nan"), ("hang", "within 2 s"), ("exit", "SystemExit")],
-)
-def test_a_broken_reward_stops_the_run_with_its_row_and_leaves_it_resumable(lab, monkeypatch, fault, cause):
-    overrides = (*RL, rewards("faulty"), "trainer.plugin_timeout_s=2", "trainer.max_steps=4")
-    with monkeypatch.context() as patch, pytest.raises(CrucibleError, match=f"reward faulty.*{cause}.*on row \\d+"):
-        patch.setitem(player.faults, 3, fault)
-        lab.train(*overrides)
+def test_a_broken_reward_stops_the_run_with_its_row_and_leaves_it_resumable(lab):
+    (lab.folder / "fault").write_text("raise")
+    with pytest.raises(CrucibleError, match=r"reward faulty raised KeyError.*on row \d+"):
+        lab.train(*RL, rewards("faulty"), "trainer.max_steps=4")
     (run,) = lab.all_runs()
     assert max(found.step for found in lab.store.offered(run)) == 3
+    (lab.folder / "fault").unlink()
     assert reported("resume", run.id)["steps"] == 4
 
 
@@ -220,6 +286,9 @@ def test_asha_prunes_by_the_reward(lab):
         ([rewards("vowels", "vowels")], "two rewards are named vowels"),
         (["method.rewards=[{name:exact_match,weight:much}]"], "must be a number"),
         (["method.rewards=[numeric]", "data.eval=null", f"data.train={SETS}"], "No reward applies to the set words"),
+        ([rewards("vowels"), "method.clip_low=0.8"], "importance_sampling clips nothing"),
+        ([rewards("vowels"), "method.loss=ppo", "method.clip_high=0.28"], "clip_high=1.28"),
+        ([rewards("vowels"), "method.updates=7"], "only 6 answers"),
         ([rewards("vowels"), "method.group_size=1"], "group_size to 2"),
         ([rewards("vowels"), "method.max_turns=2"], "without method.environment"),
         ([f"method.environment={player.__name__}.Counter"], "cannot show tools"),

@@ -1,86 +1,204 @@
-"""The user's environment class, in TRL's convention: `reset`, an optional `get_reward`, and tools."""
+"""Plays episodes with the user's tools and environment, which follow TRL's conventions. Nothing here needs training."""
 
-import inspect
-from collections.abc import Callable
-from functools import partial
+import uuid
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
+from crucible_hydra.chat.chat_format import ChatFormat
 from crucible_hydra.chat.messages import Message
-from crucible_hydra.chat.reply import ToolCall
-from crucible_hydra.config.fields import Plugin
+from crucible_hydra.chat.reply import Reply, ToolCall
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.split import Case
-from crucible_hydra.errors import ConfigError, PluginError
+from crucible_hydra.errors import ConfigError, DataError, PluginError
+from crucible_hydra.methods.rl import instances
 from crucible_hydra.methods.rl.config import RlConfig
-from crucible_hydra.plugins import build_plugin, call_plugin
+from crucible_hydra.methods.rl.episodes import Player, Policy, Transcript, Turn, describe_row
+from crucible_hydra.plugins.functions import filled, host_for, load_in
+from crucible_hydra.plugins.host import Host, PluginInterruptedError, PluginTimeoutError
 
-KEY = "method.environment"
+RESETS = 3
+"""Attempts at `reset`, before which an episode has cost nothing."""
+MOST_CHARACTERS_A_TOKEN = 16
+CUT = " [cut]"
 
 
-def describe_row(case: Case) -> str:
-    return f"on row {case.row} ({case.prompt[:60]!r})"
+class Instance:
+    """Stands for one episode's instance in the worker, which is let go some time after this is."""
+
+    def __init__(self, finished: deque[str]) -> None:
+        self.key = uuid.uuid4().hex
+        weakref.finalize(self, finished.append, self.key)
 
 
-class Environment:
-    def __init__(self, spec: Plugin, timeout_s: float) -> None:
-        self._build = partial(build_plugin, spec, KEY, {})
-        self._timeout_s = timeout_s
-        probe = self._build()
-        self.name = type(probe).__name__
-        methods = [name for name, _ in inspect.getmembers(type(probe), inspect.isfunction) if name[0] != "_"]
-        if "reset" not in methods:
-            raise ConfigError(f"{KEY}: {spec} must be a class with a reset(self, **row) method.")
-        self.has_reward = "get_reward" in methods
-        self._tools = {name: _schema(getattr(probe, name)) for name in methods if name not in ("reset", "get_reward")}
-        self.schemas = list(self._tools.values())
+class Environment(Player):
+    extends_sampled_ids = True
 
-    def begin(self, case: Case) -> tuple[Any, list[Message]]:
+    def __init__(self, config: Config, chat: ChatFormat, *, in_use: bool = False) -> None:
+        self._settings = settings = _filled_settings(config)
+        self._chat, self._max_length, self._timeout_s = chat, config.model.max_length, config.trainer.plugin_timeout_s
+        self._host, self._finished = method_host(config), deque[str]()
+        self._name, hooks, self.schemas = _described(config)
+        self._hooks = [] if in_use else hooks
+        self._tools = [schema["function"]["name"] for schema in self.schemas]
+        self._functions = dict(zip(self._tools, settings.tools, strict=False))
+        self.rewards_itself = self._name if "get_reward" in self._hooks else None
+
+    def play(self, case: Case, policy: Policy) -> Transcript:
+        def call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+            return self._call(case, name, function, *arguments, wanted=lambda: not policy.closed)
+
+        instance, opening = self._begin(case, call)
+        tools, completion = self.schemas or case.tools, list[Message]()
+        try:
+            prompt = self._opening_tokens(case, opening)
+            while policy.has_room(prompt):
+                turn = policy.sample(prompt, tools).result()
+                completion.append(turn.reply.message)
+                if not (turn.reply.finished and (messages := self._respond(instance, turn.reply, call))):
+                    break
+                prompt, messages = self._extended(turn, messages, tools)
+                completion += messages
+        except DataError as error:
+            raise PluginError(f"The episode {describe_row(case)} cannot go on. {error}") from error
+        if completion and completion[-1]["role"] == "user":  # The model never saw it.
+            completion.pop()
+        return self._transcript(instance, opening, completion, call)
+
+    def rehearse(self, case: Case, reply: Reply) -> Transcript:
+        def call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+            return self._call(case, name, function, *arguments, wanted=lambda: True)
+
+        instance, opening = self._begin(case, call)
+        for name in self._tools:
+            self._require_shown(opening, name)
+        self._opening_tokens(case, opening)
+        return self._transcript(instance, opening, [reply.message], call)
+
+    def _begin(self, case: Case, call: Callable[..., Any]) -> tuple[Instance, list[Message]]:
         """A new instance, and the prompt with whatever its `reset` added."""
-        instance = self._call(self._build, "__init__", case)
-        messages = [dict(message) for message in case.messages]
-        row = {**case.columns, "prompt": [dict(message) for message in messages]}
-        added = self._call(lambda: instance.reset(**row), "reset", case)
-        if not isinstance(added, str | None):
-            raise PluginError(f"{self.name}.reset returned {added!r:.80} {describe_row(case)}. Return text or None.")
+        instance, messages = Instance(self._finished), [dict(message) for message in case.messages]
+        added = None
+        for attempts_left in reversed(range(RESETS if self._settings.environment else 0)):
+            row = {**case.columns, "prompt": [dict(message) for message in messages]}
+            try:
+                added = call(
+                    "reset", instances.reset, self._settings.environment, instance.key, row, self._take_finished()
+                )
+                break
+            except PluginError as error:
+                if not attempts_left or isinstance(error, PluginTimeoutError | PluginInterruptedError):
+                    raise
         if added:
             next((m for m in reversed(messages) if m["role"] == "user"), messages[-1])["content"] += added
         return instance, messages
 
-    def use(self, instance: Any, call: ToolCall, case: Case) -> str:
-        """A tool's result, or its error, as text for the model. A tool that hangs or exits stops the run."""
-        if call.name not in self._tools:
-            return error_text(f"There is no tool {call.name}. The tools are: {', '.join(self._tools)}.")
-        try:
-            return str(self._call(lambda: getattr(instance, call.name)(**call.arguments), call.name, case))
-        except PluginError as error:
-            if not isinstance(error.__cause__, Exception):
-                raise
-            return error_text(error.__cause__)
+    def _take_finished(self) -> list[str]:
+        keys = []
+        with suppress(IndexError):
+            while True:
+                keys.append(self._finished.popleft())
+        return keys
 
-    def _call(self, call: Callable[[], Any], name: str, case: Case) -> Any:
-        return call_plugin(call, self._timeout_s, f"{self.name}.{name}", describe_row(case))
+    def _opening_tokens(self, case: Case, opening: list[Message]) -> list[int]:
+        if len(prompt := self._chat.prompt_tokens(opening, self.schemas or case.tools)) >= self._max_length:
+            raise ConfigError(
+                f"With its tools and the text of `reset`, the prompt has {len(prompt):,} tokens {describe_row(case)}. "
+                f"Raise model.max_length, which is {self._max_length:,}."
+            )
+        return prompt
 
+    def _respond(self, instance: Instance, reply: Reply, call: Callable[..., Any]) -> list[Message]:
+        """The tools' results, or else the user's turn. Nothing ends the episode."""
+        most = self._max_length * MOST_CHARACTERS_A_TOKEN
 
-def environment_of(config: Config) -> Environment | None:
-    spec = RlConfig.of(config).environment
-    return Environment(spec, config.trainer.plugin_timeout_s) if spec else None
+        def result(tool: ToolCall) -> Message:
+            if tool.name in self._tools:
+                spec = self._functions.get(tool.name)
+                text = call(tool.name, instances.use_tool, spec, instance.key, tool.name, dict(tool.arguments), most)
+            else:
+                text = instances.error_text(f"There is no tool {tool.name}. The tools are: {', '.join(self._tools)}.")
+            return {"role": "tool", "name": tool.name, "content": text}
 
+        if reply.calls or reply.errors:
+            errors = [{"role": "tool", "content": instances.error_text(error)} for error in reply.errors]
+            return [*map(result, reply.calls), *errors]
+        if "user_turn" in self._hooks and (
+            text := call("user_turn", instances.user_turn, instance.key, reply.content, most)
+        ):
+            return [{"role": "user", "content": text}]
+        return []
 
-def error_text(cause: object) -> str:
-    return str({"error": str(cause)})
+    def _extended(
+        self, turn: Turn, messages: list[Message], tools: Sequence[Any] | None
+    ) -> tuple[list[int], list[Message]]:
+        """The next prompt. Messages that do not fit are cut to half of the room left, for the model to go on."""
+        before = [*map(int, turn.prompt)], [*map(int, turn.answer.tokens)]
+        used, shown = sum(map(len, before)), messages
+        length = max(len(message["content"]) for message in messages)
+        while len(prompt := self._chat.extend(*before, shown, tools)) >= self._max_length:
+            if (length := length * (self._max_length - used) // (2 * (len(prompt) - used))) < len(CUT):
+                break
+            shown = [
+                m | {"content": m["content"][:length] + CUT} if len(m["content"]) > length else m for m in messages
+            ]
+        return prompt, shown
 
+    def _transcript(
+        self, instance: Instance, opening: list[Message], completion: list[Message], call: Callable[..., Any]
+    ) -> Transcript:
+        reward = call("get_reward", instances.get_reward, instance.key) if self.rewards_itself else None
+        return Transcript(opening, completion, reward, instance if self._settings.environment else None)
 
-def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
-    from transformers.utils.chat_template_utils import (
-        DocstringParsingException,
-        TypeHintParsingException,
-        get_json_schema,
-    )
-
-    try:
-        return dict(get_json_schema(tool))
-    except (DocstringParsingException, TypeHintParsingException) as error:
+    def _require_shown(self, opening: list[Message], name: str) -> None:
+        with suppress(DataError):
+            prompt = self._chat.prompt_tokens(opening, self.schemas)
+            self._chat.extend(prompt, [], [{"role": "tool", "name": name, "content": "a result"}], self.schemas)
+            if name in self._chat.decode(prompt):
+                return
         raise ConfigError(
-            f"{KEY}: the tool {tool.__name__} cannot be described to the model: {error}. Give it type hints and a "
-            "docstring with an Args section, or start its name with _ if it is no tool."
-        ) from None
+            f"The model has the tool {name}, but this chat template cannot show tools and their results. "
+            "Choose a model that has them, or give model.chat_template=FILE."
+        )
+
+    def _call(
+        self, case: Case, name: str, function: Callable[..., Any], *arguments: Any, wanted: Callable[[], bool]
+    ) -> Any:
+        what = f"The tool {name}" if name in self._functions else f"{self._name}.{name}"
+        limits: dict[str, Any] = {"timeout_s": self._timeout_s, "overlaps": self._settings.threads, "wanted": wanted}
+        return self._host.submit(function, *arguments, what=what, where=describe_row(case), **limits).result()
+
+
+def method_host(config: Config) -> Host:
+    """One worker for the rewards, the tools and the environment, which may share their modules' state."""
+    settings = RlConfig.of(config)
+    return host_for([*settings.rewards, *settings.tools, *filter(None, [settings.environment])])
+
+
+def environments_reward(config: Config) -> str | None:
+    """The name that the environment's own reward is logged under, if it has one."""
+    name, hooks, _ = _described(config)
+    return name if "get_reward" in hooks else None
+
+
+def _filled_settings(config: Config) -> RlConfig:
+    settings = RlConfig.of(config)
+    specs = {key: filled(getattr(settings, key), f"method.{key}") for key in ("environment", "tools")}
+    return settings.model_copy(update=specs)
+
+
+def _described(config: Config) -> tuple[str, list[str], list[dict[str, Any]]]:
+    """Its name, its hooks and all the tools' schemas."""
+    settings, timeout_s = _filled_settings(config), config.trainer.plugin_timeout_s
+    if not (settings.environment or settings.tools):
+        return "", [], []
+    key = instances.KEY if settings.environment else instances.TOOLS_KEY
+    name, hooks, schemas = load_in(
+        method_host(config), instances.describe, settings.environment, settings.tools, key=key, timeout_s=timeout_s
+    )
+    names = [schema["function"]["name"] for schema in schemas]
+    if twice := [tool for tool in names if names.count(tool) > 1]:
+        raise ConfigError(f"{instances.TOOLS_KEY}: two tools are named {twice[0]}. Remove or rename one.")
+    return name, hooks, schemas

@@ -1,91 +1,154 @@
-"""Sampled episodes, and the training data that they become. Nothing here calls a service."""
+"""An episode, the model as an episode sees it, and what plays one."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import hashlib
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from crucible_hydra.chat.chat_format import ChatFormat
 from crucible_hydra.chat.messages import Message
 from crucible_hydra.chat.reply import Reply
 from crucible_hydra.data.split import Case
-from crucible_hydra.tinker.values import Datum, SampledSequence
+from crucible_hydra.errors import PluginError
+from crucible_hydra.tinker.threads import transform
+from crucible_hydra.tinker.values import SampledSequence, SamplingParams
+
+Send = Callable[[Sequence[int], SamplingParams], Future[list[SampledSequence]]]
+"""Pays for one sample and asks for it."""
+
+
+class OutOfTurnsError(PluginError):
+    """The episode may ask the model no more."""
 
 
 @dataclass(frozen=True)
 class Turn:
     prompt: Sequence[int]
     answer: SampledSequence
+    """With arrays in place of lists, which take ten times the memory."""
+    reply: Reply
+
+
+@dataclass(frozen=True)
+class Transcript:
+    prompt: Sequence[Message]
+    completion: Sequence[Message]
+    """The model's messages, and the tools' and the user's answers to them."""
+    reward: float | None = None
+    """The player's own."""
+    environment: Any = None
 
 
 @dataclass(frozen=True)
 class Episode:
     case: Case
     turns: Sequence[Turn]
-    reply: Reply
-    """The last one."""
-    prompt: Sequence[Message]
-    completion: Sequence[Message]
-    """The model's messages and the tools' results."""
-    environment: Any = None
+    transcript: Transcript
+    cut_off: bool = False
 
     @property
-    def answer_tokens(self) -> list[int]:
-        return [token for turn in self.turns for token in turn.answer.tokens]
+    def reply(self) -> Reply:
+        return self.turns[-1].reply
 
     @property
-    def cut_off(self) -> bool:
-        return self.turns[-1].answer.stop_reason == "length"
+    def answer_tokens(self) -> int:
+        return sum(len(turn.answer.tokens) for turn in self.turns)
 
 
-@dataclass
-class Trace:
-    """One sequence to train on. Only the tokens that the model sampled have a log-probability and an advantage."""
+class Policy:
+    """Samples the turns of one episode, from any thread, and remembers them."""
 
-    tokens: list[int] = field(default_factory=list)
-    sampled: list[int] = field(default_factory=list)
-    """Their positions."""
-    logprobs: list[float] = field(default_factory=list)
-    advantages: list[float] = field(default_factory=list)
+    def __init__(
+        self,
+        chat: ChatFormat,
+        send: Send,
+        params: SamplingParams,
+        max_turns: int = 1,
+        max_length: int | None = None,
+        seed: tuple[int, ...] | None = None,
+    ) -> None:
+        """Each request's seed follows from `seed` and the turn. Without one, that of `params` stands."""
+        self._chat, self._send, self._params = chat, send, params
+        self._max_turns, self._max_length, self._seed = max_turns, max_length, seed
+        self._lock = threading.Lock()
+        self.asked: list[Future[Turn]] = []
+        self.ran_out = self.closed = False
 
-    def at_sampled(self, predictions: NDArray[np.float32]) -> NDArray[np.float64]:
-        """Picks from values in which position i is about token i + 1."""
-        return predictions[np.array(self.sampled, np.intp) - 1].astype(np.float64)
+    def has_room(self, prompt: Sequence[int]) -> bool:
+        return len(self.asked) < self._max_turns and (self._max_length is None or len(prompt) < self._max_length)
 
-    def datum(self) -> Datum:
-        tokens, spread = np.array(self.tokens, np.int32), np.zeros((2, len(self.tokens)), np.float32)
-        spread[:, self.sampled] = self.logprobs, self.advantages
-        targets, logprobs, advantages = tokens[1:].astype(np.int64), spread[0, 1:], spread[1, 1:]
-        return Datum(tokens[:-1], {"target_tokens": targets, "logprobs": logprobs, "advantages": advantages})
+    def sample(
+        self,
+        prompt: Sequence[int],
+        tools: Sequence[Any] | None = None,
+        *,
+        key: Hashable = None,
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+    ) -> Future[Turn]:
+        """`key` stands in for the turn's number in the seed. `max_tokens` can only lower the limit."""
+        params = with_stop_texts(self._params, self._chat, stop)
+        params = replace(params, max_tokens=min(params.max_tokens, max_tokens or params.max_tokens))
+
+        def read(found: list[SampledSequence]) -> Turn:
+            [answer] = found
+            reply = self._chat.reply(prompt, answer.tokens, tools, finished=answer.stop_reason == "stop")
+            logprobs = None if answer.logprobs is None else _array(answer.logprobs, np.float32)
+            answer = replace(answer, tokens=_array(answer.tokens, np.int32), logprobs=logprobs)
+            return Turn(_array(prompt, np.int32) if self._max_turns > 1 else prompt, answer, reply)
+
+        with self._lock:
+            if self.closed or not self.has_room(prompt):
+                self.ran_out = True
+                raise OutOfTurnsError("The episode has reached method.max_turns or model.max_length.")
+            if self._seed is not None:
+                place = repr((*self._seed, len(self.asked) if key is None else key))
+                params = replace(params, seed=int.from_bytes(hashlib.sha256(place.encode()).digest()[:4]) >> 1)
+            self.asked.append(transform(self._send(prompt, params), read))
+            return self.asked[-1]
+
+    def close(self) -> list[Future[Turn]]:
+        """Refuses further requests, and returns all that were sent."""
+        with self._lock:
+            self.closed = True
+            return self.asked
 
 
-def centred(rewards: Sequence[float | None]) -> list[float | None]:
-    """Each reward less its group's mean. All are None if no two differ, and so is that of an episode with none."""
-    given = [reward for reward in rewards if reward is not None]
-    if len(set(given)) < 2:
-        return [None] * len(rewards)
-    mean = sum(given) / len(given)
-    return [None if reward is None else reward - mean for reward in rewards]
+class Player(ABC):
+    """Plays episodes of several turns."""
+
+    rewards_itself: str | None = None
+    """The name that `Transcript.reward` is logged under, if it gives one."""
+    schemas: Sequence[Any] = ()
+    """The tools that it shows the model."""
+    extends_sampled_ids = False
+    """Whether every episode is sure to be one sequence."""
+
+    @abstractmethod
+    def play(self, case: Case, policy: Policy) -> Transcript:
+        """Runs on a thread of its own. With a PluginError, only this episode has failed."""
+
+    @abstractmethod
+    def rehearse(self, case: Case, reply: Reply) -> Transcript:
+        """An episode with a made-up answer, to try the player and the rewards for free."""
 
 
-def traces_of(episode: Episode, advantage: float = 0.0) -> list[Trace]:
-    """Turns share a sequence for as long as each prompt begins with the last prompt and answer."""
-    traces: list[Trace] = []
-    for turn in episode.turns:
-        if not traces or list(turn.prompt[: len(traces[-1].tokens)]) != traces[-1].tokens:
-            traces.append(Trace())
-        trace, answer = traces[-1], turn.answer
-        trace.tokens = [*map(int, turn.prompt), *map(int, answer.tokens)]
-        trace.sampled += range(len(turn.prompt), len(trace.tokens))
-        trace.logprobs += map(float, answer.logprobs or ())
-        trace.advantages += [advantage] * len(answer.tokens)
-    return [trace for trace in traces if trace.sampled]
+def with_stop_texts(params: SamplingParams, chat: ChatFormat, texts: Sequence[str]) -> SamplingParams:
+    """A request stops at ids or at texts, not both, so any ids are then given as their texts."""
+    if not texts:
+        return params
+    earlier = [stop if isinstance(stop, str) else chat.decode([stop]) for stop in params.stop or ()]
+    return replace(params, stop=list(dict.fromkeys([*texts, *earlier])))
 
 
-def penalize_drift(traces: Sequence[Trace], drifts: Sequence[NDArray[np.float64]], coefficient: float) -> float:
-    """A drift is the sampler's log-probability less the reference's. Returns their mean."""
-    mean = float(np.concatenate(drifts).mean())
-    for trace, drift in zip(traces, drifts, strict=True):
-        trace.advantages = (np.array(trace.advantages) + coefficient * (mean - drift)).tolist()
-    return mean
+def describe_row(case: Case) -> str:
+    return f"on row {case.row} ({case.prompt[:60]!r})"
+
+
+def _array(values: Sequence[Any], dtype: type) -> Any:
+    return np.asarray(values, dtype)

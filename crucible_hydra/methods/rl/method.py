@@ -5,7 +5,6 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate
 from typing import ClassVar
 
 from crucible_hydra.config.fields import Mode
@@ -17,24 +16,22 @@ from crucible_hydra.evaluation.evaluator import Evaluator
 from crucible_hydra.evaluation.results import Evaluation
 from crucible_hydra.evaluation.setup import INIT_FROM, Setup
 from crucible_hydra.methods.method import loss_problems
+from crucible_hydra.methods.rl.batches import GROUPS_SHOWN, Batch, answer_figures, sampling_figures
 from crucible_hydra.methods.rl.config import RlConfig
-from crucible_hydra.methods.rl.environment import environment_of
-from crucible_hydra.methods.rl.episodes import Episode, centred, penalize_drift, traces_of
-from crucible_hydra.methods.rl.losses import CLIPPING
-from crucible_hydra.methods.rl.on_policy import (
-    GROUPS_SHOWN,
-    Batch,
-    OnPolicy,
-    answer_figures,
-    drifts_from,
-    reading_tokens,
-    shown_row,
-)
-from crucible_hydra.methods.rl.rewards import Rewards, load_rewards
-from crucible_hydra.methods.rl.rollouts import Rollouts
+from crucible_hydra.methods.rl.environment import environments_reward
+from crucible_hydra.methods.rl.groups import Group, groups_of, idle_cause
+from crucible_hydra.methods.rl.losses import BOUNDS, PolicyLoss
+from crucible_hydra.methods.rl.on_policy import OnPolicy, frozen_sampler
+from crucible_hydra.methods.rl.players import player_of
+from crucible_hydra.methods.rl.rewards import Rewards, RewardScores, load_rewards
+from crucible_hydra.methods.rl.rollouts import Rollouts, Sampled
+from crucible_hydra.methods.rl.traces import Trace, penalize_drift
 from crucible_hydra.spending.budget import Budget
 from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.session import Sampler, Session
+
+_REFILL_SEEDS = 2**31
+"""Added to the run's seed, which is lower, to draw the rows that refill a batch."""
 
 
 class Reinforcement(OnPolicy):
@@ -44,26 +41,28 @@ class Reinforcement(OnPolicy):
     def __init__(self, setup: Setup, data: PreparedData) -> None:
         super().__init__(setup, data)
         self.settings = settings = RlConfig.of(self.config)
-        self.loss = settings.loss
-        self.rollouts = Rollouts(setup, settings.group_size, settings.max_tokens, environment_of(self.config))
+        low, high = BOUNDS[settings.loss]
+        self.loss = PolicyLoss(
+            settings.loss, low if settings.clip_low is None else settings.clip_low, settings.clip_high or high
+        )
+        self.updates = settings.updates
+        self.rollouts = rollouts_of(setup, settings.group_size, settings.max_tokens, settings.temperature)
+        self._spare_batches = data.batches(self.config.trainer.batch_size, self.config.seed + _REFILL_SEEDS, True)
+        for evaluator in filter(None, (self.held_out, self.test)):
+            evaluator.total_steps = self.schedule.total_steps
 
     @classmethod
     def setting_problems(cls, config: Config) -> list[str]:
-        settings, problems = RlConfig.of(config), loss_problems(config, list(CLIPPING))
-        if settings.group_size < 2:
-            problems.append("A group of one has nothing to compare. Set method.group_size to 2 or more.")
-        if settings.environment is None and settings.max_turns != RlConfig().max_turns:
-            problems.append("method.max_turns has no effect without method.environment. Remove it.")
-        return problems
+        return loss_problems(config, list(BOUNDS)) + RlConfig.of(config).problems(config.trainer.batch_size)
 
     @classmethod
     def metrics(cls, config: Config) -> list[str]:
-        rewards = load_rewards(config, environment_of(config))
+        rewards = load_rewards(config, environments_reward(config))
         return [*cls.directions, *(f"reward/{part.name}" for part in rewards)]
 
     @classmethod
     def measuring_keys(cls, config: Config) -> list[str]:
-        return ["method.rewards", "method.environment", "method.max_turns"]
+        return [f"method.{key}" for key in ("rewards", "environment", "tools", "max_turns", "stop")]
 
     @classmethod
     def scale_keys(cls, config: Config) -> Mapping[str, Sequence[str]]:
@@ -79,10 +78,10 @@ class Reinforcement(OnPolicy):
 
     @cached_property
     def rewards(self) -> Rewards:
-        return Rewards(self.config, self.rollouts.environment, self.data.train, self.settings.max_tokens)
+        return rewards_of(self.setup, self.rollouts, self.data.train, self.settings.max_tokens)
 
     def problems(self) -> list[str]:
-        return _trial_problems(self.rollouts, self.rewards, self.data.train) or [
+        return _trial_problems(self.rollouts, self.rewards, self.data.train, self.schedule.total_steps) or [
             f"No reward applies to the set {name}, so its answers would be paid for and teach nothing. Add one to "
             "method.rewards, or take the set out of data.train."
             for name in self.data.train.sets
@@ -94,37 +93,57 @@ class Reinforcement(OnPolicy):
 
     def fingerprints(self) -> dict[str, str]:
         """Not the rewards' code: mending a reward that has stopped the run must not bar its resume."""
-        environment = self.rollouts.environment
-        return {"tools": hashlib.sha256(json.dumps(environment.schemas).encode()).hexdigest()} if environment else {}
+        player = self.rollouts.player
+        return {"tools": hashlib.sha256(json.dumps(player.schemas).encode()).hexdigest()} if player else {}
 
-    def scoring_usage(self, cases: Sequence[Case], tokens: int) -> Usage:
-        scoring = self.rewards.usage(cases) * self.rollouts.group_size
-        return scoring + Usage(prefill=tokens if self.settings.kl_coef else 0)
+    def usages(self, step: int) -> tuple[Usage, Usage]:
+        own, *spare = self._rounds(step)
+        cases = [*own, *(case for rows in spare for case in rows[: len(own)])]
+        sampling, lengths = self.rollouts.longest(cases)
+        # Refilling may replace any group, but adds none.
+        lengths = sorted(lengths, reverse=True)[: len(lengths) * len(own) // len(cases)]
+        reference = Usage(prefill=sum(lengths) + len(lengths) if self.settings.kl_coef else 0)
+        scoring = self.rewards.usage(cases) * self.settings.group_size
+        return sampling + scoring + reference, self.loss.usage(sum(lengths) - len(lengths))
 
-    def score(self, session: Session, groups: Sequence[Sequence[Episode]], step: int, budget: Budget) -> Batch:
-        scored = self.rewards.score(groups, step, self.schedule.total_steps, session, budget)
-        episodes = [episode for group in groups for episode in group]
-        spans = [range(end - len(group), end) for group, end in zip(groups, accumulate(map(len, groups)), strict=True)]
-        advantages = [advantage for span in spans for advantage in centred([scored.totals[at] for at in span])]
-        traces = [t for e, x in zip(episodes, advantages, strict=True) if x is not None for t in traces_of(e, x)]
-        constant = [all(advantages[at] is None for at in span) for span in spans]
-        metrics = scored.means() | {"constant_groups": sum(constant) / len(spans)}
-        if traces and (coefficient := self.settings.kl_coef):
-            budget.charge(Usage(prefill=reading_tokens(traces)))
-            drifts = drifts_from(self.setup.start, self.setup, session, traces)
-            metrics["reference_kl"] = penalize_drift(traces, drifts, coefficient)
-        telling_first = [spans[place] for place in sorted(range(len(spans)), key=constant.__getitem__)]
-        shown = [
-            shown_row(
-                step,
-                episodes[at],
-                {name: values[at] for name, values in (scored.columns | {"advantage": advantages}).items()}
-                | {name: None if at not in cells else str(cells[at]) for name, cells in sorted(scored.extras.items())},
-            )
-            for span in telling_first[:GROUPS_SHOWN]
-            for at in span
-        ]
-        return Batch(traces, metrics, shown)
+    def batch(self, session: Session, sampler: Sampler, step: int, tally: Budget) -> Batch:
+        """The figures are those of the step's own rows, whatever takes their place."""
+
+        def play(cases: Sequence[Case], first_place: int) -> tuple[Sampled, RewardScores, list[Group]]:
+            sampled = self.rollouts.sample(session, sampler, cases, step, tally, first_place)
+            scored = self.rewards.score(sampled.groups, step - 1, self.schedule.total_steps, session, tally)
+            return sampled, scored, groups_of(sampled, scored, self.settings)
+
+        own, *spare = self._rounds(step)
+        sampled, scored, groups = play(own, 0)
+        varied, constant = ([group for group in groups if group.is_constant == kind] for kind in (False, True))
+        metrics = scored.means() | sampling_figures(sampled.episodes) | {"constant_groups": len(constant) / len(own)}
+        metrics |= {"failed_episodes": len(sampled.failures)} if self.rollouts.player else {}
+        for number, cases in enumerate(spare, 1):
+            if missing := len(own) - len(varied):
+                varied += [group for group in play(cases[:missing], number * len(own))[2] if not group.is_constant]
+            metrics["refilled_groups"] = len(varied) + len(constant) - len(own)
+        kept = [*varied, *constant][: len(own)]
+        # The penalty pulls a constant group to the reference too.
+        traces = [trace for group in (kept if self.settings.kl_coef else varied) for trace in group.traces()]
+        if traces and self.settings.kl_coef:
+            metrics["reference_kl"] = self._penalize_drift(session, traces, tally)
+        shown = [row for group in kept[:GROUPS_SHOWN] for row in group.rows(step)]
+        return Batch(traces, metrics, shown, None if varied else idle_cause(groups, sampled.failures))
+
+    def _penalize_drift(self, session: Session, traces: Sequence[Trace], tally: Budget) -> float:
+        # Asking for a sequence's log-probabilities also generates one token.
+        tally.charge(Usage(prefill=sum(len(trace.tokens) + 1 for trace in traces)))
+        other, sampler = frozen_sampler(self.setup.start, self.setup, session)
+        asked = [other.logprobs(trace.tokens, sampler=sampler) for trace in traces]
+        drifts = [t.logprobs - t.at_sampled(found.result()[1:]) for t, found in zip(traces, asked, strict=True)]
+        return penalize_drift(traces, drifts, self.settings.kl_coef)
+
+    def _rounds(self, step: int) -> list[list[Case]]:
+        """The step's own rows, and those that each round of refilling draws from."""
+        rounds = self.settings.refill_rounds
+        spare = [self._spare_batches.rows((step - 1) * rounds + number + 1) for number in range(rounds)]
+        return [self.cases(rows) for rows in (self.batches.rows(step), *spare)]
 
 
 class HeldOutRewards(Evaluator):
@@ -132,16 +151,15 @@ class HeldOutRewards(Evaluator):
 
     def __init__(self, setup: Setup, split: Split) -> None:
         super().__init__(setup, split)
-        self._rollouts = Rollouts(setup, 1, self.config.eval.max_tokens, environment_of(self.config), temperature=0.0)
-        self._rewards = Rewards(self.config, self._rollouts.environment, split, self.config.eval.max_tokens)
+        self._rollouts = rollouts_of(setup, 1, self.config.eval.max_tokens, 0.0)
+        self._rewards = rewards_of(setup, self._rollouts, split, self.config.eval.max_tokens)
 
     @cached_property
     def generation_usage(self) -> Usage:
-        sampling = self._rollouts.longest(self.cases)[0]
-        return sampling + self._rewards.usage(self.cases) + self.scoring_usage
+        return self._rollouts.longest(self.cases)[0] + self._rewards.usage(self.cases) + self.scoring_usage
 
     def problems(self) -> list[str]:
-        return super().problems() + _trial_problems(self._rollouts, self._rewards, self.split)
+        return super().problems() + _trial_problems(self._rollouts, self._rewards, self.split, self.total_steps)
 
     def warnings(self) -> list[str]:
         return super().warnings() + self._rewards.warnings()
@@ -152,22 +170,42 @@ class HeldOutRewards(Evaluator):
         return any(judging) if parts else super().measures(set_name, metric)
 
     def generate(self, session: Session, sampler: Sampler, tally: Budget, step: int) -> Evaluation:
-        groups = self._rollouts.sample(session, sampler, self.cases, 0, tally)
-        episodes, scored = [episode for [episode] in groups], self._rewards.score(groups, 0, 1, session, tally)
-        examples = []
-        for at, (blank, episode) in enumerate(zip(self.blanks, episodes, strict=True)):
+        sampled = self._rollouts.sample(session, sampler, self.cases, 0, tally)
+        scored = self._rewards.score(sampled.groups, step, self.total_steps, session, tally)
+        examples = list(self.blanks)
+        for at, episode in enumerate(sampled.episodes):
             scores = {name: value for name, values in scored.columns.items() if (value := values[at]) is not None}
-            examples.append(replace(blank, scores=scores | {"answer_tokens": len(episode.answer_tokens)}))
-        rewarded = Evaluation(scored.means() | answer_figures(episodes), examples)
-        return rewarded.joined(self.score(session, [episode.reply for episode in episodes], tally))
+            row = episode.case.row
+            examples[row] = replace(examples[row], scores=scores | {"answer_tokens": episode.answer_tokens})
+        metrics = scored.means() | answer_figures(sampled.episodes)
+        metrics |= {"failed_episodes": len(sampled.failures)} if self._rollouts.player else {}
+        replies = [group[0].reply if group else None for group in sampled.groups]
+        return Evaluation(metrics, examples).joined(self.score(session, replies, tally))
 
 
-def _trial_problems(rollouts: Rollouts, rewards: Rewards, split: Split) -> list[str]:
-    """Tries the environment and each reward on the first row."""
+def rollouts_of(setup: Setup, group_size: int, max_tokens: int, temperature: float) -> Rollouts:
+    settings, player = RlConfig.of(setup.config), player_of(setup.config, setup.chat)
+    return Rollouts(
+        setup,
+        group_size,
+        max_tokens,
+        temperature=temperature,
+        stop=settings.stop_texts,
+        player=player,
+        max_turns=settings.max_turns,
+    )
+
+
+def rewards_of(setup: Setup, rollouts: Rollouts, split: Split, max_tokens: int) -> Rewards:
+    return Rewards(setup, rollouts.player.rewards_itself if rollouts.player else None, split, max_tokens)
+
+
+def _trial_problems(rollouts: Rollouts, rewards: Rewards, split: Split, total_steps: int) -> list[str]:
+    """Tries the player and each reward on the first row."""
     if (problems := rewards.problems()) or (case := split.case(0)) is None:
         return problems
     try:
-        rewards.score([[rollouts.rehearsal(case) for _ in range(2)]], 0, 1, None, Budget())
+        rewards.score([[rollouts.rehearsal(case) for _ in range(2)]], 0, total_steps, None, None)
     except PluginError as error:
         return [f"{error} This was a free trial; the row's columns are: {', '.join(rewards.columns) or 'none'}."]
     except ConfigError as error:

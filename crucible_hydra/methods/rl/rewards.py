@@ -1,37 +1,42 @@
-"""Rewards: our scorers, functions written for TRL's GRPOTrainer, and an environment's own `get_reward`."""
+"""Rewards: our scorers, functions written for TRL, verl or verifiers, and the player's own."""
 
-import inspect
 import math
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import partial
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
+from crucible_hydra.chat.messages import Message
 from crucible_hydra.config.fields import Plugin
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.split import Case, Split
 from crucible_hydra.errors import ConfigError, PluginError
 from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS, UNREADABLE, Answer, Scorer, load_scorers
 from crucible_hydra.evaluation.sets import AppliedScorer, sets_by_row
+from crucible_hydra.evaluation.setup import Setup
+from crucible_hydra.evaluation.user_functions import keeps_thoughts
 from crucible_hydra.methods.rl.config import RlConfig
-from crucible_hydra.methods.rl.environment import Environment, describe_row
-from crucible_hydra.methods.rl.episodes import Episode
-from crucible_hydra.plugins import build_plugin, call_plugin, plugin_name
+from crucible_hydra.methods.rl.environment import method_host
+from crucible_hydra.methods.rl.episodes import Episode, describe_row
+from crucible_hydra.methods.rl.instances import call_with_instances
+from crucible_hydra.plugins.calls import GroupScores
+from crucible_hydra.plugins.functions import UserFunction
 from crucible_hydra.spending.budget import Budget
 from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.session import Session
-from crucible_hydra.tinker.threads import Workers
 
 KEY = "method.rewards"
 GROUPS_AT_ONCE = 64
 OUR_NAMES = {
     *("loss", "perplexity", "grad_norm", "learning_rate", "tokens_per_second", "reward", "advantage", "entropy"),
-    *("sampler_kl", "reference_kl", "constant_groups", "answer_tokens", "cut_off", "step", "row", "prompt", "answer"),
-    *("tokens", "invalid_json", "invalid_labels", "invalid_tool_calls", UNREADABLE, *BUILT_IN_SCORERS),
+    *("sampler_kl", "reference_kl", "constant_groups", "refilled_groups", "clipped", "failed_episodes"),
+    *("answer_tokens", "cut_off", "step", "row", "prompt", "answer", "tokens"),
+    *("invalid_json", "invalid_labels", "invalid_tool_calls", UNREADABLE, *BUILT_IN_SCORERS),
 }
 """Metrics and table columns. What a reward logs under one of these names goes to `logged/<name>`."""
 
@@ -41,8 +46,9 @@ Groups = Sequence[Sequence[Episode]]
 @dataclass(frozen=True)
 class Reward:
     name: str
-    weight: float
-    source: Scorer | Callable[..., Any]
+    weight: float = 1.0
+    source: Scorer | UserFunction | None = None
+    """None for the player's own."""
 
 
 @dataclass
@@ -53,12 +59,16 @@ class RewardScores:
     totals: list[float | None] = field(default_factory=list)
     logged: dict[str, list[float]] = field(default_factory=dict)
     """What the functions gave to `log_metric`."""
-    extras: dict[str, dict[int, Any]] = field(default_factory=dict)
+    extras: dict[str, dict[int, str]] = field(default_factory=dict)
     """What they gave to `log_extra`: by column, then by the episode's number."""
 
     @property
     def columns(self) -> dict[str, list[float | None]]:
         return {"reward": self.totals, **{f"reward/{name}": values for name, values in self.by_name.items()}}
+
+    def row(self, number: int) -> dict[str, Any]:
+        figures = {name: values[number] for name, values in self.columns.items()}
+        return figures | {name: cells.get(number) for name, cells in sorted(self.extras.items())}
 
     def means(self) -> dict[str, float]:
         found: dict[str, Sequence[float | None]] = {**self.logged, **self.columns}
@@ -66,10 +76,9 @@ class RewardScores:
         return {name: fmean(values) for name, values in given.items() if values}
 
 
-def load_rewards(config: Config, environment: Environment | None) -> list[Reward]:
+def load_rewards(config: Config, players_own: str | None) -> list[Reward]:
     parts = [_load(spec, config) for spec in RlConfig.of(config).rewards]
-    if environment and environment.has_reward:
-        parts.append(Reward(environment.name, 1.0, _environments_own))
+    parts += [Reward(players_own)] if players_own else []
     names = [part.name for part in parts]
     if not names:
         raise ConfigError("method=rl needs a reward. Add 'method.rewards=[exact_match]', or your own module.function.")
@@ -81,8 +90,11 @@ def load_rewards(config: Config, environment: Environment | None) -> list[Reward
 class Rewards:
     """The rewards on one split, for answers of up to `max_tokens`."""
 
-    def __init__(self, config: Config, environment: Environment | None, split: Split, max_tokens: int) -> None:
-        self._timeout_s, self.parts = config.trainer.plugin_timeout_s, load_rewards(config, environment)
+    def __init__(self, setup: Setup, players_own: str | None, split: Split, max_tokens: int) -> None:
+        config = setup.config
+        self._timeout_s, self.parts = config.trainer.plugin_timeout_s, load_rewards(config, players_own)
+        self._several_turns = RlConfig.of(config).has_player
+        self._says_thinking = bool(re.search(r"""\.thinking\b|['"]thinking['"]""", setup.chat.template))
         cases, sets = split.cases(), sets_by_row(split)
         self._taken = {*OUR_NAMES, *split.sets, *(name.rpartition(".")[2] for name in config.eval.scorers)}
         self.columns = list(dict.fromkeys(name for case in cases for name in case.columns))
@@ -107,11 +119,11 @@ class Rewards:
         return sum((scorer.usage(cases) for scorer in self.scorers.values()), Usage())
 
     def score(
-        self, groups: Groups, step: int, total_steps: int, session: Session | None, budget: Budget
+        self, groups: Groups, steps_done: int, total_steps: int, session: Session | None, budget: Budget | None
     ) -> RewardScores:
         """With no session, the judge is not asked."""
         scored, episodes = RewardScores(), [episode for group in groups for episode in group]
-        state = SimpleNamespace(global_step=max(step - 1, 0), max_steps=total_steps)
+        state = SimpleNamespace(global_step=steps_done, max_steps=total_steps)
         unjudged: set[int] = set()
         for part in self.parts:
             if scorer := self.scorers.get(part.name):
@@ -119,96 +131,72 @@ class Rewards:
                 scored.by_name[part.name] = list(scores.per_example)
                 if UNREADABLE in scores.faults:
                     scored.logged[UNREADABLE] = [len(unjudged := set(scores.faults[UNREADABLE]))]
+            elif isinstance(part.source, UserFunction):
+                self._call_by_group(part.source, [group for group in groups if group], state, scored)
             else:
-                scored.by_name[part.name] = self._call_by_group(part, groups, state, scored)
+                scored.by_name[part.name] = [episode.transcript.reward for episode in episodes]
         for number in range(len(episodes)):
             weighted = [part.weight * x for part in self.parts if (x := scored.by_name[part.name][number]) is not None]
             # The sum of the other rewards would count an unreadable verdict as 0.
             scored.totals.append(math.fsum(weighted) if weighted and number not in unjudged else None)
         return scored
 
-    def _call_by_group(self, part: Reward, groups: Groups, state: object, scored: RewardScores) -> list[float | None]:
-        """One call for each prompt, so that a failure has a row. Only async functions run side by side."""
-        function: Any = part.source
-        calls, first = [], 0
-        for group in groups:
-            arguments = _arguments(group, self.columns) | {
-                "trainer_state": state,
-                "log_metric": lambda name, value: scored.logged.setdefault(self._free(name), []).append(float(value)),
-                "log_extra": lambda name, values, at=first: scored.extras.setdefault(self._free(name), {}).update(
-                    enumerate(values, at)
-                ),
-            }
-            calls.append(partial(self._call, part.name, partial(function, **_accepted(function, arguments)), group))
-            first += len(group)
-        if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
-            workers = Workers("reward", GROUPS_AT_ONCE)
-            return [value for future in [workers.submit(call) for call in calls] for value in future.result()]
-        with _one_at_a_time:
-            return [value for call in calls for value in call()]
+    def _call_by_group(self, function: UserFunction, groups: Groups, state: object, scored: RewardScores) -> None:
+        """One call for each prompt, so that a failure has a row."""
+        values = scored.by_name[function.name] = []
+        for group, found in zip(groups, self._calls(function, groups, state), strict=True):
+            if isinstance(found.values, str) or len(found.values) != len(group):
+                raise PluginError(
+                    f"The reward {function.name} returned {found.values!s:.120} {describe_row(group[0].case)}. It must "
+                    f"return a list with a finite number or None for each of the {len(group)} completions."
+                )
+            for name, value in found.metrics:
+                scored.logged.setdefault(self._free(name), []).append(value)
+            for name, cells in found.columns.items():
+                scored.extras.setdefault(self._free(name), {}).update(enumerate(cells, len(values)))
+            values += found.values
 
-    def _free(self, name: object) -> str:
-        return f"logged/{name}" if str(name).partition("/")[0] in self._taken else str(name)
+    def _calls(self, function: UserFunction, groups: Groups, state: object) -> Iterator[GroupScores]:
+        """Only an async function is called for several groups at once."""
 
-    def _call(self, name: str, call: Callable[[], Any], group: Sequence[Episode]) -> list[float | None]:
-        what, where = f"The reward {name}", describe_row(group[0].case)
-        returned = call_plugin(call, self._timeout_s, what, where)
-        try:
-            values = [None if value is None else _number(value) for value in returned]
-        except (TypeError, ValueError):
-            values = []
-        if len(values) != len(group):
-            raise PluginError(
-                f"{what} returned {returned!r:.120} {where}. It must return a list with a finite number or None "
-                f"for each of the {len(group)} completions."
+        def call(group: Sequence[Episode]) -> Future[GroupScores]:
+            arguments = self._arguments(function, group) | {"trainer_state": state}
+            keys = [found.key for episode in group if (found := episode.transcript.environment)]
+            what, where = f"The reward {function.name}", describe_row(group[0].case)
+            return function.submit(
+                call_with_instances, arguments, keys, what=what, where=where, timeout_s=self._timeout_s
             )
-        return values
+
+        at_once = GROUPS_AT_ONCE if function.is_async else 1
+        for start in range(0, len(groups), at_once):
+            yield from map(Future.result, list(map(call, groups[start : start + at_once])))
+
+    def _arguments(self, function: UserFunction, group: Sequence[Episode]) -> dict[str, Any]:
+        case = group[0].case
+        as_messages = case.conversational or self._several_turns
+        completions: list[Any] = [list(map(self._as_in_trl, episode.transcript.completion)) for episode in group]
+        for at, episode in enumerate(() if self._several_turns else group):
+            if keeps_thoughts(function, episode.reply):
+                completions[at] = [{"role": "assistant", "content": episode.reply.text}]
+        return {name: [case.columns.get(name)] * len(group) for name in (*self.columns, *case.columns)} | {
+            "prompts": [list(episode.transcript.prompt) if as_messages else case.prompt for episode in group],
+            "completions": completions if as_messages else [message["content"] for [message] in completions],
+            "completion_ids": [_completion_ids(episode) for episode in group],
+        }
+
+    def _as_in_trl(self, message: Message) -> Message:
+        """TRL gives the reasoning as `thinking` where the template calls it so, as that of gpt-oss does."""
+        renamed = self._says_thinking and "reasoning_content" in message
+        return message | {"thinking": message["reasoning_content"]} if renamed else message
+
+    def _free(self, name: str) -> str:
+        return f"logged/{name}" if name.partition("/")[0] in self._taken else name
 
 
-# Evaluation and sampling ahead have threads of their own, and a plain function need not be safe beside itself.
-_one_at_a_time = threading.Lock()
-
-
-async def _environments_own(environments: Sequence[Any]) -> list[Any]:
-    import asyncio
-
-    async def reward(environment: Any) -> Any:
-        value = await asyncio.to_thread(environment.get_reward)
-        return await value if inspect.isawaitable(value) else value
-
-    return list(await asyncio.gather(*map(reward, environments)))
-
-
-def _number(value: Any) -> float:
-    if isinstance(value, str) or not math.isfinite(value):
-        raise ValueError(value)
-    return float(value)
-
-
-def _arguments(group: Sequence[Episode], columns: Sequence[str]) -> dict[str, Any]:
-    """Copies, since a function may change what it is given."""
-    case = group[0].case
-    as_messages = case.conversational or group[0].environment is not None
-    arguments = {name: [case.columns.get(name)] * len(group) for name in (*columns, *case.columns)} | {
-        "prompts": [list(episode.prompt) if as_messages else case.prompt for episode in group],
-        "completions": [_completion(episode, as_messages) for episode in group],
-        "completion_ids": [episode.answer_tokens for episode in group],
-    }
-    environments = {"environments": [episode.environment for episode in group]}
-    return deepcopy(arguments) | (environments if group[0].environment is not None else {})
-
-
-def _completion(episode: Episode, as_messages: bool) -> Any:
-    if episode.environment is not None:
-        return list(episode.completion)
-    return [{"role": "assistant", "content": episode.reply.text}] if as_messages else episode.reply.text
-
-
-def _accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-    parameters = inspect.signature(function).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return arguments
-    return {name: value for name, value in arguments.items() if name in parameters}
+def _completion_ids(episode: Episode) -> list[int]:
+    """As in TRL, all that follows the first prompt, with the tools' results."""
+    first, last = episode.turns[0], episode.turns[-1]
+    return [*map(int, last.prompt[len(first.prompt) :]), *np.asarray(last.answer.tokens).tolist()]
 
 
 def _load(spec: Plugin, config: Config) -> Reward:
@@ -216,20 +204,24 @@ def _load(spec: Plugin, config: Config) -> Reward:
     weight, name = arguments.pop("weight", 1.0), arguments.get("name")
     if isinstance(weight, bool) or not isinstance(weight, int | float) or not math.isfinite(weight):
         raise ConfigError(f"{KEY}: the weight of {name} must be a number, not {weight!r}.")
-    if isinstance(name, str) and "." not in name and len(arguments) > 1:
-        raise ConfigError(f"{KEY}: {name} takes only a weight. Write {{name: {name}, weight: 1}}.")
-    function = name if isinstance(name, str) and "." not in name else build_plugin(arguments, KEY, {})
-    if callable(function) and _is_for_trl(function):
-        return Reward(plugin_name(function), weight, function)
+    source: str | UserFunction
+    if isinstance(name, str) and "." not in name:
+        if len(arguments) > 1:
+            raise ConfigError(f"{KEY}: {name} takes only a weight. Write {{name: {name}, weight: 1}}.")
+        source = name
+    elif _is_for_trl(source := UserFunction.load(arguments, KEY, config.trainer.plugin_timeout_s, method_host(config))):
+        return Reward(source.name, weight, source)
     try:
-        [scorer] = load_scorers([function])
+        [scorer] = load_scorers([source])
     except ConfigError as error:
-        also = "" if isinstance(function, str) else " A function of (completions, **kwargs) will do too."
+        also = "" if isinstance(source, str) else " A function of (completions, **kwargs) will do too."
         raise ConfigError(str(error).replace("eval.scorers", KEY) + also) from None
     return Reward(scorer.name, weight, scorer)
 
 
-def _is_for_trl(function: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(function).parameters
+def _is_for_trl(function: UserFunction) -> bool:
+    if function.signature is None:
+        return False
+    parameters = function.signature.parameters
     only_keywords = all(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return only_keywords or not {"completions", "completion_ids", "environments", "prompts"}.isdisjoint(parameters)

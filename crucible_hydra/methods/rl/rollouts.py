@@ -1,28 +1,47 @@
-"""Samples episodes: one answer each, or turns with an environment's tools."""
+"""Samples a group of episodes for each row, and charges for every request that was sent."""
 
-import hashlib
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from dataclasses import replace
+import logging
+from collections.abc import Sequence
+from concurrent.futures import Future, as_completed, wait
+from dataclasses import dataclass
 from functools import partial
 
-from crucible_hydra.chat.messages import Message
-from crucible_hydra.chat.reply import Reply, parse_text
+from crucible_hydra.chat.reply import parse_text
 from crucible_hydra.data.split import Case
-from crucible_hydra.errors import ConfigError, DataError, ServiceError
+from crucible_hydra.errors import PluginError, ServiceError
 from crucible_hydra.evaluation.setup import Setup
-from crucible_hydra.methods.rl.config import RlConfig
-from crucible_hydra.methods.rl.environment import Environment, describe_row, error_text
-from crucible_hydra.methods.rl.episodes import Episode, Turn
+from crucible_hydra.methods.rl.episodes import (
+    Episode,
+    Player,
+    Policy,
+    Transcript,
+    Turn,
+    describe_row,
+    with_stop_texts,
+)
+from crucible_hydra.plugins.host import PluginInterruptedError
 from crucible_hydra.spending.budget import Budget
 from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.session import Sampler, Session
-from crucible_hydra.tinker.threads import Workers, gather, when_done
+from crucible_hydra.tinker.threads import Workers, when_done
 from crucible_hydra.tinker.values import SampledSequence, SamplingParams
 
 EPISODES_AT_ONCE = 512
+MOST_FAILED = 0.25
+"""The share of a batch's episodes that may fail. One whole group always may."""
 
-Request = Callable[[Sequence[int], tuple[int, ...], int], Future[list[Turn]]]
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sampled:
+    groups: list[list[Episode]]
+    """One for each row, without the episodes that failed."""
+    failures: list[str]
+
+    @property
+    def episodes(self) -> list[Episode]:
+        return [episode for group in self.groups for episode in group]
 
 
 class Rollouts:
@@ -33,112 +52,120 @@ class Rollouts:
         setup: Setup,
         group_size: int,
         max_tokens: int,
-        environment: Environment | None = None,
+        *,
         temperature: float = 1.0,
+        stop: Sequence[str] = (),
+        player: Player | None = None,
+        max_turns: int = 1,
     ) -> None:
-        self._config, self._chat, self.group_size, self.environment = setup.config, setup.chat, group_size, environment
-        self._params = SamplingParams(max_tokens, temperature, top_p=1.0, stop=list(self._chat.stop_tokens))
+        """Without a player, an episode is one answer."""
+        self._config, self._chat, self.group_size, self.player = setup.config, setup.chat, group_size, player
+        params = SamplingParams(max_tokens, temperature, top_p=1.0, stop=list(self._chat.stop_tokens))
+        self._params, self._max_turns = with_stop_texts(params, self._chat, stop), max_turns if player else 1
+        self._warned = False
 
-    def longest(self, cases: Sequence[Case]) -> tuple[Usage, int]:
-        """The most that sampling these rows can use, and the most sequences that it can give."""
-        lengths = [len(case.prompt_tokens) for case in cases]
-        if self.environment:  # Nothing but model.max_length bounds what the tools return.
-            lengths = [self._config.model.max_length - 1] * (len(cases) * RlConfig.of(self._config).max_turns)
-        usage = Usage(prefill=sum(lengths), sample=len(lengths) * self._params.max_tokens)
-        return usage * self.group_size, len(lengths) * self.group_size
+    def longest(self, cases: Sequence[Case]) -> tuple[Usage, list[int]]:
+        """The most that sampling these rows can use, and the longest sequences that it can give."""
+        prompts, answer = [len(case.prompt_tokens) for case in cases] * self.group_size, self._params.max_tokens
+        if self.player:  # Nothing but model.max_length bounds what the tools return.
+            prompts = [self._config.model.max_length - 1] * (len(prompts) * self._max_turns)
+        step = self._max_turns if self.player and self.player.extends_sampled_ids else 1
+        return Usage(prefill=sum(prompts), sample=len(prompts) * answer), [
+            length + answer for length in prompts[::step]
+        ]
 
     def sample(
-        self, session: Session, sampler: Sampler, cases: Sequence[Case], step: int, budget: Budget
-    ) -> list[list[Episode]]:
-        """A group for each case. Even when it raises, the budget has been charged for all that was sent."""
-        request = partial(self._request, session, sampler, budget)
-        if not self.environment:
-            asked = [request(case.prompt_tokens, (step, place), self.group_size) for place, case in enumerate(cases)]
-            groups = zip(cases, gather(asked).result(), strict=True)
-            return [[_single(case, turn, self._reply(turn, case.tools)) for turn in turns] for case, turns in groups]
-        workers, play = Workers("episode", EPISODES_AT_ONCE), partial(self._play, self.environment, request)
-        playing = [
-            gather([workers.submit(partial(play, case, (step, place, member))) for member in range(self.group_size)])
-            for place, case in enumerate(cases)
+        self, session: Session, sampler: Sampler, cases: Sequence[Case], step: int, budget: Budget, first_place: int = 0
+    ) -> Sampled:
+        """An episode's seeds follow from the run's, the step and its place in the batch.
+
+        Each answer has a request of its own, since the hosted service is reported to repeat itself within one.
+        """
+        send = partial(_send, session, sampler, budget)
+        length = self._config.model.max_length if self.player else None
+        episodes = [
+            (
+                case,
+                Policy(
+                    self._chat, send, self._params, self._max_turns, length, (self._config.seed, step, place, member)
+                ),
+            )
+            for place, case in enumerate(cases, first_place)
+            for member in range(self.group_size)
         ]
-        return gather(playing).result()
+        try:
+            outcomes = self._play(self.player, episodes) if self.player else _answer(episodes)
+        finally:
+            wait([asked for _, policy in episodes for asked in policy.close()])
+        found: list[Episode | str] = []
+        for (case, policy), outcome in zip(episodes, outcomes, strict=True):
+            turns = [asked.result() for asked in policy.asked]
+            if isinstance(outcome, str) or not turns:
+                found.append(
+                    outcome if isinstance(outcome, str) else f"The model was never asked {describe_row(case)}."
+                )
+            else:
+                found.append(Episode(case, turns, outcome, policy.ran_out or not turns[-1].reply.finished))
+        groups = [found[start : start + self.group_size] for start in range(0, len(found), self.group_size)]
+        failures = [one for one in found if isinstance(one, str)]
+        self._tolerate(failures, len(found))
+        if failures and not self._warned:
+            self._warned = True
+            log.warning("%s Such episodes are left out, and counted as failed_episodes.", failures[0])
+        return Sampled([[one for one in group if isinstance(one, Episode)] for group in groups], failures)
 
     def rehearsal(self, case: Case) -> Episode:
-        """An episode that no model wrote, to try the environment, the template and the rewards for free."""
-        text = case.reference or "An answer."
-        tokens = self._chat.prompt_tokens([{"role": "user", "content": text}])
-        turn = Turn(case.prompt_tokens, SampledSequence(tokens, [0.0] * len(tokens), "stop"))
-        episode = _single(case, turn, parse_text(text))
-        if not self.environment:
-            return episode
-        instance, messages = self.environment.begin(case)
-        self._require_tools(messages, self.environment)
-        return replace(episode, prompt=messages, environment=instance)
+        """An episode that no model wrote, to try the player, the template and the rewards for free."""
+        reply = parse_text(case.reference or "An answer.")
+        tokens = self._chat.prompt_tokens([{"role": "user", "content": reply.text}])
+        turn = Turn(case.prompt_tokens, SampledSequence(tokens, [0.0] * len(tokens), "stop"), reply)
+        transcript = self.player.rehearse(case, reply) if self.player else Transcript(case.messages, [reply.message])
+        return Episode(case, [turn], transcript)
 
-    def _require_tools(self, messages: list[Message], environment: Environment) -> None:
-        for name in (tool["function"]["name"] for tool in environment.schemas):
+    def _play(self, player: Player, episodes: Sequence[tuple[Case, Policy]]) -> Sequence[Transcript | str]:
+        """For each episode its transcript, or why it failed."""
+
+        def play(case: Case, policy: Policy) -> Transcript | str:
             try:
-                prompt = self._chat.prompt_tokens(messages, environment.schemas)
-                self._chat.extend(
-                    prompt, [], [{"role": "tool", "name": name, "content": "a result"}], environment.schemas
-                )
-            except DataError:
-                prompt = []
-            if name not in self._chat.decode(prompt):
-                raise ConfigError(
-                    f"method.environment has the tool {name}, but this chat template cannot show tools and their "
-                    "results. Choose a model that has them, or give model.chat_template=FILE."
-                )
+                return "The batch was given up." if policy.closed else player.play(case, policy)
+            except PluginInterruptedError:
+                raise
+            except PluginError as error:
+                return str(error)
 
-    def _request(
-        self,
-        session: Session,
-        sampler: Sampler,
-        budget: Budget,
-        prompt: Sequence[int],
-        place: tuple[int, ...],
-        count: int,
-    ) -> Future[list[Turn]]:
-        """The seed follows from the run's, and from the request's step and place in the batch."""
-        seed = int.from_bytes(hashlib.sha256(repr((self._config.seed, *place)).encode()).digest()[:4]) >> 1
+        workers, failures = Workers("episode", EPISODES_AT_ONCE), []
+        playing = [workers.submit(partial(play, *episode)) for episode in episodes]
+        for done in as_completed(playing):
+            if isinstance(outcome := done.result(), str):
+                failures.append(outcome)
+                self._tolerate(failures, len(episodes))
+        return [done.result() for done in playing]
 
-        def read(done: Future[list[SampledSequence]]) -> list[Turn]:
-            # A request that failed may have been generated in full. Each answer pays for its prompt, to be cautious.
-            tokens = count * self._params.max_tokens if done.exception() else sum(len(x.tokens) for x in done.result())
-            budget.charge(Usage(prefill=count * len(prompt), sample=tokens))
-            if any(x.logprobs is None or len(x.logprobs) != len(x.tokens) for x in done.result()):
-                raise ServiceError("The service sampled tokens without their log-probabilities, which training needs.")
-            return [Turn(prompt, answer) for answer in done.result()]
-
-        params = replace(self._params, seed=seed)
-        return when_done(session.sample(prompt, params, num_samples=count, sampler=sampler), read)
-
-    def _reply(self, turn: Turn, tools: Sequence[object] | None) -> Reply:
-        return self._chat.reply(turn.prompt, turn.answer.tokens, tools, finished=turn.answer.stop_reason == "stop")
-
-    def _play(self, environment: Environment, request: Request, case: Case, place: tuple[int, ...]) -> Episode:
-        instance, opening = environment.begin(case)
-        tools, limit = environment.schemas or case.tools, self._config.model.max_length
-        if len(prompt := self._chat.prompt_tokens(opening, tools)) >= limit:
-            raise DataError(
-                f"With its tools and the text of `reset`, the prompt has {len(prompt):,} tokens {describe_row(case)}. "
-                f"Raise model.max_length, which is {limit:,}."
+    def _tolerate(self, failures: Sequence[str], episodes: int) -> None:
+        if len(failures) > max(self.group_size, MOST_FAILED * episodes):
+            raise PluginError(
+                f"Too many episodes failed: at least {len(failures)} of {episodes}. The first: {failures[0]}"
             )
-        turns: list[Turn] = []
-        completion: list[Message] = []
-        while len(prompt) < limit and len(turns) < RlConfig.of(self._config).max_turns:
-            turns += request(prompt, (*place, len(turns)), 1).result()
-            completion.append((reply := self._reply(turns[-1], tools)).message)
-            if not (reply.finished and (reply.calls or reply.errors)):
-                break
-            results = [
-                {"role": "tool", "name": c.name, "content": environment.use(instance, c, case)} for c in reply.calls
-            ]
-            results += [{"role": "tool", "content": error_text(error)} for error in reply.errors]
-            completion += results
-            prompt = self._chat.extend(prompt, turns[-1].answer.tokens, results, tools)
-        return Episode(case, turns, reply, opening, completion, instance)
 
 
-def _single(case: Case, turn: Turn, reply: Reply) -> Episode:
-    return Episode(case, [turn], reply, case.messages, [reply.message])
+def _answer(episodes: Sequence[tuple[Case, Policy]]) -> Sequence[Transcript | str]:
+    asked = [policy.sample(case.prompt_tokens, case.tools) for case, policy in episodes]
+    return [
+        Transcript(case.messages, [turn.result().reply.message])
+        for (case, _), turn in zip(episodes, asked, strict=True)
+    ]
+
+
+def _send(
+    session: Session, sampler: Sampler, budget: Budget, prompt: Sequence[int], params: SamplingParams
+) -> Future[list[SampledSequence]]:
+    def read(done: Future[list[SampledSequence]]) -> list[SampledSequence]:
+        if done.exception():  # It may have been generated in full.
+            budget.charge(Usage(prefill=len(prompt), sample=params.max_tokens))
+        [answer] = done.result()
+        budget.charge(Usage.of_sample(len(prompt), answer))
+        if answer.logprobs is None or len(answer.logprobs) != len(answer.tokens):
+            raise ServiceError("The service sampled tokens without their log-probabilities, which training needs.")
+        return [answer]
+
+    return when_done(session.sample(prompt, params, sampler=sampler), read)
