@@ -11,7 +11,7 @@ from crucible_hydra.checkpoints.weights import BASE, Resolver, Weights, open_res
 from crucible_hydra.commands.evaluate import Measurement, adjusted, as_list, spending
 from crucible_hydra.commands.verdicts import enforce, gate, gate_directions, verdicts
 from crucible_hydra.config.fields import Mode
-from crucible_hydra.config.keys import Trait, is_under
+from crucible_hydra.config.keys import Trait, is_under, public
 from crucible_hydra.config.schema import Config, has_trait
 from crucible_hydra.data.kinds import PROMPTS
 from crucible_hydra.errors import ConfigError, DataError, MetricNotFoundError
@@ -119,8 +119,9 @@ def _resolved(resolver: Resolver, first: str, second: str) -> tuple[Weights, Wei
 def _differing_settings(a: Config, b: Config) -> dict[str, dict[str, Any]]:
     """Apart from those that cannot change a result, such as prices, tags and the sweep's own."""
     first, second = a.flatten(), b.flatten()
+    shown = {"a": public(first), "b": public(second)}
     return {
-        key: {"a": first.get(key), "b": second.get(key)}
+        key: {side: values.get(key) for side, values in shown.items()}
         for key in first | second
         if first.get(key) != second.get(key) and not has_trait(key, Trait.SWEEP_MAY_CHANGE)
         if not is_under(key, "name", "sweep")

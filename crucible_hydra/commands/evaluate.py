@@ -23,6 +23,7 @@ from crucible_hydra.evaluation.scorers import load_scorers
 from crucible_hydra.evaluation.setup import Setup
 from crucible_hydra.methods.catalog import method_of
 from crucible_hydra.run.checks import held_out_identity
+from crucible_hydra.run.record import TOTAL_STEPS_TAG
 from crucible_hydra.run.scoring import score_weights
 from crucible_hydra.run.start import models_of, named_weights
 from crucible_hydra.spending.budget import Budget
@@ -77,6 +78,7 @@ class Measurement:
             log.warning("%s, so only the scorers are measured.", gone)
             others, only_scorers = {}, True
         self.evaluator = (Evaluator if only_scorers else method.evaluator)(Setup(config, chat, scorers, others), split)
+        self.evaluator.total_steps = int(weights.run.tags.get(TOTAL_STEPS_TAG, 1)) if weights.run else 1
         raise_problems(self.evaluator.problems())
         price = price_of(config) if only_scorers else method.price(config, others)
         self.budget = Budget(price, entry=resolver.spending_entry(weights, command))
