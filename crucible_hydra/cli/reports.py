@@ -78,7 +78,15 @@ def _data_lines(plan: Mapping[str, Any]) -> list[tuple[str, Any]]:
         *(("", f"{count:,} dropped: {reason}") for reason, count in plan["drops"].items()),
         *((name, value) for name, value in optional.items() if value),
         ("tokens a row", ", ".join(f"{name} {value:,}" for name, value in plan["row_tokens"].items())),
+        *_picture_lines(plan.get("images")),
     ]
+
+
+def _picture_lines(images: Mapping[str, Any] | None) -> list[tuple[str, str]]:
+    if not (images and images["count"]):
+        return []
+    cost = f", {money(images['cost_usd'])} to train on once" if images["cost_usd"] else ""
+    return [("pictures", f"{images['count']:,}, with {images['tokens']:,} tokens{cost}")]
 
 
 def _work_lines(plan: Mapping[str, Any]) -> list[tuple[str, Any]]:

@@ -15,7 +15,8 @@ from crucible_hydra.chat.chat_format import load_chat_format
 from crucible_hydra.config.compose import Composer
 from crucible_hydra.config.keys import Trait, differences, flatten, public
 from crucible_hydra.config.overrides import normalize
-from crucible_hydra.config.schema import Config, has_trait
+from crucible_hydra.config.rates import supervised_rate
+from crucible_hydra.config.schema import RATE, Config, has_trait
 from crucible_hydra.config.stored import kept_defaults
 from crucible_hydra.errors import ConfigError, DataError, raise_problems
 from crucible_hydra.methods.catalog import method_of
@@ -117,7 +118,12 @@ class Design:
         return self._composed[words]
 
     def _as_started(self, config: Config) -> Config:
-        return with_chosen(config.with_values(self._in_place_of_defaults), self.chosen)
+        values, started = dict(self._in_place_of_defaults), self._header.get("identity", {})
+        # The second release, which had no `data.rules`, gave each trial its own model's supervised rate.
+        was_default = "data.rules" not in started and started.get(RATE) == supervised_rate(self.first.model.name)
+        if was_default and not config.states_rate:
+            values[RATE] = supervised_rate(config.model.name)
+        return with_chosen(config.with_values(values), self.chosen)
 
     @cached_property
     def _in_place_of_defaults(self) -> dict[str, Any]:
