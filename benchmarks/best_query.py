@@ -1,49 +1,60 @@
-"""The best of 10,000 checkpoints in SQLite, against MLflow's bare ordered query.
+"""Queries on large SQLite stores: the best of 10,000 checkpoints, and whole commands on up to 2,000 runs.
 
 python -m benchmarks.best_query
 
-Ours also finds the experiment and its metric, checks that the winner is live, and looks for unlike held-out data.
+Our `best` also finds the experiment and its metric, checks that the winner is live, and leaves out unlike runs.
 """
 
+import io
 import sqlite3
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from contextlib import closing
+import timeit
+from contextlib import closing, redirect_stderr, redirect_stdout
+from functools import partial
 from uuid import uuid4
 
 from crucible_hydra import Checkpoint, Config, open_checkpoints
+from crucible_hydra.cli.main import main
 from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Store
 
 RUNS, CHECKPOINTS_PER_RUN, ROUNDS = 200, 50, 31
 METRICS = ("eval/loss", "eval/perplexity", "eval/exact_match", "eval/cut_off", "train/loss")
+COMMANDS = (["runs"], ["runs", "--all"], ["best"])
 RUN_TABLES = ("runs", "tags", "params", "metrics", "latest_metrics", "inputs")
 MODEL_TABLES = ("logged_models", "logged_model_tags", "logged_model_params", "logged_model_metrics")
 
 
-def fill(store):
+def fill(store, runs, checkpoints_per_run, *, tied=False):
     """One run is recorded as training does it. The others are copies of its rows, which saves ten minutes."""
     run = store.runs.create("many", None, {Tag.OBJECTIVE: "min eval/loss", Tag.HELD_OUT: "rows/tokenizer"})
     store.run_folder(run.id).mkdir(parents=True)
     recorder = Recorder(store.connection, run, store.run_folder(run.id))
     recorder.describe({}, Config().flatten())
-    for step in range(1, CHECKPOINTS_PER_RUN + 1):
+    for step in range(1, checkpoints_per_run + 1):
         texts = dict.fromkeys(("experiment", "base_model", "service", "state_path", "sampler_path"), "text")
         checkpoint = Checkpoint(name=f"{run.id[:10]}-{step:06d}", run_id=run.id, step=step, **texts)
         recorder.announce(checkpoint)
         recorder.offer(checkpoint, [recorder.metrics(step, dict.fromkeys(METRICS, 1.0))])
+    recorder.metrics(step, {"tokens/train": 1000, "cost/usd": 0.1, **{f"train/{number}": 0.5 for number in range(10)}})
+    recorder.describe({Tag.OUTCOME: "completed", **{f"tag{number}": "text" for number in range(12)}})
+    recorder.status("FINISHED")
     assert recorder.flush()
     with closing(sqlite3.connect(store.connection.file)) as database, database:
         tables = {name: database.execute(f"SELECT * FROM {name}").fetchall() for name in RUN_TABLES + MODEL_TABLES}
         ids = [run.id, *store.runs.get(run.id).record_ids, *(row[0] for row in tables["inputs"])]
-        for _ in range(RUNS - 1):
+        for _ in range(runs - 1):
             new = {old: old[:-32] + uuid4().hex for old in ids}
             for name, rows in tables.items():
                 copies = [[new.get(cell, cell) for cell in row] for row in rows]
                 database.executemany(f"INSERT INTO {name} VALUES ({', '.join('?' * len(rows[0]))})", copies)
-        database.execute("UPDATE logged_model_metrics SET metric_value = abs(random() / 1e19)")
+        if not tied:
+            database.execute("UPDATE logged_model_metrics SET metric_value = abs(random() / 1e19)")
     return run.experiment_id
 
 
@@ -54,10 +65,32 @@ def timed(work):
     return time.process_time() - began, record_id
 
 
-def main():
+def in_process(words):
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        assert main(words) == 0
+
+
+def as_a_command(words):
+    subprocess.run([sys.executable, "-m", "crucible_hydra", *words], check=True, capture_output=True)
+
+
+def commands():
+    print("With 3 checkpoints a run, all tied: seconds in process, and with the launch; median wall time of 3")
+    for runs in (200, 2000):
+        with tempfile.TemporaryDirectory() as folder:
+            fill(Store(folder, create=True), runs, 3, tied=True)
+            for words in COMMANDS:
+                calls = (partial(call, [*words, "--output-dir", folder]) for call in (in_process, as_a_command))
+                warm, cold = (
+                    statistics.median(timeit.repeat(call, "gc.enable()", number=1, repeat=3)) for call in calls
+                )
+                print(f"{runs:>6,} runs  {' '.join(words):<12}{warm:6.2f}{cold:6.2f}")
+
+
+def best_of_many():
     with tempfile.TemporaryDirectory() as folder:
         store = Store(folder, create=True)
-        experiment_id = fill(store)
+        experiment_id = fill(store, RUNS, CHECKPOINTS_PER_RUN)
         with store.connection.client() as client, open_checkpoints(folder) as manager:
             order = [{"field_name": "metrics.eval/loss", "ascending": True}]
 
@@ -73,4 +106,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    best_of_many()
+    commands()

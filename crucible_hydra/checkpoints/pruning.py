@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from crucible_hydra.checkpoints.ranking import Ranking, rank
+from crucible_hydra.checkpoints.ranking import Ranking
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
@@ -41,11 +41,11 @@ def plan_pruning(
     if keep < 0:
         raise ConfigError(f"Cannot keep {keep} checkpoints. Give 0 or more.")
     scope = store.scope(selection)
-    ranking, plan = Ranking(store, scope), PruningPlan(scope.label)
+    ranking, plan = Ranking(store, scope, store.runs_in(scope)), PruningPlan(scope.label)
     # In this order: only a run that had ended before its records were read cannot have offered one of them since.
     ended = {run.id: run for run in ranking.runs.values() if not is_alive(run)}
     if sum(map(store.deliver_waiting, ended.values())):
-        ranking = Ranking(store, scope)
+        ranking = Ranking(store, scope, store.runs_in(scope))
     records = list(store.records_in(scope))
     live = sorted(ranking.live(records), key=lambda checkpoint: checkpoint.step)
     hidden = [found for run in ended.values() for found in stranded(store, run, records)]
@@ -76,7 +76,6 @@ def plan_pruning(
     _divide(hidden, (store.records.protection(found, registered) for found in hidden), plan.stranded, plan.spared)
     _add_leftovers(plan, store, ranking, records, ended)
     plan.lasting.extend(found for found in live if found.record_id in registered)
-    plan.lasting.extend(heirs(store, [*plan.losers, *plan.stranded]))
     return replace(plan, lasting=list({found.name: found for found in plan.lasting if found.expires_at}.values()))
 
 
@@ -87,24 +86,6 @@ def stranded(store: Store, run: Run, records: Iterable[Checkpoint]) -> list[Chec
     experiment = store.runs.experiment_name(run) if missing else ""
     found = (store.records.get(record_id, experiment) for record_id in missing)
     return [one for one in found if one and one.run_id == run.id and one.live]
-
-
-def heirs(store: Store, leaving: Sequence[Checkpoint]) -> list[Checkpoint]:
-    """The best and latest of a run, and the best of its sweep, once one that was meant to last has left."""
-    gone = {checkpoint.record_id for checkpoint in leaving}
-    found: list[Checkpoint] = []
-
-    def staying(records: Iterable[Checkpoint]) -> list[Checkpoint]:
-        return [one for one in records if one.live and one.record_id not in gone]
-
-    runs = [store.runs.get(run_id) for run_id in {one.run_id for one in leaving if one.expires_at is None}]
-    for run in runs:
-        left = staying(store.offered(run))
-        found += [*rank(left, run.objective)[:1], *sorted(left, key=lambda checkpoint: -checkpoint.step)[:1]]
-    for parent_id in {run.tags[Tag.PARENT_RUN] for run in runs if Tag.TRIAL in run.tags}:
-        if (sweep := store.runs.find(parent_id)) and not sweep.deleted:
-            found += rank(staying(store.records_in(store.run_scope(sweep))), sweep.objective)[:1]
-    return found
 
 
 def _contests(ranking: Ranking, live: list[Checkpoint]) -> list[tuple[Ranking, list[Checkpoint]]]:

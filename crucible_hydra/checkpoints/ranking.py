@@ -4,14 +4,25 @@ import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, takewhile
+from itertools import chain, islice, takewhile
 
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.errors import ConfigError, MetricNotFoundError, NoCheckpointsError
-from crucible_hydra.tracking.checkpoint_records import Checkpoint
+from crucible_hydra.tracking.checkpoint_records import FIRST_PAGE, PAGE, Checkpoint
 from crucible_hydra.tracking.criterion import Criterion
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Scope, Store
+
+RANKING_TAGS = (
+    Tag.OBJECTIVE,
+    Tag.TIE_BREAK,
+    Tag.DIRECTIONS,
+    Tag.SCALES,
+    Tag.HELD_OUT,
+    Tag.TRAIN_DATA,
+    Tag.TRIAL,
+    Tag.PARENT_RUN,
+)
 
 log = logging.getLogger(__name__)
 
@@ -75,19 +86,19 @@ def unlikeness(run: Run, other: Run, objective: Criterion | None) -> str | None:
 class Ranking:
     """One query's view of a scope."""
 
-    def __init__(self, store: Store, scope: Scope) -> None:
-        self._store, self._scope = store, scope
+    def __init__(self, store: Store, scope: Scope, runs: Iterable[Run] | None = None) -> None:
+        """`runs` are those to rank, if they have been read already or are only some of the scope's."""
+        self._store, self._scope, self._runs = store, scope, runs
 
     @cached_property
     def runs(self) -> dict[str, Run]:
         """Those that are not deleted, by id."""
-        return {run.id: run for run in self._store.runs_in(self._scope)}
+        found = self._store.runs_in(self._scope, RANKING_TAGS) if self._runs is None else self._runs
+        return {run.id: run for run in found}
 
     def among(self, run_ids: Collection[str]) -> "Ranking":
         scope = replace(self._scope, run_ids=list(run_ids)) if len(run_ids) == 1 else self._scope
-        part = Ranking(self._store, scope)
-        part.runs = {run_id: self.runs[run_id] for run_id in run_ids}
-        return part
+        return Ranking(self._store, scope, [self.runs[run_id] for run_id in run_ids])
 
     def live(self, checkpoints: Iterable[Checkpoint] | None = None) -> Iterator[Checkpoint]:
         """Those on offer that have not expired and whose run is not deleted; by default the scope's, newest first."""
@@ -96,9 +107,8 @@ class Ranking:
 
     def standard(self, metric: str | None, mode: Mode | None) -> tuple[Checkpoint, Criterion | None]:
         """The newest run's latest checkpoint that can be ranked, and what ranks it. Others must be like that run."""
-        scope = self._scope
-        newest = self._store.records.search(
-            {scope.experiment_id: scope.experiment}, [scope.newest.id] if scope.newest else [], few=True
+        newest = self._store.records_in(
+            replace(self._scope, run_ids=[self._scope.newest.id] if self._scope.newest else [])
         )
         seen: list[Checkpoint] = []
         for found in chain(self.live(newest), self.live()):
@@ -146,7 +156,7 @@ class Ranking:
     def _leaders(self, objective: Criterion, left_out: Mapping[str, str]) -> list[Checkpoint]:
         """All that tie for the first place, or the best two if none does."""
         leaders: list[Checkpoint] = []
-        ordered = self._store.records_in(self._scope, objective)
+        ordered = self._ordered(objective)
         for found in self.live(takewhile(lambda found: objective.value(found.metrics) is not None, ordered)):
             if found.run_id in left_out:
                 continue
@@ -154,6 +164,16 @@ class Ranking:
                 return leaders if len(leaders) > 1 else [*leaders, found]
             leaders.append(found)
         return leaders
+
+    def _ordered(self, objective: Criterion) -> Iterator[Checkpoint]:
+        """The store sorts again for each page. So past the first two, which nearly always do, all are read at once."""
+        seen = set()
+        for found in islice(self._store.records_in(self._scope, objective), FIRST_PAGE + PAGE):
+            seen.add(found.record_id)
+            yield found
+        yield from rank(
+            (found for found in self._store.records_in(self._scope) if found.record_id not in seen), objective
+        )
 
 
 def _objective(run: Run, metric: str | None, mode: Mode | None) -> Criterion | None:

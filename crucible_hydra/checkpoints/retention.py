@@ -16,7 +16,7 @@ from crucible_hydra.events import CheckpointChanged, EventStream
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tracking.checkpoint_records import LOCAL, Checkpoint, CheckpointRecords
 from crucible_hydra.tracking.criterion import Criterion
-from crucible_hydra.tracking.runs import Tag
+from crucible_hydra.tracking.runs import Run, Tag
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +64,7 @@ class Retention:
                     removed.append(checkpoint)
             except HeldElsewhereError as error:
                 log.warning("%s", error)
-        for checkpoint in {found.run_id: found for found in (*removed, *plan.stranded)}.values():
-            self.mark_best(checkpoint)
+        self.replace_best([*removed, *plan.stranded])
         return removed
 
     def remove(self, checkpoint: Checkpoint, action: Literal["pruned", "deleted"]) -> bool:
@@ -88,8 +87,13 @@ class Retention:
 
         Deleting the run ends either. Safe to repeat.
         """
-        if not checkpoint.record_id:
-            raise CheckpointError(f"The record of {checkpoint.name} has not reached MLflow. Run `sync`, and try again.")
+        if not checkpoint.record_id:  # As a run saved it.
+            records = self._records.search(self._records.runs.experiments(), name=checkpoint.name)
+            if not (found := next((record for record in records if record.state == "offered"), None)):
+                raise CheckpointError(
+                    f"The record of {checkpoint.name} has not reached MLflow. Run `sync`, and try again."
+                )
+            checkpoint = found
         self._records.hold(checkpoint, run_id, lasting=lasting)
         return self.secure(checkpoint)
 
@@ -112,21 +116,43 @@ class Retention:
             except CrucibleError as error:
                 log.warning("%s should last, but is still set to expire. %s", checkpoint.name, error)
 
-    def tidy(self, checkpoints: Iterable[Checkpoint]) -> None:
-        """Clears the expiry of those registered in the UI, and stops the UI from showing expired ones as ready."""
-        expiring = [found for found in checkpoints if found.expires_at and found.state == "offered"]
+    def tidy(self) -> None:
+        """Catches up with what was registered or deleted in the UI, and with what has expired, across the store."""
+        experiments = self._records.runs.experiments()
+        runs = self._records.runs.listed(list(experiments))  # First: a run names a checkpoint only once it is offered.
+        live = {found.name for found in self._records.search(experiments) if found.live}
+        for run in runs:
+            if run.named_best and run.named_best not in live:
+                self.name_best(run, lasting=Tag.TRIAL not in run.tags)
+        expiring = list(self._records.search(experiments, expiring=True))
         registered = self._records.registry.addresses(expiring)
         self.keep_for_good(found for found in expiring if not found.expired and found.record_id in registered)
         for found in expiring:
             if found.expired:
                 self._records.mark_expired(found)
 
-    def mark_best(self, removed: Checkpoint) -> None:
-        """Moves the UI's mark, if the run's best was among those removed."""
-        run = self._records.runs.get(removed.run_id)
-        found = self._records.search({run.experiment_id: removed.experiment}, [run.id])
+    def replace_best(self, removed: Sequence[Checkpoint]) -> None:
+        """Updates the runs that have lost these, and then their sweeps and pipelines."""
+        runs = {run_id: self._records.runs.get(run_id) for run_id in {found.run_id for found in removed}}
+        parents = map(self._records.runs.find, {run.tags.get(Tag.PARENT_RUN, "") for run in runs.values()})
+        lasted = {found.run_id for found in removed if found.expires_at is None}
+        for run in runs.values():
+            self.name_best(run, lasting=run.id in lasted)
+        for parent in parents:
+            if parent and parent.named_best in {found.name for found in removed}:
+                self.name_best(parent, lasting=True)
+
+    def name_best(self, run: Run, *, lasting: bool) -> None:
+        """Names the best live checkpoint on the run's page. `lasting` ends its expiry, and that of a run's latest."""
+        runs, is_sweep = self._records.runs, Tag.SWEEP_NAME in run.tags
+        ranker = runs.find(run.tags.get(Tag.LAST_STAGE_RUN, "")) or run
+        members = runs.listed([run.experiment_id], run.id, only_tags=[Tag.TRIAL]) if is_sweep else [ranker]
+        found = self._records.search({run.experiment_id: ""}, [one.id for one in members if not one.deleted])
         live = [checkpoint for checkpoint in found if checkpoint.live]
-        self._records.mark_best(run, best_of(live, run.objective), live)
+        best, is_parent = best_of(live, ranker.objective), is_sweep or ranker is not run
+        if lasting and best:
+            self.keep_for_good([best] if is_parent else [best, max(live, key=lambda checkpoint: checkpoint.step)])
+        self._records.mark_best(run, best, () if is_parent else live)
 
     def without_lost(self, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
         """For a resume: one run's checkpoints, less the latest ones whose state the service no longer has.

@@ -160,8 +160,10 @@ class Resolver:
 
     def _newest_run(self) -> Run:
         scope = self.store.scope(self.selection)
-        if run := next(self.store.runs_in(scope, f"tags.`{Tag.TRAIN_DATA}` != ''", page_size=1), None):
-            return run
+        if run := next(
+            (run for run in self.store.runs_in(scope, [Tag.TRAIN_DATA]) if Tag.TRAIN_DATA in run.tags), None
+        ):
+            return self.store.runs.get(run.id)
         raise NoCheckpointsError(f"There is no run in {scope.label} to say which model `base` means. Train first.")
 
 

@@ -73,7 +73,11 @@ def pin(arguments: Namespace) -> None:
 
 
 def unpin(arguments: Namespace) -> None:
-    _manage(arguments, lambda manager: manager.unpin(arguments.ckpt), lambda found: say(f"Unpinned {found.name}."))
+    def show(found: Checkpoint) -> None:
+        kept = f" It is still kept, until {found.registered} is deleted from the registry." if found.registered else ""
+        say(f"Unpinned {found.name}.{kept}")
+
+    _manage(arguments, lambda manager: manager.unpin(arguments.ckpt), show)
 
 
 def delete(arguments: Namespace) -> None:
@@ -162,18 +166,23 @@ def _show_checkpoints(checkpoints: Sequence[Checkpoint]) -> None:
     names = {name for checkpoint in checkpoints for name in checkpoint.metrics}
     metrics = sorted(name for name in names if not name.endswith(("/perplexity", "/cut_off")))
     table(
-        ["name", "step", *metrics, "size", "expires"],
+        ["name", "step", *metrics, "size", "kept"],
         [
             [
                 found.name,
                 found.step,
                 *map(found.metrics.get, metrics),
                 size(found.size_bytes),
-                "pinned" if found.pinned else found.to_json()["expires_at"] or "never",
+                _keeping(found),
             ]
             for found in checkpoints
         ],
     )
+
+
+def _keeping(found: Checkpoint) -> str:
+    reasons = ["pinned"] * found.pinned + [f"registered as {found.registered}"] * bool(found.registered)
+    return ", ".join(reasons) or f"until {found.to_json()['expires_at'] or 'pruned'}"
 
 
 def _show_storage(checkpoints: Sequence[Checkpoint], scope: str) -> None:

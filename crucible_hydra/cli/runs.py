@@ -26,17 +26,23 @@ RUNNING_TOTALS = ("tokens/", "cost/", "pipeline/cost")
 
 
 def runs(arguments: Namespace) -> None:
-    selection = selection_of(arguments)
+    selection, by = selection_of(arguments), vars(arguments).get("by")
     if arguments.all and selection != Selection():
         raise ConfigError("--all covers every experiment. Remove it, or remove --run, --sweep and --experiment.")
-    if arguments.since and (selection.run or selection.sweep):
-        raise ConfigError("--since totals whole experiments. Use it with --all or --experiment.")
+    if (arguments.since or by) and (selection.run or selection.sweep):
+        raise ConfigError("--since and --by total whole experiments. Use them alone, or with --experiment.")
+    keys = list(dict.fromkeys(key.strip() for key in by.split(","))) if by is not None else []
+    if unknown := [key for key in keys if key not in queries.GROUPINGS]:
+        raise ConfigError(f"--by cannot group by {unknown[0]!r}. Give some of {','.join(queries.GROUPINGS)}.")
     since, store = _moment(arguments.since), store_of(arguments)
-    scope = None if arguments.all else store.scope(selection)
-    if scope and not arguments.since:
+    scope = None if arguments.all or (keys and selection == Selection()) else store.scope(selection)
+    if scope and not (arguments.since or keys):
         label = f"{scope.label} (--all lists every experiment)"
         return report(arguments.json, queries.list_runs(store, scope), lambda found: _show_runs(found, label))
     label = (scope.label if scope else "every experiment") + (f" since {arguments.since}" if arguments.since else "")
+    if keys:
+        costs = queries.cost_by(store, scope, since, keys)
+        return report(arguments.json, costs, lambda found: _show_groups(found, keys, label))
     return report(arguments.json, queries.runs_since(store, scope, since), lambda found: _show_spending(found, label))
 
 
@@ -104,6 +110,15 @@ def _show_spending(found: Mapping[str, Any], label: str) -> None:
     say("", f"Spent in {label}: an estimated {money(found['cost_usd'])}{split}.")
     if unpriced := sum(bool(run["step"]) and "cost/usd" not in run["latest"] for run in found["runs"]):
         say(f"That leaves out {unpriced:,} of these runs, whose prices are not known.")
+
+
+def _show_groups(found: Mapping[str, Any], keys: Sequence[str], label: str) -> None:
+    table(
+        [*keys, "runs", "cost"], [[*map(one.get, keys), one["runs"], money(one["cost_usd"])] for one in found["groups"]]
+    )
+    say("", f"Spent in {label}: an estimated {money(found['cost_usd'])}.")
+    if found["unpriced_runs"]:
+        say(f"That leaves out {found['unpriced_runs']:,} of its runs, whose prices are not known.")
 
 
 def _show_summary(found: Mapping[str, Any]) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from crucible_hydra.checkpoints.export import download as downloads
-from crucible_hydra.checkpoints.pruning import heirs, plan_pruning, stranded
+from crucible_hydra.checkpoints.pruning import plan_pruning, stranded
 from crucible_hydra.checkpoints.ranking import Ranking
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.saving import save_outside_a_run
@@ -72,7 +72,7 @@ class CheckpointManager:
     def list(self) -> builtins.list[Checkpoint]:
         """The live checkpoints of the scope, highest step first."""
         scope = self._store.scope(self._selection)
-        live = Ranking(self._store, scope).live(self._store.records_in(scope))
+        live = Ranking(self._store, scope).live()
         return self._with_registrations(sorted(live, key=lambda checkpoint: (-checkpoint.step, -checkpoint.created_at)))
 
     def get(self, checkpoint: str) -> Checkpoint:
@@ -97,12 +97,10 @@ class CheckpointManager:
         copy = downloads.downloaded_copy(checkpoint)
         if local and copy is None:
             raise NotDownloadedError(f"{name} has no downloaded copy on this machine. Delete it without --local.")
-        if not (reason := self._store.records.protection(checkpoint)):
-            self._retention.keep_for_good(heirs(self._store, [checkpoint]))
         if not self._retention.remove(checkpoint, "deleted"):
-            reason = reason or "pinned"
+            reason = self._store.records.protection(checkpoint) or "pinned"
             raise CheckpointError(f"{name} is {reason}. {_RELEASES[reason.split()[0]]}")
-        self._retention.mark_best(checkpoint)
+        self._retention.replace_best([checkpoint])
         if local and copy:
             downloads.remove_download(copy)
         return checkpoint
@@ -116,13 +114,11 @@ class CheckpointManager:
 
     def unpin(self, checkpoint: str) -> Checkpoint:
         found = self._deleted_in_ui(checkpoint) or self._find(checkpoint)
-        if address := self._store.records.registry.addresses([found]).get(found.record_id):
-            raise CheckpointError(f"{found.name} is registered as {address}. {_RELEASES['registered']}")
         self._store.records.update(found.record_id, pinned=False)
-        return replace(found, pinned=False)
+        return self._with_registrations([replace(found, pinned=False)])[0]
 
     def register(self, checkpoint: str, name: str, alias: str | None = None, *, if_better: bool = False) -> str:
-        """Makes it a version of a model in MLflow's registry, which pins it, and returns `models:/NAME/VERSION`.
+        """Makes it a version of a model in MLflow's registry, which keeps it, and returns `models:/NAME/VERSION`.
 
         `if_better` raises `GateError` unless it beats the version that has the alias, or none has.
         """
@@ -149,17 +145,10 @@ class CheckpointManager:
             return None
         return self._find(address)
 
-    def hold(self, checkpoint: str, run_id: str, *, lasting: bool = False) -> Checkpoint:
-        """Keeps it from deletion and expiry while that run is unfinished, or with `lasting` until `release`."""
-        return self._retention.hold(self._with_weights(checkpoint), self._store.runs.get(run_id).id, lasting=lasting)
-
-    def release(self, checkpoint: str, run_id: str) -> None:
-        self._retention.release(self._find(checkpoint), self._store.runs.get(run_id).id)
-
     def tidy(self) -> None:
         """Catches up with the UI and the clock, across the store: see `Retention.tidy`."""
         self._store.connection.follow_move()
-        self._retention.tidy(self._store.records.search(self._store.runs.experiments(), expiring=True))
+        self._retention.tidy()
 
     def download(
         self,
@@ -210,11 +199,11 @@ class CheckpointManager:
             yield services.local_client(Path(scratch), checkpoint.base_model)
 
     def _with_registrations(self, checkpoints: builtins.list[Checkpoint]) -> builtins.list[Checkpoint]:
-        registered = self._store.records.registry.addresses([found for found in checkpoints if not found.pinned])
+        registered = self._store.records.registry.addresses(checkpoints)
         for found in checkpoints:
             if found.record_id in registered and found.expires_at and not found.expired:
                 log.warning("%s is registered but set to expire. Run: checkpoints pin %s", found.name, found.name)
-        return [replace(found, pinned=True) if found.record_id in registered else found for found in checkpoints]
+        return [replace(found, registered=registered.get(found.record_id)) for found in checkpoints]
 
     def _deleted_in_ui(self, name: str) -> Checkpoint | None:
         run = "-" in name and not self._resolver.named(name) and self._store.runs.find(name.partition("-")[0])

@@ -20,6 +20,7 @@ from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Scope, Store
 
 TOTAL_STEPS = "crucible.total_steps"
+GROUPINGS = ("experiment", "month", "user", "command")
 
 log = logging.getLogger(__name__)
 
@@ -39,20 +40,39 @@ def best(store: Store, scope: Scope, metric: str | None, mode: Mode | None) -> C
 
 
 def list_runs(store: Store, scope: Scope) -> list[dict[str, Any]]:
-    return _described(store, list(store.runs_in(scope)), {scope.experiment_id: scope.experiment}, scope.run_ids)
+    return _described(store, store.runs_in(scope), {scope.experiment_id: scope.experiment}, scope.run_ids)
 
 
 def runs_since(store: Store, scope: Scope | None, since: float) -> dict[str, Any]:
     """The runs of an experiment, or of all, that began or spent since then, and all that was spent in that time."""
     experiments = {scope.experiment_id: scope.experiment} if scope else store.runs.experiments()
-    expenses = [one for one in store.spending_since(since) if scope is None or one.experiment == scope.experiment]
+    found = store.runs.listed(list(experiments if scope else store.runs.experiments(deleted=True)), everything=True)
+    expenses = store.spending_since(since, found)
     paying = {expense.run_id for expense in expenses}
-    runs = [run for run in store.runs.search(list(experiments)) if run.started_at >= since or run.id in paying]
+    shown = (run for run in found if Tag.FORMAT in run.tags and not run.deleted and run.experiment_id in experiments)
+    runs = [run for run in shown if run.started_at >= since or run.id in paying]
     return {
         "runs": _described(store, runs, experiments, None),
         "expenses": [vars(expense) | {"started_at": _iso(expense.started_at)} for expense in expenses],
         "cost_usd": sum(expense.cost_usd for expense in expenses),
     }
+
+
+def cost_by(store: Store, scope: Scope | None, since: float, keys: Sequence[str]) -> dict[str, Any]:
+    """What `runs_since` totals, grouped by some of `GROUPINGS`."""
+    experiments = [scope.experiment_id] if scope else list(store.runs.experiments(deleted=True))
+    found = store.runs.listed(experiments, everything=True)
+    costs: defaultdict[tuple[str, ...], defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for expense in store.spending_since(since, found):
+        for month, usd in expense.months.items():
+            facts = vars(expense) | {"month": month}
+            costs[tuple(facts[key] or "unknown" for key in keys)][expense.run_id] += usd
+    groups = [
+        dict(zip(keys, names, strict=True)) | {"runs": len(by_run), "cost_usd": sum(by_run.values())}
+        for names, by_run in sorted(costs.items())
+    ]
+    unpriced = sum(bool(run.step) and run.started_at >= since and "cost/usd" not in run.metrics for run in found)
+    return {"groups": groups, "cost_usd": sum(sum(one.values()) for one in costs.values()), "unpriced_runs": unpriced}
 
 
 def summary(store: Store, run_id: str) -> dict[str, Any]:
@@ -64,10 +84,9 @@ def summary(store: Store, run_id: str) -> dict[str, Any]:
     steps_per_epoch = int(run.tags.get(Tag.STEPS_PER_EPOCH, 1))
     for step in histories.get("tokens/train", {}):
         collector.record_step(step, histories.get("train/loss", {}).get(step), math.ceil(step / steps_per_epoch))
+    described = _described(store, [run, *store.runs_in(scope)], {scope.experiment_id: scope.experiment}, scope.run_ids)
     return {
-        **_described(store, [run, *store.runs.children(run)], {scope.experiment_id: scope.experiment}, scope.run_ids)[
-            0
-        ],
+        **described[0],
         **collector.training_summary(),
         "checkpoints": run.checkpoints_created,
         "metrics": {name: aggregate(history.values()) for name, history in histories.items()},

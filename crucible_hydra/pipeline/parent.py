@@ -1,20 +1,22 @@
 """A pipeline's parent run in MLflow: its owner, its stages, the checkpoints that it holds, and how it ended."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.errors import BudgetError
 from crucible_hydra.events import Event, EventStream, SessionStarted, Subscriber
+from crucible_hydra.methods.criteria import criterion_of
 from crucible_hydra.pipeline.definition import DEFINITION_FILE, FORMAT, Pipeline, Stage
 from crucible_hydra.pipeline.survey import SUPERSEDED_TAG, Survey
 from crucible_hydra.run.advice import command_for
-from crucible_hydra.run.labels import git_tags
+from crucible_hydra.run.labels import git_tags, program_name
 from crucible_hydra.run.ownership import Owner, owned
 from crucible_hydra.run.record import store_for
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
+from crucible_hydra.tracking.connection import UnreachableError
 from crucible_hydra.tracking.run_folder import ownership_tags
 from crucible_hydra.tracking.runs import Tag
 
@@ -24,17 +26,21 @@ class ParentRun:
         self.pipeline, self.owner, self.services = pipeline, owner, services
         self.store, self.run, self.recorder = owner.store, owner.run, owner.recorder
         self.retention = Retention(self.store.records, services, EventStream())
+        self._finished: list[list[object]] = []
 
     def begin(self, survey: Survey) -> None:
         self.recorder.artifact(DEFINITION_FILE, self.pipeline.dump())
         self.owner.begin({"crucible.stages": ", ".join(one.experiment for one in self.pipeline.stages)})
+        self.recorder.origin(program_name(), command_for(self.pipeline.first, "rerun", self.run.id))
         self.adopt(survey)
 
     def adopt(self, survey: Survey) -> None:
         """Says which children are the stages now, and lets go of the checkpoints that those do not start from."""
         last = None if survey.waiting else survey.standings[-1].run
         if last or Tag.LAST_STAGE_RUN in self.run.tags:
-            self.recorder.describe({Tag.LAST_STAGE_RUN: last.id if last else "", Tag.BEST: ""})
+            self.recorder.describe({Tag.LAST_STAGE_RUN: last.id if last else ""})
+        if self.run.named_best:
+            self.recorder.name_best("")
         self.recorder.flush()
         current = {standing.run.id for standing in survey.standings if standing.run}
         for child in self.store.runs.children(self.run):
@@ -58,7 +64,13 @@ class ParentRun:
         if stage.number < len(self.pipeline.stages):
             self.retention.hold(best, self.run.id, lasting=True)
         else:
-            self.recorder.describe({Tag.LAST_STAGE_RUN: best.run_id, Tag.BEST: best.name})
+            self.recorder.describe({Tag.LAST_STAGE_RUN: best.run_id})
+            self.recorder.name_best(best.name)
+        with suppress(UnreachableError):  # The stage's own records wait for `sync` then.
+            metric, run = criterion_of(stage.config).metric, self.store.runs.get(best.run_id)
+            before = self.store.runs.history(run, metric).get(0)
+            self._finished.append([f"{stage.number} {stage.experiment}", run.step, metric, before, best.metric(metric)])
+            self.recorder.note_table("Stages:", ["stage", "steps", "metric", "before", "best"], self._finished)
         if cost_usd is not None:  # Not as `cost/usd`, or a sum over runs would count the stages twice.
             self.recorder.metrics(0, {"pipeline/cost_usd": cost_usd})
 

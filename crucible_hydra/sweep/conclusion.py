@@ -13,6 +13,7 @@ from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.config.schema import Config
 from crucible_hydra.events import EventStream
 from crucible_hydra.run.advice import command_for
+from crucible_hydra.run.labels import short_value
 from crucible_hydra.run.plan import make_plan
 from crucible_hydra.run.scoring import TestScores
 from crucible_hydra.run.start import models_of
@@ -48,7 +49,7 @@ class Conclusion:
     """The trials that failed in this attempt, some perhaps before their run could say so."""
 
     def __post_init__(self) -> None:
-        for run in self.store.runs.children(self.parent):
+        for run in self.store.runs_in(self.store.run_scope(self.parent)):
             self.store.deliver_waiting(run)
         self._runs = trial_runs(self.store, self.parent)
         accounts = Ledger(self.folder).read()
@@ -84,11 +85,18 @@ class Conclusion:
         columns = ["trial", *names, "state", metric, "train_tokens", "cost_usd", "run_id"]
         # The MLflow UI reads a dot in a column's name as a path, and shows the column blank.
         self.recorder.table("trials.json", {"columns": [name.replace(".", "_") for name in columns], "data": data})
+        shown = [
+            [row.number, *map(short_value, row.settings.values()), row.state, row.value, row.train_tokens]
+            for row in self._rows
+        ]
+        self.recorder.note_table("Trials:", ["trial", *names, "state", metric, "tokens"], shown)
         if self.test_budget.used:  # The trials record their own spending.
             self.recorder.metrics(0, self.test_budget.metrics())
         if self._winner and self._checkpoint and self._winner.value is not None:
             settings = {f"crucible.winner.{key}": value for key, value in self._winner.settings.items()}
             self.recorder.describe({Tag.WINNER: self._checkpoint.name, **settings})
+            self.recorder.note("Winner:", f"trial {self._winner.number}, {metric} {self._winner.value:.4f}")
+            self.recorder.name_best(self._checkpoint.name)
             self.recorder.metrics(0, {f"best/{metric}": self._winner.value})
         if self.objective and self._rows:
             curves = {number: self.store.runs.history(run, metric) for number, run in self._runs.items()}

@@ -12,7 +12,7 @@ from crucible_hydra.errors import CrucibleError
 from crucible_hydra.methods.criteria import criterion_of
 from crucible_hydra.plugins.sources import code_fingerprint
 from crucible_hydra.redaction import redacted
-from crucible_hydra.run.labels import short_name
+from crucible_hydra.run.labels import LONGEST_NAME, short_name, short_value
 from crucible_hydra.run.plan import make_plan
 from crucible_hydra.run.record import sweep_folder
 from crucible_hydra.spending.budget import Ledger
@@ -108,7 +108,7 @@ class Scheduler:
         live.set_user_attr("token_usd", plan.cost(Usage(train=1)))
         trial = Trial(
             number=frozen.number,
-            name=self._name(frozen),
+            name=self._run_name(frozen),
             parent_run_id=self._parent_run_id,
             config=config,
             overridden=config.overridden,
@@ -117,7 +117,7 @@ class Scheduler:
         requests = self._active[frozen.number] = Requests()
         if self.interrupted:
             requests.interrupt()
-        log.info("Trial %d started: %s", trial.number, trial.name)
+        log.info("Trial %d started: %s", trial.number, self._name(frozen))
         threading.Thread(target=lambda: self._ended.put((frozen, self._run(trial, requests))), daemon=True).start()
 
     def _finish(self, trial: FrozenTrial, ending: Ending) -> None:
@@ -140,6 +140,12 @@ class Scheduler:
             value = "" if found is None else f", {criterion.metric} {found:.4f}"
             words = {"budget": "stopped by the budget", "early_stopped": "stopped early"}
             log.info("Trial %d %s%s", trial.number, words.get(ending.outcome, ending.outcome), value)
+
+    def _run_name(self, trial: FrozenTrial) -> str:
+        """The values come first, since the MLflow UI shows only the start of a name."""
+        settings = self._design.space.settings(trial.params)
+        values, keys = ", ".join(map(short_value, settings.values())), ", ".join(settings)
+        return redacted(f"{trial.number}: {values} ({keys})")[:LONGEST_NAME] if settings else self._name(trial)
 
     def _name(self, trial: FrozenTrial) -> str:
         return redacted(short_name(self._design.space.settings(trial.params))) or f"trial {trial.number}"

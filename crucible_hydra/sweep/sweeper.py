@@ -1,10 +1,12 @@
 """A sweep from its overrides to its report. Hydra's `-m` arrives here through the shim in hydra_plugins."""
 
 import logging
+import shlex
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import date, datetime
+from pathlib import Path
 from typing import Any
 
 from hydra.core.plugins import Plugins
@@ -16,14 +18,16 @@ from crucible_hydra.checkpoints.services import Endpoint, Services
 from crucible_hydra.commands.configure import checking_composer
 from crucible_hydra.config.hydra_internals import conceal
 from crucible_hydra.config.keys import differences
+from crucible_hydra.config.overrides import key_of
 from crucible_hydra.config.schema import Config
 from crucible_hydra.config.stored import earlier_values
 from crucible_hydra.errors import BudgetError, ConfigError, CrucibleError, Interrupted
 from crucible_hydra.events import EventStream
 from crucible_hydra.plugins.sources import code_fingerprint
+from crucible_hydra.run.advice import PROGRAM
 from crucible_hydra.run.checks import fingerprints
 from crucible_hydra.run.context import require_fit
-from crucible_hydra.run.labels import git_tags
+from crucible_hydra.run.labels import git_tags, program_name
 from crucible_hydra.run.ownership import Owner, owned
 from crucible_hydra.run.plan import Plan
 from crucible_hydra.run.record import ranking_of, store_for, sweep_folder
@@ -41,6 +45,8 @@ from crucible_hydra.tracking.run_folder import ownership_tags, owning
 from crucible_hydra.tracking.runs import Run, Tag, objective_tags
 from crucible_hydra.tracking.store import Store
 from crucible_hydra.training.steering import Requests
+
+UNREPEATED = ("sweep.name", "hydra.mode")
 
 log = logging.getLogger(__name__)
 
@@ -66,12 +72,15 @@ def sweep(
     if not is_in_process(config.hydra.launcher):
         conceal(config)
         launching = Launching(Plugins.instance().instantiate_launcher(hydra_context, task_function, config))
-    return Sweep(design, plan, launching).run()
+    words = [word for word in (*config.hydra.overrides.hydra, *arguments) if key_of(word) not in UNREPEATED]
+    conf = ["--config-dir", user_conf] if user_conf and Path(user_conf) != Path("conf").absolute() else []
+    return Sweep(design, plan, launching, f"{PROGRAM} -m {shlex.join([*conf, *words])}").run()
 
 
 class Sweep:
-    def __init__(self, design: Design, plan: Plan, launching: Launching | None) -> None:
-        self._design, self._plan, self._launching = design, plan, launching
+    def __init__(self, design: Design, plan: Plan, launching: Launching | None, command: str) -> None:
+        """`command` repeats it as a new sweep."""
+        self._design, self._plan, self._launching, self._command = design, plan, launching, command
         self._name = design.first.sweep.name or f"{datetime.now():%Y%m%d-%H%M%S-%f}"[:19]
         self._config = design.shared.with_values({"sweep.name": self._name})
         self._folder = sweep_folder(self._config)
@@ -89,6 +98,7 @@ class Sweep:
             with owned(store, self._parent_run(store, state), self._config) as owner:
                 owner.advice = f"{self._again} to continue."
                 owner.begin({}, self._design.space.identity())
+                owner.recorder.origin(program_name(), self._command)
                 # Later trials and the test score need these too, after the first trial has let go.
                 for checkpoint in self._plan.method.setup.checkpoints:
                     Retention(store.records, self._services, EventStream()).hold(checkpoint, owner.run.id)
@@ -171,7 +181,8 @@ class Sweep:
 
     def _require_same_design(self, state: SweepState) -> None:
         now = self._identity()
-        started = earlier_values(self._config) | state.header.get("identity", {})
+        earlier = {key: value for key, value in earlier_values(self._config).items() if key in now}
+        started = earlier | state.header.get("identity", {})
         if changed := state.header and differences(self._config.in_todays_keys(started, now), now):
             raise ConfigError(
                 f"Sweep {self._name} was started with another search space, other settings or other data: "

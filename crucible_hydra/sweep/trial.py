@@ -105,7 +105,8 @@ def _watching(file: Path, on_appearance: Callable[[], object]) -> Iterator[None]
 
 def trial_runs(store: Store, parent: Run) -> dict[int, Run]:
     """Each trial's newest run."""
-    return {int(run.tags[Tag.TRIAL]): run for run in reversed(store.runs.children(parent)) if Tag.TRIAL in run.tags}
+    children = store.runs.listed([parent.experiment_id], parent.id)
+    return {int(run.tags[Tag.TRIAL]): run for run in reversed(children) if Tag.TRIAL in run.tags}
 
 
 def _run(trial: Trial, services: Services, requests: Requests) -> Ending:
@@ -131,6 +132,7 @@ def _run(trial: Trial, services: Services, requests: Requests) -> Ending:
         for checkpoint in checkpoints:
             if checkpoint.record_id and not checkpoint.pinned:  # With MLflow away there is no record to withdraw yet.
                 retention.remove(checkpoint, "pruned")
+        retention.replace_best([checkpoint for checkpoint in checkpoints if checkpoint.record_id])
         return Ending(outcome)
     if trial.ranked and best is None and outcome not in UNFINISHED:
         return Ending(

@@ -1,6 +1,7 @@
 """Checkpoints as MLflow LoggedModels: PENDING before the save is sent, READY when offered, FAILED when withdrawn."""
 
 import re
+import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,10 +9,12 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from crucible_hydra.files import check_format
+from crucible_hydra.redaction import redacted
 from crucible_hydra.tracking.connection import Connection, absent_is_none, mlflow_key
 from crucible_hydra.tracking.criterion import Criterion
 from crucible_hydra.tracking.registry import VERSIONS_TAG, Registry
 from crucible_hydra.tracking.runs import Run, Runs, Tag
+from crucible_hydra.tracking.tables import read_models
 
 FORMAT = 1
 MODEL_TYPE = "crucible_hydra checkpoint"
@@ -20,18 +23,29 @@ LOCAL = "local"
 """The `service` of a checkpoint on the local service; any other holds its server's address."""
 FIRST_PAGE = 2
 """Of an ordered search. Unless they tie, these settle the winner and the runner-up."""
+PAGE = 50
+"""Databricks refuses more."""
+MOST_FILTERED_IDS = 200
+"""MLflow parses a long filter slowly, and refuses a very long one."""
 HOLD = "held_by."
 LASTING = "lasting"
-USAGE = """Step {step} of {base_model}. In the project's folder:
+USAGE = """Step {step} of {base_model}.
 
-```
-python -m crucible_hydra sample {name} "PROMPT"
-python -m crucible_hydra predict {name} FILE --output OUT
-python -m crucible_hydra checkpoints download {name} FOLDER
+```sh
+python -m crucible_hydra sample {name} "PROMPT" {place}
+python -m crucible_hydra predict {name} FILE --output OUT {place}
+python -m crucible_hydra checkpoints download {name} FOLDER {place}
 ```
 
-`mlflow.pyfunc.load_model("models:/ID").predict(["PROMPT"])` takes this page's model ID. Unless it is its run's best or
-latest, it may be pruned: `checkpoints pin {name}` keeps it, and so does registering it."""
+```python
+import mlflow
+
+{setup}
+print(mlflow.pyfunc.load_model("models:/{record_id}").predict(["PROMPT"]))
+```
+
+Unless it is its run's best or latest, it may be pruned. `checkpoints pin {name}` keeps it, as does registering it."""
+BEST_LINE = "Best checkpoint:"
 BEST_NOTE = "**The best checkpoint of its run.** "
 
 State = Literal["pending", "offered", "withdrawn"]
@@ -54,6 +68,8 @@ class Checkpoint:
     expires_at: float | None = None
     local_path: str | None = None
     pinned: bool = False
+    registered: str | None = field(default=None, compare=False)
+    """Its address in the model registry, where `list` and `get` have looked that up."""
     weights_dir: str | None = field(default=None, repr=False)
     state: State = field(default="pending", repr=False)
     awaits_scores: bool = field(default=False, repr=False)
@@ -91,34 +107,34 @@ class CheckpointRecords:
         name: str | None = None,
         order: Criterion | None = None,
         expiring: bool = False,
-        few: bool = False,
     ) -> Iterator[Checkpoint]:
         """Records in any state, newest first or best first, in experiments given as names by id.
 
-        `few` says that the first will probably do.
         Do not combine `expiring` with `order`: on SQLite, ordering with a tag filter is quadratic.
         """
         if run_ids == [] or not experiments or (name is not None and not NAME.fullmatch(name)):
             return
-        conditions = [f"name = '{name}'"] if name else []
-        if expiring:
-            conditions += ["tags.expires_at != ''", "status = 'READY'"]
-        if run_ids:
-            conditions.append(f"source_run_id IN ({', '.join(map(repr, run_ids))})")
-        query = " AND ".join(conditions) or None
+        if self._connection.is_database and not (name or order or expiring):
+            models = read_models(self._connection, list(experiments), run_ids)
+        else:
+            conditions = [f"name = '{name}'"] if name else []
+            conditions += ["tags.expires_at != ''", "status = 'READY'"] if expiring else []
+            if run_ids and len(run_ids) <= MOST_FILTERED_IDS:
+                conditions.append(f"source_run_id IN ({', '.join(map(repr, run_ids))})")
+            models = self._pages(list(experiments), " AND ".join(conditions), order)
+        wanted = set(run_ids or ())
+        for model in models:
+            if model.model_type == MODEL_TYPE and (run_ids is None or model.source_run_id in wanted):
+                yield _checkpoint(model, experiments[model.experiment_id])
+
+    def _pages(self, experiment_ids: list[str], query: str, order: Criterion | None) -> Iterator[Any]:
         order_by = order and [{"field_name": f"metrics.{mlflow_key(order.metric)}", "ascending": order.sign > 0}]
-        tokens: list[str | None] = []
 
         def page(client: Any, token: str | None) -> Any:
-            most = 1000 if self._connection.is_database else 50  # Databricks refuses more.
-            most = 50 if order and len(tokens) < 3 else most  # Ties seldom go on for long.
-            tokens.append(token)
-            size = FIRST_PAGE if (order or few) and not token else most
-            return client.search_logged_models(list(experiments), query, None, size, order_by, token)
+            size = FIRST_PAGE if order and not token else PAGE
+            return client.search_logged_models(experiment_ids, query or None, None, size, order_by, token)
 
-        for model in self._connection.pages(page):
-            if model.model_type == MODEL_TYPE:
-                yield _checkpoint(model, experiments[model.experiment_id])
+        return self._connection.pages(page)
 
     def get(self, record_id: str, experiment: str = "") -> Checkpoint | None:
         """As it stands now, even if it was deleted. None if it is not ours, or was purged."""
@@ -145,33 +161,41 @@ class CheckpointRecords:
     def release(self, checkpoint: Checkpoint, run_id: str) -> None:
         self.update(checkpoint.record_id, **{HOLD + run_id: None})
 
-    def mark_best(self, run: Run, best: Checkpoint | None, others: Sequence[Checkpoint]) -> None:
-        """Says so in the descriptions of the run and the checkpoint, since the UI shows no tags of a checkpoint."""
-        old, new = run.tags.get(Tag.BEST, ""), best.name if best else ""
+    def mark_best(self, run: Run, best: Checkpoint | None, others: Sequence[Checkpoint] = ()) -> None:
+        """Says so in the descriptions of the run and of `others`, since the UI shows no tags of a checkpoint."""
+        old, new = run.named_best, best.name if best else ""
         if old == new or run.deleted:
             return
         for checkpoint in others:
             if checkpoint.name in (old, new):
-                with self._connection.client() as client:
-                    note = client.get_logged_model(checkpoint.record_id).tags.get(Tag.NOTE, "")
-                note = (BEST_NOTE if checkpoint.name == new else "") + note.removeprefix(BEST_NOTE)
-                self.update(checkpoint.record_id, **{Tag.NOTE: note})
-        self.runs.set_note_line(run, "Best checkpoint:", f"`{new}`" if new else "none")
+                note = self._note(checkpoint).removeprefix(BEST_NOTE)
+                self.update(checkpoint.record_id, **{Tag.NOTE: BEST_NOTE * (checkpoint.name == new) + note})
+        self.runs.set_note_line(run, BEST_LINE, f"`{new}`" if new else "none")
+        if run.tags.get(Tag.WINNER):
+            self.runs.tag(run.id, Tag.WINNER, "")
         self.runs.tag(run.id, Tag.BEST, new)
 
     def describe(self, checkpoint: Checkpoint) -> None:
-        """Release 1 gave its checkpoints no description."""
+        """Says how to use it, unless it has a description."""
+        uri, output_dir = self._connection.uri, self._connection.output_dir
+        place, setup = ["--output-dir", str(output_dir)], f"mlflow.set_tracking_uri({uri!r})"
+        if redacted(uri) != uri:
+            setup = "# Set MLFLOW_TRACKING_URI to this store first, also for the commands above."
+        elif self._connection.file != output_dir / "mlflow.db":
+            place += ["--tracking-uri", uri]
+        if (note := self._note(checkpoint)) in ("", BEST_NOTE):
+            usage = USAGE.format(**vars(checkpoint), place=shlex.join(place), setup=setup)
+            self.update(checkpoint.record_id, **{Tag.NOTE: note + usage})
+
+    def _note(self, checkpoint: Checkpoint) -> str:
         with self._connection.client() as client:
-            note = client.get_logged_model(checkpoint.record_id).tags.get(Tag.NOTE, "")
-        if note in ("", BEST_NOTE):
-            self.update(checkpoint.record_id, **{Tag.NOTE: note + USAGE.format_map(vars(checkpoint))})
+            return str(client.get_logged_model(checkpoint.record_id).tags.get(Tag.NOTE, ""))
 
     def create(self, experiment_id: str, checkpoint: Checkpoint) -> str:
         # The UI shows params but not tags, so what never changes is a param.
         names = ("step", "base_model", "service", "state_path", "sampler_path", "weights_dir")
         params = {name: str(getattr(checkpoint, name)) for name in names if getattr(checkpoint, name) is not None}
         tags = {"format": str(FORMAT), "created_at": repr(checkpoint.created_at), "pinned": _text(checkpoint.pinned)}
-        tags[Tag.NOTE] = USAGE.format_map(vars(checkpoint))
         with self._connection.client() as client:
             model = client.create_logged_model(
                 experiment_id, checkpoint.name, checkpoint.run_id, tags, params, MODEL_TYPE
@@ -207,6 +231,8 @@ def _checkpoint(model: Any, experiment: str) -> Checkpoint:
     params, tags = model.params, model.tags
     check_format(int(tags["format"]), FORMAT, f"Checkpoint {model.name}")
     points = sorted(model.metrics or [], key=lambda point: (point.step, point.timestamp))
+    if tags.get("tested"):  # Those scores are there for the UI. Nothing may be ranked by them.
+        points = [point for point in points if not point.key.startswith("test/")]
     return Checkpoint(
         name=model.name,
         experiment=experiment,

@@ -6,7 +6,7 @@ import os
 import re
 import sqlite3
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -129,6 +129,16 @@ class Connection:
         """The store behind the client. Only it will read or tag a logged model that was deleted."""
         with self._translated_errors():
             yield _Forwarder(self._client._tracking_client.store, self._persist)
+
+    def rows(self, query: Any) -> Sequence[Any]:
+        """The result of an SQLAlchemy query on a store that `is_database`."""
+
+        def read() -> Sequence[Any]:
+            with self._client._tracking_client.store.engine.connect() as database:
+                return list(database.execute(query).all())
+
+        with self._translated_errors():
+            return self._persist(read)
 
     def exclusive(self) -> AbstractContextManager[Any]:
         """Held while creating something that another process may be creating too."""

@@ -22,7 +22,7 @@ from crucible_hydra.tracking.runs import Run
 TABLES_TAG = "mlflow.loggedArtifacts"
 LONGEST_VALUE = 5000
 CUT = " ... (whole in config.yaml)"
-OPTIONAL = ("artifact", "package", "dataset", "note")
+OPTIONAL = ("artifact", "package", "dataset", "note", "tested")
 """The kinds that no later record depends on, so that a refusal of one need not hold up the rest."""
 
 log = logging.getLogger(__name__)
@@ -129,6 +129,7 @@ class Delivery:
     def _package(self, record: OutboxRecord) -> None:
         if checkpoint := self._records.get(record["record_id"]):
             write_model_files(self._connection, checkpoint)
+            self._records.describe(checkpoint)
 
     def _offer(self, record: OutboxRecord) -> None:
         from mlflow.entities import LoggedModelOutput
@@ -151,6 +152,12 @@ class Delivery:
         for found in self._named(record["name"]):
             self._log(_points(record["metrics"], found.record_id))
             self._records.update(found.record_id, awaits_scores=False)
+
+    def _tested(self, record: OutboxRecord) -> None:
+        """A sweep's winner belongs to another run."""
+        for found in self._records.search({self._run.experiment_id: ""}, name=record["name"]):
+            self._records.update(found.record_id, tested=True)
+            self._log(_points(record["metrics"], found.record_id))
 
     def _forget(self, record: OutboxRecord) -> None:
         for found in self._named(record["name"]):

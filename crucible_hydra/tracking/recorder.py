@@ -17,7 +17,7 @@ from crucible_hydra.errors import CrucibleError
 from crucible_hydra.events import EpochEnded, Event, StepEnded
 from crucible_hydra.files import write_atomically
 from crucible_hydra.redaction import redacted
-from crucible_hydra.tracking.checkpoint_records import Checkpoint
+from crucible_hydra.tracking.checkpoint_records import BEST_LINE, Checkpoint
 from crucible_hydra.tracking.claim import Claim, ClaimLostError
 from crucible_hydra.tracking.connection import Connection
 from crucible_hydra.tracking.delivery import Delivery
@@ -25,6 +25,8 @@ from crucible_hydra.tracking.outbox import Outbox, OutboxRecord
 from crucible_hydra.tracking.runs import Run, Tag
 
 INTERVAL_S = 1.0
+LONGEST_NOTE = 2000
+"""Of one paragraph. A whole description holds 5,000 characters on some stores."""
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +111,24 @@ class Recorder:
     def origin(self, source: str, rerun_command: str) -> None:
         """Fills in the UI's source column, and says in the run's description how to repeat it."""
         self.describe({"mlflow.source.name": source, "mlflow.source.type": "LOCAL", Tag.RERUN_COMMAND: rerun_command})
-        self._append({"kind": "note", "start": "Repeat it with:", "text": f"`` {rerun_command} ``"})
+        self.note("Repeat it with:", f"`` {rerun_command} ``")
+
+    def note(self, start: str, text: str) -> None:
+        """Sets the paragraph of the run's description that begins with `start`."""
+        self._append({"kind": "note", "start": start, "text": redacted(text)[:LONGEST_NOTE]})
+
+    def note_table(self, title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+        """As preformatted text, so that nothing in it is read as Markdown. Rows that do not fit are left out."""
+        cells = [[_cell(value) for value in row] for row in (header, *rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+        fitting = (LONGEST_NOTE - 50) // (sum(widths) + 2 * len(widths))
+        more = [f"and {len(lines) - fitting:,} more"] if len(lines) > fitting else []
+        self.note(title, "\n".join(["", "```", *lines[:fitting], *more, "```"]))
+
+    def name_best(self, checkpoint_name: str) -> None:
+        self.describe({Tag.BEST: checkpoint_name})
+        self.note(BEST_LINE, f"`{checkpoint_name}`" if checkpoint_name else "none")
 
     def table(self, path: str, table: Mapping[str, Any]) -> None:
         self.artifact(path, json.dumps(table), table=True)
@@ -129,6 +148,9 @@ class Recorder:
     def scores(self, checkpoint_name: str, metrics: OutboxRecord) -> None:
         self._append({"kind": "scores", "name": checkpoint_name, "metrics": metrics})
         self._checkpoints_changed.set()
+
+    def test_scores(self, checkpoint_name: str, metrics: OutboxRecord) -> None:
+        self._append({"kind": "tested", "name": checkpoint_name, "metrics": metrics})
 
     def forget(self, checkpoint_name: str) -> None:
         """For a pending checkpoint whose weights are gone."""
@@ -170,6 +192,11 @@ class Recorder:
             time.sleep(INTERVAL_S)
         with suppress(OSError):
             self._outbox.remove_if_delivered()
+
+
+def _cell(value: object) -> str:
+    text = "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+    return " ".join(text.split())[:40]
 
 
 def _call(work: Callable[[], object]) -> object:

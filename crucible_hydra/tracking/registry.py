@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 REGISTRY_SCHEME = "models:/"
 VERSIONS_TAG = "mlflow.modelVersions"
 """On a logged model: a JSON list of the name and number of each version that was made from it."""
+ABSENT = ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND", "INVALID_PARAMETER_VALUE")
+"""The last is how MLflow reports an alias that is not set."""
 RECORD_ID = re.compile(r"\bm-[0-9a-f]{32}\b")
 ADDRESS = re.compile(r"models:/(?P<name>[^/]+?)(?:/(?P<version>[0-9]{1,9}|latest)|@(?P<alias>[\w-]+))/?")
 MODEL_NAME = re.compile(r"[^\s/:@][^/:@]{0,254}")
@@ -59,9 +61,9 @@ class Registry:
                 if number == "latest":  # Unity Catalog leaves a model's `latest_versions` empty.
                     number = str(max((int(version.version) for version in self._versions(parts["name"])), default=1))
                 return self._reference(client.get_model_version(parts["name"], number))
-        except UnreachableError:
-            raise
         except TrackingError as error:
+            if getattr(error.__cause__, "error_code", None) not in ABSENT:
+                raise
             fix = "`checkpoints register CKPT NAME` adds a version, and the MLflow UI lists them."
             raise CheckpointNotFoundError(f"The registry has no {address}. {fix} ({error.__cause__})") from error
 

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any, cast
@@ -18,6 +18,7 @@ from crucible_hydra.files import check_format
 from crucible_hydra.tracking.artifacts import Artifacts
 from crucible_hydra.tracking.connection import Connection, absent_is_none, mlflow_key
 from crucible_hydra.tracking.criterion import Criterion
+from crucible_hydra.tracking.tables import read_runs
 
 FORMAT = 1
 LATEST = "latest"
@@ -77,7 +78,7 @@ class Tag:
     """On a pipeline's parent: the child whose best checkpoint is the pipeline's."""
     STAGE = "crucible.stage"
     BEST = "crucible.best"
-    """The name of the run's best checkpoint, as of its last retention."""
+    """The name of the run's best checkpoint, as its page gives it."""
     NOTE = "mlflow.note.content"
     """The description that the UI shows."""
     PARENT_RUN = "mlflow.parentRunId"
@@ -100,13 +101,9 @@ class Run:
     """Of every checkpoint that it ever offered."""
     claim: int = 0
     """How often it has been claimed since its creation."""
-    _data: Any = field(default=None, repr=False, compare=False)
-
-    @property
-    def step(self) -> int:
-        """The highest step that it has recorded."""
-        points = self._data.to_proto().metrics if self._data else ()
-        return max((point.step for point in points if point.key == "tokens/train"), default=0)
+    step: int = 0
+    """The highest step that it has recorded."""
+    ended_at: float | None = None
 
     @property
     def claimed(self) -> bool:
@@ -117,6 +114,11 @@ class Run:
     @property
     def checkpoints_created(self) -> int:
         return len(self.record_ids)
+
+    @property
+    def named_best(self) -> str:
+        """The checkpoint that its page calls best, or empty."""
+        return self.tags.get(Tag.BEST) or self.tags.get(Tag.WINNER, "")
 
     @property
     def finished(self) -> bool:
@@ -159,9 +161,11 @@ class Runs:
         self.unclaimed: set[str] = set()
         """The ids of the runs created here that are still to be claimed."""
 
-    def experiments(self) -> dict[str, str]:
-        """The name of each experiment that is not deleted, by id."""
-        found = self._connection.pages(lambda client, token: client.search_experiments(page_token=token))
+    def experiments(self, *, deleted: bool = False) -> dict[str, str]:
+        """The name of each experiment, by id."""
+        found = self._connection.pages(
+            lambda client, token: client.search_experiments(_view(deleted), page_token=token)
+        )
         return {experiment.experiment_id: experiment.name for experiment in found}
 
     def experiment_name(self, run: Run) -> str:
@@ -216,10 +220,7 @@ class Runs:
         self, experiment_ids: Sequence[str], *conditions: str, page_size: int = 1000, deleted: bool = False
     ) -> Iterator[Run]:
         """Our runs, newest first. Conditions are MLflow filters; build them only from ids and fingerprints."""
-        from mlflow.entities import ViewType
-
-        query = " AND ".join(conditions)
-        view = ViewType.ALL if deleted else ViewType.ACTIVE_ONLY
+        query, view = " AND ".join(conditions), _view(deleted)
 
         def page(client: Any, token: str | None) -> Any:
             size = max(page_size, 100) if token else page_size  # A small first page is a guess that it will do.
@@ -227,6 +228,31 @@ class Runs:
 
         found = self._connection.pages(page) if experiment_ids else ()
         return (_run(run) for run in found if Tag.FORMAT in run.data.tags)
+
+    def listed(
+        self,
+        experiment_ids: Sequence[str],
+        parent_id: str | None = None,
+        *,
+        everything: bool = False,
+        only_tags: Sequence[str] = (),
+    ) -> list[Run]:
+        """Many runs at once, newest first. Of their params, only `model.name` is sure to be there.
+
+        `everything` adds the deleted ones, and the records of what commands spent. `only_tags` is quicker, for a caller
+        that needs no more than those tags and whether a run has any `record_ids`.
+        """
+        if self._connection.is_database:
+            tags = [Tag.FORMAT, *only_tags] if only_tags else []
+            found = read_runs(self._connection, experiment_ids, parent_id, ["model.name", f"{CLAIM_PARAM}%"], tags)
+        else:
+            query, view = f"tags.`{Tag.PARENT_RUN}` = '{parent_id}'" if parent_id else "", _view(everything)
+            found = self._connection.pages(
+                lambda client, token: client.search_runs(list(experiment_ids), query, view, page_token=token)
+            )
+        marks = {Tag.FORMAT, Tag.COMMAND} if everything else {Tag.FORMAT}
+        runs = (_run(run) for run in (found if experiment_ids else ()) if marks & run.data.tags.keys())
+        return [run for run in runs if everything or not run.deleted]
 
     def own(self, experiment_ids: Sequence[str]) -> Iterator[Run]:
         """This user's runs, newest first."""
@@ -299,9 +325,15 @@ class Runs:
         return found[0] if found else None
 
 
+def _view(deleted: bool) -> int:
+    from mlflow.entities import ViewType
+
+    return ViewType.ALL if deleted else ViewType.ACTIVE_ONLY
+
+
 def _run(run: Any) -> Run:
     info, data = run.info, run.data
-    check_format(int(data.tags[Tag.FORMAT]), FORMAT, f"Run {info.run_id}")
+    check_format(int(data.tags.get(Tag.FORMAT, FORMAT)), FORMAT, f"Run {info.run_id}")
     claims = {int(key.removeprefix(CLAIM_PARAM)): key for key in data.params if key.startswith(CLAIM_PARAM)}
     claim, tags = max(claims, default=0), data.tags
     if claim and tags.get(Tag.CLAIM, "").rpartition(" ")[2] != str(claim):  # Its owner has not set the tags yet.
@@ -318,7 +350,8 @@ def _run(run: Any) -> Run:
         params={key: value for key, value in data.params.items() if not key.startswith(CLAIM_PARAM)},
         tags=tags,
         claim=claim,
-        _data=data,
+        step=next((point.step for point in data._metric_objs if point.key == "tokens/train"), 0),
+        ended_at=info.end_time / 1000 if info.end_time and info.status != "RUNNING" else None,
         metrics=data.metrics,
         record_ids=[output.model_id for output in run.outputs.model_outputs] if run.outputs else [],
     )

@@ -2,13 +2,14 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from datetime import datetime
 
 from crucible_hydra.errors import TrackingError
 from crucible_hydra.tracking.connection import Connection
-from crucible_hydra.tracking.runs import Run, Tag, current_user
+from crucible_hydra.tracking.runs import Run, Runs, Tag, current_user
 
 COST = "cost/usd"
 
@@ -62,36 +63,38 @@ class Expense:
     started_at: float
     cost_usd: float
     deleted: bool
+    months: Mapping[str, float]
+    """The cost by month of local time, such as `2026-03`."""
 
 
-def spending_since(connection: Connection, since: float = 0.0) -> list[Expense]:
-    """In every experiment, deleted runs included, newest first. Of an older run, the part spent since then."""
-    from mlflow.entities import ViewType
-
-    found = connection.pages(lambda client, token: client.search_experiments(ViewType.ALL, page_token=token))
-    names = {experiment.experiment_id: experiment.name for experiment in found}
-    runs = connection.pages(
-        lambda client, token: client.search_runs(list(names), f"metrics.`{COST}` > 0", ViewType.ALL, page_token=token)
-    )
-    expenses = []
+def expenses_of(connection: Connection, runs: Sequence[Run], since: float = 0.0) -> list[Expense]:
+    """Of a run that began before `since`, the part spent since then."""
+    names, expenses = Runs(connection).experiments(deleted=True), []
     for run in runs:
-        info, tags = run.info, run.data.tags
-        ours = (Tag.FORMAT in tags and Tag.PIPELINE not in tags) or Tag.COMMAND in tags  # Stages hold their own cost.
-        if ours and (cost := _cost_since(connection, run, since * 1000)):
-            command, deleted = tags.get(Tag.COMMAND, "train"), info.lifecycle_stage != "active"
-            where = (info.run_id, info.run_name, names[info.experiment_id])
-            expenses.append(Expense(*where, command, tags.get(Tag.USER), info.start_time / 1000, cost, deleted))
+        paid = run.metrics.get(COST, 0) > 0 and Tag.PIPELINE not in run.tags  # Stages hold their own cost.
+        if paid and (months := _monthly_cost(connection, run, since)):
+            who = (run.tags.get(Tag.COMMAND, "train"), run.tags.get(Tag.USER))
+            where = (run.id, run.name, names[run.experiment_id])
+            expenses.append(Expense(*where, *who, run.started_at, sum(months.values()), run.deleted, months))
     return expenses
 
 
-def _cost_since(connection: Connection, run: Any, since_ms: float) -> float:
-    info = run.info
-    if info.status != "RUNNING" and info.end_time and info.end_time < since_ms:
-        return 0.0
-    if info.start_time >= since_ms and Tag.RESUMES not in run.data.tags:
-        return float(run.data.metrics[COST])
+def _monthly_cost(connection: Connection, run: Run, since: float) -> dict[str, float]:
+    ended_at, month = run.ended_at or time.time(), _month(run.started_at)
+    if ended_at < since:
+        return {}
     # MLflow's latest value is that of the highest step, which a resume from an earlier step may not have passed.
+    if run.started_at >= since and Tag.RESUMES not in run.tags and _month(ended_at) == month:
+        return {month: run.metrics[COST]}
     with connection.client() as client:
-        points = client.get_metric_history(info.run_id, COST)
-    before = max((point.value for point in points if point.timestamp < since_ms), default=0.0)
-    return float(max(point.value for point in points) - before)
+        points = client.get_metric_history(run.id, COST)
+    months, highest = defaultdict[str, float](float), 0.0
+    for point in sorted(points, key=lambda point: point.timestamp):
+        if point.value > highest and point.timestamp >= since * 1000:
+            months[_month(point.timestamp / 1000)] += point.value - highest
+        highest = max(highest, point.value)
+    return dict(months)
+
+
+def _month(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds):%Y-%m}"

@@ -4,7 +4,7 @@ import atexit
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -23,7 +23,7 @@ from crucible_hydra.tracking.delivery import Delivery
 from crucible_hydra.tracking.outbox import Outbox
 from crucible_hydra.tracking.run_folder import folder_on_this_host, is_alive, ownership_tags, owning, run_folder
 from crucible_hydra.tracking.runs import TEMPLATE_FILE, Run, Runs, Tag, current_user
-from crucible_hydra.tracking.spending import Expense, spending_since
+from crucible_hydra.tracking.spending import Expense, expenses_of
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +45,8 @@ class Scope:
     experiment_id: str
     experiment: str
     run_ids: list[str] | None = None
-    condition: str | None = None
-    """The same runs as an MLflow filter."""
+    parent_id: str | None = None
+    """The sweep or pipeline whose children they are."""
     decisive: "Scope | None" = None
     """The part whose best checkpoint is the best of the whole: a pipeline's last stage."""
     newest: Run | None = None
@@ -125,16 +125,20 @@ class Store:
             return self.sweep_scope(run, experiments)
         if Tag.PIPELINE in run.tags:
             last = run.tags.get(Tag.LAST_STAGE_RUN)
-            decisive = _single(f"the last stage of pipeline {run.id}", run.experiment_id, experiment, last)
+            decisive = Scope(
+                f"the last stage of pipeline {run.id}", run.experiment_id, experiment, [last] if last else []
+            )
             return replace(self._children(f"pipeline {run.id}", run, experiment), decisive=decisive)
-        return replace(_single(f"run {run.id}", run.experiment_id, experiment, run.id), newest=run)
+        return Scope(f"run {run.id}", run.experiment_id, experiment, [run.id], newest=run)
 
     def sweep_scope(self, parent: Run, experiments: Mapping[str, str]) -> Scope:
         return self._children(f"sweep {parent.tags[Tag.SWEEP_NAME]!r}", parent, experiments[parent.experiment_id])
 
-    def runs_in(self, scope: Scope, *conditions: str, page_size: int = 1000) -> Iterator[Run]:
-        within = [scope.condition] if scope.condition else []
-        return self.runs.search([scope.experiment_id], *within, *conditions, page_size=page_size)
+    def runs_in(self, scope: Scope, only_tags: Sequence[str] = ()) -> list[Run]:
+        """As `Runs.listed` gives them."""
+        if scope.run_ids is None or scope.parent_id:
+            return self.runs.listed([scope.experiment_id], scope.parent_id, only_tags=only_tags)
+        return [run for run in map(self.runs.find, scope.run_ids) if run and not run.deleted]
 
     def records_in(self, scope: Scope, order: Criterion | None = None) -> Iterator[Checkpoint]:
         return self.records.search({scope.experiment_id: scope.experiment}, scope.run_ids, order=order)
@@ -169,8 +173,11 @@ class Store:
             raise ConfigError(f"Run {run.id} is not running, so there is nothing to stop.")
         self.runs.tag(run.id, Tag.STOP, f"{current_user()} at {time.time()}")
 
-    def spending_since(self, since: float = 0.0) -> list[Expense]:
-        return spending_since(self.connection, since)
+    def spending_since(self, since: float = 0.0, runs: Sequence[Run] | None = None) -> list[Expense]:
+        """By default in every experiment, deleted runs included."""
+        if runs is None:
+            runs = self.runs.listed(list(self.runs.experiments(deleted=True)), everything=True)
+        return expenses_of(self.connection, runs, since)
 
     def deliver_waiting(self, run: Run) -> int:
         """Deliver what an ended run left on disk, and return the number of records. A live run delivers its own."""
@@ -216,8 +223,8 @@ class Store:
         return self.run_scope(parent, experiments).decisive if parent and reached_it else None
 
     def _children(self, label: str, parent: Run, experiment: str) -> Scope:
-        run_ids = [child.id for child in self.runs.children(parent)]
-        return Scope(label, parent.experiment_id, experiment, run_ids, f"tags.`{Tag.PARENT_RUN}` = '{parent.id}'")
+        run_ids = [child.id for child in self.runs.listed([parent.experiment_id], parent.id, only_tags=[Tag.TRIAL])]
+        return Scope(label, parent.experiment_id, experiment, run_ids, parent.id)
 
     def _sweep(self, name: str, experiment_ids: list[str]) -> Run:
         parents = list(self.runs.search(experiment_ids, f"tags.`{Tag.SWEEP_NAME}` != ''"))
@@ -241,11 +248,6 @@ def _scratch() -> TemporaryDirectory[str]:
     folder = TemporaryDirectory()
     atexit.register(folder.cleanup)
     return folder
-
-
-def _single(label: str, experiment_id: str, experiment: str, run_id: str | None) -> Scope:
-    run_ids = [run_id] if run_id and run_id.isalnum() else []
-    return Scope(label, experiment_id, experiment, run_ids, f"attributes.run_id = '{''.join(run_ids)}'")
 
 
 def _listed(names: Mapping[str, str]) -> str:

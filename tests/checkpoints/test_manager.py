@@ -15,7 +15,7 @@ from crucible_hydra import (
     Session,
     TrackingError,
 )
-from crucible_hydra.checkpoints import pruning
+from crucible_hydra.checkpoints import pruning, ranking
 from crucible_hydra.checkpoints.ranking import natural_mode
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS, SCORER_DIRECTIONS
@@ -25,7 +25,7 @@ from tests.lab import command, reported
 
 JSON_FIELDS = {
     *("name", "experiment", "run_id", "step", "metrics", "base_model", "service", "state_path", "sampler_path"),
-    *("size_bytes", "created_at", "expires_at", "local_path", "pinned"),
+    *("size_bytes", "created_at", "expires_at", "local_path", "pinned", "registered"),
 }
 PRUNE = ("checkpoints", "prune", "--experiment", "default", "--keep")
 
@@ -58,6 +58,13 @@ def test_best_in_either_direction_with_ties_to_the_earlier_step(lab, new_run):
             save(0)
         with pytest.raises(CheckpointError, match="already"):
             save(16)
+
+
+def test_more_ties_than_the_store_is_asked_to_sort(lab, new_run, monkeypatch):
+    monkeypatch.setattr(ranking, "PAGE", 1)
+    with new_run() as (_, save), lab.checkpoints() as manager:
+        found = [save(step, {"eval/loss": 0.5}) for step in range(1, 6)]
+        assert manager.best() == found[0]
 
 
 def test_deleted_and_expired_checkpoints_and_deleted_runs_never_win(lab, new_run):

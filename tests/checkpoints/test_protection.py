@@ -1,4 +1,5 @@
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -11,6 +12,7 @@ from crucible_hydra.events import EventStream
 from crucible_hydra.tracking.criterion import Criterion
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Selection
+from tests.lab import command
 
 LOSS = Criterion("eval/loss", "min")
 
@@ -45,8 +47,8 @@ def test_a_held_checkpoint_stays_while_its_run_needs_it(lab, new_run, retention,
     student, pipeline = (lab.store.runs.create("default", None, {}).id for _ in range(2))
     retention.set_lifetime(teacher, 3600)
     with lab.checkpoints(run=run_id) as manager:
-        manager.hold(teacher.name, student)
-        manager.hold(stage.name, pipeline, lasting=True)
+        retention.hold(teacher, student)
+        retention.hold(replace(stage, record_id=""), pipeline, lasting=True)  # As a run whose clean-up failed has it.
         retention.set_lifetime(teacher, 3600)  # From before the hold, as a run's own retention may have it.
         assert not retention.remove(teacher, "pruned") and not expires(lab, teacher)
         policy = CheckpointConfig(keep_best=1, keep_last=0)
@@ -58,9 +60,9 @@ def test_a_held_checkpoint_stays_while_its_run_needs_it(lab, new_run, retention,
         for run in (student, pipeline):
             mlflow.set_terminated(run)
         assert manager.prune(1) == 1 and manager.get(stage.name)
-        manager.release(stage.name, pipeline)
+        retention.release(stage, pipeline)
         assert manager.prune(1) == 1
-        manager.hold("best", pipeline, lasting=True)
+        retention.hold(manager.best(), pipeline, lasting=True)
         mlflow.delete_run(pipeline)
         assert manager.prune(0) == 1
         with pytest.raises(CheckpointNotFoundError, match="deleted"):
@@ -95,15 +97,22 @@ def test_registering_in_any_way_protects_and_clears_the_expiry(lab, new_run, ret
     mlflow.delete_model_version("router", "3")
     mlflow.set_registered_model_alias("router", "champion", "1")
     with lab.checkpoints(run=run_id) as manager:
-        assert [one.pinned for one in manager.list()] == [False, True, True, True, False]
+        assert [one.registered for one in manager.list()] == [
+            None,
+            *(f"models:/{one}" for one in ("production/1", "router/2", "router/1")),
+            None,
+        ]
         addresses = ("router@champion", "router/2", "router/latest", "production/1")
         assert [manager.get(f"models:/{address}").step for address in addresses] == [2, 3, 3, 4]
         for absent in ("router/9", "router@other", "nothing/1"):
             with pytest.raises(CheckpointNotFoundError, match="registry has no"):
                 manager.get(f"models:/{absent}")
-        for refused in (manager.delete, manager.unpin):
-            with pytest.raises(CheckpointError, match="registered as models:/production/1"):
-                refused(copied.name)
+        with pytest.raises(CheckpointError, match="registered as models:/production/1"):
+            manager.delete(copied.name)
+        manager.pin(copied.name)
+        assert "still kept, until models:/production/1" in command("checkpoints", "unpin", copied.name).out
+        listed = command("checkpoints", "list").out
+        assert "registered as models:/router/2" in listed and "pinned" not in listed
         plan = plan_pruning(lab.store, Selection(run_id), 1, None, None)
         assert plan.spared[by_location.name] == "registered as models:/router/2" and len(plan.spared) == 3
         assert plan.freed_bytes() == loser.size_bytes and retention.prune(plan) == [loser]
@@ -123,6 +132,23 @@ def test_tidying_shows_the_ui_what_expired_and_keeps_what_it_registered(lab, new
     assert [str(mlflow.get_logged_model(one.record_id).status) for one in found] == ["READY", "FAILED", "READY"]
 
 
+def test_no_page_names_a_checkpoint_that_is_gone(lab, new_run, retention, mlflow):
+    pipeline = lab.store.runs.create("default", None, {Tag.PIPELINE: "one"})
+    run_id, found = saved(new_run, 1, 2, 3, tags={Tag.PARENT_RUN: pipeline.id, Tag.STAGE: "1"})
+    lab.store.runs.tag(pipeline.id, Tag.LAST_STAGE_RUN, run_id)
+    for run in (lab.run(run_id), lab.run(pipeline.id)):
+        retention.name_best(run, lasting=False)
+
+    def named():
+        return {(run.named_best, run.tags[Tag.NOTE]) for run in lab.all_runs()}
+
+    assert named() == {(found[0].name, f"Best checkpoint: `{found[0].name}`")}
+    mlflow.delete_logged_model(found[0].record_id)
+    assert command("sync").status == 0 and named() == {(found[1].name, f"Best checkpoint: `{found[1].name}`")}
+    assert command("checkpoints", "prune", "--run", pipeline.id, "--keep", 0).status == 0
+    assert named() == {("", "Best checkpoint: none")}
+
+
 def test_the_next_best_of_a_run_and_of_its_sweep_stop_expiring(lab, new_run, retention, mlflow):
     sweep = lab.store.runs.create("default", None, {Tag.SWEEP_NAME: "rates", Tag.OBJECTIVE: "min eval/loss"})
     trial = {Tag.PARENT_RUN: sweep.id, Tag.TRIAL: "0"}
@@ -134,8 +160,10 @@ def test_the_next_best_of_a_run_and_of_its_sweep_stop_expiring(lab, new_run, ret
     for checkpoint in (rival, other):
         retention.set_lifetime(checkpoint, 3600)
     assert mlflow.get_logged_model(winner.record_id).tags[Tag.NOTE].startswith("**The best")
+    lab.store.runs.tag(sweep.id, Tag.WINNER, winner.name)
     with lab.checkpoints(sweep="rates") as manager:
         manager.delete(winner.name)
+    assert (lab.run(sweep.id).tags[Tag.WINNER], lab.run(sweep.id).named_best) == ("", rival.name)
     assert [one for one in (second, third, latest, rival, other) if expires(lab, one)] == [third, other]
     assert second.name == lab.run(run_id).tags[Tag.BEST] and second.name in lab.run(run_id).tags[Tag.NOTE]
     most = Criterion("eval/loss", "max")

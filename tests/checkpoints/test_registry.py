@@ -34,7 +34,7 @@ def test_every_checkpoint_loads_as_a_pyfunc_model_even_from_a_moved_folder(lab, 
         assert manager.register(earlier.name, "it's mine") == "models:/it's mine/1"
         for _ in range(2):
             assert manager.register(earlier.name, "router", "champion") == "models:/router/1"
-        assert manager.get("models:/router@champion").pinned and manager.get(earlier.name).expires_at is None
+        assert manager.get("models:/router@champion").registered and manager.get(earlier.name).expires_at is None
     answers = predict("models:/router/1", PROMPTS)
     assert all(answers)
 

@@ -10,7 +10,7 @@ from mlflow.protos.databricks_uc_registry_messages_pb2 import ModelVersion
 from mlflow.store._unity_catalog.registry.rest_store import UcModelRegistryStore
 from mlflow.tracking._model_registry import utils
 
-from crucible_hydra import CheckpointError, CheckpointNotFoundError
+from crucible_hydra import CheckpointError, CheckpointNotFoundError, TrackingError
 
 NAME = "main.models.router"
 
@@ -33,6 +33,8 @@ class Catalog(UcModelRegistryStore):
             if not (name := re.fullmatch(r"name ?= ?'(.+)'", asked.get("filter", ""))):
                 raise RestException({"error_code": "INVALID_PARAMETER_VALUE", "message": "Filter by name."})
             reply.model_versions.extend(one for one in self.versions.values() if one.name == name[1])
+        elif api.__name__ == "GetModelVersionByAliasRequest":
+            raise RestException({"error_code": "PERMISSION_DENIED", "message": "Not for you."})
         elif api.__name__ == "CreateModelVersionRequest":
             number = str(len(self.versions) + 1)
             self.versions[number] = ModelVersion(name=asked["name"], version=number, source=asked["source"], status=3)
@@ -53,6 +55,8 @@ def test_versions_are_added_once_found_and_protected(lab, new_run, monkeypatch):
     with lab.checkpoints(run=run_id) as manager:
         with pytest.raises(CheckpointNotFoundError):
             manager.get(f"models:/{NAME}/latest")
+        with pytest.raises(TrackingError, match="Not for you"):  # A refusal must not pass for an alias that is free.
+            manager.register(first.name, NAME, "champion", if_better=True)
         addresses = [manager.register(one.name, NAME) for one in (first, second, second)]
         assert addresses == [f"models:/{NAME}/{number}" for number in (1, 2, 2)]
         assert manager.get(f"models:/{NAME}/latest").name == second.name

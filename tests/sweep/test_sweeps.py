@@ -1,4 +1,5 @@
 import json
+import shlex
 import signal
 from collections import Counter
 from statistics import fmean
@@ -39,7 +40,13 @@ def test_a_grid_names_its_winner_and_says_how_to_prune_the_losers(lab):
     parent, best = lab.run(report["run_id"]), reported("best", "--sweep", "s")
     children = lab.store.runs.children(parent)
     assert best["name"] == report["checkpoint"]["name"] == parent.tags[Tag.WINNER] and parent.status == "FINISHED"
-    assert "learning_rate=0.001 lora=small" in {child.name for child in children}
+    assert "2: 0.001, small (optimizer.learning_rate, lora)" in {child.name for child in children}
+    best_line, winner, table, repeat = parent.tags[Tag.NOTE].split("\n\n")
+    assert (
+        best["name"] in best_line and f"trial {report['winner']['number']}," in winner and table.count("finished") == 6
+    )
+    again = shlex.split(parent.tags[Tag.RERUN_COMMAND])[3:]
+    assert RATES in repeat and "sweep.name=s" not in again and reported("plan", *again) == plan
     assert lab.history(parent.id, "test/loss")[6] == report["test"]["best"]["test/loss"]
     assert not any("test/loss" in child.metrics for child in children)
     table = json.loads(lab.store.runs.read_artifact(parent.id, "trials.json"))

@@ -3,8 +3,12 @@
 import threading
 from typing import ClassVar
 
+import pytest
+
 from crucible_hydra import Callback
 from crucible_hydra.tracking import connection
+from crucible_hydra.tracking.runs import Tag
+from crucible_hydra.tracking.store import Store
 from tests.lab import command, reported
 
 
@@ -41,3 +45,38 @@ def test_a_short_outage_fails_no_trial(lab, remote):
     report = reported("-m", *lab.base, "trainer.max_steps=1", "seed=0,1", acting, f"tracking.uri={remote.url}")
     assert [trial["state"] for trial in report["trials"]] == ["finished"] * 2 and report["checkpoint"]
     assert back.finished.is_set() and {run.status for run in lab.all_runs()} == {"FINISHED"}
+
+
+class FailingAtThree(Callback):
+    armed = False
+
+    def on_step_end(self, event, control):
+        if self.armed and event.step == 3:
+            raise RuntimeError("it broke")
+
+
+def test_the_record_of_a_run_that_fails_and_is_resumed(lab, remote, monkeypatch):
+    store, place = Store(uri=remote.url), ("--tracking-uri", remote.url)
+    monkeypatch.setattr(FailingAtThree, "armed", True)
+    with pytest.raises(RuntimeError, match="it broke"):
+        lab.train(f"tracking.uri={remote.url}", f"trainer.callbacks=[{__name__}.FailingAtThree]")
+    failed = store.runs.get("latest")
+    assert (failed.status, failed.tags[Tag.OUTCOME], failed.step) == ("FAILED", "failed", 3) and failed.ended_at
+    assert "it broke" in failed.tags[Tag.ERROR] and failed.named_best.endswith("-000002")
+    assert list(lab.folder.glob(f"served/*/{failed.id}/artifacts/config.yaml"))
+    lab.assert_agreement(failed.id)
+
+    monkeypatch.setattr(FailingAtThree, "armed", False)
+    result = reported("resume", failed.id, *place)
+    resumed = store.runs.get(failed.id)
+    assert (resumed.status, resumed.tags[Tag.OUTCOME], resumed.tags[Tag.ERROR]) == ("FINISHED", "completed", "")
+    assert resumed.params == failed.params and resumed.ended_at > failed.ended_at
+    assert list(store.runs.history(resumed, "train/loss")) == [1, 2, 3, 4, 5, 6]
+    assert resumed.tags[Tag.NOTE].count("checkpoint:") == resumed.tags[Tag.NOTE].count("Repeat it") == 1
+    [listed] = reported("runs", *place)
+    assert listed["best"] == resumed.named_best == result["best"]["name"] == reported("best", *place)["name"]
+    assert reported("summary", failed.id, *place)["steps"] == listed["step"] == 6
+    assert reported("checkpoints", "register", "best", "router", *place)["address"] == "models:/router/1"
+    assert reported("checkpoints", "show", "models:/router/latest", *place)["name"] == listed["best"]
+    assert len(reported("checkpoints", "prune", "--run", failed.id, "--keep", 0, *place)) == 1
+    lab.assert_agreement(failed.id)

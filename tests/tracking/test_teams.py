@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from crucible_hydra import ConfigError, TrackingError
+from crucible_hydra.tracking.criterion import Criterion
 from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Store
@@ -77,7 +78,7 @@ def test_a_server_is_asked_for_at_most_fifty_checkpoints_at_once(store, monkeypa
     sizes, real = [], store.connection._client.search_logged_models
     monkeypatch.setattr(store.connection, "is_database", False)
     monkeypatch.setattr(store.connection._client, "search_logged_models", lambda *a: sizes.append(a[3]) or real(*a))
-    for order in (None, ("eval/loss", "min")):
+    for order in (None, Criterion("eval/loss", "min")):
         assert [found.step for found in store.records_in(store.run_scope(run), order)] == [4, 3, 2, 1]
     assert max(sizes) == 50
 
