@@ -1,4 +1,5 @@
 import io
+import json
 import sys
 from contextlib import redirect_stderr
 
@@ -88,9 +89,17 @@ KEY, LITERAL, PASSWORD = "from-the-environment", "written-out-in-full", "hun@ter
 GRADER = """
 import os
 
+from crucible_hydra import Callback
+
+class Alert(Callback):
+    def __init__(self, api_key, password, fails):
+        self.complaint = fails and f"rejected {api_key} and {password}"
+
+    def on_step_end(self, event, control):
+        if self.complaint:
+            raise ValueError(self.complaint)
+
 def grade(completions, api_key, backup, headers, **_):
-    if os.environ.get("GRADER_IS_DOWN"):
-        raise ValueError(f"rejected {api_key} and {headers}")
     assert (api_key, backup) == (os.environ["KEY"], "Key " + os.environ["KEY"])
     assert headers == {"Authorization": "LITERAL"}
     return [float(len(str(completion)) % 3) for completion in completions]
@@ -159,11 +168,13 @@ def test_a_run_leaves_no_secret_anywhere_and_still_continues(lab, graded, monkey
     assert_no_secret(lab.folder, printed)
 
 
-def test_a_failing_sweep_leaves_no_secret_anywhere(lab, graded, monkeypatch):
-    reward = f"{{name: grader.grade, api_key: '${{oc.env:KEY}}', backup: b, headers: {{Authorization: {LITERAL}}}}}"
-    monkeypatch.setenv("GRADER_IS_DOWN", "1")
-    printed = [command("-m", *graded, f"method.rewards=[{reward}],[{reward.replace(': b,', ': c,')}]")]
-    assert printed[0].status and "rejected ***" in printed[0].out + printed[0].err
+def test_a_sweep_whose_callback_quotes_its_keys_leaves_no_secret_anywhere(lab, graded):
+    hook = f"trainer.callbacks=[{{name: grader.Alert, api_key: '${{oc.env:KEY}}', password: {LITERAL}, fails: true}}]"
+    printed = [command("-m", *graded, hook, "trainer.callbacks.0.fails=true,false", "--json")]
+    printed.append(refused := command("-m", *graded, f"{hook},[]"))
+    assert refused.status == 2 and "swept values are stored" in refused.err
+    assert sorted(trial["state"] for trial in json.loads(printed[0].out)["trials"]) == ["failed", "finished"]
+    assert "rejected *** and ***" in printed[0].err
     assert_no_secret(lab.folder, printed)
 
 

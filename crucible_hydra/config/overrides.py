@@ -15,7 +15,7 @@ from hydra.errors import HydraException
 from hydra.grammar.gen.OverrideLexer import OverrideLexer
 from hydra.grammar.gen.OverrideParser import OverrideParser
 
-from crucible_hydra.config.keys import Trait, is_under
+from crucible_hydra.config.keys import FREE_FORM, Trait, is_under
 from crucible_hydra.config.scalars import stays_text
 from crucible_hydra.config.schema import Config, has_trait, keys_with
 from crucible_hydra.errors import ConfigError, raise_problems
@@ -111,9 +111,12 @@ def _normalize(override: str, sweeping: bool) -> str:
     key, text = key_of(override), override.partition("=")[2]
     if parsed.is_delete():
         return override
-    if parsed.is_sweep_override() and not sweeping:
+    if parsed.is_sweep_override():
         shown = redacted_source(override)
-        raise ConfigError(f"{shown} gives several values. Add -m to sweep over them.\n{quoting_hint(shown)}")
+        if not sweeping:
+            raise ConfigError(f"{shown} gives several values. Add -m to sweep over them.\n{quoting_hint(shown)}")
+        if shown != override and is_under(key, *FREE_FORM):
+            raise ConfigError(f"{shown} holds a secret, and swept values are stored. Give it as '${{oc.env:NAME}}'.")
     if has_trait(key, Trait.TEXT) and key not in keys_with(Trait.OPEN) and _retyped(parsed):
         text = quoted(key, text).partition("=")[2]
     else:
