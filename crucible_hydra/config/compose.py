@@ -278,7 +278,7 @@ def with_absolute_paths(config: Config, cwd: Path) -> Config:
     """So that paths mean the same after a change of directory, and in a later command."""
 
     def absolute(path: str) -> str:
-        return path if path.startswith("hf:") else os.path.normpath(cwd / Path(path).expanduser())
+        return path if path.startswith(("hf:", "python:")) else os.path.normpath(cwd / Path(path).expanduser())
 
     values = config.flatten()
     paths: dict[str, Any] = {}
