@@ -46,10 +46,12 @@ def _problems(method: Method, context: int, model: str) -> list[str]:
     prompts: dict[str, Iterable[int]] = {
         "eval.max_tokens": [len(case.prompt_tokens) for evaluator in generating for case in evaluator.cases]
     }
-    if sampled := dict(config.method).get("max_tokens"):
+    settings = config.flatten()
+    if "method.max_tokens" in settings:
+        sampled = method.chat.max_tokens(settings["method.max_tokens"])
         prompts["method.max_tokens"] = [_longest(data.train, context - sampled)]
     for key, lengths in prompts.items():
-        prompt, most = max(lengths, default=None), config.flatten()[key]
+        prompt, most = max(lengths, default=None), method.chat.max_tokens(settings[key])
         if prompt is not None and prompt + most > context:
             fix = f"Set {key}={context - prompt} or less, or lower" if prompt < context else f"Lower {key} and"
             problems.append(f"{key}={most} does not fit after a prompt of {prompt:,}: {room}. {fix} model.max_length.")

@@ -56,7 +56,9 @@ def _again_if_lost(start: Callable[[], Future[T]], times: int) -> Future[T]:
     """Sampling changes nothing, so it can safely run again."""
 
     def follow(done: Future[T]) -> Future[T]:
-        return _again_if_lost(start, times - 1) if times and isinstance(done.exception(), ResultLostError) else done
+        if times and isinstance(done.exception(), ResultLostError):
+            return _again_if_lost(start, times - 1)
+        return resolved(done.result())  # `done` itself would make a cycle, which keeps the answer in memory.
 
     return flatten(when_done(start(), follow))
 

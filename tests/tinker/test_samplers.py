@@ -1,10 +1,15 @@
+import gc
 import threading
-from concurrent.futures import ThreadPoolExecutor
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from crucible_hydra.errors import NoSamplerError, ServiceError
+from crucible_hydra.tinker.samplers import SamplerUses
+from crucible_hydra.tinker.threads import resolved
+from crucible_hydra.tinker.values import SampledSequence
 from tests.tinker.helpers import GREEDY, LORA, PROMPT, batch, logprobs, train, wait_until
 
 
@@ -57,3 +62,16 @@ def test_a_released_sampler_first_answers_its_open_requests(client, start, proxy
         (freeing,) = proxy.seen("samplers/")
         freeing.method = "GET"
         assert freeing.deliver().status == 404
+
+
+def test_an_answer_is_freed_without_a_collection():
+    pending, uses = [Future()], SamplerUses()
+    gc.disable()
+    try:
+        request = uses.use(resolved(None), lambda _: pending[0])
+        pending.pop().set_result(SampledSequence([1], None, "stop"))
+        answer = weakref.ref(request.result())
+        del request
+        assert answer() is None
+    finally:
+        gc.enable()
