@@ -161,7 +161,11 @@ def reads(config: Config, key: str) -> bool:
 
 
 def _with_whole_path(stage: PredictStage) -> PredictStage:
-    path = stage.predict if stage.predict.startswith("hf:") else str(Path(stage.predict).expanduser().absolute())
+    path = (
+        stage.predict
+        if stage.predict.startswith(("hf:", "python:"))
+        else str(Path(stage.predict).expanduser().absolute())
+    )
     return stage.model_copy(update={"predict": path})
 
 
