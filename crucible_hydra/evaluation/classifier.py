@@ -1,6 +1,7 @@
-"""Where a classifier goes wrong: its worst classes, its commonest confusions, and the mistakes themselves."""
+"""Where a classifier goes wrong: its classes, confusions and mistakes, and its accuracy by confidence."""
 
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from crucible_hydra.data.classes import are_classes, as_label
@@ -9,6 +10,7 @@ from crucible_hydra.evaluation.results import ExampleResult, label_of, scorer_na
 
 # Held-out data has fewer rows a class than training data, for which `are_classes` is made.
 _ROWS_COUNT_AS = 2
+_CONFIDENCES = (0.99, 0.95, 0.9, 0.8, 0.7, 0.5, 0.0)
 
 
 def classifier_tables(examples: Sequence[ExampleResult]) -> dict[str, list[dict[str, Any]]]:
@@ -23,6 +25,7 @@ def classifier_tables(examples: Sequence[ExampleResult]) -> dict[str, list[dict[
         labels, prefix = Labels([label_of(row.answer) for row in rows], references), f"{name}/" if name else ""
         tables[prefix + ("macro_f1" if scorer == "macro_f1" else "classes")] = labels.table()
         tables[prefix + "confusions"] = labels.confusions()
+        tables[prefix + "automation"] = _automation([row.confidence for row in rows], labels.correct.tolist())
         tables[prefix + "mistakes"] = [
             {"row": row.row, "prompt": row.prompt, "reference": row.reference, "answer": row.answer}
             for row, is_correct in zip(rows, labels.correct, strict=True)
@@ -31,5 +34,18 @@ def classifier_tables(examples: Sequence[ExampleResult]) -> dict[str, list[dict[
     return {name: rows for name, rows in tables.items() if rows}
 
 
+def _automation(confidences: Sequence[float | None], correct: Sequence[bool]) -> list[dict[str, Any]]:
+    """If only answers of some confidence are accepted: the share of the rows that they cover, and their accuracy."""
+    if not any(confidences):
+        return []
+    table: dict[int, dict[str, Any]] = {}
+    for least in _CONFIDENCES:
+        if kept := [right for found, right in zip(confidences, correct, strict=True) if (found or 0.0) >= least]:
+            row = {"min_confidence": least, "share": len(kept) / len(correct), "accuracy": fmean(kept)}
+            table.setdefault(len(kept), row | {"rows": len(kept)})
+    return list(table.values())
+
+
 def _are_labels(references: Sequence[str]) -> bool:
-    return all(map(as_label, references)) and are_classes(set(references), len(references) * _ROWS_COUNT_AS)
+    are_words = all(as_label(reference) and not reference.startswith("[") for reference in references)
+    return are_words and are_classes(set(references), len(references) * _ROWS_COUNT_AS)

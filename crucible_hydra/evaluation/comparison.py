@@ -8,7 +8,16 @@ from statistics import NormalDist
 import numpy as np
 
 from crucible_hydra.errors import DataError, MetricNotFoundError
-from crucible_hydra.evaluation.results import LOSSES, ExampleResult, Floats, label_of, scorer_names, sets_in, statistic
+from crucible_hydra.evaluation.results import (
+    LOSSES,
+    PASS_AT,
+    ExampleResult,
+    Floats,
+    label_of,
+    scorer_names,
+    sets_in,
+    statistic,
+)
 
 RESAMPLES = 2000
 # Five rows that all move the same way do so by chance one time in 16, which is more than the 5% that we allow.
@@ -80,7 +89,7 @@ def _paired(a: Sequence[ExampleResult], b: Sequence[ExampleResult]) -> ResultPai
 def _measured(pairs: ResultPairs, metric: str) -> tuple[str, ResultPairs]:
     """The metric's name without its set, and the pairs that have it. The second side says which set a row is in."""
     name, _, bare = metric.partition("/")
-    if bare and (in_set := [pair for pair in pairs if pair[1].set == name]):
+    if bare and not bare.startswith(PASS_AT) and (in_set := [pair for pair in pairs if pair[1].set == name]):
         metric, pairs = bare, in_set
     return metric, [(a, b) for a, b in pairs if a.value(metric) is not None and b.value(metric) is not None]
 

@@ -2,14 +2,18 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date
 from functools import cached_property, lru_cache
+from typing import Any
 
 from crucible_hydra.chat.chat_format import ChatFormat
+from crucible_hydra.chat.messages import to_json
 from crucible_hydra.chat.model_files import load_model_files
 from crucible_hydra.chat.reply import Reply
 from crucible_hydra.config.schema import Config, JudgeConfig
+from crucible_hydra.data.files.rows import plain_name
+from crucible_hydra.data.shapes.columns import PromptTemplate
 from crucible_hydra.errors import raise_problems
 from crucible_hydra.evaluation.sampling import sample_each
 from crucible_hydra.spending.budget import Budget
@@ -20,6 +24,8 @@ from crucible_hydra.tinker.values import SamplingParams
 JUDGE = "judge"
 TOP_SCORE = 10
 VERDICT_TOKENS = 256
+THINKING_VERDICT_TOKENS = 2048
+"""For a judge whose thinking cannot be turned off."""
 SET_JUDGE_PRICE = "Set eval.judge.price.prefill and eval.judge.price.sample, in USD per million tokens."
 
 _INSTRUCTIONS = """\
@@ -88,39 +94,40 @@ class JudgeModel:
         self._config, self._model = config, str(config.eval.judge.model)
         # The judge's tokenizer may need more tokens for the same text, and so does writing it as JSON.
         self._answer_room = 2 * answer_tokens + 16
+        self._template = PromptTemplate(str(config.eval.judge.rubric))
         self._longest_prompt = lru_cache(maxsize=10_000)(self._measure_longest_prompt)
 
-    def usage(self, request: str, reference: str) -> Usage:
-        """The most that grading one answer can use."""
-        return Usage(judge_prefill=self._longest_prompt(request, reference), judge_sample=VERDICT_TOKENS)
+    def missing_columns(self, columns: Mapping[str, Any]) -> list[str]:
+        """Those that the rubric names, and for which this row has no value."""
+        # A run stored before rubrics could name columns may have braces that are only text.
+        return self._missing(columns) if self._config.data.rules > 1 else []
 
-    def prompt(self, request: str, reference: str, answer: str) -> list[int]:
+    def rubric(self, columns: Mapping[str, Any]) -> str:
+        return str(self._config.eval.judge.rubric) if self._missing(columns) else self._template.fill(_texts(columns))
+
+    def usage(self, rubric: str, request: str, reference: str) -> Usage:
+        """The most that grading one answer can use."""
+        return Usage(judge_prefill=self._longest_prompt(rubric, request, reference), judge_sample=self._verdict_tokens)
+
+    def prompt(self, rubric: str, request: str, reference: str, answer: str) -> list[int]:
         # As a JSON string the answer cannot leave its place, and the chat format keeps control tokens as text.
         texts = {"request": request, **({"reference": reference} if reference else {}), "answer": answer}
         material = json.dumps(texts, ensure_ascii=False, indent=1)
-        content = _INSTRUCTIONS.format(rubric=self._config.eval.judge.rubric, material=material, top=TOP_SCORE)
+        content = _INSTRUCTIONS.format(rubric=rubric, material=material, top=TOP_SCORE)
         return self._chat.prompt_tokens([{"role": "user", "content": content}])
 
-    def grade(self, session: Session, budget: Budget, texts: Sequence[tuple[str, str, str]]) -> list[float | None]:
-        """A verdict on each request, reference and answer. An answer is graded whole, or not at all."""
-        prompts = {index: self.prompt(*three) for index, three in enumerate(texts)}
-        excess = {index: len(prompt) - self._longest_prompt(*texts[index][:2]) for index, prompt in prompts.items()}
+    def grade(self, session: Session, budget: Budget, texts: Sequence[tuple[str, str, str, str]]) -> list[float | None]:
+        """A verdict on each rubric, request, reference and answer. An answer is graded whole, or not at all."""
+        prompts = {index: self.prompt(*four) for index, four in enumerate(texts)}
+        excess = {index: len(prompt) - self._longest_prompt(*texts[index][:3]) for index, prompt in prompts.items()}
         # So that a budget holds, the longest go unjudged if all together need more than `usage` allowed for.
         while sum(excess.values()) > 0:
             longest = max(excess, key=excess.__getitem__)
             excess[longest] -= len(prompts.pop(longest))
         chat, judge = self._chat, session.companion(self._model)
-        params = SamplingParams(VERDICT_TOKENS, 0.0, top_p=1.0, seed=0, stop=list(chat.stop_tokens))
-        sampler = judge.create_sampler().result()
-        try:
-            sampled = sample_each(
-                judge,
-                sampler,
-                [(prompt, params) for prompt in prompts.values()],
-                lambda prefill, sample: budget.charge(Usage(judge_prefill=prefill, judge_sample=sample)),
-            )
-        finally:
-            judge.release(sampler)
+        params = SamplingParams(self._verdict_tokens, 0.0, top_p=1.0, seed=0, stop=list(chat.stop_tokens))
+        requests = [(prompt, params) for prompt in prompts.values()]
+        sampled = sample_each(judge, judge.shared_sampler(), requests, lambda used: budget.charge(used.as_judge()))
         verdicts = {at: read_verdict(chat.reply(prompts[at], x.tokens)) for at, x in zip(prompts, sampled, strict=True)}
         return [verdicts.get(index) for index in range(len(texts))]
 
@@ -131,5 +138,17 @@ class JudgeModel:
         arguments = {name: value for name, value in _LEAST_THOUGHT.items() if name in (files.template or "")}
         return ChatFormat(files, files.template, arguments, own.template_date or date.today())
 
-    def _measure_longest_prompt(self, request: str, reference: str) -> int:
-        return len(self.prompt(request, reference, "")) + self._answer_room
+    @property
+    def _verdict_tokens(self) -> int:
+        return THINKING_VERDICT_TOKENS if self._chat.thinks else VERDICT_TOKENS
+
+    def _missing(self, columns: Mapping[str, Any]) -> list[str]:
+        return [name for name in self._template.fields if name not in _texts(columns)]
+
+    def _measure_longest_prompt(self, rubric: str, request: str, reference: str) -> int:
+        return len(self.prompt(rubric, request, reference, "")) + self._answer_room
+
+
+def _texts(columns: Mapping[str, Any]) -> dict[str, str]:
+    filled = {plain_name(name): value for name, value in columns.items() if value not in (None, "", [])}
+    return {name: value if isinstance(value, str) else to_json(value) for name, value in filled.items()}

@@ -100,6 +100,18 @@ def is_marked(text: str) -> bool:
     return bool(_MARK.search(text))
 
 
+def marked_answer(text: str) -> str:
+    """What the last box, answer tag or #### holds, with any boxes listed before it; or else the whole text."""
+    marks = list(_MARK.finditer(text))
+    if not marks:
+        return text
+    first = len(marks) - 1
+    while first and _JOINED_MARKS.fullmatch(text, marks[first - 1].end(), marks[first].start()):
+        first -= 1
+    held = [mark["boxed"][1:-1] if mark["boxed"] else mark["tagged"] or mark["line"] or "" for mark in marks[first:]]
+    return marked_answer(", ".join(dict.fromkeys(held)))
+
+
 def final_number(text: str) -> Decimal | None:
     """The number that the text marks as its answer, or else the last one. Fractions and whole powers are evaluated."""
     marks = list(_MARK.finditer(text))
@@ -107,15 +119,8 @@ def final_number(text: str) -> Decimal | None:
         return next(iter(_numbers((_STATED.findall(text) or [text])[-1], in_prose=True)[-1:]), None)
     if line := marks[-1]["line"]:
         return next(iter(_numbers(line)), None)
-    found = _marked_numbers(marks[-1])
-    if len(marks) > 1 and _JOINED_MARKS.fullmatch(text, marks[-2].end(), marks[-1].start()):
-        found |= _marked_numbers(marks[-2])
+    found = set(_numbers(marked_answer(text)))
     return found.pop() if len(found) == 1 else None
-
-
-def _marked_numbers(mark: re.Match[str]) -> set[Decimal | None]:
-    inner = mark["boxed"] or mark["tagged"] or ""
-    return {final_number(inner)} if is_marked(inner) else set(_numbers(inner))
 
 
 def _numbers(text: str, *, in_prose: bool = False) -> list[Decimal | None]:

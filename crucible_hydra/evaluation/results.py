@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -13,10 +15,11 @@ from crucible_hydra.errors import TrackingError
 from crucible_hydra.evaluation.labels import Labels
 
 COLUMNS = ("row", "prompt", "reference", "answer", "loss", "tokens", "cut_off")
-"""Any other column after `row` is a scorer's. `step` and `set` stand before it, so a scorer may have those names."""
+"""Any other column after `row` is a scorer's. `step`, `set` and `confidence` stand before it."""
 VERSION = 1
 LOSSES = ("loss", "perplexity")
 PER_TOKEN = (*LOSSES, "kl")
+PASS_AT = "pass_at_"
 LARGEST_EXPONENT = 700
 
 Floats = NDArray[np.float64]
@@ -38,6 +41,8 @@ class ExampleResult:
     """A scorer that does not apply to the row has no entry."""
     set: str | None = None
     """The name of its held-out set."""
+    confidence: float | None = None
+    """The probability that the model gave its answer, where that is scored as a label."""
 
     def value(self, metric: str) -> float | None:
         return self.loss if metric in LOSSES else self.scores.get(metric)
@@ -72,6 +77,31 @@ class Evaluation:
         return Evaluation(metrics, examples, tables)
 
 
+def pass_names(name: str, samples: int) -> dict[int, str]:
+    """A figure's pass@k metrics, by k: for the number of samples, and each power of two below it."""
+    sizes = [2**power for power in range(1, (samples - 1).bit_length())] + [samples] * (samples > 1)
+    return {size: f"{name}/{PASS_AT}{size}" for size in sizes}
+
+
+def row_scores(name: str, values: Sequence[float | None], samples: int) -> dict[str, float]:
+    """The mean and each pass@k of one row's samples. Those without a score are left out.
+
+    pass@k is the best score among k samples, averaged over every choice of k. On scores of 0 and 1 that is the
+    usual unbiased estimate, 1 - C(n - passed, k) / C(n, k).
+    """
+    ranked = sorted(value for value in values if value is not None)
+    scores = {name: fmean(ranked)} if ranked else {}
+    for size, metric in pass_names(name, samples).items():
+        if choices := math.comb(len(ranked), size):
+            scores[metric] = float(sum(Fraction(x) * math.comb(at, size - 1) for at, x in enumerate(ranked)) / choices)
+    return scores
+
+
+def score_means(results: Sequence[ExampleResult]) -> dict[str, float]:
+    """Each score's mean over the rows that have it."""
+    return {name: fmean(r.scores[name] for r in results if name in r.scores) for name in scorer_names(results)}
+
+
 def scorer_names(results: Sequence[ExampleResult]) -> list[str]:
     return list(dict.fromkeys(name for result in results for name in result.scores))
 
@@ -103,7 +133,7 @@ def statistic(results: Sequence[ExampleResult], metric: str) -> Statistic:
 def to_table(results: Sequence[ExampleResult], step: int | None = None) -> dict[str, Any]:
     """Strict JSON: a number that is not finite becomes null. Scores stand next to the answers that earned them."""
     columns: list[tuple[str, Sequence[Any]]] = [("step", [step] * len(results))]
-    columns += [(name, [getattr(result, name) for result in results]) for name in ("set", *COLUMNS[:4])]
+    columns += [(name, [getattr(result, name) for result in results]) for name in ("set", "confidence", *COLUMNS[:4])]
     columns += [(name, [result.scores.get(name) for result in results]) for name in scorer_names(results)]
     columns += [(name, [getattr(result, name) for result in results]) for name in COLUMNS[4:]]
     plain = ((name, [*map(_cell, values)]) for name, values in columns)
@@ -126,10 +156,11 @@ def from_table(table: Mapping[str, Any]) -> list[ExampleResult]:
 
 def _result(columns: Sequence[str], row: Sequence[Any]) -> ExampleResult:
     pairs, start = list(zip(columns, row, strict=True)), columns.index("row")
-    set_name, cells = dict(pairs[:start]).get("set"), dict(pairs[start:])
+    leading, cells = dict(pairs[:start]), dict(pairs[start:])
     filled = {name: value for name, value in cells.items() if value is not None}
     fields = {name: filled.pop(name) for name in COLUMNS if name in filled}
-    return ExampleResult(**{"loss": math.nan if "loss" in cells else None, **fields}, scores=filled, set=set_name)
+    fields |= {name: leading.get(name) for name in ("set", "confidence")}
+    return ExampleResult(**{"loss": math.nan if "loss" in cells else None, **fields}, scores=filled)
 
 
 def _cell(value: Any) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
+from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.session import Sampler, Session
 from crucible_hydra.tinker.values import SampledSequence, SamplingParams
 
@@ -10,9 +11,9 @@ Request = tuple[Sequence[int], SamplingParams]
 
 
 def sample_each(
-    session: Session, sampler: Sampler, requests: Sequence[Request], charge: Callable[[int, int], None]
+    session: Session, sampler: Sampler, requests: Sequence[Request], charge: Callable[[Usage], None]
 ) -> list[SampledSequence]:
-    """`charge` gets the prompt tokens and the sampled ones, also if a request fails."""
+    """`charge` gets what they used, also if a request fails."""
     sent: list[Future[list[SampledSequence]]] = []
     answers: list[SampledSequence] = []
     try:
@@ -20,7 +21,7 @@ def sample_each(
         answers.extend(future.result()[0] for future in sent)
         return answers
     finally:
+        used = [Usage.of_sample(len(prompt), answer) for (prompt, _), answer in zip(requests, answers, strict=False)]
         # A request whose answer was not read may have been generated in full.
-        unread = sum(params.max_tokens for _, params in requests[len(answers) : len(sent)])
-        prefill = sum(len(prompt) for prompt, _ in requests[: len(sent)])
-        charge(prefill, unread + sum(len(answer.tokens) for answer in answers))
+        used += [Usage(prefill=len(ids), sample=most.max_tokens) for ids, most in requests[len(answers) : len(sent)]]
+        charge(sum(used, Usage()))

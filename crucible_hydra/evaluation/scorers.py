@@ -17,7 +17,7 @@ from crucible_hydra.data.split import Case
 from crucible_hydra.errors import ConfigError, DataError
 from crucible_hydra.evaluation.judge import JUDGE, JudgeModel
 from crucible_hydra.evaluation.labels import Labels
-from crucible_hydra.evaluation.numbers import final_number
+from crucible_hydra.evaluation.numbers import final_number, is_marked
 from crucible_hydra.evaluation.results import COLUMNS
 from crucible_hydra.evaluation.user_functions import ScoringFunction
 from crucible_hydra.plugins.functions import Spec, UserFunction
@@ -43,18 +43,27 @@ class Answer:
     reply: Reply = field(default_factory=Reply)
     messages: Sequence[Mapping[str, Any]] = ()
     """The prompt, if the file gave it as messages."""
+    references: Sequence[str] = ()
+    """Where the reference is a list, its items."""
 
     @classmethod
     def of(cls, case: Case, reply: Reply | str = "") -> "Answer":
         reply = parse_text(reply, []) if isinstance(reply, str) else reply
         row = (case.tool_calls, case.has_reference, case.row, case.prompt, case.columns)
-        return cls(
-            reply.content.strip(),
-            without_reasoning(case.reference),
-            *row,
-            reply,
-            case.messages if case.conversational else (),
-        )
+        text = reply.content.removeprefix(reply.begun).strip()
+        messages, references = case.messages if case.conversational else (), [x.strip() for x in case.references]
+        return cls(text, without_reasoning(case.reference), *row, reply, messages, references)
+
+    @property
+    def whole_text(self) -> str:
+        """With the start that the prompt gave, in a begun turn."""
+        return self.reply.content.strip() if self.reply.begun else self.text
+
+    @property
+    def accepted(self) -> Sequence[str]:
+        """The references of which it has to match one. An answer that is itself a list must match the whole list."""
+        is_list = self.text.startswith(("[", "```")) and _is_json(self.text)
+        return self.references if self.references and not is_list else [self.reference]
 
     @property
     def place(self) -> str:
@@ -108,41 +117,59 @@ class ExactMatch(Scorer):
     name = "exact_match"
 
     def _score(self, answers: Sequence[Answer]) -> Scores:
-        return _averaged([answer.text == answer.reference for answer in answers])
+        return _averaged([answer.text in answer.accepted for answer in answers])
 
 
 class Contains(Scorer):
     name = "contains"
 
     def _score(self, answers: Sequence[Answer]) -> Scores:
-        # Every text contains the empty one, which must not earn a point.
-        return _averaged([a.reference.casefold() in a.text.casefold() if a.reference else not a.text for a in answers])
+        return _best_of(answers, _contains)
 
 
 class Numeric(Scorer):
     name = "numeric"
 
     def _score(self, answers: Sequence[Answer]) -> Scores:
-        pairs = [(final_number(answer.text), final_number(answer.reference)) for answer in answers]
-        return _averaged([found is not None and found == expected for found, expected in pairs])
+        numbers = [final_number(_mathematics(answer)) for answer in answers]
+        return _averaged(
+            [x is not None and x in map(final_number, a.accepted) for x, a in zip(numbers, answers, strict=True)]
+        )
 
     def _problem(self, references: Sequence[Answer]) -> str | None:
-        return _lacking("a number", references, lambda text: final_number(text) is not None)
+        lacking = _lacking("a number", references, lambda a: any(final_number(x) is not None for x in a.accepted))
+        return lacking and f"{lacking}; the scorer math also reads formulas"
+
+
+class Math(Scorer):
+    name = "math"
+
+    def _score(self, answers: Sequence[Answer]) -> Scores:
+        from crucible_hydra.evaluation.formulas import are_equal
+
+        found = iter(are_equal([(_mathematics(answer), text) for answer in answers for text in answer.accepted]))
+        verdicts = [[next(found) for _ in answer.accepted] for answer in answers]
+        return _averaged([*map(any, verdicts)], math_timeouts=[at for at, each in enumerate(verdicts) if None in each])
+
+    def _problem(self, references: Sequence[Answer]) -> str | None:
+        return _lacking("an answer", references, lambda answer: any(answer.accepted))
 
 
 class JsonMatch(Scorer):
     name = "json_match"
 
     def _score(self, answers: Sequence[Answer]) -> Scores:
-        valid = [_is_json(answer.text) for answer in answers]
+        valid = [_is_json(answer.whole_text) for answer in answers]
         matches = [
-            parses and _is_json(answer.reference) and same_json(parse_json(answer.text), parse_json(answer.reference))
+            parses
+            and _is_json(answer.reference)
+            and same_json(parse_json(answer.whole_text), parse_json(answer.reference))
             for answer, parses in zip(answers, valid, strict=True)
         ]
         return _averaged(matches, invalid_json=[index for index, parses in enumerate(valid) if not parses])
 
     def _problem(self, references: Sequence[Answer]) -> str | None:
-        return _lacking("JSON", references, _is_json)
+        return _lacking("JSON", references, lambda answer: _is_json(answer.reference))
 
 
 class MacroF1(Scorer):
@@ -152,6 +179,10 @@ class MacroF1(Scorer):
         labels = Labels([answer.text for answer in answers], [answer.reference for answer in answers])
         faults = {"invalid_labels": np.flatnonzero(labels.invalid).tolist()}
         return Scores(labels.macro_f1(np.ones(len(answers))), labels.correct.astype(float).tolist(), faults)
+
+    def _problem(self, references: Sequence[Answer]) -> str | None:
+        lacking = _lacking("a single label", references, lambda answer: not answer.references)
+        return lacking and f"{lacking}; exact_match accepts any of a list"
 
 
 class ToolCallMatch(Scorer):
@@ -174,7 +205,7 @@ class WordOverlap(Scorer):
     def _score(self, answers: Sequence[Answer]) -> Scores:
         from crucible_hydra.evaluation import overlap  # Most runs need not import its libraries.
 
-        return _averaged([getattr(overlap, self.name)(answer.text, answer.reference) for answer in answers])
+        return _best_of(answers, getattr(overlap, self.name))
 
 
 class Judge(Scorer):
@@ -190,18 +221,30 @@ class Judge(Scorer):
         return Judge(JudgeModel(config, max_tokens))
 
     def usage(self, answers: Iterable[Answer]) -> Usage:
-        assert self._model
-        return sum((self._model.usage(answer.prompt, answer.reference) for answer in answers), Usage())
+        model = self._model
+        assert model
+        return sum((model.usage(model.rubric(a.columns), a.prompt, a.reference) for a in answers), Usage())
 
     def score(self, answers: Sequence[Answer], session: Session | None = None, budget: Budget | None = None) -> Scores:
         if session is None or budget is None:
             return super().score(answers)
         assert self._model
-        verdicts = self._model.grade(session, budget, [(a.prompt, a.reference, a.text) for a in answers])
+        texts = [(self._model.rubric(a.columns), a.prompt, a.reference, a.whole_text) for a in answers]
+        verdicts = self._model.grade(session, budget, texts)
         return _averaged(verdicts, **{UNREADABLE: [index for index, found in enumerate(verdicts) if found is None]})
 
     def _score(self, answers: Sequence[Answer]) -> Scores:
         return _averaged([None] * len(answers))
+
+    def _problem(self, references: Sequence[Answer]) -> str | None:
+        for answer in references:
+            if self._model and (missing := self._model.missing_columns(answer.columns)):
+                has, escaped = ", ".join(answer.columns) or "no other column", "{{" + missing[0] + "}}"
+                return (
+                    f"needs the column {missing[0]} that eval.judge.rubric names, but {answer.place} has no value for "
+                    f"it (it has {has}; write {escaped} for plain braces)"
+                )
+        return None
 
 
 class FunctionScorer(Scorer):
@@ -223,14 +266,15 @@ class FunctionScorer(Scorer):
 _BUILT_IN = {
     scorer.name: scorer
     for scorer in (
-        *(ExactMatch(), Contains(), Numeric(), JsonMatch(), MacroF1(), ToolCallMatch()),
+        *(ExactMatch(), Contains(), Numeric(), Math(), JsonMatch(), MacroF1(), ToolCallMatch()),
         *(WordOverlap("rouge_l"), WordOverlap("token_f1"), Judge()),
     )
 }
 BUILT_IN_SCORERS = tuple(_BUILT_IN)
 SCORER_DIRECTIONS: dict[str, Mode] = {"cut_off": "min", **{name: s.mode for name, s in _BUILT_IN.items() if s.mode}}
+FAULTS = ("invalid_labels", "invalid_json", "invalid_tool_calls", "math_timeouts", UNREADABLE)
 # Other metrics and table columns have these names, and a comparison recomputes whatever is called macro_f1.
-_RESERVED = {*COLUMNS, "perplexity", "macro_f1", "invalid_labels", "invalid_json", "invalid_tool_calls", UNREADABLE}
+_RESERVED = {*COLUMNS, *FAULTS, "perplexity", "macro_f1"}
 
 
 def load_scorers(specs: Sequence[Spec | UserFunction]) -> list[Scorer]:
@@ -263,6 +307,20 @@ def _load_scorer(spec: Spec | UserFunction) -> Scorer:
     return scorer
 
 
+def _best_of(answers: Sequence[Answer], measure: Callable[[str, str], float]) -> Scores:
+    return _averaged([max(measure(answer.text, text) for text in answer.accepted) for answer in answers])
+
+
+def _contains(text: str, reference: str) -> bool:
+    # Every text contains the empty one, which must not earn a point.
+    return reference.casefold() in text.casefold() if reference else not text
+
+
+def _mathematics(answer: Answer) -> str:
+    """A number in a begun turn is not the model's, but a box that the turn opens is where the model answers."""
+    return answer.whole_text if is_marked(answer.whole_text) and not is_marked(answer.reply.begun) else answer.text
+
+
 def _same_calls(calls: Sequence[ToolCall], expected: Sequence[Mapping[str, Any]]) -> bool:
     """The calls of one turn run side by side, so their order does not count."""
     unmatched = list(calls)
@@ -287,8 +345,8 @@ def _averaged(values: Sequence[float | None], **faults: Sequence[int]) -> Scores
     return Scores(fmean(given) if given else None, [None if x is None else float(x) for x in values], faults)
 
 
-def _lacking(needed: str, references: Sequence[Answer], has: Callable[[str], bool]) -> str | None:
-    lacking = [answer for answer in references if not has(answer.reference)]
+def _lacking(needed: str, references: Sequence[Answer], has: Callable[[Answer], bool]) -> str | None:
+    lacking = [answer for answer in references if not has(answer)]
     if not lacking:
         return None
     first = f"row {lacking[0].row}, {reprlib.repr(lacking[0].reference)}"

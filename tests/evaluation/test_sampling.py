@@ -21,5 +21,5 @@ def test_a_failure_is_charged_for_what_was_sent(fault, charged):
 
     charges, requests = [], [([bad, 0, 0], SamplingParams(100, 0.0)) for bad in (0, 1, 0)]
     with pytest.raises(ServiceError, match=fault):
-        sample_each(SimpleNamespace(sample=sample), None, requests, lambda *tokens: charges.append(tokens))
-    assert charges == [charged]
+        sample_each(SimpleNamespace(sample=sample), None, requests, charges.append)
+    assert [(usage.prefill, usage.sample) for usage in charges] == [charged]

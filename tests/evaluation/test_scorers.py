@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import f1_score
 
+from crucible_hydra.chat.reply import Reply
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.split import Case
 from crucible_hydra.errors import ConfigError, CrucibleError, DataError
@@ -28,8 +29,8 @@ FORECAST = {"name": "forecast", "arguments": ARGUMENTS}
 CLOCK = {"name": "clock", "arguments": {}}
 
 
-def answer(reply, reference, calls=()):
-    return Answer.of(Case(0, [], "", reference, calls), reply)
+def answer(reply, reference, calls=(), **case):
+    return Answer.of(Case(0, [], "", reference, calls, **case), reply)
 
 
 def score(spec, *answers):
@@ -86,6 +87,35 @@ def test_one_answer(scorer, text, reference, expected):
 )
 def test_reasoning_is_ignored_on_either_side(scorer, reasoning):
     assert score(scorer, answer(reasoning + "7", "7"), answer("7", reasoning + "7")).value == 1
+
+
+@pytest.mark.parametrize("scorer", ["exact_match", "contains", "numeric", "math", "rouge_l", "token_f1"])
+def test_any_of_a_list_of_references_is_right(scorer):
+    answers = [answer(text, '["12", "13"]', references=["12", " 13"]) for text in ("12", "13", "14", '["12"]')]
+    assert score(scorer, *answers[:3]).per_example == [1, 1, 0]
+    assert load_scorers([scorer])[0].problem(answers) is None
+    assert score(scorer, answers[3]).value < 1
+
+
+def test_an_answer_that_is_a_list_is_held_to_the_whole_list():
+    whole = answer('["a", "b"]', '["a", "b"]', references=["a", "b"])
+    assert [score(name, whole).value for name in ("exact_match", "json_match", "token_f1")] == [1, 1, 1]
+    assert "exact_match accepts any" in load_scorers(["macro_f1"])[0].problem([whole])
+
+
+@pytest.mark.parametrize(
+    ("scorer", "begun", "written", "reference", "expected"),
+    [
+        ("numeric", "Step 1:", " no idea", "1", 0),
+        ("numeric", "Step 1:", " 24", "24", 1),
+        ("numeric", "So \\boxed{", "24}, in 2 ways", "24", 1),
+        ("contains", "Billing or sales? It is", " sales", "billing", 0),
+        ("exact_match", "The team is", " sales", "sales", 1),
+        ("json_match", '{"a":', " 1}", '{"a": 1}', 1),
+    ],
+)
+def test_only_what_the_model_adds_to_a_begun_turn_earns_a_score(scorer, begun, written, reference, expected):
+    assert score(scorer, answer(Reply(begun + written, begun=begun), reference)).value == expected
 
 
 def test_invalid_json_is_counted():
@@ -267,7 +297,7 @@ def test_bad_specs(specs, message):
 @pytest.mark.parametrize(
     ("name", "good", "message"),
     [
-        ("numeric", Answer("", "#### 4"), "2 of 2 have none"),
+        ("numeric", Answer("", "#### 4"), "2 of 2 have none (first: row 0, 'prose'); the scorer math"),
         ("json_match", Answer("", "{}"), "first: row 0, 'prose'"),
         ("tool_call_match", Answer("", "", [CLOCK]), "calls a tool"),
     ],

@@ -1,0 +1,68 @@
+"""Several samples for each row, and a classifier's accuracy by confidence."""
+
+import random
+from itertools import combinations
+from statistics import fmean
+
+import pytest
+
+from crucible_hydra import CrucibleError
+from crucible_hydra.evaluation.classifier import classifier_tables
+from crucible_hydra.evaluation.comparison import compare_results
+from crucible_hydra.evaluation.results import ExampleResult, from_table, row_scores, to_table
+from tests.lab import reported
+
+
+def is_even(answer):
+    return sum(answer.encode()) % 2 == 0
+
+
+@pytest.mark.parametrize("scale", [(0, 1), (0, 0.25, 0.5, 1)])
+def test_pass_at_k_is_the_best_of_k_over_every_choice(scale):
+    chance = random.Random(0)
+    for _ in range(20):
+        values = chance.choices(scale, k=6)
+        best = {f"s/pass_at_{k}": fmean(map(max, combinations(values, k))) for k in (2, 4, 6)}
+        assert row_scores("s", values, 6) == pytest.approx({"s": fmean(values), **best})
+
+
+def test_samples_without_a_score_are_left_out():
+    assert row_scores("s", [1, None, 0, None], 4) == {"s": 0.5, "s/pass_at_2": 1}
+    assert (row_scores("s", [None], 1), row_scores("s", [0.3], 1)) == ({}, {"s": 0.3})
+
+
+def test_a_set_may_have_a_scorers_name():
+    a, b = ([ExampleResult(0, scores={"math/pass_at_2": x}, set="math")] for x in (0, 1))
+    assert compare_results(a, b, "math/pass_at_2").difference == compare_results(a, b, "math/math/pass_at_2").difference
+
+
+def test_accuracy_by_confidence():
+    given = [("a", 0.995), ("a", 0.96), ("b", 0.85), ("a", 0.6), ("b", None)] * 2
+    rows = [
+        ExampleResult(row, reference="a", answer=answer, scores={"macro_f1": answer == "a"}, confidence=confidence)
+        for row, (answer, confidence) in enumerate(given)
+    ]
+    table = classifier_tables(from_table(to_table(rows)))["automation"]
+    expected = [(0.99, 0.2, 1, 2), (0.95, 0.4, 1, 4), (0.8, 0.6, 2 / 3, 6), (0.5, 0.8, 0.75, 8), (0, 1, 0.6, 10)]
+    assert [tuple(row.values()) for row in table] == expected
+
+
+def test_samples_are_planned_paid_ranked_and_repeatable(lab):
+    prices = ("model.price.train=0", "model.price.prefill=0", "model.price.sample=1e6")
+    common = (f"eval.scorers=[{__name__}.is_even]", "eval.max_tokens=3", "trainer.max_steps=1", *prices)
+    several = (*common, "eval.samples=4", "checkpoint.metric=eval/is_even/pass_at_2", "checkpoint.mode=max")
+    one, four = (reported("plan", *lab.base, *overrides)["cost_usd"] for overrides in (common, several))
+    assert four == 4 * one
+    result = lab.train(*several, f"trainer.budget_usd={four}")
+    assert one < result.cost_usd <= four
+    logged = lab.run(result.run_id).metrics
+    assert 0 < logged["eval/is_even"] < logged["eval/is_even/pass_at_2"] < logged["eval/is_even/pass_at_4"] <= 1
+    again = reported("evaluate", "latest")["metrics"]
+    assert all(again[name] == logged[name] for name in again if "is_even" in name)
+    assert "is_even/pass_at_4" in reported("compare", "base", "latest")["differences"]
+
+    greedy = reported("evaluate", "latest", "--scorers", "exact_match", "eval.samples=1", "eval.max_tokens=1")
+    assert "eval/exact_match/pass_at_4" not in greedy["metrics"]
+    for idle, message in (("eval.temperature=0", "same answer"), ("eval.scorers=[]", "no effect")):
+        with pytest.raises(CrucibleError, match=message):
+            lab.train(*common, "eval.samples=4", idle)
