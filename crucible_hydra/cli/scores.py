@@ -18,6 +18,7 @@ TITLES = {
     "macro_f1": "Classes, the worst first",
     "classes": "Classes, the worst first",
     "confusions": "Confusions, the commonest first",
+    "automation": "Rows that `predict --min-confidence` would keep",
     "mistakes": "Mistakes",
 }
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from crucible_hydra.chat.chat_format import load_chat_format
 from crucible_hydra.checkpoints.weights import BASE, Resolver, Weights, open_resolver
-from crucible_hydra.commands.evaluate import Measurement, adjusted, as_list, spending
+from crucible_hydra.commands.evaluate import SAMPLING_KEYS, Measurement, adjusted, as_list, spending
 from crucible_hydra.commands.verdicts import enforce, gate, gate_directions, verdicts
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.config.keys import Trait, is_under, public
@@ -136,12 +136,12 @@ def _aligned(weights_a: Weights, weights_b: Weights) -> Alignment:
     unlike = [key for key in differing if is_under(key, *keys)]
     only_scorers = a.model.name != b.model.name and (bool(unlike) or issubclass(method, TwoPass))
     scorers = [*a.eval.scorers, *b.eval.scorers] if same_method or only_scorers else b.eval.scorers
-    keys = ["eval.max_tokens"] * bool(scorers or method.rows == PROMPTS)
+    keys = [*SAMPLING_KEYS] * bool(scorers or method.rows == PROMPTS)
     unlike += [key for key in differing if is_under(key, *keys, *["eval.judge"] * (uses_judge(a) and uses_judge(b)))]
 
     both: dict[str, Any] = {
         "eval.scorers": list(dict.fromkeys(scorers)),
-        "eval.max_tokens": b.eval.max_tokens,
+        **{key: b.flatten()[key] for key in SAMPLING_KEYS},
         "eval.judge": (b if uses_judge(b) else a).eval.judge,
     }
     as_b: dict[str, Any] = {"method": b.method, "trainer.init_from": b.trainer.init_from}

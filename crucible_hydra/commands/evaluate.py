@@ -37,9 +37,11 @@ ROW_KEYS = (
     "model.tokenizer",
     "model.chat_template",
     "model.template_args",
+    "model.list_tools",
 )
+SAMPLING_KEYS = ("eval.max_tokens", "eval.samples", "eval.temperature")
 SCORING_KEYS = (
-    *("eval.scorers", "eval.max_tokens", "eval.judge", "model.price"),
+    *("eval.scorers", *SAMPLING_KEYS, "eval.judge", "model.price"),
     *("trainer.plugin_timeout_s", "service.allow_large_model"),
 )
 _IDLE_KEYS = ("data.test", "data.shuffle")
