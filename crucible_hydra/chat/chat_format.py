@@ -13,13 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from crucible_hydra.chat.dialect import ANSWER, CALL, QUESTION, RESULT, USE_ANOTHER_TEMPLATE, Dialect
-from crucible_hydra.chat.encoder import Encoder, escape_token, unpack
+from crucible_hydra.chat.encoder import Encoder, escape_token, pack, unpack
+from crucible_hydra.chat.images import ImageLayout, image_layout
 from crucible_hydra.chat.messages import Message, split_reasoning, to_json
 from crucible_hydra.chat.model_files import ModelFiles, load_model_files
 from crucible_hydra.chat.reply import THOUGHT_MARK, Reply, ReplyParser
-from crucible_hydra.chat.template import Template
+from crucible_hydra.chat.template import PICTURE, Template, read_template, refuse_unused
 from crucible_hydra.config.schema import ModelConfig
 from crucible_hydra.errors import BrokenRowError, ConfigError
+from crucible_hydra.tinker.images import ImageChunk
 
 PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
@@ -29,9 +31,7 @@ PLAIN_TEMPLATE = (
 ANSWER_TOKENS = 256
 THINKING_TOKENS = 4096
 _OPEN_THOUGHT = re.compile(r"<think>(\n?)\Z")
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
 _USUAL_OPENING_TOKENS = 32
-_SET_BY_US = ("messages", "tools", "add_generation_prompt")
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,10 @@ class Chat:
     tools: list[Any] | None
     control_tokens: list[str] = field(default_factory=list)
     """The control tokens that its text spells, which are trained as text."""
+
+    @property
+    def pictures(self) -> list[Any]:
+        return [picture for message in self.messages for picture in message.get("images", ())]
 
 
 class ChatFormat:
@@ -60,7 +64,7 @@ class ChatFormat:
         self.template = template or ("{{ bos_token }}" if self.start_of_text else "") + PLAIN_TEMPLATE
         self._template = Template(self.template, files.special_tokens | arguments, today)
         self.variables = self._template.names
-        _refuse_unused(arguments, self.variables)
+        refuse_unused(arguments, self.variables)
         self._splits_at_thought = "</think>" in self.template
         self._dialect = Dialect.of(self._template)
         self._end_of_turn, self._end_of_call = self._find_endings(files.end_tokens)
@@ -107,7 +111,7 @@ class ChatFormat:
             else:
                 text = self._template.render(chat.adapted, chat.tools, prompt=True)
             text.encode()
-        return unpack(self.encoder.encode(text))
+        return self._with_pictures(unpack(self.encoder.encode(text)), chat)
 
     def reply(
         self,
@@ -169,14 +173,14 @@ class ChatFormat:
             expected = next(filter(own_end.endswith, self._stop_texts))
             rest = self._template.render(chat.adapted, chat.tools, prompt=True).split(mark, opening.count(mark) + 1)[-1]
             rest = rest.removeprefix(own_end.removesuffix(expected))
-            texts = [message["content"].strip() for message in chat.messages[2:]]
+            texts = [text.strip() for message in chat.messages[2:] for text in message["content"].split(PICTURE)]
             if any(text not in rest and to_json(text)[1:-1] not in rest for text in texts):
                 raise BrokenRowError(f"the chat template leaves out a tool's result; {USE_ANOTHER_TEMPLATE}")
             rest.encode()
         # The model has written the end of its turn, though a template may spell it otherwise in a history.
         if (closing := self.encoder.control_pattern.match(rest)) and self.decode(tokens[-1:]) in (expected, closing[0]):
             rest = rest[closing.end() :]
-        return [*prompt, *tokens, *unpack(self.encoder.encode_continuation(rest))]
+        return [*prompt, *tokens, *self._with_pictures(unpack(self.encoder.encode_continuation(rest)), chat)]
 
     def begin_call(self, prompt: Sequence[int], name: str | None = None) -> list[int]:
         """The prompt, followed by the start of a call to the tool `name` or to any tool."""
@@ -192,6 +196,13 @@ class ChatFormat:
             turn = self.turn(self.prepare([QUESTION, ANSWER | {"content": text}], None), 1)[1]
         return unpack(self.encoder.encode_continuation(turn))
 
+    def image_chunk(self, picture: Any) -> ImageChunk:
+        return ImageChunk(picture.digest, self._layout.length(picture.size), picture.read)
+
+    def with_images(self, tokens: bytes, chat: Chat) -> bytes:
+        """Packed tokens of this chat, or of its start, with each picture's ids in place of the template's token."""
+        return pack(self._with_pictures(unpack(tokens), chat)) if chat.pictures else tokens
+
     def decode(self, tokens: Sequence[int]) -> str:
         return self.encoder.decode(tokens)
 
@@ -203,7 +214,12 @@ class ChatFormat:
         if self._splits_at_thought:
             messages = [_hide_mention(message) for message in messages]
         tools = escape(tools, found)
-        return Chat(messages, self._dialect.adapt_all(messages), tools, found)
+        chat = Chat(messages, self._dialect.adapt_all(messages), tools, found)
+        if pictures := chat.pictures:
+            token = self._layout.token
+            if self._template.render(chat.adapted, tools, prompt=False).count(token) != len(pictures):
+                raise BrokenRowError("the chat template leaves out a picture; put it in a user's message")
+        return chat
 
     def turn(self, chat: Chat, index: int) -> tuple[str, str]:
         """The prompt that sampling would use before an assistant message, and what the model should write then."""
@@ -218,6 +234,16 @@ class ChatFormat:
         if ends:
             return prompt, answer[: min(ends)]
         return prompt, answer + (self._end_of_call if calls else self._end_of_turn)
+
+    @cached_property
+    def _layout(self) -> ImageLayout:
+        return image_layout(self._recipe[0])
+
+    def _with_pictures(self, tokens: list[int], chat: Chat) -> list[int]:
+        if not chat.pictures:
+            return tokens
+        mark, chunks = self.encoder.control_ids[self._layout.token], map(self.image_chunk, chat.pictures)
+        return [found for token in tokens for found in (next(chunks).ids() if token == mark else [token])]
 
     @cached_property
     def _parser(self) -> ReplyParser:
@@ -349,7 +375,7 @@ class ChatFormat:
 
 def load_chat_format(model: ModelConfig) -> ChatFormat:
     files = load_model_files(model.tokenizer, "model.tokenizer") if model.tokenizer else load_model_files(model.name)
-    template = files.template if model.chat_template is None else _read_template(Path(model.chat_template))
+    template = files.template if model.chat_template is None else read_template(Path(model.chat_template))
     arguments = {name: value for name, value in model.template_args.items() if value is not None}
     return ChatFormat(files, template, arguments, model.template_date or date.today(), model.list_tools)
 
@@ -375,26 +401,3 @@ def _hide_mention(message: Message) -> Message:
     if message["role"] != "assistant" or "</think>" not in content or split_reasoning(message)[1] != content:
         return message
     return message | {"content": content.replace("</think>", escape_token("</think>"))}
-
-
-def _read_template(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(
-            f"model.chat_template must be a Jinja file in UTF-8, but reading it failed: {error}"
-        ) from None
-    if not text.strip():
-        raise ConfigError(f"model.chat_template: {path} is empty. Set it to null to use the model's own template.")
-    return text
-
-
-def _refuse_unused(arguments: dict[str, Any], names: set[str]) -> None:
-    for name, value in arguments.items():
-        # A template that has no thinking switch at all already does what "off" asks for.
-        already_off = name in _THINKING_SWITCHES and value is False and names.isdisjoint(_THINKING_SWITCHES)
-        if name in _SET_BY_US or (name not in names and not already_off):
-            raise ConfigError(
-                f"model.template_args.{name} can have no effect on this model's chat template. "
-                f"Check the spelling, or set model.template_args.{name}=null."
-            )

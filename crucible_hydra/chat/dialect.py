@@ -51,6 +51,9 @@ class Dialect:
 
     @classmethod
     def of(cls, template: Template) -> Self:
+        if ANSWER["content"] not in _try(template, ANSWER):
+            template.needs_parts = True
+            template.needs_parts = ANSWER["content"] in _try(template, ANSWER)
         styles = (
             CallStyle(as_text, empty, ids) for ids, empty, as_text in product((False, True), ("", None), (False, True))
         )
@@ -69,6 +72,8 @@ class Dialect:
         if message["role"] != "assistant":
             return message
         adapted: dict[str, Any] = {"role": "assistant", "content": message["content"]}
+        if "images" in message:
+            raise BrokenRowError("an assistant's message has a picture, which a model cannot write")
         if self.reasoning_key or not self.keeps_inline_reasoning:
             reasoning, adapted["content"] = split_reasoning(message)
             if reasoning and self.reasoning_key:

@@ -86,7 +86,8 @@ class Encoder:
         return _after_anchor(self.encode, text)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode([int(token) for token in tokens], skip_special_tokens=False))
+        """A picture's ids, which are negative, give no text."""
+        return str(self._tokenizer.decode([int(token) for token in tokens if token >= 0], skip_special_tokens=False))
 
     def needs_escape(self, text: str) -> bool:
         return _ESCAPE in text or bool(self.control_pattern.search(text))

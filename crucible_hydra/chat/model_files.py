@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from crucible_hydra.errors import ConfigError
 
 _USUAL_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json")
 _OPTIONAL_FILES = ("special_tokens_map.json", "chat_template.jinja")
+_IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")
 _FILES = (*_USUAL_FILES, *_OPTIONAL_FILES, "chat_template.json")
 _SLOW_TOKENIZER_FILES = ("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
 _NAMED_TOKENS = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
@@ -28,6 +29,9 @@ class ModelFiles:
     special_tokens: dict[str, str]
     """`bos_token` and the like, which templates use as variables."""
     end_tokens: list[int]
+    name: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Those of config.json and generation_config.json."""
 
 
 def load_model_files(name: str, key: str = "model.name") -> ModelFiles:
@@ -37,11 +41,20 @@ def load_model_files(name: str, key: str = "model.name") -> ModelFiles:
             folder = Path(name)
         else:
             name = name.partition(":")[0]  # Tinker names a variant with a suffix, such as `:peft:262144`.
-            folder = _fetch(name)
+            folder = _fetch(name, _FILES, _USUAL_FILES, _OPTIONAL_FILES)
         stamps = [(file.name, file.stat().st_mtime_ns) for file in map(folder.joinpath, _FILES) if file.exists()]
         return _load(name, folder, (folder.absolute(), *stamps))
     except ConfigError as error:
         raise ConfigError(f"{key}: {error} model.tokenizer can name another folder or model to take it from.") from None
+
+
+def load_image_settings(name: str) -> dict[str, Any]:
+    """Those of the model's processor and image processor. Only rows with pictures need these files."""
+    folder = Path(name) if os.path.isdir(name) else _fetch(name, _IMAGE_FILES, (), _IMAGE_FILES)  # noqa: PTH112
+    older, processor = (_read_json(folder / file) for file in _IMAGE_FILES)
+    if not (settings := processor.get("image_processor") or older):
+        raise ConfigError(f"{folder} has no {_IMAGE_FILES[0]}, so pictures cannot be sized. Save its processor there.")
+    return processor | settings
 
 
 @lru_cache(maxsize=4)
@@ -61,21 +74,23 @@ def _load(name: str, folder: Path, version: object) -> ModelFiles:
         _template(folder, settings),
         special_tokens,
         [token for token in dict.fromkeys(ends) if token is not None and tokenizer.id_to_token(token)],
+        name,
+        model_settings,
     )
 
 
-def _fetch(name: str) -> Path:
+def _fetch(name: str, files: tuple[str, ...], usual: tuple[str, ...], optional: tuple[str, ...]) -> Path:
     """The model's folder in the hub's cache. The hub is asked only if the cache is not known to be complete."""
     from huggingface_hub import errors, snapshot_download
 
-    snapshot = partial(snapshot_download, name, allow_patterns=list(_FILES))
+    snapshot = partial(snapshot_download, name, allow_patterns=list(files))
     try:
         with suppress(errors.LocalEntryNotFoundError):
-            if not _unaccounted(name, _USUAL_FILES + _OPTIONAL_FILES):
+            if not _unaccounted(name, usual + optional):
                 return Path(snapshot(local_files_only=True))
         folder = Path(snapshot())
         # Without the hub and without its list of files, the library hands back whatever is cached.
-        if missing := _unaccounted(name, _USUAL_FILES):
+        if missing := _unaccounted(name, usual):
             raise FileNotFoundError(f"{folder} lacks {', '.join(missing)}")
         return folder
     except errors.GatedRepoError:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import date, datetime, time
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -13,6 +14,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from crucible_hydra.chat.messages import Message, to_json
 from crucible_hydra.errors import BrokenRowError, ConfigError
+
+PICTURE = "\ufffc"
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+_SET_BY_US = ("messages", "tools", "add_generation_prompt")
 
 
 class _GenerationTag(Extension):
@@ -53,6 +58,12 @@ def _with_tool_list(messages: Sequence[Message], tools: Sequence[Any], example_c
     return [{"role": "system", "content": "\n\n".join(parts)}, *messages[len(own) :]]
 
 
+def _as_parts(message: Message) -> Message:
+    texts = message["content"].split(PICTURE) if "images" in message else [message["content"] or ""]
+    parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})][1:]
+    return message | {"content": [part for part in parts if part.get("text") != ""] or parts}
+
+
 class Template:
     def __init__(self, source: str, variables: Mapping[str, Any], today: date) -> None:
         sandbox = ImmutableSandboxedEnvironment(
@@ -70,6 +81,8 @@ class Template:
             ) from None
         self.example_call: str | None = None
         """If set, the system prompt lists the tools with this example, for a template that has no place for them."""
+        self.needs_parts = False
+        """Whether it reads a message's content only as a list of parts."""
         self._template.globals = {
             **sandbox.globals,
             "raise_exception": _raise_exception,
@@ -81,7 +94,31 @@ class Template:
     def render(self, messages: Sequence[Message], tools: Sequence[Any] | None, *, prompt: bool) -> str:
         if tools and self.example_call:
             messages = _with_tool_list(messages, tools, self.example_call)
+        messages = [_as_parts(m) if self.needs_parts or "images" in m else m for m in messages]
         try:
             return self._template.render(messages=messages, tools=tools, add_generation_prompt=prompt)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BrokenRowError(f"the chat template refuses this chat: {str(error).strip()[:300]}") from None
+
+
+def read_template(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(
+            f"model.chat_template must be a Jinja file in UTF-8, but reading it failed: {error}"
+        ) from None
+    if not text.strip():
+        raise ConfigError(f"model.chat_template: {path} is empty. Set it to null to use the model's own template.")
+    return text
+
+
+def refuse_unused(arguments: dict[str, Any], names: set[str]) -> None:
+    for name, value in arguments.items():
+        # A template that has no thinking switch at all already does what "off" asks for.
+        already_off = name in _THINKING_SWITCHES and value is False and names.isdisjoint(_THINKING_SWITCHES)
+        if name in _SET_BY_US or (name not in names and not already_off):
+            raise ConfigError(
+                f"model.template_args.{name} can have no effect on this model's chat template. "
+                f"Check the spelling, or set model.template_args.{name}=null."
+            )

@@ -24,9 +24,8 @@ TOOLS = [
     }
     for name in ("get-forecast", "clock")
 ]
-# These take lists of parts, or write no prompt for an answer.
-UNUSABLE = ("idefics", "llava", "smolvlm")
 WITHOUT_CALLS = (
+    *("idefics", "llava", "smolvlm"),
     *("cohere", "lfm2_v3", "llama3_1_v2", "olmo3_think", "phi", "smollm2", "qwen2_5_vl", "qwen2_base"),
     *("gemma ", "gemma3 ", "lfm2 ", "llama3 ", "qwen2 ", "mistral ", "mistral_v"),
 )
@@ -63,7 +62,7 @@ def check(chat, history, message, tools):
     return prompt, tokens
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if not name.startswith(UNUSABLE)])
+@pytest.mark.parametrize("name", NAMES)
 def test_a_rendered_message_is_parsed_back_and_extended(name):
     chat, chance = load(name), random.Random(name)
     answer = {"role": "assistant", "content": sentence(chance), "reasoning_content": "Hm. " + sentence(chance)}
