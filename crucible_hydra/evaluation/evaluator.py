@@ -22,6 +22,7 @@ from crucible_hydra.evaluation.sets import AppliedScorer, sets_by_row
 from crucible_hydra.evaluation.setup import Setup
 from crucible_hydra.spending.budget import Budget
 from crucible_hydra.spending.prices import Usage
+from crucible_hydra.tinker.images import images_in
 from crucible_hydra.tinker.session import Sampler, Session
 from crucible_hydra.tinker.values import SampledSequence, SamplingParams
 
@@ -185,7 +186,9 @@ class Evaluator:
                 counts = Counter(self.sets.get(answers[index].row) for index in faulty)
                 metrics[fault] = len(faulty)
                 metrics |= {f"{at}/{fault}": counts[at] for at in self.split.sets if self.measures(at, name)}
-        return Evaluation(metrics, examples, classifier_tables(examples))
+        wrong = (case for case in self.cases if any(examples[case.row].scores.get(name, 1) < 1 for name in scores))
+        pictures = {case.row: image for case in wrong for image in images_in(case.prompt_tokens)}
+        return Evaluation(metrics, examples, classifier_tables(examples), pictures)
 
     def evaluate(self, session: Session, budget: Budget, sampler_path: str | None = None, step: int = 0) -> Evaluation:
         """The pass and the generations together, on the session's model."""

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from crucible_hydra.chat.reply import without_reasoning
 from crucible_hydra.errors import TrackingError
 from crucible_hydra.evaluation.labels import Labels
+from crucible_hydra.tinker.images import ImageChunk
 
 COLUMNS = ("row", "prompt", "reference", "answer", "loss", "tokens", "cut_off")
 """Any other column after `row` is a scorer's. `step`, `set` and `confidence` stand before it."""
@@ -54,6 +55,8 @@ class Evaluation:
     """By bare name, such as `loss` or `exact_match`."""
     examples: Sequence[ExampleResult]
     tables: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)
+    pictures: Mapping[int, ImageChunk] = field(default_factory=dict)
+    """By row, the last picture in the prompt of each answer that fell short."""
 
     def named(self, prefix: str) -> dict[str, float]:
         """Each metric as `prefix/metric`, and each named set's own figure as `prefix/set/metric`."""
@@ -74,7 +77,7 @@ class Evaluation:
             given: dict[str, Any] = {name: value for name, value in vars(more).items() if value is not None}
             examples.append(replace(replace(own, **given), scores={**own.scores, **more.scores}))
         metrics, tables = {**self.metrics, **other.metrics}, {**self.tables, **other.tables}
-        return Evaluation(metrics, examples, tables)
+        return Evaluation(metrics, examples, tables, {**self.pictures, **other.pictures})
 
 
 def pass_names(name: str, samples: int) -> dict[int, str]:

@@ -50,7 +50,7 @@ def test_accuracy_by_confidence():
 def test_samples_are_planned_paid_ranked_and_repeatable(lab):
     prices = ("model.price.train=0", "model.price.prefill=0", "model.price.sample=1e6")
     common = (f"eval.scorers=[{__name__}.is_even]", "eval.max_tokens=3", "trainer.max_steps=1", *prices)
-    several = (*common, "eval.samples=4", "checkpoint.metric=eval/is_even/pass_at_2", "checkpoint.mode=max")
+    several = (*common, "eval.samples=4")
     one, four = (reported("plan", *lab.base, *overrides)["cost_usd"] for overrides in (common, several))
     assert four == 4 * one
     result = lab.train(*several, f"trainer.budget_usd={four}")
