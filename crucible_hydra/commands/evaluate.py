@@ -192,7 +192,9 @@ def _source(text: str, *, needs_name: bool) -> SourceConfig:
     name, path = named.groups() if named else (None, text)
     if name is None and needs_name:
         name = re.sub(r"[^\w-]+", "_", Path(path).name.partition(".")[0], flags=re.ASCII).strip("_-")[:64] or "data"
-    return SourceConfig(path=path if path.startswith("hf:") else str(Path(path).expanduser().absolute()), name=name)
+    return SourceConfig(
+        path=path if path.startswith(("hf:", "python:")) else str(Path(path).expanduser().absolute()), name=name
+    )
 
 
 def _held_out(config: Config, chat: ChatFormat, kind: RowKind) -> Split:

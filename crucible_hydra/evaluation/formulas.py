@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from fractions import Fraction
 from functools import cache
 from typing import Any
 
@@ -14,6 +15,7 @@ TIMEOUT_S = 60.0
 """Math-Verify gives up after 5 seconds by itself, but cannot while Python is multiplying huge numbers."""
 _PROSE = re.compile(r"(?<![\\\w])(?!and\b|sqrt|sin|cos|tan|log)[a-zA-Z]{3,}\b|\bis\b|(?<!\\)\$|\\[(\[]")
 _TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm|begin|end)\s*\{[^{}]*\}")
+_PERCENT = re.compile(r"%\D*\Z")
 _BASE = re.compile(r"(?<=\d)_\{?(\d+)")
 
 
@@ -37,17 +39,17 @@ def _host() -> Host:
 
 
 def _same_numbers(answer: str, reference: str) -> bool | None:
-    """None unless both are plain numbers. Math-Verify rounds to six places, so it takes 1e-7 for 2e-7."""
+    """None unless both are plain numbers, or if one may be rounded. Math-Verify alone would take 1e-7 for 2e-7."""
     if not answer.strip():
         return False
     found, expected = final_number(answer), final_number(reference)
     if found is None or expected is None:
         return None
-    may_be_rounded = all(x != x.to_integral_value() for x in (found, expected)) and math.isclose(
-        found, expected, rel_tol=1e-5
-    )
-    may_be_percent = ("%" in answer and found == expected * 100) or ("%" in reference and expected == found * 100)
-    return True if found == expected else None if may_be_rounded or may_be_percent else False
+    is_percent = [bool(_PERCENT.search(marked_answer(text))) for text in (answer, reference)]
+    if found == expected or Fraction(found) / 100 ** is_percent[0] == Fraction(expected) / 100 ** is_percent[1]:
+        return True
+    are_fractions = all(number != number.to_integral_value() for number in (found, expected))
+    return None if are_fractions and math.isclose(found, expected, rel_tol=1e-5) else False
 
 
 def _verify(answer: str, reference: str) -> bool | None:
@@ -80,7 +82,7 @@ def _parse(text: str) -> list[Any]:
         text = f"\\text{{{text}}}"
     if not _PROSE.search(_TEXT.sub("", text)):
         text = f"\\boxed{{{text}}}"
-    elif "%" not in text and (number := final_number(text)) is not None:
+    elif (number := final_number(text)) is not None:
         text = f"\\boxed{{{number:.30g}}}".replace("E", "e")
     latex = LatexExtractionConfig(boxed_match_priority=0)
     # Unless a unit is written as text, dropping units would make x + 2t equal x + 2.

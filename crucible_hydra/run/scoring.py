@@ -59,12 +59,12 @@ class TestScores:
             weights = checkpoint or method.setup.start
             evaluation = score_weights(client, method.config, method.test, weights, budget)
             step, scores = checkpoint.step if checkpoint else 0, evaluation.named("test")
-            # These belong to the run and not to the checkpoint, so that nothing can be ranked by them.
-            recorder.metrics(step, scores)
+            record = recorder.metrics(step, scores)
             store_examples(recorder, "test", step, evaluation)
             scores = {mlflow_key(name): value for name, value in scores.items()}
             if checkpoint:
                 self.winner, self.winner_name = scores, checkpoint.name
+                recorder.test_scores(checkpoint.name, record)
                 recorder.describe({Tag.TESTED: f"{checkpoint.name} {step}"})
             else:
                 self.base = scores

@@ -23,7 +23,13 @@ UNEQUAL = [
     *(("t^2 - 1", r"\boxed{1}"), ("1", "t^2 - 1"), ("1", "It is t^2 - 1."), ("6", r"\boxed{6n}"), ("6", r"\boxed{6m}")),
     *(("x + 2t", "x + 2"), ("0", r"\boxed{7x - y + 9 = 0}"), (r"\pm 7", "7"), ("27 and 64", r"\boxed{64}")),
     *(("101_2", "101_3"), ("1e-7", "2e-7"), ("east", "seat"), ("[2,5)", "(2,5)"), ("3", r"\boxed{3} or \boxed{4}")),
-    *(("x", ""), ("x", r"\boxed{\frac{}"), (r"\sqrt2", r"Not \boxed{\sqrt2}. It is \boxed{\sqrt3}."), ("10", r"0.1")),
+    *(
+        ("x", ""),
+        ("x", r"\boxed{\frac{}"),
+        (r"\sqrt2", r"Not \boxed{\sqrt2}. It is \boxed{\sqrt3}."),
+        ("10", "0.1"),
+        ("0.5", "5% off leaves 50"),
+    ),
 ]
 
 
@@ -48,5 +54,5 @@ def test_the_known_failures_of_numeric_are_right_or_sent_to_math(shared_data):
 
 def test_a_check_that_never_ends_is_wrong_and_counted(monkeypatch):
     monkeypatch.setattr(formulas, "TIMEOUT_S", 0.5)
-    scores = MATH.score([Answer(r"\boxed{9^{9^{9^{9}}}}", "x"), Answer("7", "7")])
+    scores = MATH.score([Answer(r"\boxed{9^{9^{9^{9}}}}", r"\sqrt2"), Answer("7", "7")])
     assert (scores.per_example, scores.faults) == ([0, 1], {"math_timeouts": [0]})
