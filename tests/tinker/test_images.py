@@ -9,7 +9,10 @@ import pytest
 from tinker.proto import tinker_public_pb2 as official
 
 from crucible_hydra import DataError, Datum, ServiceError
-from crucible_hydra.methods.datums import shifted
+from crucible_hydra.data.batches import Batches
+from crucible_hydra.data.split import Example
+from crucible_hydra.methods.datums import Pairs, shifted
+from crucible_hydra.methods.kto import Mismatched
 from crucible_hydra.tinker import codec
 from crucible_hydra.tinker.http.chunks import split_batch
 from crucible_hydra.tinker.images import ImageChunk, images_in, with_images
@@ -84,3 +87,20 @@ def test_few_large_samples_are_uploaded_at_once_and_an_unreadable_image_fails_on
         session.create_sampler()
         errors = [sent.exception() for sent in [session.sample([5, *image.ids(), 6], GREEDY) for image in images]]
     assert "PNG or JPEG" in str(errors[0]) and overlapped == [False] * 4
+
+
+def test_kto_keeps_each_prompts_own_image_in_both_passes():
+    def example(image, answer):
+        tokens = np.array([5, *image.ids(), 6, *answer], np.int32)
+        return Example(tokens, np.array([0] * (len(image) + 2) + [1] * len(answer), np.float32), [image])
+
+    class Rows(list):
+        def examples(self, row):
+            return [self[row]]
+
+    rows = Mismatched(Rows([example(PNG, [7, 8]), example(JPEG, [9])]), Batches(2, 2, 0, False), max_length=99)
+    pairs = Pairs.of(rows, [0, 1])
+    assert [found.model_input.chunks[1] for found in pairs.data] == [PNG, PNG, JPEG, JPEG]
+    assert [found.loss_inputs["target_tokens"][-1] for found in pairs.data] == [8, 9, 9, 8]
+    assert [found.model_input.chunks[1] for found in pairs.with_gradients(np.ones((2, 1)))] == [PNG, JPEG]
+    assert rows.sent_tokens.tolist() == [9 + 8, 6 + 7]
