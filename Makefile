@@ -34,7 +34,8 @@ lint: install
 # Fetched beforehand, because peers run with no network.
 models: install
 	$(BIN)/python -c "from transformers import pipeline; \
-		[pipeline('text-generation', name) for name in ('HuggingFaceTB/SmolLM2-135M-Instruct', 'distilbert/distilgpt2')]"
+		[pipeline('text-generation', name) for name in ('HuggingFaceTB/SmolLM2-135M-Instruct', 'distilbert/distilgpt2')]; \
+		pipeline('image-text-to-text', 'HuggingFaceTB/SmolVLM-256M-Instruct')"
 
 test-peers: models
 	$(PIP) --editable '.[ray]'

@@ -45,6 +45,17 @@ def service(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_vlm(service, tmp_path_factory):
+    """A model that reads pictures. `service` serves it too."""
+    from crucible_hydra.local.launcher import add_models
+    from tests.tiny_vlm import save_tiny_vlm
+
+    name = str(save_tiny_vlm(tmp_path_factory.mktemp("tiny-vlm")))
+    add_models(service.base_url, service.api_key, [name])
+    return name
+
+
+@pytest.fixture(scope="session")
 def empty_store(tmp_path_factory):
     """Creating an MLflow store takes seconds; copying one does not."""
     from crucible_hydra.tracking.store import Store

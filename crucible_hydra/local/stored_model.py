@@ -10,12 +10,16 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from crucible_hydra.errors import CheckpointError
 
 TensorReader = Callable[[], Tensor]
 
+TEXT_TWINS = ("qwen3_5", "qwen3_5_moe")
+"""These read images, and transformers also has a class for their text alone, whose modules have shorter names."""
+_ONLY_WITH_IMAGES = ("idefics3", "smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+VISION_FAMILIES = (*TEXT_TWINS, *_ONLY_WITH_IMAGES)
 SIDE_FILES = ("config.json", "generation_config.json", "*processor_config.json", "LICENSE*")
 _WEIGHT_FILES = {"model.safetensors": "model*.safetensors*", "pytorch_model.bin": "pytorch_model*.bin*"}
 
@@ -24,8 +28,9 @@ def skeleton(model: str) -> Any:
     """The model's modules and shapes, from its config alone. It takes no memory for weights."""
     try:
         config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+        kind = AutoModelForImageTextToText if config.model_type in _ONLY_WITH_IMAGES else AutoModelForCausalLM
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+            return kind.from_config(config, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds for a wrong name or a damaged file.
         raise _unreadable(model, error) from error
 

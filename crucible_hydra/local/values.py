@@ -2,7 +2,7 @@
 
 import logging
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crucible_hydra.errors import RefusedError
-from crucible_hydra.tinker.values import SamplingParams
+from crucible_hydra.tinker.images import ImageChunk
+from crucible_hydra.tinker.values import ModelInput, SamplingParams
 
 LOSS_INPUTS = {
     "cross_entropy": ("target_tokens", "weights"),
@@ -31,6 +32,7 @@ DTYPES = ("auto", "float32", "bfloat16")
 class ModelLimits:
     vocabulary: int
     context: int
+    reads_images: bool
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,12 @@ class SampleJob:
     """Called on the engine's thread with a sample's index and each new token, before the future has its result."""
     top_logprobs: int = 0
     """How many of the likeliest tokens to name at each place of the prompt."""
+    images: Sequence[ImageChunk] = ()
+    """Those whose negative ids the prompt holds, in order."""
+
+
+def images_of(model_input: ModelInput) -> list[ImageChunk]:
+    return [chunk for chunk in model_input.chunks if isinstance(chunk, ImageChunk)]
 
 
 def without_frames(error: Exception) -> Exception:

@@ -16,6 +16,7 @@ from torch import Tensor
 from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.engine.lora import LoraFactors
 from crucible_hydra.local.engine.model import BaseModel
+from crucible_hydra.local.stored_model import TEXT_TWINS
 from crucible_hydra.local.values import LoraShape
 from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
@@ -29,6 +30,8 @@ class Adapter:
 
     def __init__(self, model: BaseModel, paths: list[str], config: Mapping[str, Any]) -> None:
         self.model, self._config = model, config
+        self.has_text_names = model.network.config.model_type in TEXT_TWINS
+        """Until it is trained on a picture, its files load into the class for text alone."""
         self._ranks = {path: rank_and_scale(config, path)[0] for path in paths}
         self.sizes = {
             path: rank * (model.layers[path].inputs + model.layers[path].outputs) for path, rank in self._ranks.items()
@@ -59,7 +62,8 @@ class Adapter:
         if unsupported := [option for option in _UNSUPPORTED if config.get(option)]:
             raise RefusedError(f"The adapter uses {', '.join(unsupported)}. The local service runs plain LoRA only.")
         named = {match[1] for name in tensors if (match := _TENSOR_NAME.fullmatch(name))}
-        adapter = cls(model, [path for path in model.layers if path in named], config)
+        adapter = cls(model, [path for path in model.layers if {path, _for_text(path)} & named], config)
+        adapter.has_text_names &= all(path == _for_text(path) for path in named)
         adapter.fill(adapter.values, tensors)
         return adapter
 
@@ -81,7 +85,7 @@ class Adapter:
 
     def named(self, flat: Tensor, prefix: str = "") -> dict[str, Tensor]:
         return {
-            f"{prefix}base_model.model.{path}.lora_{letter}.weight": factor
+            f"{prefix}base_model.model.{_for_text(path) if self.has_text_names else path}.lora_{letter}.weight": factor
             for path, a, b in self.split(flat)
             for letter, factor in (("A", a), ("B", b))
         }
@@ -93,6 +97,10 @@ class Adapter:
             if name not in targets or name not in saved or saved[name].shape != targets[name].shape:
                 raise RefusedError(f"The checkpoint does not fit {self.model.name} at {name}. Check its base model.")
             targets[name].copy_(saved[name])
+
+
+def _for_text(path: str) -> str:
+    return path.replace("model.language_model.", "model.")
 
 
 def _peft_config(model: BaseModel, paths: list[str], rank: int) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from crucible_hydra.local.engine.model import BaseModel
+from crucible_hydra.local.engine.vision import EncodedImage
 from crucible_hydra.local.values import SampleJob
 
 LEAST_TEMPERATURE = float(np.finfo(np.float32).tiny)
@@ -21,6 +22,8 @@ _DRAW_BLOCK = 256
 class Continuation:
     def __init__(self, model: BaseModel, job: SampleJob, index: int, on_end: Callable[[], None]) -> None:
         self.job, self.prompt, self.params = job, job.prompt, job.params
+        self.images: list[EncodedImage] = []
+        """Set when it is admitted."""
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.stop_reason: Literal["stop", "length"] | None = None
@@ -46,6 +49,10 @@ class Continuation:
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.tokens)
+
+    @property
+    def last_position(self) -> int:
+        return self.length - 1 + sum(image.shift for image in self.images)
 
     @property
     def longest(self) -> int:

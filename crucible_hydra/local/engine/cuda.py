@@ -29,7 +29,7 @@ def accelerate(model: BaseModel) -> None:
         (pack,) = pack_sequences(_SEQUENCES, 32)
         layout = _FlashTrial(pack, model.device)
         model.flash = passes(
-            lambda: model.hidden_states(pack.tokens, pack.positions, layout, pack.paths[0]),
+            lambda: model.hidden_states(pack, layout),
             f"{model.name} attends one sequence at a time, which is slower. "
             "Flash attention takes bfloat16 and an Ampere or newer card.",
         )

@@ -15,6 +15,7 @@ from crucible_hydra.local.engine.losses import make_loss
 from crucible_hydra.local.engine.optimizer import AdamW
 from crucible_hydra.local.engine.passes import KeptPasses, micro_batch_tokens, run_passes
 from crucible_hydra.local.engine.trials import say
+from crucible_hydra.local.values import images_of
 from crucible_hydra.tinker.codec import LossRequest
 from crucible_hydra.tinker.values import GRADIENT_STATISTICS, TRAINED_LOGPROBS_ONLY, AdamParams, LossOutput
 
@@ -34,6 +35,8 @@ class Learner:
         self._kept = KeptPasses()
 
     def forward_backward(self, request: LossRequest) -> LossOutput:
+        if not request.forward_only and any(images_of(datum.model_input) for datum in request.data):
+            self.adapter.has_text_names = False
         try:
             return self._within_memory(request)
         except Exception:

@@ -75,15 +75,16 @@ class LoraLayer:
         return _adapted_linear(states, factors.a, factors.b, factors.scale, self)
 
 
-def attach_lora(network: Any) -> dict[str, LoraLayer]:
+def attach_lora(network: Any, language_model: Any) -> dict[str, LoraLayer]:
     """The layers that can be adapted, by module path, each in the group `attn`, `mlp` or `unembed`."""
     layers = {}
+    own = set(language_model.modules())
     for path, module in network.named_modules():
         # Other subclasses of Linear compute something else, which taking over `forward` would lose.
         if type(module).__name__ not in ("Linear", "Conv1D", "FalconLinear"):
             continue
         if module is network.get_output_embeddings():
             layers[path] = LoraLayer(module, "unembed")
-        elif _IN_A_BLOCK.search(path) and not _ROUTER.search(path):
+        elif module in own and _IN_A_BLOCK.search(path) and not _ROUTER.search(path):
             layers[path] = LoraLayer(module, "attn" if _ATTENTION.search(path) else "mlp")
     return layers

@@ -1,7 +1,7 @@
 """Loads a frozen base model, and finds out whether it can take the packed fast path."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.utils import logging as transformers_logging
 
 from crucible_hydra.errors import RefusedError
@@ -26,10 +27,12 @@ from crucible_hydra.local.engine.hardware import (
 )
 from crucible_hydra.local.engine.lora import LoraFactors, attach_lora
 from crucible_hydra.local.engine.mixers import MODULE_NAMES, attach_mixers
-from crucible_hydra.local.engine.packing import Indices, Pack, TokenIds, pack_sequences
+from crucible_hydra.local.engine.packing import Pack, TokenIds, pack_sequences
 from crucible_hydra.local.engine.trials import MismatchError, passes, require_close
-from crucible_hydra.local.stored_model import skeleton
+from crucible_hydra.local.engine.vision import EncodedImage, Vision, pack_inputs
+from crucible_hydra.local.stored_model import VISION_FAMILIES, skeleton
 from crucible_hydra.local.values import ModelLimits
+from crucible_hydra.tinker.images import ImageChunk
 
 _CONTEXT_WHEN_UNSTATED = 32_768
 
@@ -37,7 +40,12 @@ _CONTEXT_WHEN_UNSTATED = 32_768
 def load_network(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     """Never with the model's own code. On a card, each tensor goes there as it is read."""
     place = {"device_map": {"": device}} if device.type == "cuda" else {}
-    load = partial(AutoModelForCausalLM.from_pretrained, name, dtype=dtype, trust_remote_code=False, **place)
+
+    def load(**where: bool) -> Any:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False, **where)
+        kind = AutoModelForImageTextToText if config.model_type in VISION_FAMILIES else AutoModelForCausalLM
+        return kind.from_pretrained(name, dtype=dtype, trust_remote_code=False, **place, **where)
+
     try:
         return _from_cache_or_hub(name, "model", load).to(device).eval().requires_grad_(False)
     except (RuntimeError, MemoryError) as error:
@@ -56,6 +64,11 @@ def load_tokenizer(name: str) -> Any:
         return tokenizer
 
     return _from_cache_or_hub(name, "tokenizer", load)
+
+
+def _load_image_processor(name: str) -> Any:
+    load = partial(AutoImageProcessor.from_pretrained, name, backend="pil", trust_remote_code=False)
+    return _from_cache_or_hub(name, "image processor", load)
 
 
 def _from_cache_or_hub(name: str, what: str, load: Callable[..., Any]) -> Any:
@@ -89,10 +102,14 @@ class BaseModel:
         self.network = load_network(name, self.device, self.dtype)
         self.config = self.network.config.get_text_config()
         self.layer_types: list[str] = getattr(self.config, "layer_types", None) or []
-        self.layers, self.mixers = attach_lora(self.network), attach_mixers(self.network)
+        has_encoder = self.network.config.model_type in VISION_FAMILIES
+        self.body = self.network.get_decoder() if has_encoder else self.network.base_model
+        """The language model, up to its output layer."""
+        self._vision = Vision(name, self.network, partial(_load_image_processor, name)) if has_encoder else None
+        self._language = self.body if has_encoder else self.network
+        self.layers, self.mixers = attach_lora(self.network, self._language), attach_mixers(self.body)
         self._stated_end_tokens = getattr(self.network.generation_config, "eos_token_id", None)
         context = getattr(self.config, "max_position_embeddings", None) or _CONTEXT_WHEN_UNSTATED
-        self.limits = ModelLimits(self.config.vocab_size, context)
         self.profile = choose_profile(self.device, sum(each.nbytes for each in self.network.parameters()))
         self.is_plain_cpu = self.device.type == "cpu" and not self.profile.cuda
         self.flash = self.deterministic = False
@@ -100,6 +117,7 @@ class BaseModel:
         self.halvings = 0
         """How often running out of memory has halved the micro-batches."""
         self.packs = passes(self._switch_to_packing, f"{name} takes the slow path, and trains one sequence at a time.")
+        self.limits = ModelLimits(self.config.vocab_size, context, reads_images=has_encoder and self.packs)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -124,7 +142,7 @@ class BaseModel:
     @contextmanager
     def recomputing(self) -> Iterator[None]:
         """Blocks that run within keep only their input, and run again in the backward pass."""
-        blocks = [module for module in self.network.modules() if isinstance(module, GradientCheckpointingLayer)]
+        blocks = [module for module in self._language.modules() if isinstance(module, GradientCheckpointingLayer)]
         for block in blocks:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         try:
@@ -141,24 +159,38 @@ class BaseModel:
         logits: Tensor = self.network(input_ids=self.tensor(tokens).long()[None], use_cache=False).logits
         return logits.squeeze(0)
 
-    def read_alone(self, tokens: TokenIds) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    def encoded(self, images: Sequence[ImageChunk]) -> list[EncodedImage]:
+        return [self._vision.encoded(image) for image in images] if self._vision else []
+
+    def count_unseen(self, images: Sequence[ImageChunk]) -> int:
+        return sum(not self._vision.has_encoded(image) for image in images) if self._vision else 0
+
+    def read_alone(
+        self, tokens: TokenIds, images: Sequence[EncodedImage] = ()
+    ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """A state for each token of one sequence, on either path, and what turns some of them into logits."""
         if not self.packs:
             return self.plain_logits(tokens), lambda logits: logits
         (pack,) = pack_sequences([tokens], len(tokens))
-        return self.hidden_states(tokens, pack.positions, self.layout(pack), pack.paths[0]), self.logits
+        return self.hidden_states(pack, self.layout(pack), [images]), self.logits
 
     def layout(self, pack: Pack) -> PackLayout:
         return PackLayout(pack, self.device, flash=self.flash)
 
-    def hidden_states(self, tokens: TokenIds, positions: Indices, layout: AttentionLayout, wanted: Indices) -> Tensor:
-        """The output layer's input for the `wanted` tokens of a packed row."""
-        chosen = self.tensor(wanted)  # First, since a copy to a card waits for all that is queued there.
-        return self.all_hidden_states(self.tensor(tokens), self.tensor(positions), layout).index_select(0, chosen)
+    def hidden_states(
+        self, pack: Pack, layout: AttentionLayout, images: Sequence[Sequence[EncodedImage]] = (), padding: int = 0
+    ) -> Tensor:
+        """The output layer's input for each token. `images` has those of each member."""
+        if any(images):
+            return self._run(layout, **pack_inputs(pack, images, self.body.get_input_embeddings(), padding))
+        tokens, positions = (self.tensor(np.pad(each, (0, padding))) for each in (pack.tokens, pack.positions))
+        return self.states_of(tokens, positions, layout)
 
-    def all_hidden_states(self, tokens: Tensor, positions: Tensor, layout: AttentionLayout) -> Tensor:
-        inputs = {"input_ids": tokens.long()[None], "position_ids": positions[None]}
-        states: Tensor = self.network.base_model(**inputs, use_cache=False, layout=layout).last_hidden_state
+    def states_of(self, tokens: Tensor, positions: Tensor, layout: AttentionLayout) -> Tensor:
+        return self._run(layout, input_ids=tokens.long()[None], position_ids=positions[None])
+
+    def _run(self, layout: AttentionLayout, **inputs: Any) -> Tensor:
+        states: Tensor = self.body(**inputs, use_cache=False, layout=layout).last_hidden_state
         return states.squeeze(0)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
@@ -172,7 +204,7 @@ class BaseModel:
         rope = (getattr(self.config, "rope_parameters", None) or {}).get("rope_type")
         oddities = ("sliding_window", "attention_chunk_size", "final_logit_softcapping", "index_topk", "conv_bias")
         return [
-            *([] if self.mixers or self.network.is_backend_compatible() else ["attention code of its own"]),
+            *([] if self.mixers or self._language.is_backend_compatible() else ["attention code of its own"]),
             *([] if are_mixers else sorted(set(kinds)) or ["recurrent layers"]),
             *(name for name in oddities if getattr(self.config, name, None)),
             *([f"{rope} rotary scaling"] if rope in ("dynamic", "longrope") else []),
@@ -184,12 +216,12 @@ class BaseModel:
             raise MismatchError(f"it has {', '.join(reasons)}")
         sequences = [np.array(tokens, np.int32) for tokens in ([5, 6, 7, 8, 9, 10], [5, 6, 9, 10, 11])]
         expected = self.plain_logits(sequences[1])
-        original = self.network.config._attn_implementation
+        original = self._language.config._attn_implementation
         try:
-            self.network.set_attn_implementation(PACKED_ATTENTION)
+            self._language.set_attn_implementation(PACKED_ATTENTION)
             (pack,) = pack_sequences(sequences, max_tokens=16)
-            states = self.hidden_states(pack.tokens, pack.positions, self.layout(pack), pack.paths[1])
+            states = self.hidden_states(pack, self.layout(pack))[self.tensor(pack.paths[1])]
             require_close(self.logits(states), expected, self.dtype)
         except Exception:
-            self.network.set_attn_implementation(original)
+            self._language.set_attn_implementation(original)
             raise

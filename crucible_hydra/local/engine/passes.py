@@ -12,7 +12,8 @@ from torch import Tensor
 
 from crucible_hydra.local.engine.losses import Loss
 from crucible_hydra.local.engine.model import BaseModel
-from crucible_hydra.local.engine.packing import Indices, pack_sequences
+from crucible_hydra.local.engine.packing import Indices, Pack, pack_sequences
+from crucible_hydra.local.values import images_of
 from crucible_hydra.tinker.values import Datum
 
 _BYTES_PER_HIDDEN_UNIT = 80
@@ -106,11 +107,17 @@ def _packed_states(
     for pack in packs:
         members = [needed[member] for member in pack.members]
         wanted = np.concatenate([path[scored[index]] for index, path in zip(members, pack.paths, strict=True)])
-        compute = partial(model.hidden_states, pack.tokens, pack.positions, model.layout(pack), wanted)
+        compute = partial(_wanted_states, model, pack, [data[index] for index in members], wanted)
         key = tuple(part.tobytes() for part in (pack.tokens, wanted, *pack.paths))
         with _within_memory(model, len(pack.tokens)):
             states = kept.states(key, len(pack.tokens), room, compute) if kept else compute()
         yield members, states
+
+
+def _wanted_states(model: BaseModel, pack: Pack, members: list[Datum], wanted: Indices) -> Tensor:
+    chosen = model.tensor(wanted)  # First, since a copy to a card waits for all that is queued there.
+    images = [model.encoded(images_of(datum.model_input)) for datum in members]
+    return model.hidden_states(pack, model.layout(pack), images).index_select(0, chosen)
 
 
 def _plain_logits(

@@ -21,6 +21,7 @@ from crucible_hydra.tinker.values import SampledSequence
 Loaded = Callable[[str], tuple[BaseModel, Decoders]]
 EXPRESS_SHARE = 0.25
 """A small request asks for at most this share of a large one's tokens. Its lane has this share of a cache."""
+_PICTURES_A_STEP = 4
 _CROWD = 16
 """With fewer rows than this, a batch has room and its steps are short, so it is best joined."""
 
@@ -72,10 +73,13 @@ class _Batch:
         self._release_ended()
 
     def _admit_waiting(self) -> None:
-        while self._waiting:
+        encoded = 0
+        while self._waiting and encoded < _PICTURES_A_STEP:
             row = self._waiting[0]
             try:
                 if not row.ended:
+                    encoded += self._model.count_unseen(row.job.images)
+                    row.images = self._model.encoded(row.job.images)
                     if not self._decoder.admit(row):
                         return
                     self._unread.append(row)

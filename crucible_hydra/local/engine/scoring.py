@@ -27,7 +27,7 @@ def score_prompts(rows: Sequence[Continuation], pack: Pack, states: Tensor, logi
     targets = np.flatnonzero(parents >= 0)
     for start in range(0, len(targets), _SCORED_ROWS):
         chunk = targets[start : start + _SCORED_ROWS]
-        sources, tokens = torch.tensor(np.stack([parents[chunk], pack.tokens[chunk]]), device=states.device)
+        sources, tokens = torch.tensor(np.stack([parents[chunk], pack.tokens[chunk].clip(min=0)]), device=states.device)
         predicted = logits(states[sources]).log_softmax(-1, dtype=torch.float32)
         own[chunk] = predicted.gather(1, tokens[:, None]).squeeze(1).cpu().numpy()
         if k := min(most, predicted.shape[1]):
@@ -42,4 +42,4 @@ def score_alone(model: BaseModel, row: Continuation) -> None:
     """In a pass of its own, since torch's rounding would otherwise depend on the batch."""
     if row.scores_prompt:
         (pack,) = pack_sequences([row.prompt], len(row.prompt))
-        score_prompts([row], pack, *model.read_alone(row.prompt))
+        score_prompts([row], pack, *model.read_alone(row.prompt, row.images))

@@ -1,7 +1,6 @@
 """Refuses work that the model could not run, before it is queued."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.server.messages import SamplingSettings
 from crucible_hydra.local.values import LOSS_INPUTS, LOSS_SETTINGS, ModelLimits
 from crucible_hydra.tinker.codec import LossRequest
-from crucible_hydra.tinker.values import Datum, SamplingParams
+from crucible_hydra.tinker.values import Datum, Input, ModelInput, SamplingParams, TextChunk
 
 
 def check_loss_request(request: LossRequest, limits: ModelLimits) -> None:
@@ -33,15 +32,14 @@ def check_loss_request(request: LossRequest, limits: ModelLimits) -> None:
 
 
 def _check_datum(label: str, datum: Datum, needed: tuple[str, ...], limits: ModelLimits) -> None:
-    _check_length(label, len(datum.tokens), limits.context)
-    _check_token_ids(label, datum.tokens, limits)
+    _check_input(label, datum.model_input, limits.context, limits)
     if set(datum.loss_inputs) != set(needed):
         raise RefusedError(f"{label} has the loss inputs {sorted(datum.loss_inputs)}, but needs {sorted(needed)}.")
-    shape = (len(datum.tokens), *datum.loss_inputs["target_tokens"].shape[1:2])
+    shape = (len(datum.model_input), *datum.loss_inputs["target_tokens"].shape[1:2])
     for name, values in datum.loss_inputs.items():
         if values.shape != shape or not values.size:
             raise RefusedError(
-                f"{label}: {name} has shape {list(values.shape)}, but the input's length is {len(datum.tokens)}. "
+                f"{label}: {name} has shape {list(values.shape)}, but the input's length is {len(datum.model_input)}. "
                 "Give one value per input token, or in every loss input an equally long row of them."
             )
         if not np.isfinite(values).all():
@@ -50,12 +48,14 @@ def _check_datum(label: str, datum: Datum, needed: tuple[str, ...], limits: Mode
 
 
 def checked_sampling(
-    tokens: Sequence[int], given: SamplingSettings, limits: ModelLimits
+    tokens: Input, given: SamplingSettings, limits: ModelLimits
 ) -> tuple[NDArray[np.int32], SamplingParams]:
     """The prompt and settings, with `max_tokens` cut to the room that the context leaves."""
-    prompt = np.array(tokens, dtype=np.int32)
-    _check_length("The prompt", len(prompt), limits.context - 1)
-    _check_token_ids("The prompt", prompt, limits)
+    model_input = ModelInput.of(tokens)
+    _check_input("The prompt", model_input, limits.context - 1, limits)
+    prompt = model_input.tokens.astype(np.int32)
+    if prompt[-1] < 0:
+        raise RefusedError("The prompt ends with a picture. It must end with text.")
     room = limits.context - len(prompt)
     stop = [given.stop] if isinstance(given.stop, str) else given.stop
     if stop and "" in stop:
@@ -64,11 +64,18 @@ def checked_sampling(
     return prompt, SamplingParams(max_tokens, given.temperature, given.top_p, given.top_k, given.seed, stop)
 
 
-def _check_length(label: str, length: int, longest: int) -> None:
-    if length == 0:
+def _check_input(label: str, model_input: ModelInput, longest: int, limits: ModelLimits) -> None:
+    if (length := len(model_input)) == 0:
         raise RefusedError(f"{label} is empty. Send at least one token.")
     if length > longest:
         raise RefusedError(f"{label} has {length} tokens, but the model's context has room for {longest}. Shorten it.")
+    for chunk in model_input.chunks:
+        if isinstance(chunk, TextChunk):
+            _check_token_ids(label, chunk.tokens, limits)
+        elif not limits.reads_images:
+            raise RefusedError(
+                f"{label} holds a picture, but this model reads no images here. Use SmolVLM or a Qwen-VL."
+            )
 
 
 def _check_token_ids(label: str, tokens: NDArray[Any], limits: ModelLimits) -> None:

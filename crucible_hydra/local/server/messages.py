@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Base64Bytes, BaseModel, ConfigDict, Field
 
 MOST_SAMPLES = 1024
 
@@ -95,8 +95,14 @@ class TextChunk(RequestBody):
     tokens: list[Natural]
 
 
+class ImageChunk(RequestBody):
+    type: Literal["image"]
+    data: Base64Bytes
+    expected_tokens: Annotated[Natural, Field(ge=1)]
+
+
 class Prompt(RequestBody):
-    chunks: list[TextChunk]
+    chunks: list[TextChunk | ImageChunk]
 
 
 class SamplingSettings(RequestBody):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 from fastapi import APIRouter, Request, Response
 
 from crucible_hydra.errors import RefusedError
@@ -10,8 +11,10 @@ from crucible_hydra.local.server.bodies import read, reply
 from crucible_hydra.local.server.checks import checked_sampling
 from crucible_hydra.local.server.sessions import OpenSampler, Promise, Sessions
 from crucible_hydra.local.server.worker import Worker
-from crucible_hydra.local.values import SampleJob, SamplerWeights
+from crucible_hydra.local.values import SampleJob, SamplerWeights, images_of
 from crucible_hydra.local.weights import Address, WeightStore
+from crucible_hydra.tinker.images import ImageChunk
+from crucible_hydra.tinker.values import ModelInput, TextChunk
 
 SEQ_IDS_PER_CLONE = 10**9
 """Each copy of the official SDK's sampler, such as one in another process, numbers its requests in its own block."""
@@ -49,8 +52,8 @@ class SamplingRoutes:
         body = await read(request, messages.Sample)
         sampler = self._sessions.sampler(body.sampling_session_id)
         limits = await self._worker.loaded_limits(sampler.weights.base_model)
-        tokens = [token for chunk in body.prompt.chunks for token in chunk.tokens]
-        prompt, params = checked_sampling(tokens, body.sampling_params, limits)
+        model_input = ModelInput([_chunk(chunk) for chunk in body.prompt.chunks])
+        prompt, params = checked_sampling(model_input, body.sampling_params, limits)
         session = self._sessions.live(body.sampling_session_id)
         request_id = f"{body.sampling_session_id}:{body.seq_id}"
         if request_id not in session.results:
@@ -60,7 +63,7 @@ class SamplingRoutes:
             job = SampleJob(
                 sampler.weights, prompt, params, body.num_samples, bool(body.prompt_logprobs), result.future
             )
-            self._worker.sample(replace(job, top_logprobs=body.topk_prompt_logprobs))
+            self._worker.sample(replace(job, top_logprobs=body.topk_prompt_logprobs, images=images_of(model_input)))
         sequence_ids = [f"{request_id}:{index}" for index in range(body.num_samples)]
         return reply({"request_id": request_id, "sample_sequence_ids": sequence_ids})
 
@@ -73,6 +76,12 @@ class SamplingRoutes:
         if body.base_model not in (None, weights.base_model):
             raise RefusedError(f"{body.model_path} was trained on {weights.base_model}, not on {body.base_model}.")
         return weights
+
+
+def _chunk(given: messages.TextChunk | messages.ImageChunk) -> TextChunk | ImageChunk:
+    if isinstance(given, messages.TextChunk):
+        return TextChunk(np.array(given.tokens, np.int32))
+    return ImageChunk.of(given.data, given.expected_tokens)
 
 
 def saved_for_sampling(store: WeightStore, path: str) -> SamplerWeights:

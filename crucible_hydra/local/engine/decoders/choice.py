@@ -100,7 +100,7 @@ class Decoders:
         model, cache = self._model, FixedCache(2, 1, {})
         (pack,) = pack_sequences([np.array([5, 6], np.int32)], 2)
         layout = PrefillLayout(pack, model.device, cache, [(0, 0)], flash=False)
-        model.hidden_states(pack.tokens, pack.positions, layout, pack.paths[0])
+        model.hidden_states(pack, layout)
         return cache
 
     def _try_packed(self) -> bool:

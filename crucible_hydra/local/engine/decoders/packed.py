@@ -81,7 +81,7 @@ class PackedDecoder:
         return row.params.seed is not None and self._seeded_rows() > 0
 
     def _decode(self, rows: list[Continuation], size: int) -> None:
-        inputs = [(row.last_token, row.length - 1, *self._places[row]) for row in rows]
+        inputs = [(row.last_token, row.length - 1, row.last_position, *self._places[row]) for row in rows]
         self._extend(rows, self._steps.logits(inputs, size))
 
     def _read(self, rows: list[Continuation], seeded: bool) -> list[Continuation]:
@@ -100,9 +100,8 @@ class PackedDecoder:
         rows = [rows[member] for member in pack.members]
         places = [self._places[row] for row in rows]
         layout = PrefillLayout(pack, model.device, self._steps.cache, places, flash=model.flash)
-        padding = (0, max(0, limit - len(pack.tokens)) if padded else 0)
-        tokens, positions = (model.tensor(np.pad(each, padding)) for each in (pack.tokens, pack.positions))
-        model.all_hidden_states(tokens, positions, layout)
+        padding = max(0, limit - len(pack.tokens)) if padded else 0
+        model.hidden_states(pack, layout, [row.images for row in rows], padding)
         return rows
 
     def _first_pack(self, rows: list[Continuation]) -> Pack:

@@ -14,8 +14,8 @@ from crucible_hydra.local.engine.lora import LoraFactors
 from crucible_hydra.local.engine.model import BaseModel
 from crucible_hydra.local.engine.packing import Indices
 
-Row = tuple[int, int, int, int]
-"""The new token, its position, the row's first slot, and its seat."""
+Row = tuple[int, int, int, int, int]
+"""The new token, its index, its rotary position, the row's first slot, and its seat."""
 _KEPT_ADAPTER_SHAPES = 3
 _LEAST_WIDTH = 64
 
@@ -32,23 +32,23 @@ class Steps:
 
     def logits(self, rows: list[Row], size: int) -> Tensor:
         """[size, vocabulary], with padding after the rows. The next call may overwrite it."""
-        longest = max(position for _, position, _, _ in rows) + 1
+        longest = max(index for _, index, *_ in rows) + 1
         # Flash attention's work does not depend on the width, so there one graph serves every length.
         is_flash = self._layout is FlashStepLayout
         width = self.model.limits.context if is_flash else max(_LEAST_WIDTH, _next_power_of_two(longest))
         return self._run(self._padded(rows, size), width)
 
     def _padded(self, rows: list[Row], size: int) -> Indices:
-        padding = (0, 0, self.cache.slots, self.cache.seats)
+        padding = (0, 0, 0, self.cache.slots, self.cache.seats)
         return np.array([*rows, *[padding] * (size - len(rows))], np.int64).T.copy()
 
     def _run(self, inputs: Indices, width: int) -> Tensor:
         return self._step(self.model.tensor(inputs), width)
 
     def _step(self, inputs: Tensor, width: int) -> Tensor:
-        tokens, positions, starts, seats = inputs
-        layout = self._layout(self.cache, positions, starts, seats, width)
-        return self.model.logits(self.model.all_hidden_states(tokens, positions, layout))
+        tokens, indices, positions, starts, seats = inputs
+        layout = self._layout(self.cache, indices, starts, seats, width)
+        return self.model.logits(self.model.states_of(tokens, positions, layout))
 
 
 @dataclass

@@ -41,7 +41,7 @@ class NativeDecoder:
         ready = [rows[member] for member in pack.members]
         slots = self._free_slots(len(pack.tokens))
         paths = [slots[path] for path in pack.paths]
-        states = self._network.hidden_states(pack.tokens, paths, pack.own_lengths)
+        states = self._network.read(pack, paths, [row.images for row in ready])
         self._paths.update(zip(ready, paths, strict=True))
         score_prompts(ready, pack, states, self._network.logits)
         ends, sources = np.unique([path[-1] for path in pack.paths], return_inverse=True)

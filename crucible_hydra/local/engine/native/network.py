@@ -11,8 +11,9 @@ from torch.nn.functional import pad
 from crucible_hydra.local.engine.lora import LoraFactors
 from crucible_hydra.local.engine.model import BaseModel
 from crucible_hydra.local.engine.native.library import CBlock, CLinear, CNetwork, CStep, load_library
-from crucible_hydra.local.engine.packing import Indices, TokenIds, pack_sequences
+from crucible_hydra.local.engine.packing import Indices, Pack, TokenIds, pack_sequences
 from crucible_hydra.local.engine.trials import MismatchError, passes, require_close
+from crucible_hydra.local.engine.vision import EncodedImage, pack_inputs
 
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _PROJECTIONS = (
@@ -33,7 +34,7 @@ def runs_natively(model: BaseModel) -> bool:
 
 
 def _require_fit(model: BaseModel) -> None:
-    if model.network.config.model_type not in _MODEL_TYPES or model.dtype != torch.float32:
+    if model.body.config.model_type not in _MODEL_TYPES or model.dtype != torch.float32:
         raise MismatchError(f"the kernel runs {', '.join(_MODEL_TYPES)} in float32")
     if model.config.hidden_act != "silu" or any(layer.inputs % _WIDEST_VECTOR for layer in model.layers.values()):
         raise MismatchError(f"the kernel takes SiLU, and widths that are multiples of {_WIDEST_VECTOR}")
@@ -60,7 +61,8 @@ class NativeNetwork:
         self._model, self._factors = model, factors
         self._library: Any = load_library()
         self._held: list[Tensor] = []
-        self._body = body = model.network.model
+        self._body = body = model.body
+        self._path = next(path for path, module in model.network.named_modules() if module is body)
         attention = body.layers[0].self_attn
         self._network = CNetwork(
             (CBlock * len(body.layers))(*(self._block(depth, block) for depth, block in enumerate(body.layers))),
@@ -82,14 +84,16 @@ class NativeNetwork:
         """A slot takes memory only once it is written."""
         self.slots, self._cache = slots, torch.empty(slots * self.slot_bytes // 4)
 
-    def hidden_states(self, tokens: TokenIds, paths: Sequence[Indices], new_counts: Sequence[int]) -> Tensor:
+    def hidden_states(
+        self, tokens: TokenIds, paths: Sequence[Indices], new_counts: Sequence[int], embeddings: Tensor | None = None
+    ) -> Tensor:
         """A path is the slots of a whole sequence. `tokens` holds the new tokens at the end of each path, in turn."""
         lengths = np.array([len(path) for path in paths])
         starts = np.repeat(lengths.cumsum() - lengths, new_counts)
         positions = np.arange(len(tokens)) + np.repeat(lengths - np.cumsum(new_counts), new_counts)
         indices = (positions, starts, np.concatenate(paths))
         self._extend_rotations(int(lengths.max()))
-        states: Tensor = self._body.embed_tokens(torch.tensor(tokens))
+        states: Tensor = self._body.embed_tokens(torch.tensor(tokens)) if embeddings is None else embeddings
         tensors = (states, self._cache, self._rotations)
         step = CStep(
             *(each.data_ptr() for each in tensors), *(each.ctypes.data for each in indices), len(tokens), self.slots
@@ -97,6 +101,10 @@ class NativeNetwork:
         if not self._library.hidden_states(self._network, step):
             raise MemoryError
         return states
+
+    def read(self, pack: Pack, paths: Sequence[Indices], images: Sequence[Sequence[EncodedImage]]) -> Tensor:
+        embeddings = pack_inputs(pack, images, self._body.embed_tokens)["inputs_embeds"].squeeze(0)
+        return self.hidden_states(pack.tokens, paths, pack.own_lengths, embeddings)
 
     def logits(self, states: Tensor) -> Tensor:
         states, logits = states.contiguous(), torch.empty(len(states), self._network.unembed.outputs)
@@ -119,7 +127,7 @@ class NativeNetwork:
         head_norms = [getattr(block.self_attn, name, None) for name in ("q_norm", "k_norm")]
         norms = [block.input_layernorm, block.post_attention_layernorm, *head_norms]
         return CBlock(
-            *(self._linear(f"model.layers.{depth}.{name}") for name in _PROJECTIONS),
+            *(self._linear(f"{self._path}.layers.{depth}.{name}") for name in _PROJECTIONS),
             *(norm and self._address(norm.weight) for norm in norms),
         )
 
