@@ -6,6 +6,8 @@ ISOLATED := tests/peers/loopback_only.sh
 DATA ?= ../shared/data
 # These import tinker-cookbook, which has an environment of its own.
 COOKBOOK_TESTS := tests/peers/test_cookbook_data.py
+# These need agent frameworks and benchmark harnesses, which have another.
+AGENT_TESTS := tests/peers/test_agent_frameworks.py tests/peers/test_harnesses.py
 
 .PHONY: install quickstart test lint test-peers test-gpu bench-peers bench bench-gpu models
 
@@ -42,8 +44,10 @@ test-peers: models
 	tests/peers/install_skyrl.sh
 	tests/peers/install_sdk_latest.sh
 	tests/peers/install_cookbook.sh
-	CUDA_VISIBLE_DEVICES= $(ISOLATED) $(BIN)/python -m pytest -m peers --ignore $(COOKBOOK_TESTS)
+	tests/peers/install_agents.sh
+	CUDA_VISIBLE_DEVICES= $(ISOLATED) $(BIN)/python -m pytest -m peers $(addprefix --ignore ,$(COOKBOOK_TESTS) $(AGENT_TESTS))
 	$(ISOLATED) .venv-cookbook/bin/python -m pytest -m peers $(COOKBOOK_TESTS)
+	$(ISOLATED) .venv-agents/bin/python -m pytest -m peers $(AGENT_TESTS)
 
 test-gpu: install
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA card.')"

@@ -28,7 +28,7 @@ def skeleton(model: str) -> Any:
     """The model's modules and shapes, from its config alone. It takes no memory for weights."""
     try:
         config = AutoConfig.from_pretrained(model, trust_remote_code=False)
-        kind = AutoModelForImageTextToText if config.model_type in _ONLY_WITH_IMAGES else AutoModelForCausalLM
+        kind: Any = AutoModelForImageTextToText if config.model_type in _ONLY_WITH_IMAGES else AutoModelForCausalLM
         with torch.device("meta"):
             return kind.from_config(config, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds for a wrong name or a damaged file.

@@ -246,6 +246,11 @@ def test_a_bad_picture_fails_only_its_own_request(engine, vlm, monkeypatch, cont
     assert len(answer(engine, fine).sequences) == 2
 
 
+def test_ids_that_have_lost_their_picture_are_refused(engine, vlm):
+    with pytest.raises(RefusedError, match="but not the picture"):
+        answer(engine, ask(engine, SamplerWeights(vlm("qwen3_vl"), None), [-7, 3]))
+
+
 def test_the_official_sdk_sends_pictures(service, tiny_vlm, tiny_model):
     tokens = both_ways(tiny_vlm, ROWS[0])[0]
     picture = tinker.types.ImageChunk(data=WIDE, format="png", expected_tokens=len(tokens) - 4)

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.engine.model import BaseModel
 from crucible_hydra.local.engine.vision import EncodedImage
 from crucible_hydra.local.values import SampleJob
@@ -21,6 +22,8 @@ _DRAW_BLOCK = 256
 
 class Continuation:
     def __init__(self, model: BaseModel, job: SampleJob, index: int, on_end: Callable[[], None]) -> None:
+        if (job.prompt < 0).sum() != sum(map(len, job.images)):
+            raise RefusedError("The prompt has the positions of a picture, but not the picture. Send it as a chunk.")
         self.job, self.prompt, self.params = job, job.prompt, job.params
         self.images: list[EncodedImage] = []
         """Set when it is admitted."""

@@ -30,7 +30,7 @@ class EncodedImage:
     """[axes, positions]: rotary positions from the picture's start. Qwen has an axis each for time, row and column."""
 
     def __len__(self) -> int:
-        return self.offsets.shape[1]
+        return len(self.offsets[0])
 
     @property
     def shift(self) -> int:
