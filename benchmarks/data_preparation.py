@@ -1,6 +1,7 @@
 """Time and memory to prepare 100,000 chats of about 500 tokens, cold and from the cache, and to refuse bad rows.
 
 python -m benchmarks.data_preparation [--rows 1000000] [--template qwen3]
+python -m benchmarks.data_preparation --plan rows|pictures    (the whole `plan` command, at two sizes)
 
 The peer is transformers' apply_chat_template, which finds no loss mask, on a sample of the same chats.
 """
@@ -19,6 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 import psutil
+from PIL import Image
 
 from crucible_hydra.chat.model_files import load_model_files
 from crucible_hydra.config.schema import ModelConfig
@@ -44,6 +46,13 @@ try:
     print(f"{data.report.read:,} rows, {data.train.sent_tokens.mean():.0f} tokens a row")
 except DataError as error:
     print("refused:", str(error).partition(": ")[2][:50])
+"""
+
+PLAN = """
+import contextlib, io, runpy, sys
+sys.argv[0:1] = ["crucible_hydra", "plan"]
+with contextlib.redirect_stdout(io.StringIO()):
+    runpy.run_module("crucible_hydra", run_name="__main__")
 """
 
 PEER = """
@@ -102,13 +111,38 @@ def write_chats(path: Path, rows: int) -> None:
 def write_bad_rows(folder: Path) -> dict[str, Path]:
     contents = {
         "oversized JSONL row": ("large.jsonl", json.dumps({"prompt": "a " * 10 * MAX_ROW_CHARS, "completion": "b"})),
-        "oversized JSON row": ("large.json", json.dumps([{"prompt": "a " * 10 * MAX_ROW_CHARS, "completion": "b"}])),
+        "oversized JSON row": ("large.json", json.dumps([{"prompt": "a " * 25 * MAX_ROW_CHARS, "completion": "b"}])),
+        "17 MB of [": ("open.json", "[" * 17_000_000),
         "oversized CSV row": ("large.csv", "prompt,completion\n" + "a " * 10 * MAX_ROW_CHARS + ",b\n"),
         "over-nested row": ("deep.jsonl", '{"prompt": "a", "completion": ' + "[" * 10**6 + "]" * 10**6 + "}"),
     }
     for name, content in contents.values():
         (folder / name).write_text(content)
     return {label: folder / name for label, (name, _) in contents.items()}
+
+
+def write_short_rows(folder: Path, rows: int) -> list[str]:
+    with (folder / "rows.jsonl").open("w") as file:
+        for row in range(rows):
+            prompt = f"Where is my order number {row}? It was due on day {row % 365}."
+            file.write(json.dumps({"prompt": prompt, "completion": ("billing", "shipping", "returns")[row % 3]}) + "\n")
+    return [f"data.train={folder / 'rows.jsonl'}"]
+
+
+def write_pictures(folder: Path, rows: int) -> list[str]:
+    """Distinct JPEG files of 640 by 480 pixels, in a folder for each of four classes."""
+    random = np.random.default_rng(0)
+    for row in range(rows):
+        (path := folder / "pictures" / f"class{row % 4}" / f"{row}.jpg").parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(random.integers(0, 256, (30, 40, 3), np.uint8)).resize((640, 480), 0).save(path)
+    return [f"data.train={folder / 'pictures'}", "model=smolvlm-256m"]
+
+
+def measure_plan(kind: str) -> None:
+    write, smaller = {"rows": (write_short_rows, 100_000), "pictures": (write_pictures, 1_000)}[kind]
+    for rows in (smaller, 10 * smaller):
+        with tempfile.TemporaryDirectory() as scratch:
+            show(f"{rows:,} {kind}", measure(PLAN, *write(Path(scratch), rows), f"output_dir={scratch}"))
 
 
 def show(label: str, result: Measurement) -> None:
@@ -119,7 +153,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--template", help="one of the trl package's templates, in place of SmolLM2's own")
+    parser.add_argument("--plan", choices=["rows", "pictures"])
     options = parser.parse_args()
+    print(f"{'':22}{'wall s':>8}{'CPU s':>8}{'peak MB':>9}")
+    if options.plan:
+        measure_plan(options.plan)
+        return
     template = ""
     if options.template:
         template = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates" / f"{options.template}.jinja"
@@ -127,7 +166,6 @@ def main() -> None:
         folder = Path(scratch)
         chats = folder / "chats.jsonl"
         write_chats(chats, options.rows)
-        print(f"{'':22}{'wall s':>8}{'CPU s':>8}{'peak MB':>9}")
         show("cold", cold := measure(OURS, chats, folder / "cache", template))
         show("cached", measure(OURS, chats, folder / "cache", template))
         for label, file in write_bad_rows(folder).items():

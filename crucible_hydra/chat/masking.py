@@ -7,6 +7,7 @@ from typing import Any
 from crucible_hydra.chat.chat_format import Chat, ChatFormat
 from crucible_hydra.chat.encoder import TOKEN_BYTES
 from crucible_hydra.chat.messages import Message, split_reasoning, to_json
+from crucible_hydra.chat.template import PICTURE
 
 CONTROL_TOKENS = "Text that spells a control token of the model is trained as ordinary text"
 REASONING_LEFT_OUT = (
@@ -82,6 +83,8 @@ def mask_chat(
         context, tokens = encoder.encode(prompt + answer[:given]), encoder.encode(prompt + answer)
         if not tokens.startswith(context):  # A token spans the seam, but sampling would start from the prompt's own.
             tokens = context + encoder.encode_continuation(answer[given:])
+        if chat.pictures:
+            context, tokens = (chat_format.with_images(part, chat) for part in (context, tokens))
         if not row.add(context, tokens, max_length):
             break
         _note_omissions(row, chat, index, prompt, answer)
@@ -134,4 +137,5 @@ def _note_omissions(row: MaskedRow, chat: Chat, index: int, prompt: str, answer:
 def _shows(prompt: str, message: Message) -> bool:
     text = message["content"].strip()
     # Some templates write a tool's result as a JSON string.
-    return text in prompt or (message["role"] == "tool" and to_json(text)[1:-1] in prompt)
+    pieces = map(str.strip, text.split(PICTURE))
+    return all(piece in prompt for piece in pieces) or (message["role"] == "tool" and to_json(text)[1:-1] in prompt)

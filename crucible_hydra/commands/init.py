@@ -11,7 +11,7 @@ import yaml
 
 from crucible_hydra.config.compose import PACKAGED_CONF, Composer, with_absolute_paths
 from crucible_hydra.config.data import map_paths
-from crucible_hydra.config.keys import Trait, by_key, is_under, nested
+from crucible_hydra.config.keys import Trait, by_key, is_under, nested, public
 from crucible_hydra.config.overrides import as_override, key_of, literal, normalize
 from crucible_hydra.config.schema import Config, keys_with
 from crucible_hydra.data.files.sources import missing_sources
@@ -27,7 +27,7 @@ HEADING = "# @package _global_\n# {purpose}: {program} +experiment={name}\n"
 STARTER = """\
 defaults:
   - override /service: local  # or tinker
-  - override /model: smollm2-135m  # or qwen3-8b, on tinker
+  - override /model: {model}, on tinker
 {method}
 {data}\
   # system: Answer briefly.
@@ -89,7 +89,10 @@ def write_starter(data_file: str, name: str | None, overrides: Sequence[str] = (
         config = config.with_values(
             {"data.prompt_field": guess.prompt_field, "data.completion_field": guess.completion_field}
         )
-    body = STARTER.format(method=METHODS.get(guess.kind, ""), data=_yaml(_portable(config)))
+    if guess.image_field:
+        config = config.with_values({"data.image_field": guess.image_field})
+    model = "smolvlm-256m  # or qwen3.5-4b" if guess.has_pictures else "smollm2-135m  # or qwen3-8b"
+    body = STARTER.format(model=model, method=METHODS.get(guess.kind, ""), data=_yaml(_portable(config)))
     if guess.labels:
         body += FOR_CLASSES.format(count=len(guess.labels), tokens=_room_for(guess.labels))
     elif guess.kind == ANSWERS:
@@ -131,7 +134,7 @@ def _portable(config: Config) -> dict[str, Any]:
     paths = (*keys_with(Trait.PATH), "model.name", "model.tokenizer")
     return {
         key: map_paths(value, relative) if key in paths and value else value
-        for key, value in own.items()
+        for key, value in public(own).items()
         if (value != defaults[key] or key in config.overridden) and not is_under(key, *OF_ONE_PLACE)
     }
 

@@ -17,8 +17,13 @@ from crucible_hydra.config.fields import (
     Positive,
     Section,
     Text,
+    Whole,
 )
 from crucible_hydra.config.keys import Trait
+
+MAX_IMAGE_SIDE = 1024
+SCHEMES = ("hf:", "python:")
+"""A source that starts with one of these is no path."""
 
 
 class SourceConfig(Section):
@@ -33,6 +38,7 @@ class SourceConfig(Section):
     chosen_field: str | None = None
     rejected_field: str | None = None
     label_field: str | None = None
+    image_field: str | None = None
     prompt_template: str | None = None
     system: str | None = None
     ignore_fields: list[str] = []
@@ -111,10 +117,15 @@ def map_paths(sources: Any, change: Callable[[str], str]) -> Any:
 CheckedSources = Annotated[Sources | None, BeforeValidator(_checked_sources)]
 
 
+class Shot(Section):
+    prompt: str
+    answer: str
+
+
 class DataConfig(Section):
     # Files may move between a run and its resume, since their content is compared.
     train: Annotated[Adjustable[CheckedSources], Trait.PATH] = None
-    """A file, a glob, `hf:ID[:SUBSET]@SPLIT`, a source with settings, or a list or mapping of these."""
+    """A file, a glob, a folder of pictures, `hf:ID[:SUBSET]@SPLIT`, `python:MODULE.FUNCTION`, or several of these."""
     eval: Annotated[Companion[Adjustable[CheckedSources]], Trait.PATH] = None
     """Held-out rows, given as `train` is. They rank the checkpoints."""
     test: Annotated[Companion[Adjustable[CheckedSources]], Trait.PATH] = None
@@ -131,10 +142,18 @@ class DataConfig(Section):
     """The column of a pair's worse answer."""
     label_field: Companion[Text[str | None]] = None
     """The column that says whether the answer is good."""
+    image_field: Companion[Text[str | None]] = None
+    """The column of pictures, where it is not detected."""
+    max_image_side: Inherited[Count] = MAX_IMAGE_SIDE
+    """Larger pictures are scaled down until their longer side has this many pixels."""
+    fetch_images: Adjustable[bool] = False
+    """Download the pictures that rows give as URLs."""
     prompt_template: Inherited[Companion[Text[str | None]]] = None
     """Builds the prompt from columns: `Translate to {language}: {text}`."""
     system: Inherited[Companion[Text[str | None]]] = None
     """A system prompt for rows that have none."""
+    shots: Inherited[Companion[Whole | list[Shot]]] = 0
+    """How many training rows to show before every prompt. A run stores them here, each with `prompt` and `answer`."""
     ignore_fields: Adjustable[list[str]] = []
     """Columns to read as absent."""
     encoding: Adjustable[Text[str | None]] = None

@@ -1,6 +1,6 @@
 """What a file seems to hold, for `init`. It reads rows but needs no tokenizer."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -8,11 +8,14 @@ from itertools import chain, islice
 from crucible_hydra.chat.masking import trained_turns
 from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data.classes import MAX_CLASSES, are_classes, as_label
+from crucible_hydra.data.files.rows import plain_name
 from crucible_hydra.data.files.sources import Source, locate, open_sources
 from crucible_hydra.data.kinds import ANSWERS, PAIRS, PROMPTS, RowKind, good_or_bad
 from crucible_hydra.data.shapes import spellings
-from crucible_hydra.data.shapes.columns import UnknownShapeError, UnwantedPairsError
+from crucible_hydra.data.shapes.columns import PromptTemplate, UnknownShapeError, UnwantedPairsError
 from crucible_hydra.data.shapes.conversations import Conversation
+from crucible_hydra.data.shapes.fields import is_media
+from crucible_hydra.data.shapes.messages import pictures_in
 from crucible_hydra.data.shapes.reading import SourceReader
 from crucible_hydra.errors import ConfigError, DataError
 
@@ -29,11 +32,35 @@ class Guess:
     """Both are None where the rows need no more settings than were given."""
     labels: tuple[str, ...]
     """Empty unless the answers look like class labels."""
+    image_field: str | None = None
+    """Likewise None where no setting is needed."""
+    has_pictures: bool = False
 
 
 def guess_rows(source: str, data: DataConfig) -> Guess:
     """From the first file that `source` names. Raises the DataError that `plan` would, if there is no guess."""
     first = open_sources("data.train", source, data)[0]
+    image_field = None if data.image_field else _picture_column(first, data)
+    data = data.model_copy(update={"image_field": data.image_field or image_field})
+    guess = _guess(first, data)
+    named = {key: getattr(guess, key) or getattr(data, key) for key in ("prompt_field", "completion_field")}
+    with closing(_rows(first, data.model_copy(update=named), guess.kind)) as rows:
+        has_pictures = any(pictures_in(row.messages) for row in islice(rows, _FIRST_ROWS))
+    return replace(guess, image_field=image_field, has_pictures=has_pictures)
+
+
+def _picture_column(source: Source, data: DataConfig) -> str | None:
+    """A column of pictures under a name that does not say so, such as `file_name`."""
+    _, row = next(source.records(None, lambda _: None), (0, None))
+    cells = {plain_name(name): value for name, value in row.items()} if isinstance(row, Mapping) else {}
+    unused = (
+        cells.keys() - set(map(plain_name, data.ignore_fields)) - set(PromptTemplate(data.prompt_template or "").fields)
+    )
+    found = [name for name, value in cells.items() if name in unused and is_media("image", value)]
+    return found[0] if found and unused.isdisjoint(spellings.IMAGES) else None
+
+
+def _guess(first: Source, data: DataConfig) -> Guess:
     if data.completion_field is None:
         with suppress(DataError, ConfigError), closing(_rows(first, data, PAIRS)) as rows:
             if (found := list(islice(rows, _FIRST_ROWS))) and not _are_items(found):

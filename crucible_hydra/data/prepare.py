@@ -17,6 +17,7 @@ from crucible_hydra.data.classes import ClassCount, class_warnings, count_classe
 from crucible_hydra.data.files.rows import plain_name
 from crucible_hydra.data.files.sources import idle_settings
 from crucible_hydra.data.kinds import ANSWERS, RowKind
+from crucible_hydra.data.shots import with_chosen_shots
 from crucible_hydra.data.split import Split
 from crucible_hydra.data.tokens.findings import count_rows
 from crucible_hydra.data.tokens.loading import Loaded, Loader, OpenSource, open_group, open_rows
@@ -37,6 +38,9 @@ class DataReport:
     warnings: Sequence[str]
     classes: Mapping[str, ClassCount] = field(default_factory=dict)
     """For classification data, the largest first."""
+    images: int = 0
+    image_tokens: int = 0
+    """For one look at each of those."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +93,8 @@ class PreparedData:
 def prepare_split(
     sources: Sources, data: DataConfig, chat: ChatFormat, max_length: int, cache_dir: Path, *, kind: RowKind = ANSWERS
 ) -> Split:
-    loaded = Loader(data, chat, max_length, cache_dir, kind).load(open_group("--data", sources, data), held_out=True)
+    loader = Loader(with_chosen_shots(data), chat, max_length, cache_dir, kind)
+    loaded = loader.load(open_group("--data", sources, data), held_out=True)
     return Split(loaded.pool, loaded.rows, loaded.warnings)
 
 
@@ -104,7 +109,7 @@ def prepare_data(
     kind: RowKind = ANSWERS,
 ) -> PreparedData:
     """`rows` and `eval_rows` stand in for data.train and data.eval."""
-    loader = Loader(data, chat, max_length, cache_dir, kind)
+    loader = Loader(with_chosen_shots(data), chat, max_length, cache_dir, kind)
     groups, problems = {}, []
     for key, sources in _open_groups(data, {"train": rows, "eval": eval_rows}).items():
         try:
@@ -168,9 +173,10 @@ def _divide(loader: Loader, groups: Mapping[str, Loaded], held_out_limit: int | 
     classes = {} if loader.kind.answers == 2 else count_classes(train, held_out)
     warnings += _overlaps({"training": train, "held-out": held_out, "test": test}, loader.kind)
     warnings += class_warnings(classes)
-    read = sum(findings.read for group in counted for findings in group.findings)
+    found = [findings for group in counted for findings in group.findings]
+    read, *images = (sum(getattr(one, name) for one in found) for name in ("read", "images", "image_tokens"))
     report = DataReport(
-        read, len(train), len(held_out or ()), drops.total(), dict(drops), [*dict.fromkeys(warnings)], classes
+        read, len(train), len(held_out or ()), drops.total(), dict(drops), [*dict.fromkeys(warnings)], classes, *images
     )
     return PreparedData(train, held_out, test, report, sources, loader, groups)
 

@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,11 @@ from numpy.typing import NDArray
 
 from crucible_hydra.chat.encoder import TOKEN_BYTES, unpack
 from crucible_hydra.chat.messages import Message
+from crucible_hydra.data.files.pictures import EmbeddedPictures, Picture, file_content
+from crucible_hydra.data.shapes.messages import with_pictures
 from crucible_hydra.data.tokens.cache import Entry
 from crucible_hydra.errors import ConfigError
-from crucible_hydra.tinker.images import ImageChunk
+from crucible_hydra.tinker.images import ImageChunk, with_images
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,13 +51,17 @@ class Case:
     """The file gave the prompt as messages, not as a string."""
     references: Sequence[str] = ()
     """Where the answer is a list, its items, any of which may be right. `reference` is then the list as JSON."""
+    pictures: Sequence[Picture] = ()
 
 
 class Pool:
     """The cache entries of several sources, with their rows numbered through."""
 
-    def __init__(self, entries: Sequence[Entry], names: Sequence[str | None]) -> None:
+    def __init__(
+        self, entries: Sequence[Entry], names: Sequence[str | None], embedded: Sequence[EmbeddedPictures]
+    ) -> None:
         self._entries = entries
+        self._embedded = embedded
         self.names = names
         self.index = np.concatenate([entry.index for entry in entries])
         self._starts = np.cumsum([0, *(len(entry.index) for entry in entries)])
@@ -69,6 +77,31 @@ class Pool:
         source = self.sources_of(row)
         entry = self._entries[source]
         return entry, *entry.layout(row - self._starts[source])
+
+    def pictures(self, row: int, layout: Any) -> list[Picture]:
+        found = []
+        for written_hash, size, path, _ in layout.get("images", ()):
+            file_hash, file = bytes.fromhex(written_hash), path and Path(path)
+            content = partial(file_content, file) if file else self._embedded[self.sources_of(row)].content(file_hash)
+            found.append(Picture(file_hash, tuple(size), content, file))
+        return found
+
+
+def case_of(row: int, layout: Any, tokens: bytes, pictures: Sequence[Picture]) -> Case:
+    """`tokens` are those of the row's sequences, one after another."""
+    case = dict(layout["case"])
+    start, length = case.pop("prompt_tokens")
+    prompt = with_images(
+        unpack(tokens[start * TOKEN_BYTES : (start + length) * TOKEN_BYTES]), _chunks(layout, pictures)
+    )
+    if pictures:
+        case |= {"pictures": pictures, "messages": with_pictures(case["messages"], pictures.__getitem__)}
+    return Case(int(row), prompt, **case)
+
+
+def _chunks(layout: Any, pictures: Sequence[Picture]) -> list[ImageChunk]:
+    lengths = [length for *_, length in layout.get("images", ())]
+    return [ImageChunk(one.digest, length, one.read) for one, length in zip(pictures, lengths, strict=True)]
 
 
 class Split:
@@ -114,23 +147,23 @@ class Split:
     def examples(self, row: int) -> list[Example]:
         """For a pair, the chosen and the rejected. For a prompt, its tokens with no weight."""
         entry, layout, offset = self.pool.find(self.pool_rows[row])
-        examples = []
+        examples, images = [], _chunks(layout, self.pool.pictures(self.pool_rows[row], layout))
         for length, spans in layout["sequences"]:
             tokens = np.frombuffer(entry.read(offset, length * TOKEN_BYTES), np.int32)
             weights = np.zeros(length, np.float32)
             for start, end in spans:
                 weights[start:end] = 1
-            examples.append(Example(tokens, weights))
+            examples.append(Example(tokens, weights, images))
             offset += length * TOKEN_BYTES
         return examples
 
     def case(self, row: int) -> Case | None:
         """None for a document."""
         entry, layout, offset = self.pool.find(self.pool_rows[row])
-        if not (case := layout["case"]):
+        if not layout["case"]:
             return None
-        start, length = case.pop("prompt_tokens")
-        return Case(int(row), unpack(entry.read(offset + start * TOKEN_BYTES, length * TOKEN_BYTES)), **case)
+        tokens = entry.read(offset, sum(length for length, _ in layout["sequences"]) * TOKEN_BYTES)
+        return case_of(row, layout, tokens, self.pool.pictures(self.pool_rows[row], layout))
 
     def cases(self) -> list[Case]:
         return [case for row in range(len(self)) if (case := self.case(row))]

@@ -5,11 +5,11 @@ import logging
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from crucible_hydra.chat.chat_format import ChatFormat
-from crucible_hydra.chat.encoder import unpack
 from crucible_hydra.chat.messages import Message
 from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data.files.rows import Record, check_limits, plain_name
@@ -18,9 +18,10 @@ from crucible_hydra.data.kinds import PROMPTS
 from crucible_hydra.data.shapes.columns import Shape, UnknownShapeError, find_shape
 from crucible_hydra.data.shapes.conversations import Conversation, read_row
 from crucible_hydra.data.shapes.fields import Fields, as_text
-from crucible_hydra.data.shapes.messages import is_messages
+from crucible_hydra.data.shapes.messages import is_messages, pictures_in
 from crucible_hydra.data.shapes.prompts import messages_for_prompt
-from crucible_hydra.data.split import Case
+from crucible_hydra.data.shots import with_chosen_shots
+from crucible_hydra.data.split import Case, case_of
 from crucible_hydra.data.tokens.rows import RowTokenizer
 from crucible_hydra.errors import BrokenRowError, DataError
 
@@ -56,7 +57,7 @@ def questions_in(source: Source, data: DataConfig, chat: ChatFormat) -> Iterator
     )
     first = list(islice(records, _ROWS_THAT_DECIDE_THE_SHAPE))
     shape = _usual_shape(source, first, data) if first else None
-    tokenizer = _tokenizer(data, chat)
+    tokenizer = replace(_tokenizer(data, chat), folder=source.folder)
     for number, (position, value) in enumerate(chain(first, records)):
         assert shape
         row: Mapping[Any, Any] = {}
@@ -84,7 +85,7 @@ def questions_for(texts: Iterable[Any], data: DataConfig, chat: ChatFormat) -> I
 
 def _tokenizer(data: DataConfig, chat: ChatFormat) -> RowTokenizer:
     """The limit on training rows does not bind answers. The service refuses what its model cannot hold."""
-    return RowTokenizer(data, chat, sys.maxsize // 1024, PROMPTS)
+    return RowTokenizer(with_chosen_shots(data), chat, sys.maxsize // 1024, PROMPTS)
 
 
 def _question(number: int, row: Mapping[Any, Any], conversation: Conversation, tokenizer: RowTokenizer) -> Question:
@@ -92,9 +93,9 @@ def _question(number: int, row: Mapping[Any, Any], conversation: Conversation, t
     outcome = tokenizer(Record(0, conversation))
     if outcome.stored is None:
         return Question(row, [], outcome.detail or outcome.drop_reason)
-    case = Case(number, **json.loads(outcome.stored.layout)["case"] | {"prompt_tokens": ()})
+    case = case_of(number, json.loads(outcome.stored.layout), outcome.stored.tokens, pictures_in(conversation.messages))
     asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
-    return Question(row, unpack(outcome.stored.tokens), None, number, case, asked)
+    return Question(row, list(case.prompt_tokens), None, number, replace(case, prompt_tokens=()), asked)
 
 
 def _answer_column(row: Mapping[Any, Any], shape: Shape, data: DataConfig) -> Any:
@@ -104,7 +105,7 @@ def _answer_column(row: Mapping[Any, Any], shape: Shape, data: DataConfig) -> An
 def _messages(value: Any, data: DataConfig) -> list[Any]:
     if not (text := as_text(value, "the prompt")).strip():
         raise BrokenRowError("empty prompt")
-    return messages_for_prompt(text, data)
+    return messages_for_prompt(text, data.model_copy(update={"shots": 0}))  # The tokenizer adds those.
 
 
 def _conversation(shape: Shape, value: Any, data: DataConfig) -> Conversation:

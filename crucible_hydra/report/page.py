@@ -10,7 +10,7 @@ import jinja2
 
 from crucible_hydra.checkpoints.weights import BASE, Resolver, Weights
 from crucible_hydra.commands.compare import Request, compare_weights
-from crucible_hydra.config.data import source_list
+from crucible_hydra.config.data import SCHEMES, source_list
 from crucible_hydra.config.fields import Paths
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.files import write_atomically
@@ -119,7 +119,7 @@ def _data(weights: Weights, run: Run) -> list[tuple[str, str, str]]:
 
     def names(paths: Paths) -> list[str]:
         return [
-            path if path.startswith("hf:") else Path(path).name
+            path if path.startswith(SCHEMES) else Path(path).name
             for path in ([paths] if isinstance(paths, str) else paths)
         ]
 

@@ -71,6 +71,7 @@ def describe(plans: Sequence[Plan]) -> dict[str, Any]:
         "test_rows": len(first.data.test or ()),
         "drops": dict(report.drops),
         "row_tokens": dict(zip(("min", "median", "p95", "max"), lengths, strict=True)),
+        "images": {"count": report.images, "tokens": report.image_tokens, "cost_usd": _image_cost(plans[0])},
         "steps": sum(plan.steps for plan in plans),
         "evaluations": sum(plan.evaluations for plan in plans),
         "train_tokens": usage.train,
@@ -90,6 +91,11 @@ def describe(plans: Sequence[Plan]) -> dict[str, Any]:
         "warnings": list(dict.fromkeys(warning for plan in plans for warning in plan.warnings)),
         **_data(first),
     }
+
+
+def _image_cost(plan: Plan) -> float | None:
+    """Of training on each picture once."""
+    return plan.cost(Usage(train=plan.method.data.report.image_tokens))
 
 
 def _parts(plans: Sequence[Plan]) -> dict[str, list[tuple[Plan, Usage]]]:

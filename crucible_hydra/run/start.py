@@ -10,6 +10,7 @@ from crucible_hydra.checkpoints.services import Services, address_of
 from crucible_hydra.checkpoints.weights import BASE, Resolver, Weights
 from crucible_hydra.config.keys import Trait, is_under
 from crucible_hydra.config.schema import Config, has_trait
+from crucible_hydra.data.shots import with_chosen_shots
 from crucible_hydra.errors import CheckpointError, ConfigError, TrackingError, raise_problems
 from crucible_hydra.evaluation.setup import INIT_FROM
 from crucible_hydra.methods.catalog import method_of
@@ -27,8 +28,9 @@ class Start(NamedTuple):
 
 
 def pinned(config: Config) -> Config:
-    """With the date and the address written in, so that the stored config means the same on any later day."""
+    """With the date, shots and address written in, so that the stored config means the same on any later day."""
     values: dict[str, Any] = {"model.template_date": config.model.template_date or date.today()}
+    values["data.shots"] = with_chosen_shots(config.data).model_dump()["shots"]
     if config.service.kind == "tinker":
         values["service.base_url"] = address_of(config.service)
     return config.with_values(values)

@@ -153,8 +153,8 @@ def advised_fields(text):
 @pytest.mark.parametrize(
     ("row", "name"),
     [
-        ({"messages": CHAT, "images": ["a.png"]}, "images"),
-        ({"question": "a", "answer": "b", "image_url": "a.png"}, "image_url"),
+        ({"messages": CHAT, "videos": ["a.mp4"]}, "videos"),
+        ({"question": "a", "answer": "b", "audio_url": "a.wav"}, "audio_url"),
         ({"messages": CHAT, "loss_mask": [0, 1]}, "loss_mask"),
         ({"messages": [user("a"), assistant("b", train_detail=[{"end_offset": 0, "train": False}])]}, "train_detail"),
         ({"messages": [user("a"), assistant([{"type": "text", "text": "b", "Train": False}, "c"])]}, "Train"),

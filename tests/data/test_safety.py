@@ -6,8 +6,6 @@ import shlex
 import pytest
 
 from crucible_hydra import load_config
-from crucible_hydra.config.data import DataConfig
-from crucible_hydra.data.guess import guess_rows
 from crucible_hydra.data.kinds import ANSWERS, PAIRS, PROMPTS
 from crucible_hydra.errors import DataError
 from tests.data.chats import assistant, pair, pairs, system, user
@@ -51,7 +49,7 @@ def test_a_questions_passage_is_in_its_prompt(prepare, kind, extra, added):
         (ASKED | {"label": 0}, {}, "data.label_field=label"),
         (ASKED | {"label": "bad"}, PICKED, "method=kto"),
         (ASKED | {"is_correct": False}, {}, "data.label_field=is_correct"),
-        (ASKED | {"image": "cats/1.png"}, PICKED, "holds images"),
+        (ASKED | {"video": "cats/1.mp4"}, PICKED, "holds images"),
         (ASKED | {"file_name": "1.JPG"}, {}, "holds images"),
     ],
 )
@@ -85,7 +83,7 @@ def test_a_named_label_leaves_the_bad_answers_out(prepare, write):
 def test_file_names_are_not_taken_for_prompts(prepare, write):
     path = write("image,label\ncats/1.png,cat\ndogs/2.png,dog\n", "a.csv")
     with pytest.raises(DataError, match="'image' holds images") as error:
-        guess_rows(path, DataConfig())
+        prepare(path, prompt_field="image", completion_field="label")
     data = prepare(path, completion_field="label", **advised(error, "prompt_field", "prompt_template"))
     assert pairs(data.train)[0] == ("cats/1.png", "cat")
 

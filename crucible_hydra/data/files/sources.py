@@ -8,18 +8,20 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from crucible_hydra.config.data import DataConfig, SourceConfig, source_list
 from crucible_hydra.config.fields import Paths
 from crucible_hydra.data.files.json_rows import read_json
-from crucible_hydra.data.files.objects import arrow_row, frame_rows, is_instance, python_row
+from crucible_hydra.data.files.objects import arrow_row, frame_rows, is_instance, picture_bytes, python_row
+from crucible_hydra.data.files.pictures import SUFFIXES
 from crucible_hydra.data.files.rows import Recognises, Record, Warn, check_limits, numbered
 from crucible_hydra.data.files.table_rows import delimiter_problems, delimiters_to_try, read_table
 from crucible_hydra.data.files.text_files import encoding_problems, open_bytes, open_text
-from crucible_hydra.errors import BrokenRowError, ConfigError, DataError
+from crucible_hydra.errors import BrokenRowError, ConfigError, CrucibleError, DataError, PluginError
+from crucible_hydra.plugins import load_plugin
 
 _DATASET = re.compile(r"hf:(?P<id>[^:@]+)(?::(?P<subset>[^:@]+))?@(?P<split>.+)")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -35,6 +37,11 @@ class FileSource:
     @property
     def name(self) -> str:
         return str(self.path)
+
+    @property
+    def folder(self) -> Path:
+        """What the paths of its pictures are relative to."""
+        return self.path.absolute().parent
 
     @property
     def _suffix(self) -> str:
@@ -90,7 +97,7 @@ class FileSource:
                 # The datasets library keeps the names of classes here.
                 described = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
                 features = described.get("info", {}).get("features") or {}
-                batches = table.iter_batches(batch_size=256)
+                batches = table.iter_batches(batch_size=64)
                 yield from numbered(arrow_row(row, features) for batch in batches for row in batch.to_pylist())
         except (pyarrow.ArrowException, json.JSONDecodeError) as error:
             raise DataError(f"Cannot read {self.path} as Parquet; it may be damaged or cut off: {error}") from None
@@ -103,6 +110,7 @@ class RowsSource:
     """Read more than once."""
     features: Mapping[str, Any] | None = None
     """Given for rows that Arrow holds."""
+    folder: Path = field(default_factory=Path.cwd)
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -126,6 +134,9 @@ def rows_source(name: str, rows: Any) -> RowsSource:
     """Rows given in Python: any iterable of mappings, a pandas DataFrame, an Arrow table or a `datasets` dataset."""
     if is_instance(rows, "datasets", "Dataset") or is_instance(rows, "datasets", "IterableDataset"):
         plain = rows.with_format(None)
+        for column, feature in (rows.features or {}).items():
+            if is_instance(feature, "datasets", "Image"):  # The file's own bytes, not a decoded copy.
+                plain = plain.cast_column(column, type(feature)(decode=False))
         features = rows.features.to_dict() if rows.features else {}
         return RowsSource(name, plain if hasattr(plain, "__len__") else list(plain), features)
     if is_instance(rows, "pyarrow", "Table"):
@@ -166,8 +177,14 @@ def source_problems(key: str, sources: Paths, data: DataConfig | None = None) ->
         if entry.startswith("hf:"):
             if not _DATASET.fullmatch(entry):
                 problems.append(f"{key}: write {entry} as hf:ID@SPLIT or hf:ID:SUBSET@SPLIT.")
+        elif entry.startswith("python:"):
+            continue
         elif _is_folder(entry):
-            problems.append(f"{key}: {entry} is a folder. Name its files, such as {Path(entry, '*.jsonl')}.")
+            if not _folder_rows(Path(entry)):
+                problems.append(
+                    f"{key}: {entry} is a folder. Name its files, such as {Path(entry, '*.jsonl')}, or a folder that "
+                    "holds a folder of pictures for each class."
+                )
         elif not _files(entry):
             problems.append(f"{key}: no file matches {entry}. Check the path.")
     if data is not None:
@@ -184,6 +201,10 @@ def open_sources(key: str, sources: Paths, data: DataConfig | None = None) -> li
     for entry in [sources] if isinstance(sources, str) else sources:
         if entry.startswith("hf:"):
             found.append(_load_dataset(entry))
+        elif entry.startswith("python:"):
+            found.append(_generated(key, entry))
+        elif _is_folder(entry):
+            found.append(RowsSource(entry, _folder_rows(Path(entry)), folder=Path(entry).absolute()))
         else:
             found += [FileSource(path, *settings) for path in _files(entry)]
     return found
@@ -204,9 +225,29 @@ def _is_folder(entry: str) -> bool:
     return os.path.isdir(entry)  # noqa: PTH112  Unlike Path.is_dir, it never raises.
 
 
+def _folder_rows(folder: Path) -> list[dict[str, str]]:
+    """The pictures in a folder, and those one level down, which their own folder's name labels."""
+    paths = sorted(path.relative_to(folder) for pattern in ("*", "*/*") for path in folder.glob(pattern))
+    return [
+        {"image": path.as_posix()} | ({"label": path.parent.name} if path.parent.name else {})
+        for path in paths
+        if path.suffix.lower() in SUFFIXES and not any(part.startswith(".") for part in path.parts)
+    ]
+
+
 def _files(entry: str) -> list[Path]:
     matches = [entry] if os.path.lexists(entry) else sorted(glob.glob(entry, recursive=True))  # noqa: PTH207
     return [Path(match) for match in matches if os.path.isfile(match)]  # noqa: PTH113
+
+
+def _generated(key: str, entry: str) -> RowsSource:
+    function = load_plugin(entry.removeprefix("python:"), key)
+    try:
+        return rows_source(entry, function())
+    except CrucibleError:
+        raise
+    except Exception as error:
+        raise PluginError(f"{key}: {entry} raised {error!r}. It must take no arguments and return rows.") from error
 
 
 def _load_dataset(entry: str) -> RowsSource:
@@ -225,4 +266,7 @@ def _load_dataset(entry: str) -> RowsSource:
 
 
 def _describe(value: object) -> object:
+    value = picture_bytes(value)
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
     return dict(value) if isinstance(value, Mapping) else repr(value)

@@ -39,6 +39,15 @@ def alternatives(value: Any) -> list[str] | None:
     return None
 
 
+def pictures(value: Any) -> list[Any]:
+    """A cell holds none, one or a list, which a table writes as text."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with suppress(BrokenRowError):
+            value = parsed(value, "the pictures")
+    found = value if isinstance(value, list) else [value]
+    return [one for one in found if one is not None and not (isinstance(one, str) and not one.strip())]
+
+
 def transcript(text: Any) -> list[Message] | None:
     """The turns of a text that is written as `Human:` and `Assistant:`."""
     if not isinstance(text, str) or not spellings.TRANSCRIPT_ROLE.match(text):

@@ -57,6 +57,7 @@ class Shape:
     template: PromptTemplate | None = None
     needs_answer: bool = True
     label: str | None = None
+    image: str | None = None
     extras: tuple[str, ...] = ()
     """Added to the prompt, where a row has them."""
     nested: tuple[str, ...] = ()
@@ -89,17 +90,29 @@ def find_shape(written_columns: Collection[str], data: DataConfig, kind: RowKind
     try:
         picked = bool(column_settings(data))
         label = _label_column(columns, data, kind)
-        others = [column for column in columns if column != label]
+        image = _image_column(columns, data)
+        others = [column for column in columns if column not in (label, image)]
+        if image and data.prompt_field is None and kind.answers < 2:
+            data = _for_pictures(others, data)
         shape = _preference_shape(others, data, kind)
-        shape = shape or (_configured_shape if picked else _detected_shape)(others, data, kind)
+        shape = shape or (_configured_shape if column_settings(data) else _detected_shape)(others, data, kind)
+        if shape.template and not shape.template.fields and not image:
+            raise ConfigError("data.prompt_template names no column. Write one in braces, like 'Translate: {text}'.")
         if label and (shape.form == "document" or kind.answers == 2):
             raise UnknownShapeError(
                 f"{label!r} cannot label one answer to a prompt here. Give rows with such a prompt and answer, or set "
                 "data.label_field=null and choose a method that needs no label."
             )
-        names = (shape.prompt, shape.answer, shape.rejected, label, *(shape.template.fields if shape.template else ()))
+        names = (
+            shape.prompt,
+            shape.answer,
+            shape.rejected,
+            label,
+            image,
+            *(shape.template.fields if shape.template else ()),
+        )
         shape = replace(shape, nested=tuple(name for name in names if name and name not in columns))
-        return replace(shape, label=label, extras=_extras(shape, data), rules=data.rules, picked=picked)
+        return replace(shape, label=label, image=image, extras=_extras(shape, data), rules=data.rules, picked=picked)
     except UnknownShapeError as error:
         found = ", ".join(repr(str(column)[:40]) for column in list(written_columns)[:20] if column)
         raise type(error)(f"has the columns {found}. {error}", error.suggestion) from None
@@ -115,6 +128,30 @@ def _extras(shape: Shape, data: DataConfig) -> tuple[str, ...]:
 
 def _references(data: DataConfig) -> tuple[str, ...]:
     return (*spellings.REFERENCES, *(spellings.LATER_REFERENCES if data.rules > 1 else ()))
+
+
+def _image_column(columns: list[str], data: DataConfig) -> str | None:
+    if data.image_field is not None:
+        return _require(columns, "image_field", data.image_field)
+    named = [*map(plain_name, filter(None, (data.prompt_field, data.completion_field)))]
+    named += PromptTemplate(data.prompt_template or "").fields
+    return _first(set(columns).difference(named), spellings.IMAGES) if data.rules > 1 else None
+
+
+def _for_pictures(columns: list[str], data: DataConfig) -> DataConfig:
+    """Beside a picture, a label or a caption is an answer, and the picture alone may be the prompt."""
+    content = content_columns(columns)
+    usual = _first(content, (*_references(data), *spellings.LABELS, *spellings.CAPTIONS))
+    answer = data.completion_field or usual
+    rest = [column for column in content if column != plain_name(answer)]
+    if data.prompt_template is not None:
+        is_prompt = not PromptTemplate(data.prompt_template).fields
+    else:
+        is_prompt = not (
+            _first(rest, (*spellings.PROMPTS, *spellings.CHATS, "text")) if data.completion_field else rest
+        )
+    own = {"prompt_template": data.prompt_template or "", "completion_field": answer}
+    return data.model_copy(update=own) if is_prompt else data
 
 
 def _label_column(columns: list[str], data: DataConfig, kind: RowKind) -> str | None:
@@ -245,8 +282,6 @@ def _configured_shape(columns: list[str], data: DataConfig, kind: RowKind) -> Sh
 
 def _template(columns: list[str], text: str, advice: str | None = None) -> PromptTemplate:
     template = PromptTemplate(text)
-    if not template.fields:
-        raise ConfigError("data.prompt_template names no column. Write one in braces, like 'Translate: {text}'.")
     for name in template.fields:
         _require(columns, "prompt_template", name, advice)
     return template

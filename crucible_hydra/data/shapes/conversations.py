@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from crucible_hydra.chat.messages import Message
+from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data.classes import as_label
 from crucible_hydra.data.kinds import ANSWERS, RowKind, good_or_bad
 from crucible_hydra.data.shapes import cells, spellings
@@ -19,7 +20,14 @@ from crucible_hydra.data.shapes.fields import (
     is_media,
     is_null,
 )
-from crucible_hydra.data.shapes.messages import is_messages, normalize_messages, normalize_tools, written_messages
+from crucible_hydra.data.shapes.messages import (
+    is_messages,
+    normalize_messages,
+    normalize_tools,
+    pictures_in,
+    place_pictures,
+    written_messages,
+)
 from crucible_hydra.errors import BrokenRowError
 
 _BEGUN = (
@@ -63,7 +71,10 @@ def read_row(shape: Shape, row: Fields, kind: RowKind = ANSWERS) -> Conversation
     if missing := [column for column in shape.columns if column not in row]:
         raise BrokenRowError(f"{missing[0]!r} is missing or null; the row has {', '.join(row) or 'no values'}")
     label = row.pop(shape.label, None) if shape.label else None
+    pictures = cells.pictures(row.pop(shape.image, None)) if shape.image else []
     chat = _RowReader(shape, row, kind).read()
+    if pictures or pictures_in(chat.messages):
+        chat.messages = place_pictures(chat.messages, pictures)
     for parent in parents:
         row.pop(parent, None)
     if kind.label:
@@ -73,7 +84,7 @@ def read_row(shape: Shape, row: Fields, kind: RowKind = ANSWERS) -> Conversation
         chat.marked_bad_by = shape.label
     if not row and len(row.written) == 1 and shape.prompt:
         return chat
-    in_prompt = {shape.prompt, *(spellings.INSTRUCTION_EXTRAS if "input" in shape.extras else ())}
+    in_prompt = {shape.prompt, shape.image, *(spellings.INSTRUCTION_EXTRAS if "input" in shape.extras else ())}
     in_prompt |= spellings.CONTEXT - {*row, shape.answer, *(shape.template.fields if shape.template else ())}
     chat.columns = {
         str(name): None if is_null(value) else value
@@ -375,6 +386,18 @@ def _without_prompt(answers: list[Any], prompt: Any) -> list[Any]:
     if len(rests) < len(answers) or inside_a_word or not all(map(str.strip, rests)):
         return answers
     return rests if cells.transcript(prompt) else [rest.lstrip() for rest in rests]
+
+
+def with_shots(messages: list[Message], data: DataConfig) -> list[Message]:
+    """With the examples of `data.shots` after the system message. `with_chosen_shots` must have chosen them."""
+    if not data.shots:
+        return messages
+    assert isinstance(data.shots, list)
+    start = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    shown: list[Message] = []
+    for shot in data.shots:
+        shown += [{"role": "user", "content": shot.prompt}, {"role": "assistant", "content": shot.answer, "weight": 0}]
+    return [*messages[:start], *shown, *messages[start:]]
 
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:

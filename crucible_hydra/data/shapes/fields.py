@@ -18,7 +18,7 @@ from crucible_hydra.data.shapes import spellings
 from crucible_hydra.errors import BrokenRowError
 
 cached_plain_name = lru_cache(maxsize=1024)(plain_name)
-MEDIA = "holds images, audio or video, and only text can be trained"
+MEDIA = "holds images, audio or video, of which only images are read, from the column data.image_field or from parts"
 _MASK = "chooses which text is trained in a way that cannot be followed (weight 0 on a whole message can)"
 
 

@@ -1,15 +1,19 @@
 """Brings every dialect of chat message to one form: OpenAI's, with text content and parsed tool arguments."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from crucible_hydra.chat.messages import Message
+from crucible_hydra.chat.template import PICTURE
+from crucible_hydra.config.data import MAX_IMAGE_SIDE
+from crucible_hydra.data.files.pictures import Picture
 from crucible_hydra.data.files.rows import MAX_MESSAGES
 from crucible_hydra.data.shapes import spellings
-from crucible_hydra.data.shapes.fields import Fields, UnreadField, as_list, as_text, cached_plain_name, parsed
+from crucible_hydra.data.shapes.fields import MEDIA, Fields, UnreadField, as_list, as_text, cached_plain_name, parsed
 from crucible_hydra.errors import BrokenRowError
 
 _PLAIN_ROLES = ("user", "assistant", "system")
@@ -39,12 +43,45 @@ def _has_known_role(item: Any) -> bool:
     )
 
 
-def read_chat(messages: Any, tools: Any = None) -> tuple[list[Message], list[Any] | None]:
-    """A user's messages and tools, as `ChatFormat.prompt_tokens` takes them."""
+def read_chat(
+    messages: Any, tools: Any = None, max_side: int = MAX_IMAGE_SIDE
+) -> tuple[list[Message], list[Any] | None]:
+    """A user's messages and tools, as `ChatFormat.prompt_tokens` takes them. No path or URL in them is followed."""
     try:
-        return normalize_messages(messages), normalize_tools(tools)
+        unread: list[UnreadField] = []
+        found = normalize_messages(messages, unread)
+        if media := next((field for field in unread if field.objection == MEDIA), None):
+            raise BrokenRowError(f"{media} is not read; give a picture as a part of the message's content")
+        return with_pictures(found, partial(Picture.of, max_side=max_side)), normalize_tools(tools)
     except BrokenRowError as error:
         raise BrokenRowError(f"Cannot write the prompt: {error}.") from None
+
+
+def with_pictures(messages: Sequence[Message], change: Callable[[Any], Any]) -> list[Message]:
+    """The messages with `change` applied to each of their pictures, in order."""
+    return [m | {"images": list(map(change, m["images"]))} if "images" in m else m for m in messages]
+
+
+def pictures_in(messages: Sequence[Message]) -> list[Any]:
+    return [picture for message in messages if "images" in message for picture in message["images"]]
+
+
+def place_pictures(messages: list[Message], pictures: list[Any]) -> list[Message]:
+    """Puts a column's pictures at the empty image parts, or else at `<image>`, or else before the first question."""
+    askers = [message for message in messages if message["role"] in ("user", "tool") and "images" not in message]
+    if pictures and askers and not any(picture is None for picture in pictures_in(messages)):
+        if not any(spellings.IMAGE_TAG in message["content"] for message in askers):
+            askers[0]["content"] = spellings.IMAGE_TAG * len(pictures) + askers[0]["content"]
+        for message in askers:
+            if count := message["content"].count(spellings.IMAGE_TAG):
+                message["content"] = message["content"].replace(PICTURE, "").replace(spellings.IMAGE_TAG, PICTURE)
+                message["images"] = [None] * count
+    if (places := sum(picture is None for picture in pictures_in(messages))) != len(pictures):
+        raise BrokenRowError(
+            f"the prompt has places for {places} pictures, but the row's column data.image_field has {len(pictures)}"
+        )
+    remaining = iter(pictures)
+    return with_pictures(messages, lambda picture: next(remaining) if picture is None else picture)
 
 
 def normalize_messages(value: Any, unread: list[UnreadField] | None = None) -> list[Message]:
@@ -106,6 +143,8 @@ class _MessageReader:
     calls: list[Any] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
     """Tool results that came as parts. Each becomes a message, before this one."""
+    pictures: list[Any] = field(default_factory=list)
+    """As written, and None for one that a column holds."""
 
     def read(self, item: Any) -> list[Message]:
         fields = Fields(item, self.what, spellings.MESSAGE_KEYS)
@@ -124,7 +163,9 @@ class _MessageReader:
                 content, fields.pop("name", None), fields.pop("tool_call_id", None), may_be_data=True
             )
         else:
-            message = {"role": self.role, "content": self._text(content)}
+            message = {"role": self.role, "content": self._text(content)} | self._take_pictures()
+        if isinstance(opened := fields.get("images"), list) and all(isinstance(one, Picture) for one in opened):
+            message |= {"images": fields.pop("images")} if opened else {}
         if self.role != "assistant":
             self._take_flags(fields)
         fields.close(self.unread, "a message", spellings.MESSAGE_MASKS)
@@ -160,18 +201,28 @@ class _MessageReader:
                 del fields[name]
 
     def _result(self, content: Any, name: Any, call_id: Any, *, may_be_data: bool = False) -> Message:
+        earlier, self.pictures = self.pictures, []
         is_data = may_be_data and not (isinstance(content, list) and content and all(map(_is_result_part, content)))
         text = as_text(content, f"{self.what}'s content") if is_data else self._text(content)
         given = {"name": name, "tool_call_id": call_id}
-        return {"role": "tool", "content": text} | {k: as_text(v, k) for k, v in given.items() if v is not None}
+        named = {key: as_text(value, key) for key, value in given.items() if value is not None}
+        pictures, self.pictures = self._take_pictures(), earlier
+        return {"role": "tool", "content": text} | named | pictures
+
+    def _take_pictures(self) -> Message:
+        pictures, self.pictures = self.pictures, []
+        return {"images": pictures} if pictures else {}
 
     def _text(self, content: Any) -> str:
         if not isinstance(content, list):
             return as_text(content, f"{self.what}'s content")
-        return "".join(part if isinstance(part, str) else self._part(part) for part in content)
+        texts = [part if isinstance(part, str) else self._part(part) for part in content]
+        if None not in texts:
+            return "".join(filter(None, texts))
+        return "".join(PICTURE if text is None else text.replace(PICTURE, "") for text in texts)
 
-    def _part(self, value: Any) -> str:
-        """Returns a part's text, and collects anything else that it holds."""
+    def _part(self, value: Any) -> str | None:
+        """Returns a part's text, or None for a picture, and collects anything else that it holds."""
         what = f"a part of {self.what}"
         body = part = Fields(value, what)
         name = part.pop("type", None) or next((key for key in part if key in spellings.PARTS), "text")
@@ -180,7 +231,10 @@ class _MessageReader:
             kind = "reasoning"
             del part["thought"]
         if kind is None or (kind in ("reasoning", "call") and self.role != "assistant"):
-            raise BrokenRowError(f"{self.what} has a part of type {name!r}; only text can be trained")
+            raise BrokenRowError(f"{self.what} has a part of type {name!r}; only text and images can be read")
+        if kind == "image":
+            self._add_picture(part)
+            return None
         if kind in ("reasoning", "call", "result") and isinstance(part.get(key), Mapping):
             body = Fields(part.pop(key), what)
         text = ""
@@ -200,8 +254,16 @@ class _MessageReader:
             fields.close(self.unread, "a part", spellings.PART_MASKS)
         return text
 
+    def _add_picture(self, part: Fields) -> None:
+        if self.role not in ("user", "tool"):
+            raise BrokenRowError(f"{self.what} has a picture, which only a user or a tool can give")
+        self.pictures.append(part.take(spellings.PICTURES))
+        part.pop("detail", None)
+        self._take_flags(part)
+        part.close(self.unread, "a part", spellings.PART_MASKS)
+
     def _thought(self, value: Any) -> str:
-        return self._part(value) if isinstance(value, Mapping) else as_text(value, f"{self.what}'s thinking")
+        return self._part(value) or "" if isinstance(value, Mapping) else as_text(value, f"{self.what}'s thinking")
 
     def _call(self, call: Fields) -> dict[str, Any]:
         what = f"{self.what}'s tool call"
@@ -222,6 +284,6 @@ class _MessageReader:
 def _is_result_part(part: Any) -> bool:
     """A tool may return any JSON, so its list is read as parts only where they name their type."""
     return isinstance(part, Mapping) and (
-        spellings.PARTS.get(str(part.get("type"))) in ("text", "result")
+        spellings.PARTS.get(str(part.get("type"))) in ("text", "result", "image")
         or any(spellings.PARTS.get(cached_plain_name(key)) == "result" for key in part)
     )

@@ -1,6 +1,7 @@
 """The messages that `sample` sends, written as the run's training rows were."""
 
 import zlib
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,14 @@ from typing import Any
 from crucible_hydra.chat.messages import Message
 from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data.files.json_rows import read_json
+from crucible_hydra.data.files.pictures import Picture
 from crucible_hydra.data.files.rows import MAX_MESSAGES, check_limits
 from crucible_hydra.data.files.text_files import open_text
 from crucible_hydra.data.shapes.columns import PromptTemplate, UnknownShapeError, find_shape
-from crucible_hydra.data.shapes.conversations import Conversation, read_row, with_system
+from crucible_hydra.data.shapes.conversations import Conversation, read_row, with_shots, with_system
 from crucible_hydra.data.shapes.fields import Fields
-from crucible_hydra.data.shapes.messages import normalize_messages
+from crucible_hydra.data.shapes.messages import normalize_messages, with_pictures
+from crucible_hydra.data.shots import with_chosen_shots
 from crucible_hydra.errors import BrokenRowError, DataError
 
 _EXPECTED = 'It must hold one chat: a JSON list of messages, or an object with "messages" and, optionally, "tools".'
@@ -22,7 +25,12 @@ _EXPECTED = 'It must hold one chat: a JSON list of messages, or an object with "
 def messages_for_prompt(text: str, data: DataConfig) -> list[Message]:
     if data.prompt_template is not None and len((template := PromptTemplate(data.prompt_template)).fields) == 1:
         text = template.fill({template.fields[0]: text})
-    return with_system([{"role": "user", "content": text}], data.system)
+    return with_context([{"role": "user", "content": text}], data)
+
+
+def with_context(messages: list[Message], data: DataConfig) -> list[Message]:
+    """With the run's system prompt and examples."""
+    return with_shots(with_system(messages, data.system), with_chosen_shots(data))
 
 
 def read_messages(path: Path, data: DataConfig) -> tuple[list[Message], list[Any] | None]:
@@ -36,11 +44,13 @@ def read_messages(path: Path, data: DataConfig) -> tuple[list[Message], list[Any
             raise DataError(f"{path}, line {line}: {value}.")
     try:
         chat = _one_chat([value for _, value in records])
+        opened = partial(Picture.of, max_side=data.max_image_side, folder=path.parent, fetch=data.fetch_images)
+        chat.messages = with_pictures(chat.messages, opened)
     except BrokenRowError as error:
         raise DataError(f"{path}: {error}. {_EXPECTED}") from None
     if chat.messages[-1]["role"] == "assistant":
         raise DataError(f"{path} ends with an assistant message. Remove it, so that the model has a turn to write.")
-    return with_system(chat.messages, data.system), chat.tools
+    return with_context(chat.messages, data), chat.tools
 
 
 def _one_chat(values: list[Any]) -> Conversation:

@@ -41,6 +41,8 @@ PROMPT_PART = re.compile(
     r"op[a-d]|endings|instruction|question|input|text|story|table|background|evidence|facts?|premise|hypothesis"
 )
 """A model cannot answer without these, so they may not go unread."""
+IMAGES = ("image", "images", "img", "picture", "photo", "image_path", "image_file", "image_url")
+CAPTIONS = ("caption", "text")
 SYSTEMS = ("system", "system_prompt", "systeminstruction", "system_instruction")
 TOOLS = ("tools", "functions", "toolconfig")
 CONTEXT = frozenset((*SYSTEMS, *TOOLS, "history"))
@@ -72,7 +74,9 @@ PARTS = _meaning(
     call="tool_use tooluse tool_call function_call functioncall",
     result="tool_result toolresult function_response functionresponse",
     json="json",
+    image="image image_url input_image inline_data inlinedata",
 )
+PICTURES = ("image_url", "image", "source", "url", "path", "inline_data", "inlinedata")
 TEXTS = ("text", "value", "content")
 THOUGHTS = ("thinking", "reasoning", "reasoningtext", *TEXTS)
 RESULTS = ("content", "response", "output")
@@ -85,6 +89,7 @@ ARGUMENTS = ("arguments", "parameters", "args", "input")
 CALL_IDS = ("tool_use_id", "tooluseid", "call_id", "id")
 
 # Text.
+IMAGE_TAG = "<image>"
 TRANSCRIPT_ROLE = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 # As JSON writes the text: a backspace, form feed, tab or line end, and then the rest of a LaTeX command.
 LOST_BACKSLASH = re.compile(

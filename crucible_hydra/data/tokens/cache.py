@@ -93,11 +93,16 @@ class Entry:
         return self._map[offset : offset + size]
 
 
-def cached_entry(folder: Path, identity: Any, build: Callable[[EntryWriter], Any]) -> Entry:
-    """The entry for `identity`. If it is absent or damaged, one caller runs `build`, which returns the summary."""
+def cached_entry(
+    folder: Path, identity: Any, build: Callable[[EntryWriter], Any], is_current: Callable[[Any], bool]
+) -> Entry:
+    """The entry for `identity`. If it is absent, damaged or out of date, one caller runs `build`.
+
+    That returns the summary, which `is_current` later judges.
+    """
     key = hashlib.sha256(json.dumps([identity, _code_version()], sort_keys=True).encode()).hexdigest()[:32]
     path = folder / f"{key}.v{FORMAT_VERSION}.tokens"
-    if entry := _open(path):
+    if (entry := _open(path)) and is_current(entry.summary):
         return entry
     from filelock import FileLock
 
@@ -106,7 +111,7 @@ def cached_entry(folder: Path, identity: Any, build: Callable[[EntryWriter], Any
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
-            if entry := _open(path):
+            if (entry := _open(path)) and is_current(entry.summary):
                 return entry
             try:
                 with partial.open("w+b", buffering=1 << 20) as file:

@@ -16,6 +16,10 @@ class Findings:
     read: int = 0
     given_system: int = 0
     """Rows that received data.system."""
+    images: int = 0
+    image_tokens: int = 0
+    files: dict[str, list[int] | None] = field(default_factory=dict)
+    """The picture files that rows name, each with its `file_stamp`."""
     drops: dict[str, int] = field(default_factory=dict)
     notes: dict[str, int] = field(default_factory=dict)
     places: dict[str, list[Place]] = field(default_factory=dict)

@@ -5,7 +5,8 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,15 +15,19 @@ from numpy.typing import NDArray
 
 from crucible_hydra.chat.chat_format import ChatFormat
 from crucible_hydra.config.data import DataConfig, SourceConfig, Sources, source_list
+from crucible_hydra.data.files.pictures import EmbeddedPictures, embedded_content, file_stamp, picture_path
 from crucible_hydra.data.files.sources import Source, idle_settings, open_sources, rows_source
 from crucible_hydra.data.kinds import RowKind
 from crucible_hydra.data.shapes.columns import COLUMN_SETTINGS, UnknownShapeError, column_settings
+from crucible_hydra.data.shapes.conversations import Conversation
+from crucible_hydra.data.shapes.messages import pictures_in
+from crucible_hydra.data.shapes.reading import SourceReader
 from crucible_hydra.data.split import Pool
 from crucible_hydra.data.tokens.cache import Entry, EntryWriter, cached_entry
 from crucible_hydra.data.tokens.findings import Findings, count_rows
 from crucible_hydra.data.tokens.rows import BROKEN, MARKED_BAD, OVERLONG, RowTokenizer
 from crucible_hydra.data.tokens.writing import write_rows
-from crucible_hydra.errors import ConfigError, DataError, raise_problems
+from crucible_hydra.errors import BrokenRowError, ConfigError, DataError, raise_problems
 
 OVER_THE_CAP = "over the source's max_rows"
 _SETTINGS_THAT_LEAVE_TOKENS_ALONE = {"train", "eval", "test", "eval_fraction", "shuffle", "max_dropped", "overlap"}
@@ -43,6 +48,7 @@ class _Tokenized(NamedTuple):
     entry: Entry
     findings: Findings
     warnings: list[str]
+    embedded: EmbeddedPictures
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,11 @@ class Loader:
 
     def load(self, sources: list[OpenSource], *, held_out: bool) -> Loaded:
         parts = [self._tokenize_source(source, held_out) for source in sources]
-        pool = Pool([part.entry for part in parts], [source.config.name for source in sources])
+        pool = Pool(
+            [part.entry for part in parts],
+            [source.config.name for source in sources],
+            [part.embedded for part in parts],
+        )
         warnings = [line for part in parts for line in part.warnings]
         drops = sum((Counter(part.findings.drops) for part in parts), Counter[str]())
         kept = []
@@ -159,21 +169,36 @@ class Loader:
             yield (*COLUMN_SETTINGS, *label)
 
     def _tokenize(self, files: list[Source], data: DataConfig) -> _Tokenized:
-        digests = [file.digest() for file in files]
+        digests, folders = [file.digest() for file in files], [str(file.folder) for file in files]
 
         def build(writer: EntryWriter) -> dict[str, Any]:
             findings = write_rows(files, RowTokenizer(data, self.chat, self.max_length, self.kind), writer)
             for file, digest in zip(files, digests, strict=True):
                 if file.digest() != digest:
                     raise DataError(f"{file.name} changed while it was being read. Run again once it is complete.")
-            return asdict(findings)
+            return {"findings": vars(findings), "folders": folders}
+
+        def is_current(summary: dict[str, Any]) -> bool:
+            stamps = summary["findings"]["files"]
+            is_moved = bool(stamps) and summary["folders"] != folders
+            return not is_moved and all(file_stamp(Path(path)) == stamp for path, stamp in stamps.items())
 
         settings = data.model_dump(exclude=_SETTINGS_THAT_LEAVE_TOKENS_ALONE)
         kind = [self.kind.answers, _code_of(self.kind.label)]
         identity = [digests, settings, self.chat.fingerprint, self.max_length, kind]
-        entry = cached_entry(self.cache_dir, identity, build)
-        findings = Findings(**entry.summary)
-        return _Tokenized(entry, findings, findings.lines(files))
+        entry = cached_entry(self.cache_dir, identity, build, is_current)
+        findings = Findings(**entry.summary["findings"])
+        return _Tokenized(
+            entry, findings, findings.lines(files), EmbeddedPictures(partial(self._embedded, files, data))
+        )
+
+    def _embedded(self, files: list[Source], data: DataConfig) -> Iterator[bytes]:
+        for file in files:
+            for _, row in SourceReader(file, data, self.kind).conversations(lambda _: None):
+                for value in pictures_in(row.messages) if isinstance(row, Conversation) else ():
+                    with suppress(BrokenRowError):  # Its row was skipped, or `Picture.read` reports it.
+                        if not picture_path(value, file.folder):
+                            yield embedded_content(value, fetch=data.fetch_images)
 
 
 def _code_of(function: Callable[[Any], float] | None) -> str:

@@ -5,18 +5,22 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from crucible_hydra.chat.chat_format import ChatFormat
 from crucible_hydra.chat.masking import MaskedRow, mask_chat, mask_document, mask_prompt, trained_turns
 from crucible_hydra.chat.messages import TOOL_RESULT_TAGS, Message, split_reasoning, to_json, without_result_tags
+from crucible_hydra.chat.template import PICTURE
 from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data.classes import as_label
+from crucible_hydra.data.files.pictures import Picture, file_stamp, picture_path
 from crucible_hydra.data.files.rows import Record, plain_name
 from crucible_hydra.data.kinds import RowKind
 from crucible_hydra.data.shapes import spellings
-from crucible_hydra.data.shapes.conversations import Conversation, with_system
+from crucible_hydra.data.shapes.conversations import Conversation, with_shots, with_system
 from crucible_hydra.data.shapes.fields import UnreadField
+from crucible_hydra.data.shapes.messages import pictures_in, with_pictures
 from crucible_hydra.data.tokens.cache import StoredRow
 from crucible_hydra.errors import BrokenRowError
 
@@ -48,8 +52,12 @@ class RowOutcome:
     drop_reason: str = ""
     detail: str = ""
     given_system: bool = False
+    images: int = 0
+    image_tokens: int = 0
     notes: dict[str, str] = field(default_factory=dict)
     unread: Sequence[UnreadField] = ()
+    files: dict[str, list[int] | None] = field(default_factory=dict)
+    """The picture files that it names, as they were before they were read."""
 
 
 class _DroppedError(Exception):
@@ -62,6 +70,8 @@ class RowTokenizer:
     chat: ChatFormat
     max_length: int
     kind: RowKind
+    folder: Path | None = None
+    """What the paths of pictures are relative to."""
 
     def __call__(self, record: Record) -> RowOutcome:
         outcome = RowOutcome(record.position)
@@ -86,13 +96,19 @@ class RowTokenizer:
             if not outcome.given_system:
                 outcome.notes[_OWN_SYSTEM] = ""
             conversation.messages = messages
+        if self.data.shots and conversation.text is not None:
+            raise BrokenRowError("a plain text has no prompt for data.shots to come before; set data.shots=0")
+        conversation.messages = with_shots(conversation.messages, self.data)
         if TOOL_RESULT_TAGS[0] in self.chat.template:
             conversation.messages = without_result_tags(conversation.messages)
 
     def _tokenize(self, conversation: Conversation, outcome: RowOutcome) -> StoredRow:
-        question = self._question(conversation)
+        pictures = self._open_pictures(conversation, outcome)
+        hashes = "".join(picture.file_hash.hex() for picture in pictures)
+        question = self._question(conversation) + hashes
         self._settle(conversation, outcome)
-        content = to_json([conversation.messages, conversation.tools, conversation.text])
+        described = with_pictures(conversation.messages, lambda one: one.digest.hex()) if pictures else None
+        content = to_json([described or conversation.messages, conversation.tools, conversation.text])
         if self.kind.answers == 2:
             content += to_json(conversation.rejected)
         if conversation.begun:
@@ -106,7 +122,7 @@ class RowTokenizer:
             content += str(conversation.label)
         digest = _digest(content + (_LAYOUT.encode(conversation.columns) if self.kind.answers == 0 else ""))
         row, case = (self._prompt, self._answers, self._pair)[self.kind.answers](conversation)
-        if _has_empty_prompt(conversation):
+        if not pictures and _has_empty_prompt(conversation):
             raise _DroppedError(EMPTY_PROMPT)
         outcome.notes |= conversation.notes | row.notes
         if row.overlong:
@@ -117,18 +133,39 @@ class RowTokenizer:
             if case and (value := getattr(conversation, name)):
                 case[name] = value
         sequences = [(len(sequence), sequence.spans) for sequence in row.sequences]
+        layout: dict[str, Any] = {"sequences": sequences, "case": case}
+        if pictures and case:
+            layout["images"] = [
+                [one.file_hash.hex(), one.size, one.path, self.chat.image_chunk(one).length] for one in pictures
+            ]
+            case["messages"] = with_pictures(case.get("messages", ()), pictures.index)
+            case["prompt"] = case["prompt"].replace(PICTURE, "")
+            outcome.image_tokens = sum(image[-1] for image in layout["images"])
+            outcome.images = len(pictures)
         return StoredRow(
-            layout=_LAYOUT.encode({"sequences": sequences, "case": case}).encode(),
+            layout=_LAYOUT.encode(layout).encode(),
             tokens=b"".join(sequence.tokens for sequence in row.sequences),
             # In training, the last token is only a target.
             sent=sum(length - (self.kind.answers != 0) for length, _ in sequences),
             trained=sum(end - start for _, spans in sequences for start, end in spans),
-            prompt_hash=_hash(_plain(_subject(conversation))),
+            prompt_hash=prompt_hash(conversation, hashes),
             question_hash=_hash(question),
             class_hash=_hash(label) if case and (label := as_label(case["reference"])) else 0,
             label=math.nan if conversation.label is None else conversation.label,
             digest=digest,
         )
+
+    def _open_pictures(self, conversation: Conversation, outcome: RowOutcome) -> list[Picture]:
+        """Puts a Picture in place of each that the messages hold or name."""
+
+        def opened(value: Any) -> Picture:
+            if path := picture_path(value, self.folder):
+                outcome.files[str(path)] = file_stamp(path)
+            return Picture.of(value, self.data.max_image_side, self.folder, fetch=self.data.fetch_images)
+
+        if pictures_in(conversation.messages):
+            conversation.messages = with_pictures(conversation.messages, opened)
+        return pictures_in(conversation.messages)
 
     def _question(self, conversation: Conversation) -> str:
         """All that the row asks, which is equal in a training row that gives a held-out one away."""
@@ -220,6 +257,10 @@ def _digest(content: str) -> bytes:
         raise BrokenRowError(
             "the text holds invalid UTF-8 or half of a surrogate pair; save it as UTF-8, or set data.encoding"
         ) from None
+
+
+def prompt_hash(conversation: Conversation, pictures: str = "") -> int:
+    return _hash(_plain(_subject(conversation)) + pictures)
 
 
 def _plain(text: str) -> str:

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 from crucible_hydra.config.data import DataConfig
@@ -39,13 +40,16 @@ def write_rows(sources: Sequence[Source], tokenizer: RowTokenizer, writer: Entry
         problems: list[RowOutcome] = []
         reader = SourceReader(source, tokenizer.data, tokenizer.kind)
         records = reader.conversations(partial(findings.warn, number))
-        with closing(parallel_map(tokenizer, records)) as outcomes:
+        with closing(parallel_map(replace(tokenizer, folder=source.folder), records)) as outcomes:
             for outcome in outcomes:
                 findings.read += 1
                 if time.monotonic() > next_report:
                     log.info("Read %s so far, now in %s.", count_rows(findings.read), source.name)
                     next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
                 findings.given_system += outcome.given_system
+                findings.images += outcome.images
+                findings.image_tokens += outcome.image_tokens
+                findings.files |= outcome.files
                 for field in outcome.unread:
                     unread.note(field, (number, outcome.position, ""))
                 if outcome.stored:
