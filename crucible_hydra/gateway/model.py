@@ -28,16 +28,48 @@ BYTES_PER_TOKEN = 256
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
-class ServedModel(ABC):
+class Completer(ABC):
+    """What answers the requests for one model."""
+
+    def __init__(self, name: str, config: ModelConfig, context: int) -> None:
+        self.name, self.config, self.context = name, config, context
+
+    @abstractmethod
+    async def complete_chat(self, body: ChatCompletion, generation: Generation) -> None:
+        """Puts the answers into `generation`. It is cancelled if the client leaves."""
+
+    @abstractmethod
+    async def complete_text(self, body: TextCompletion, generation: Generation) -> None: ...
+
+    def chat_format(self, body: ChatCompletion) -> ChatFormat:
+        """The run's, with the request's template arguments on top."""
+        arguments = dict(body.chat_template_kwargs)
+        if body.reasoning_effort is not None:
+            arguments |= _effort_arguments(cached_format(self.config), body.reasoning_effort)
+        try:
+            changed = {"template_args": self.config.template_args | arguments}
+            return cached_format(self.config.model_copy(update=changed) if arguments else self.config)
+        except ConfigError as error:
+            raise RefusedError(str(error).replace("model.template_args", "chat_template_kwargs")) from error
+
+    def check_size(self, size: int) -> None:
+        if size > self.context * BYTES_PER_TOKEN:
+            raise TooLongError(f"The prompt is far longer than the context of {self.context} tokens. Shorten it.")
+
+
+class ServedModel(Completer):
+    """Answers each request by itself, from a sampler."""
+
     def __init__(self, name: str, config: ModelConfig, context: int, longest_answer: int | None = None) -> None:
         """`longest_answer` is for a chat that sets no `max_tokens`. Without it, an answer may fill the context."""
-        self.name, self.config, self.context, self.longest_answer = name, config, context, longest_answer
+        super().__init__(name, config, context)
+        self.longest_answer = longest_answer
 
     @abstractmethod
     async def sample(
         self, prompt: Sequence[int], params: SamplingParams, count: int, on_token: OnToken | None
     ) -> Sequence[SampledSequence]:
-        """It is cancelled if the client leaves. A sampler that cannot stream never calls `on_token`."""
+        """A sampler that cannot stream never calls `on_token`."""
 
     @abstractmethod
     async def score(self, tokens: Sequence[int], alternatives: int) -> TopLogprobs: ...
@@ -65,21 +97,6 @@ class ServedModel(ABC):
         await self._generate(
             body, await asyncio.to_thread(write), generation, body.logprobs if body.echo else body.logprobs or None
         )
-
-    def chat_format(self, body: ChatCompletion) -> ChatFormat:
-        """The run's, with the request's template arguments on top."""
-        arguments = dict(body.chat_template_kwargs)
-        if body.reasoning_effort is not None:
-            arguments |= _effort_arguments(cached_format(self.config), body.reasoning_effort)
-        try:
-            changed = {"template_args": self.config.template_args | arguments}
-            return cached_format(self.config.model_copy(update=changed) if arguments else self.config)
-        except ConfigError as error:
-            raise RefusedError(str(error).replace("model.template_args", "chat_template_kwargs")) from error
-
-    def check_size(self, size: int) -> None:
-        if size > self.context * BYTES_PER_TOKEN:
-            raise TooLongError(f"The prompt is far longer than the context of {self.context} tokens. Shorten it.")
 
     async def _generate(
         self, body: Completion, blanks: Sequence[Choice], generation: Generation, alternatives: int | None
@@ -127,7 +144,7 @@ class Models(ABC):
         """When each was created, by its name."""
 
     @abstractmethod
-    async def find(self, name: str, key: str) -> ServedModel: ...
+    async def find(self, name: str, key: str) -> Completer: ...
 
 
 def chat_of(body: ChatCompletion) -> tuple[list[Message], list[Any] | None]:

@@ -52,6 +52,8 @@ class RlConfig(OnPolicyConfig):
     """Functions that the model may call, as `module.function`."""
     environment: Plugin | None = None
     """A `module.Class` whose methods are the model's tools, or a function that returns such an object."""
+    agent: Plugin | None = None
+    """A `module.function` that talks to an OpenAI client, or `{command: [python, agent.py]}`."""
     max_turns: Count = 4
     """The most answers in one episode."""
     threads: Incidental[bool] = True
@@ -68,17 +70,20 @@ class RlConfig(OnPolicyConfig):
     @property
     def has_player(self) -> bool:
         """Whether an episode can have several turns."""
-        return bool(self.environment or self.tools)
+        return bool(self.environment or self.tools or self.agent)
 
     def problems(self, batch_size: int) -> list[str]:
         low, high = self.clip_low or 0, 1 if self.clip_high is None else self.clip_high
         checks = {
             "A group of one has nothing to compare. Set method.group_size to 2 or more.": self.group_size < 2,
-            "method.max_turns has no effect without method.environment or method.tools. Remove it.": (
+            "method.max_turns has no effect without method.environment, method.tools or method.agent. Remove it.": (
                 not self.has_player and self.max_turns != RlConfig().max_turns
             ),
             "method.threads has no effect without method.environment or method.tools. Remove it.": (
-                not self.has_player and not self.threads
+                not (self.environment or self.tools or self.threads)
+            ),
+            "method.agent runs its own tools. Remove method.environment and method.tools.": bool(
+                self.agent and (self.environment or self.tools)
             ),
             "method.loss=importance_sampling clips nothing. Set method.loss=ppo, or remove method.clip_low and "
             "method.clip_high.": self.loss == "importance_sampling" and (self.clip_low, self.clip_high) != (None, None),

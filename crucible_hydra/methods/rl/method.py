@@ -57,16 +57,16 @@ class Reinforcement(OnPolicy):
 
     @classmethod
     def metrics(cls, config: Config) -> list[str]:
-        rewards = load_rewards(config, environments_reward(config))
+        rewards = load_rewards(config, "agent" if RlConfig.of(config).agent else environments_reward(config))
         return [*cls.directions, *(f"reward/{part.name}" for part in rewards)]
 
     @classmethod
     def measuring_keys(cls, config: Config) -> list[str]:
-        return [f"method.{key}" for key in ("rewards", "environment", "tools", "max_turns", "stop")]
+        return [f"method.{key}" for key in ("rewards", "environment", "tools", "agent", "max_turns", "stop")]
 
     @classmethod
     def scale_keys(cls, config: Config) -> Mapping[str, Sequence[str]]:
-        return {"reward": ["method.rewards"]}
+        return {"reward": ["method.rewards", *["method.agent"] * bool(RlConfig.of(config).agent)]}
 
     @classmethod
     def weight_keys(cls, config: Config) -> list[str]:

@@ -11,4 +11,8 @@ def player_of(config: Config, chat: ChatFormat, *, in_use: bool = False) -> Play
     """None where an episode is one answer. `in_use` is for answering people: nothing is rewarded or plays the user."""
     if not (isinstance(config.method, RlConfig) and config.method.has_player):
         return None
+    if config.method.agent:
+        from crucible_hydra.methods.agent.player import AgentPlayer  # Only an agent needs an HTTP server.
+
+        return AgentPlayer(config, chat, in_use=in_use)
     return Environment(config, chat, in_use=in_use)

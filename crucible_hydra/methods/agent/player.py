@@ -1,0 +1,163 @@
+"""Plays an episode by running the user's agent against a key of its own."""
+
+import logging
+import shutil
+import threading
+import weakref
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import closing, nullcontext
+from itertools import count
+from typing import Any
+
+from crucible_hydra.chat.chat_format import ChatFormat
+from crucible_hydra.chat.encoder import unpack
+from crucible_hydra.chat.messages import Message
+from crucible_hydra.chat.reply import Reply
+from crucible_hydra.config.fields import Plugin
+from crucible_hydra.config.schema import Config
+from crucible_hydra.data.split import Case
+from crucible_hydra.errors import ConfigError, PluginError
+from crucible_hydra.gateway.responses import call_json
+from crucible_hydra.methods.agent.host import KEY, Json, openai_variables
+from crucible_hydra.methods.agent.process import AgentProcess, ProcessEndedError
+from crucible_hydra.methods.agent.recorder import Recorder, episode_gateway
+from crucible_hydra.methods.rl.config import RlConfig
+from crucible_hydra.methods.rl.episodes import OutOfTurnsError, Player, Policy, Transcript, Turn, describe_row
+from crucible_hydra.redaction import with_secrets
+from crucible_hydra.tinker.threads import resolved
+from crucible_hydra.tinker.values import SampledSequence
+
+PROCESSES_AT_ONCE = 32
+"""Python with an OpenAI client takes about 70 MB."""
+
+log = logging.getLogger(__name__)
+
+
+class AgentPlayer(Player):
+    """Functions that take `api_key` share a process. Any other reads its key from a process of its own."""
+
+    rewards_itself = "agent"
+
+    def __init__(self, config: Config, chat: ChatFormat, *, in_use: bool = False) -> None:
+        """`in_use` is for answers that nobody rewards."""
+        self._config, self._chat, self._settings, self._in_use = config, chat, RlConfig.of(config), in_use
+        assert self._settings.agent is not None
+        try:
+            self._agent: Plugin = with_secrets(self._settings.agent)
+        except LookupError as error:
+            raise ConfigError(f"{KEY}: {error}") from None
+        self._is_command = isinstance(self._agent, dict) and "command" in self._agent
+        self._slots = threading.Semaphore(_commands_at_once(self._agent) if self._is_command else PROCESSES_AT_ONCE)
+        self._gateway = episode_gateway()
+        self._process: AgentProcess | None = None
+        self._lock, self._warned = threading.Lock(), False
+        if in_use:  # There is no rehearsal to report code that is missing.
+            self._shared_process().load()
+
+    def play(self, case: Case, policy: Policy) -> Transcript:
+        recorder = Recorder(self._config.model, policy.sample)
+        outcome = self._run(case, recorder)
+        # An agent that raises at the end of its turns has done what any client does with a refusal.
+        forgiving = recorder.refusals > 0
+        if self._in_use and "error" in outcome and not forgiving:
+            # One that computes its reward from a column may fail on new rows, once the model has answered.
+            said = recorder.end()
+            if (forgiving := bool(said and "tool_calls" not in said[-1])) and not self._warned:
+                self._warned = True
+                log.warning("The agent %s %s. The model's last answer is used.", outcome["error"], describe_row(case))
+        return self._transcript(case, recorder, outcome, forgiving=forgiving)
+
+    def rehearse(self, case: Case, reply: Reply) -> Transcript:
+        """An agent may well fail on a made-up answer, so it only has to get as far as a request."""
+        tokens, turns = [*unpack(self._chat.encoder.encode(reply.content)), self._chat.stop_tokens[0]], count()
+
+        def sample(prompt: list[int], *_: Any, **__: Any) -> Future[Turn]:
+            if len(prompt) >= self._config.model.max_length:
+                raise OutOfTurnsError(f"The prompt has {len(prompt):,} tokens. Raise model.max_length.")
+            if next(turns) >= self._settings.max_turns:
+                raise OutOfTurnsError("The episode has had its method.max_turns turns.")
+            return resolved(Turn(prompt, SampledSequence(tokens, [0.0] * len(tokens), "stop"), reply))
+
+        recorder = Recorder(self._config.model, sample)
+        outcome = self._run(case, recorder)
+        transcript = self._transcript(case, recorder, outcome, forgiving=True)
+        if outcome.get("reward", 0) is None and not self._settings.rewards:
+            how = "Print one on its last line" if self._is_command else "Return one"
+            raise ConfigError(f"{KEY} gave no number as its reward. {how}, or add method.rewards.")
+        return transcript
+
+    def _transcript(self, case: Case, recorder: Recorder, outcome: Json, *, forgiving: bool) -> Transcript:
+        completion = recorder.end()
+        if completion is None or ("error" in outcome and not forgiving):
+            fault = outcome.get("error", "sent no request to its base_url")
+            raise PluginError(f"The agent {fault} {describe_row(case)}.")
+        return Transcript(recorder.opening, completion, outcome.get("reward"))
+
+    def _run(self, case: Case, recorder: Recorder) -> Json:
+        messages = _for_client(case.messages)
+        names = ("prompt", self._config.data.prompt_field or "prompt")
+        row = {**dict.fromkeys(names, messages if case.conversational else case.prompt), "messages": messages}
+        with self._gateway.key_for(recorder) as key:
+            address = {"base_url": self._gateway.base_url, "api_key": key, "model": recorder.name}
+            arguments = {"row": row | dict(case.columns), "messages": messages, **address}
+            try:
+                if (shared := self._shared_process()).load():
+                    with self._slots if self._is_command else nullcontext():
+                        return self._wait(self._shared_process() if self._is_command else shared, arguments, recorder)
+            except ProcessEndedError:  # Any episode in it may have been the cause, so each is played again alone.
+                pass
+            with self._slots, closing(AgentProcess(self._agent, openai_variables(**address))) as own:
+                try:
+                    return self._wait(own, arguments, recorder)
+                except ProcessEndedError as error:
+                    return {"error": str(error)}
+
+    def _shared_process(self) -> AgentProcess:
+        with self._lock:
+            if self._process is None or not self._process.usable:
+                variables = openai_variables(self._gateway.base_url, "no-episode", self._config.model.name)
+                self._process = AgentProcess(self._agent, variables)
+                # At our exit, a process that runs commands must live to end them.
+                weakref.finalize(self, self._process.close).atexit = not self._is_command
+            return self._process
+
+    def _wait(self, process: AgentProcess, arguments: Json, recorder: Recorder) -> Json:
+        process.load()
+        recorder.restart()
+        (number, outcome), limit = process.play(arguments), self._config.trainer.plugin_timeout_s
+        ends: list[Future[Any]] = [outcome, recorder.runs_on]
+        while (left := limit - recorder.idle_s()) > 0 and not any(end.done() for end in ends):
+            wait(ends, min(left, threading.TIMEOUT_MAX), FIRST_COMPLETED)
+        if outcome.done():
+            return outcome.result()
+        process.abandon(number)
+        return {"error": f"neither returned nor asked the model within trainer.plugin_timeout_s ({limit:g} s)"}
+
+
+def _commands_at_once(agent: Plugin) -> int:
+    assert isinstance(agent, dict)
+    words, at_once = agent["command"], agent.get("at_once", PROCESSES_AT_ONCE)
+    if agent.keys() - {"command", "at_once"} or not isinstance(words, list) or not words:
+        raise ConfigError(f"{KEY}: write {{command: [python, agent.py]}}, with no other key than at_once.")
+    if type(at_once) is not int or at_once < 1:
+        raise ConfigError(f"{KEY}: at_once must be a whole number of 1 or more, not {at_once!r}.")
+    if shutil.which(str(words[0])) is None:
+        raise ConfigError(f"{KEY}: there is no program {words[0]!r}. Give the path of an executable file.")
+    return at_once
+
+
+def _for_client(messages: Any) -> list[Message]:
+    """As OpenAI's API has them: calls have ids and arguments as text, and each result names its call."""
+    written: list[Message] = []
+    numbers, unanswered = count(), list[str]()
+    for message in messages:
+        message = {name: value for name, value in message.items() if name != "weight"}
+        if calls := message.get("tool_calls"):
+            unanswered = [call.get("id") or f"call{next(numbers):05}" for call in calls]
+            message["tool_calls"] = [
+                call_json(at, **call["function"]) for at, call in zip(unanswered, calls, strict=True)
+            ]
+        elif message["role"] == "tool" and unanswered:
+            message.setdefault("tool_call_id", unanswered.pop(0))
+        written.append(message)
+    return written
