@@ -57,7 +57,7 @@ def predict(
         predictor, data, chat = Predictor(model, chosen), model.config.data, model.chat
         asked = questions_for(source.rows, data, chat) if are_texts else questions_in(source, data, chat)
         if not chosen.selects:  # The caller has the cells, which may be objects that cannot be pickled.
-            asked = (one._replace(row=dict.fromkeys(one.row), case=None) for one in asked)
+            asked = (one._replace(row=dict.fromkeys(one.row)) for one in asked)
         batch = Batch(predictor, asked, scratch)
         selector = selector_of(batch, column, "column=NAME")
         found = _answer_in_memory(batch, Path(output_dir).expanduser())

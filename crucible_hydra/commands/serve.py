@@ -72,6 +72,7 @@ class ServedCheckpoint(ServedModel, Models):
     async def sample(
         self, prompt: Sequence[int], params: SamplingParams, count: int, on_token: OnToken | None
     ) -> Sequence[SampledSequence]:
+        params = self._model.with_stops(params)
         seeds = [None if params.seed is None else (params.seed + index) % 2**63 for index in range(count)]
         sent = [await self._send(partial(self._model.submit, prompt, replace(params, seed=seed))) for seed in seeds]
         return [await result_of(future) for future in sent]

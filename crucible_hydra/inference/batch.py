@@ -43,7 +43,9 @@ class Batch:
         asked = (question for question in questions for _ in range(predictor.options.samples or 1))
         for self.count, question in enumerate(asked, 1):
             draw = self.count if predictor.params.temperature else 0  # Greedy answers to equal prompts are paid once.
-            key = hashlib.sha256(f"{request}{question.prompt}{draw}".encode()).digest()
+            # Tools and agents may read any column.
+            columns = question.case.columns if question.case and predictor.model.episodes else ""
+            key = hashlib.sha256(f"{request}{question.prompt}{draw}{columns}".encode()).digest()
             pickle.dump(_Item(question, key), scratch)
             self.columns |= dict.fromkeys(question.row)
             whole.update(key)
@@ -144,11 +146,10 @@ class _OpenRequests:
             self.collect()
         if budget.reported is not reported:
             self._journal.note_recorded()
-        model = self._model.counted_apart()
+        assert item.question.case
+        model, case = self._model.counted_apart(), replace(item.question.case, prompt_tokens=prompt)
         params = replace(self._predictor.params, seed=int.from_bytes(item.key[:4]) // 2)
-        self._open[in_thread(lambda: self._predictor(model, prompt, params))] = _Request(
-            item.key, most, model, reported
-        )
+        self._open[in_thread(lambda: self._predictor(model, case, params))] = _Request(item.key, most, model, reported)
         self.keys.add(item.key)
         return True
 

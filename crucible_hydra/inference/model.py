@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self, TypeVar
 
 from crucible_hydra.chat.chat_format import load_chat_format
+from crucible_hydra.chat.messages import Message
 from crucible_hydra.checkpoints.export.download import downloaded_copy, read_manifest
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.checkpoints.weights import Resolver, Weights
@@ -19,6 +20,7 @@ from crucible_hydra.config.keys import is_under
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.shapes.messages import read_chat
 from crucible_hydra.data.shapes.prompts import messages_for_prompt
+from crucible_hydra.data.split import Case
 from crucible_hydra.errors import (
     BudgetError,
     CheckpointError,
@@ -28,7 +30,10 @@ from crucible_hydra.errors import (
     ServiceError,
     raise_problems,
 )
+from crucible_hydra.inference.episodes import Episodes
 from crucible_hydra.local.launcher import require_local_extra
+from crucible_hydra.methods.rl.config import RlConfig
+from crucible_hydra.methods.rl.episodes import Turn, with_stop_texts
 from crucible_hydra.spending.budget import Budget
 from crucible_hydra.spending.prices import Usage, price_of, price_source
 from crucible_hydra.tinker.adapter_files import published_name
@@ -45,6 +50,7 @@ ADJUSTABLE = (
     *(f"data.{key}" for key in ("system", "prompt_field", "prompt_template", "encoding", "delimiter", "ignore_fields")),
     *(f"model.{key}" for key in ("tokenizer", "chat_template", "template_args", "price")),
 )
+_EPISODE_KEYS = ("model.max_length", "method.max_turns", "trainer.plugin_timeout_s")
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +64,8 @@ class Answer:
     prompt_ids: Sequence[int] = field(default=(), repr=False)
     token_ids: Sequence[int] = field(default=(), repr=False)
     """The final turn, as sampled after `prompt_ids`."""
+    messages: Sequence[Message] = field(default=(), repr=False)
+    """All that it adds to the chat, with any calls and their results."""
 
     def to_json(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("text", "stop_reason", "tokens", "reasoning")}
@@ -95,12 +103,11 @@ class Model:
                 f"A budget needs prices, and those of {config.model.name} are not known. "
                 "Add model.price.prefill=USD model.price.sample=USD, per million tokens."
             )
-        if config.flatten().get("method.environment"):
-            log.warning(
-                "%s was trained with method.environment, whose tools are neither offered nor run here. "
-                "`evaluate` plays whole episodes.",
-                self.name,
-            )
+
+    @cached_property
+    def episodes(self) -> Episodes | None:
+        """How it answers if its run had tools or an agent. Their code is loaded only when this is first read."""
+        return Episodes(self.config, self.chat) if _has_player(self.config) else None
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -119,7 +126,12 @@ class Model:
             raise ConfigError(
                 "Sampling needs a temperature of 0 or more, a top-p above 0 and up to 1, and 1 token or more."
             )
-        return SamplingParams(max_tokens, temperature, top_p, stop=list(self.chat.stop_tokens))
+        return self.with_stops(SamplingParams(max_tokens, temperature, top_p, stop=list(self.chat.stop_tokens)))
+
+    def with_stops(self, params: SamplingParams) -> SamplingParams:
+        """Also those at which its run's answers ended."""
+        method = self.config.method
+        return with_stop_texts(params, self.chat, method.stop_texts) if isinstance(method, RlConfig) else params
 
     def submit(self, prompt: Sequence[int], params: SamplingParams) -> Future[SampledSequence]:
         """Safe on any thread. Raises `BudgetError`, having sent nothing, if the longest answer is not covered."""
@@ -153,17 +165,30 @@ class Model:
         """`prompt` is the user's text, which gets the run's system prompt and template, or a list of messages."""
         messages = messages_for_prompt(prompt, self.config.data) if isinstance(prompt, str) else prompt
         params = self.params(temperature, top_p, max_tokens)
-        return self.answer(self.chat.prompt_tokens(*read_chat(messages, tools)), params)
+        return self.answer(self.case_of(*read_chat(messages, tools)), params)
 
-    def answer(self, prompt: Sequence[int], params: SamplingParams) -> Answer:
-        sequence = self.submit(prompt, params).result()
+    def case_of(self, messages: Sequence[Message], tools: Sequence[Any] | None = None) -> Case:
+        asked = next((message["content"] for message in reversed(messages) if message["role"] == "user"), "")
+        tokens = self.chat.prompt_tokens(messages, tools)
+        return Case(0, tokens, asked, "", (), False, messages=messages, tools=tools, conversational=True)
+
+    def answer(self, case: Case, params: SamplingParams) -> Answer:
+        if self.episodes:
+            turns, transcript = self.episodes.play(case, self.submit, params)
+            said, last = transcript.completion, turns[-1]
+        else:
+            sequence = self.submit(case.prompt_tokens, params).result()
+            turns = [last := Turn(case.prompt_tokens, sequence, self.chat.reply(case.prompt_tokens, sequence.tokens))]
+            said = [{"role": "assistant", "content": last.reply.content}]
         self.budget.record()
-        reply, ids = self.chat.reply(prompt, sequence.tokens), sequence.tokens
-        return Answer(reply.content, sequence.stop_reason, len(ids), reply.reasoning, prompt, ids)
+        reply, written = last.reply, sum(len(turn.answer.tokens) for turn in turns)
+        ending = "length" if reply.calls else last.answer.stop_reason  # It had no turn left for its answer.
+        ids = [*map(int, last.prompt)], [*map(int, last.answer.tokens)]
+        return Answer(reply.content, ending, written, reply.reasoning, *ids, said)
 
     def most(self, prompt: Sequence[int], params: SamplingParams) -> Usage:
         """The most that `answer` can use."""
-        return Usage(prefill=len(prompt), sample=params.max_tokens)
+        return self.episodes.most(params) if self.episodes else Usage(prefill=len(prompt), sample=params.max_tokens)
 
     def counted_apart(self) -> Self:
         """The same loaded model with a budget that only counts, for work whose most the caller holds."""
@@ -243,6 +268,10 @@ def _from_copy(folder: Path, base_model: str) -> Iterator[tuple[Client, Session]
             yield opened
 
 
+def _has_player(config: Config) -> bool:
+    return isinstance(config.method, RlConfig) and config.method.has_player
+
+
 def _amended(config: Config, overrides: Sequence[str]) -> Config:
     if not overrides:
         return config
@@ -250,9 +279,10 @@ def _amended(config: Config, overrides: Sequence[str]) -> Config:
     from crucible_hydra.config.overrides import key_of, normalize
 
     keys = [key_of(override) for override in normalize(overrides, sweeping=False)]
-    allowed = ", ".join(ADJUSTABLE)
+    adjustable = (*ADJUSTABLE, *(_EPISODE_KEYS if _has_player(config) else ()))
+    allowed = ", ".join(adjustable)
     raise_problems(
-        [f"{key} has no effect on answers. These do: {allowed}." for key in keys if not is_under(key, *ADJUSTABLE)]
+        [f"{key} has no effect on answers. These do: {allowed}." for key in keys if not is_under(key, *adjustable)]
     )
     if {"data.prompt_field", "data.prompt_template"} & set(keys):
         config = config.with_values({"data.prompt_field": None, "data.prompt_template": None})

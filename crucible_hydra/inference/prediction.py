@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from crucible_hydra.config.predict import PredictOptions
 from crucible_hydra.data.prepare import prepare_data
-from crucible_hydra.errors import ConfigError
+from crucible_hydra.data.split import Case
+from crucible_hydra.errors import ConfigError, PluginError
 from crucible_hydra.inference.model import Model
 from crucible_hydra.methods.catalog import method_of
 from crucible_hydra.spending.prices import Usage
@@ -38,6 +39,8 @@ class Predictor:
         self._scores = options.confidence or options.min_confidence is not None
         labels = _classes(model) if options.choices == "auto" else options.choices or ()
         self._choices = {label: model.chat.answer_tokens(label) for label in map(str.strip, labels)}
+        if model.episodes and self._choices:
+            raise ConfigError(f"{model.name} answers with tools or an agent, so it cannot be held to choices.")
         if "" in self._choices:
             raise ConfigError("One of the choices is empty. Remove it.")
         if self._choices:
@@ -51,13 +54,17 @@ class Predictor:
 
     def most(self, prompt: Sequence[int]) -> Usage:
         scored = [*map(len, self._choices.values())] or [self.params.max_tokens] * self._scores
-        return sum((Usage(prefill=len(prompt) + n, sample=1) for n in scored), self.model.most(prompt, self.params))
+        longest = self.model.episodes.max_length if self.model.episodes else len(prompt)
+        return sum((Usage(prefill=longest + n, sample=1) for n in scored), self.model.most(prompt, self.params))
 
-    def __call__(self, model: Model, prompt: Sequence[int], params: SamplingParams) -> Prediction:
+    def __call__(self, model: Model, case: Case, params: SamplingParams) -> Prediction:
         """`model` is this predictor's, with a budget that counts one row."""
         if self._choices:
-            return self._likeliest(model, prompt, params)
-        answer = model.answer(prompt, params)
+            return self._likeliest(model, case.prompt_tokens, params)
+        try:
+            answer = model.answer(case, params)
+        except PluginError as error:
+            return Prediction(None, str(error))
         found = Prediction(answer.text, None, answer.stop_reason == "length", None, answer.reasoning or None)
         if not self._scores or found.cut_off:
             return found

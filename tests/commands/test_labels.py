@@ -35,7 +35,8 @@ def test_choices_give_the_likeliest_class_with_its_own_probability(router):
 
 
 def test_confidence_counts_the_answer_but_not_the_thought(router, monkeypatch):
-    def answer(model, prompt, _):
+    def answer(model, case, _):
+        prompt = case.prompt_tokens
         thought, own = model.chat.answer_tokens("<think>Hm.</think>")[:-1], model.chat.answer_tokens("cat")
         expected.append(math.exp(model.session.logprobs([*prompt, *thought, *own]).result()[-len(own) :].sum()))
         return Answer("cat", "stop", 9, "Hm.", prompt, [*thought, *own])
