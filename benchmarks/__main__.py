@@ -23,6 +23,8 @@ def arguments_by_name(data, full):
         "long_run_memory": [],
         "sweep_pruning": files,
         "learning": files,
+        "lag_memory": [],
+        "local_vision": [],
     }
     shorter = {
         "local_training": ["--messages-steps=2", "--gsm8k-steps=1"],
