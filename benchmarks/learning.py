@@ -1,13 +1,14 @@
 """What preference training, rewards and distillation gain on public data, with SmolLM2-135M on the local service."""
 
 import argparse
+import json
 import tempfile
 import time
 from pathlib import Path
 
-from crucible_hydra import Callback, load_config, train
+from crucible_hydra import Callback, compare, load_config, predict, train
 
-PARTS = ("dpo", "rewards", "refill", "distill")
+PARTS = ("dpo", "rewards", "refill", "distill", "labels")
 
 
 def run(title, *overrides):
@@ -46,6 +47,23 @@ def compare_refilling(*overrides):
         )
 
 
+def learn_from_labels(file, outputs, intents):
+    """A teacher learns from half of the rows, and labels the other half for a student that has had 10 steps."""
+    rows = [json.loads(line) for line in file.read_text().splitlines()]
+    known, hidden, labelled = Path(outputs, "known.jsonl"), rows[1::2], Path(outputs, "labelled.jsonl")
+    known.write_text("".join(json.dumps(row) + "\n" for row in rows[::2]))
+    half = (*intents, f"data.train={known}")
+    teacher = run("Teacher of half", *half, "trainer.epochs=2", "trainer.max_steps=40")
+    found = compare("base", teacher, a_overrides=["data.shots=12"], output_dir=outputs)["differences"]["exact_match"]
+    print("12 shots {a:.3f}, tuned {b:.3f}; the difference is {low:+.3f} to {high:+.3f}".format(**found), flush=True)
+    prompts = [{"prompt": row["prompt"]} for row in hidden]
+    kept = predict(teacher, prompts, min_confidence=0.9, output_dir=outputs)
+    labelled.write_text("".join(json.dumps(row) + "\n" for row in kept))
+    print(f"Kept {len(kept)} of {len(hidden)} labels, of which {sum(row in hidden for row in kept)} are right")
+    student = run("Student of half", *half, "trainer.max_steps=10")
+    run("Kept labels", *intents, f"data.train={labelled}", f"trainer.init_from={student}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path, required=True)
@@ -62,6 +80,10 @@ def main():
             *(*common, f"data.train={folder / 'banking6_train.jsonl'}", f"data.eval={folder / 'banking6_test.jsonl'}"),
             *("data.system=Classify the intent.", "eval.scorers=[exact_match]", "eval.max_tokens=6"),
         )
+        if "labels" in given.only:
+            learn_from_labels(folder / "banking6_train.jsonl", outputs, intents)
+        if not {"rewards", "refill", "distill"} & set(given.only):
+            return
         student = run("Student", *intents, "trainer.max_steps=10")
         sampling = (*intents, f"trainer.init_from={student}", "trainer.max_steps=30", "method.max_tokens=6")
         rewarded = (*sampling, "method=rl", "method.rewards=[exact_match]")
