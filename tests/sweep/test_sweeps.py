@@ -52,6 +52,9 @@ def test_a_grid_names_its_winner_and_says_how_to_prune_the_losers(lab):
     table = json.loads(lab.store.runs.read_artifact(parent.id, "trials.json"))
     assert len(table["data"]) == 6 and table["columns"][:3] == ["trial", "optimizer_learning_rate", "lora"]
     assert lab.store.runs.artifacts(parent.id, "plots") == ["plots/curves.png", "plots/parameters.png"]
+    assert command("report", "--sweep", "s", "--output", "sweep.html").status == 0
+    page = (lab.folder / "sweep.html").read_text()
+    assert page.count("<td>finished</td>") == 6 and page.count('class="own"') == 1 and "by lora" in page
     losers = [found for found in reported("checkpoints", "list") if found["name"] != best["name"]]
     assert not any(found["expires_at"] for found in losers) and report["losers"]["count"] == len(losers) > 5
     assert report["losers"]["size_bytes"] == sum(found["size_bytes"] for found in losers)
