@@ -1,4 +1,4 @@
-"""What preference training, rewards and distillation gain on public data, with SmolLM2-135M on the local service."""
+"""What preference training, rewards and distillation gain on public data, with small models on the local service."""
 
 import argparse
 import json
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from crucible_hydra import Callback, compare, load_config, predict, train
 
-PARTS = ("dpo", "rewards", "refill", "distill", "labels")
+PARTS = ("dpo", "rewards", "refill", "distill", "labels", "digits")
 
 
 def run(title, *overrides):
@@ -18,10 +18,30 @@ def run(title, *overrides):
     changes = [
         f"{name} {before:.4f} -> {last.metrics[name]:.4f}"
         for name, before in result.baseline.items()
-        if name.rpartition("/")[2] in ("loss", "accuracy", "exact_match", "kl")
+        if name.rpartition("/")[2] in ("loss", "accuracy", "exact_match", "contains", "kl")
     ]
     print(f"{title}, {result.steps} steps in {time.monotonic() - began:.0f} s: {', '.join(changes)}", flush=True)
     return last.name
+
+
+def digits(numbers):
+    """scikit-learn's handwritten digits, which have 8 by 8 pixels and 17 shades."""
+    from PIL import Image
+    from sklearn.datasets import load_digits
+
+    found = load_digits()
+    for number in numbers:
+        image = Image.fromarray((255 - 15 * found.images[number]).astype("uint8")).resize((64, 64))
+        yield {"image": image, "label": str(found.target[number])}
+
+
+def training_digits():
+    return digits(range(60))
+
+
+def held_out_digits():
+    """From the end of the set."""
+    return digits(range(-30, 0))
 
 
 class Rewards(Callback):
@@ -75,6 +95,18 @@ def main():
         pairs = f"data.train={folder / 'preference_alpaca_rasbt.json'}"
         if "dpo" in given.only:
             run("DPO", *common, pairs, "method=dpo", "trainer.max_steps=20")
+
+        if "digits" in given.only:
+            sources = (
+                "data.train=python:benchmarks.learning.training_digits",
+                "data.eval=python:benchmarks.learning.held_out_digits",
+            )
+            asked = (
+                "data.prompt_template=Which digit is this?",
+                "eval.scorers=[contains,exact_match]",
+                "eval.max_tokens=8",
+            )
+            run("Digits", *common, "model=smolvlm-256m", *sources, *asked, "trainer.batch_size=4", "trainer.epochs=2")
 
         intents = (
             *(*common, f"data.train={folder / 'banking6_train.jsonl'}", f"data.eval={folder / 'banking6_test.jsonl'}"),

@@ -50,8 +50,9 @@ class ScoringFunction:
 
     @property
     def needs_reference(self) -> bool:
-        declared = self.function.signature.parameters if self.function.signature else {}
-        return "reference" in [*self.positional, *(role for name, role in self.keywords.items() if name in declared)]
+        declared: Mapping[str, Any] = self.function.signature.parameters if self.function.signature else {}
+        roles = {*self.positional, *(role for name, role in self.keywords.items() if name in declared)}
+        return "reference" in roles or ("ground_truth" in roles and declared["ground_truth"].default is not None)
 
     def score(self, answer: "Answer", timeout_s: float) -> float | None:
         """Whatever goes wrong is a PluginError that names the row."""
@@ -86,7 +87,9 @@ def _values(answer: "Answer", function: UserFunction) -> dict[str, Any]:
     return {
         **{"answer": answer.text, "reference": answer.reference, "prompt": answer.prompt, "row": dict(columns)},
         **{"response": response, "data_source": columns.get("data_source"), "extra": columns.get("extra_info") or {}},
-        "ground_truth": answer.reference if truth is None and answer.has_reference else truth,
+        "ground_truth": (list(answer.references) or answer.reference)
+        if truth is None and answer.has_reference
+        else truth,
         **{"chat": chat, **verifiers, "state": {"prompt": chat, "answer": answer.reference, **verifiers}},
     }
 

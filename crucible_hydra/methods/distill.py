@@ -7,12 +7,14 @@ from typing import ClassVar
 
 import numpy as np
 
+from crucible_hydra.chat.images import image_layout
 from crucible_hydra.chat.model_files import load_model_files
 from crucible_hydra.checkpoints.weights import Weights
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.prepare import PreparedData
 from crucible_hydra.data.split import Split
+from crucible_hydra.errors import ConfigError
 from crucible_hydra.evaluation.evaluator import Evaluator
 from crucible_hydra.evaluation.results import Evaluation
 from crucible_hydra.evaluation.setup import Setup
@@ -67,7 +69,9 @@ class Distillation(OnPolicy):
 
     def problems(self) -> list[str]:
         config, teacher = self.config, self.setup.weights[TEACHER]
-        problems = [] if teacher.base_model == config.model.name else _tokenizer_problems(config, teacher.base_model)
+        problems = []
+        if teacher.base_model != config.model.name:
+            problems += _tokenizer_problems(config, teacher.base_model) or self._picture_problems(teacher.base_model)
         problems += self.teacher.problems(self.data.train.cases()) if self.settings.has_own_prompt else []
         is_the_student = teacher.is_untuned and teacher.base_model == config.model.name and not config.trainer.init_from
         if is_the_student and not self.settings.has_own_prompt:
@@ -90,6 +94,18 @@ class Distillation(OnPolicy):
             problems.append("A budget needs the teacher's price. Set method.teacher_price, in USD per million tokens.")
         return problems
 
+    def _picture_problems(self, teacher: str) -> list[str]:
+        """The teacher reads the student's positions, so it must give a picture as many."""
+        sizes = {picture.size for case in self.data.train.cases() for picture in case.pictures}
+        try:
+            layout = image_layout(load_model_files(teacher, TEACHER)) if sizes else None
+        except ConfigError as error:
+            return [f"{TEACHER}: {error}"]
+        own = layout and image_layout(load_model_files(self.config.model.tokenizer or self.config.model.name))
+        if layout and own and any(layout.length(size) != own.length(size) for size in sizes):
+            return [f"The teacher {teacher} gives a picture other tokens than the student. Choose one of its family."]
+        return []
+
     def warnings(self) -> list[str]:
         teacher, found = self.setup.weights[TEACHER], super().warnings()
         system = teacher.config.as_one_source().data.system if teacher.checkpoint else None
@@ -101,7 +117,7 @@ class Distillation(OnPolicy):
 
     def usages(self, step: int) -> tuple[Usage, Usage]:
         sampling, lengths = self.rollouts.longest(cases := self.cases(self.batches.rows(step)))
-        reading = self.teacher.usage(cases, self.settings.max_tokens) * self.settings.group_size
+        reading = self.teacher.usage(cases, self.rollouts.max_tokens) * self.settings.group_size
         return sampling + reading, Usage(train=sum(lengths) - len(lengths))
 
     def batch(self, session: Session, sampler: Sampler, step: int, tally: Budget) -> Batch:
@@ -116,7 +132,7 @@ class Distillation(OnPolicy):
 
 
 class HeldOutDivergence(Evaluator):
-    """One sample for each row, with the same seeds every time. The scorers get greedy answers of their own."""
+    """One sample for each row, with the same seeds every time. The scorers get answers of their own."""
 
     def __init__(self, setup: Setup, split: Split) -> None:
         super().__init__(setup, split)
@@ -124,7 +140,7 @@ class HeldOutDivergence(Evaluator):
 
     @cached_property
     def generation_usage(self) -> Usage:
-        reading = self._teacher.usage(self.cases, self.config.eval.max_tokens)
+        reading = self._teacher.usage(self.cases, self._rollouts.max_tokens)
         return super().generation_usage + self._rollouts.longest(self.cases)[0] + reading
 
     def problems(self) -> list[str]:

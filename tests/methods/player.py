@@ -77,3 +77,14 @@ class Unreliable:
 class Undocumented(Counter):
     def subtract(self, amount):
         pass
+
+
+def photograph(side: int) -> list:
+    """Takes a picture.
+
+    Args:
+        side: Its size.
+    """
+    from PIL import Image
+
+    return [{"type": "text", "text": "Here:"}, {"type": "image", "image": Image.new("RGB", (side, side), "red")}]

@@ -9,11 +9,13 @@ import pytest
 from crucible_hydra import BudgetError, Callback, CrucibleError
 from crucible_hydra.config.compose import PACKAGED_CONF
 from crucible_hydra.errors import Interrupted
+from crucible_hydra.methods.rl.batches import State
 from crucible_hydra.methods.rl.rewards import OUR_NAMES
 from crucible_hydra.plugins import host
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.threads import transform
 from crucible_hydra.tinker.values import SampledSequence
+from crucible_hydra.training.inspections import stored_state
 from tests.commands.killed_run import killed
 from tests.lab import command, reported, rows, wait_until, write_rows
 from tests.methods import player
@@ -138,6 +140,7 @@ def test_every_option_together_keeps_to_its_plan_and_resumes_exactly(lab, sent, 
     )
     options += ("temperature=0.8", "stop=[e]", "kl_coef=0.1")
     overrides = (*RL, rewards("only_on_cats"), *(f"method.{option}" for option in options), "trainer.max_steps=4")
+    overrides += ("eval.samples=2", "eval.max_rows=4", "checkpoint.metric=eval/reward/pass_at_2")
     updates, samplers = count_calls(monkeypatch, "optim_step"), count_calls(monkeypatch, "_open_sampler")
     plan = reported("plan", *lab.base, *overrides)
     clean = lab.train(*overrides, f"trainer.budget_usd={plan['cost_usd']}", "checkpoint.every=0")
@@ -145,6 +148,7 @@ def test_every_option_together_keeps_to_its_plan_and_resumes_exactly(lab, sent, 
     assert len(updates) == 8 and [path for (path,) in samplers].count(None) == 1
     assert latest["tokens/forward"] == sent["forward"] == sent["forward_backward"] == latest["tokens/train"]
     assert max(lab.history(clean.run_id, "train/refilled_groups").values()) > 0 < latest["train/clipped"]
+    assert latest["eval/reward/pass_at_2"] == latest["eval/reward/only_on_cats/pass_at_2"] > latest["eval/reward"]
     answers = [future.result()[0] for future in sent["generated"]]
     assert {answer.stop_reason for answer in answers if len(answer.tokens) < 3} == {"stop"}
 
@@ -159,6 +163,27 @@ def test_every_option_together_keeps_to_its_plan_and_resumes_exactly(lab, sent, 
     assert [path.suffix for path in lab.outputs.glob("**/state/*")] == [".npz"]
     assert "from step 2" in command("resume", cut).err
     assert last_adapter(lab, cut) == last_adapter(lab, clean.run_id)
+
+
+def test_pictures_are_sampled_from_scored_by_the_reference_and_kept_with_a_batch(lab, tiny_vlm):
+    from PIL import Image
+
+    for colour in ("red", "blue"):
+        Image.new("RGB", (20, 20), colour).save(lab.folder / f"{colour}.png")
+    write_rows(lab.folder / "train.jsonl", [{"image": f"{name}.png", "prompt": "What?"} for name in ("red", "blue")])
+    overrides = (*RL, rewards("vowels"), f"model.name={tiny_vlm}", "data.eval=null", "data.eval_fraction=0")
+    result = lab.train(
+        *overrides,
+        "method.kl_coef=0.1",
+        "method.lag=1",
+        "trainer.epochs=2",
+        "checkpoint.every=1",
+        "checkpoint.keep_last=2",
+    )
+    assert all(abs(lab.history(result.run_id, f"train/{name}")[1]) < 1e-4 for name in ("sampler_kl", "reference_kl"))
+    ahead = State.load(stored_state(lab.store.runs, result.run_id, 1)).batch
+    files = {trace.datum().model_input.chunks[1].read() for trace in ahead.traces}
+    assert files == {(lab.folder / f"{colour}.png").read_bytes() for colour in ("red", "blue")}
 
 
 def test_failed_episodes_are_left_out_until_they_are_many_and_only_what_was_sent_is_booked(lab, sent):

@@ -1,10 +1,12 @@
 """Episodes and rewards on TRL's templates, with scripted answers in place of a model."""
 
 import hashlib
+import io
 import json
 from types import SimpleNamespace
 
 import pytest
+from PIL import Image
 
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.split import Case
@@ -18,6 +20,7 @@ from crucible_hydra.spending.budget import Budget
 from crucible_hydra.tinker.threads import resolved
 from crucible_hydra.tinker.values import SampledSequence
 from tests.chat import templates
+from tests.chat.test_images import QWEN3, save
 
 CODE = "tests.methods.rl_code"
 QUESTION = [{"role": "user", "content": "Question"}]
@@ -62,7 +65,7 @@ class Table:
             )
 
         self.sampled = rollouts.sample(SimpleNamespace(sample=sample), None, [self.case], 1, Budget())
-        rewards = rewards_of(setup, rollouts, SimpleNamespace(cases=lambda: [self.case], sets={}), 50)
+        rewards = rewards_of(setup, rollouts, SimpleNamespace(cases=lambda: [self.case], sets={}))
         self.scored = rewards.score(self.sampled.groups, 0, 1, None, None)
         return self.sampled.episodes
 
@@ -114,6 +117,18 @@ def test_plain_functions_are_tools_and_errors_go_back_to_the_model():
     results = [message["content"] for message in table.given() if message["role"] == "tool"]
     assert results[0] == "12" and "There is no tool halve" in results[1] and "missing 1 required" in results[2]
     assert "What to multiply" in (prompt := table.chat.decode(table.requests[0])) and "times" not in prompt
+
+
+def test_a_tool_may_return_a_picture(tmp_path):
+    table = Table("qwen3_5_think", tools=["tests.methods.player.photograph"], rewards=["exact_match"])
+    table.chat = save(tmp_path, "qwen3_5_think", {"model_type": "qwen3_5"}, {"preprocessor_config": QWEN3})
+    [episode] = table.play([says("", "Hm.", photograph={"side": 64}), says("Red.", "I see.")])
+    [trace] = traces_of(episode)
+    before, image, after = trace.datum().model_input.chunks
+    assert table.chat.decode(before.tokens).endswith("Here:<|vision_start|>") and "Red." in table.chat.decode(
+        after.tokens
+    )
+    assert Image.open(io.BytesIO(image.read())).getpixel((63, 63)) == (255, 0, 0)
 
 
 def test_any_callable_makes_an_environment_whose_reset_is_retried_and_who_answers_as_the_user():

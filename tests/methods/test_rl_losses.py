@@ -91,7 +91,7 @@ def test_each_loss_and_its_gradient_are_those_of_trl(loss, theirs):
         for real in (False, True)
     )
     own = (sampled + torch.tensor(random.normal(0, 0.3, sampled.shape), dtype=torch.float32)).requires_grad_()
-    figures = loss.figures(traces, loss.queue(Service(own), Budget(), traces)())
+    figures = loss.figures(traces, loss.queue(Service(own), Budget(), traces).result())
 
     logprobs = own.detach().clone().requires_grad_()
     settings = {"importance_sampling_level": "token", "beta": 0.0, "top_entropy_quantile": 1.0, "use_vllm": False}
@@ -116,13 +116,15 @@ def test_each_loss_and_its_gradient_are_those_of_trl(loss, theirs):
 
 def test_a_batch_is_stored_as_arrays_and_one_of_the_last_release_still_opens():
     traces = traces_of(episode(([1, 2], [3]), ([1, 9, 9], [7, 8])), 0.5)
-    lists = [{name: values.tolist() for name, values in vars(trace).items()} for trace in traces]
+    lists = [{name: values.tolist() for name, values in list(vars(trace).items())[:4]} for trace in traces]
     fields = {"metrics": {"reward": 0.25}, "shown": [{"answer": "é"}]}
     earlier = json.dumps({"format": 1, "step": 3, "traces": lists, **fields})
     for stored in (earlier, State(0, 3, Batch(traces, **fields)).dump()):
         state = State.load(stored)
         assert (state.step, state.batch.metrics, state.batch.shown) == (3, *fields.values())
-        assert [{name: values.tolist() for name, values in vars(t).items()} for t in state.batch.traces] == lists
+        assert [
+            {name: values.tolist() for name, values in list(vars(t).items())[:4]} for t in state.batch.traces
+        ] == lists
     for trace in traces:
         trace.top_tokens = np.arange(3 * len(trace.sampled)).reshape(-1, 3)
     assert State.load(State(0, 3, Batch(traces, **fields)).dump()).batch.traces[1].top_tokens.tolist() == [

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from crucible_hydra.config.fields import Count, Incidental, NonNegative, Plugin, Positive, Whole
+from crucible_hydra.config.fields import Count, Earlier, Incidental, NonNegative, Plugin, Positive, Whole
 from crucible_hydra.config.method import MethodConfig
 from crucible_hydra.config.rates import Rates
 
@@ -17,8 +17,8 @@ REFILL_ROUNDS = 3
 class OnPolicyConfig(MethodConfig):
     group_size: Count = 8
     """Answers to each prompt."""
-    max_tokens: Count = 256
-    """The longest answer."""
+    max_tokens: Annotated[Count | None, Earlier(256)] = 256
+    """The longest answer. Null is 256, or 4,096 for a model that thinks."""
     lag: Annotated[Whole, Field(le=1)] = 0
     """With 1, step N samples from the weights of step N - 2, so the service never waits."""
 

@@ -5,12 +5,15 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from crucible_hydra.chat.chat_format import ChatFormat
 from crucible_hydra.chat.messages import Message
 from crucible_hydra.chat.reply import Reply, ToolCall
+from crucible_hydra.chat.template import PICTURE
 from crucible_hydra.config.schema import Config
+from crucible_hydra.data.files.pictures import Picture
 from crucible_hydra.data.split import Case
 from crucible_hydra.errors import ConfigError, DataError, PluginError
 from crucible_hydra.methods.rl import instances
@@ -39,6 +42,7 @@ class Environment(Player):
     def __init__(self, config: Config, chat: ChatFormat, *, in_use: bool = False) -> None:
         self._settings = settings = _filled_settings(config)
         self._chat, self._max_length, self._timeout_s = chat, config.model.max_length, config.trainer.plugin_timeout_s
+        self._max_image_side = config.data.max_image_side
         self._host, self._finished = method_host(config), deque[str]()
         self._name, hooks, self.schemas = _described(config)
         self._hooks = [] if in_use else hooks
@@ -47,9 +51,7 @@ class Environment(Player):
         self.rewards_itself = self._name if "get_reward" in self._hooks else None
 
     def play(self, case: Case, policy: Policy) -> Transcript:
-        def call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
-            return self._call(case, name, function, *arguments, wanted=lambda: not policy.closed)
-
+        call = partial(self._call, case, lambda: not policy.closed)
         instance, opening = self._begin(case, call)
         tools, completion = self.schemas or case.tools, list[Message]()
         try:
@@ -68,9 +70,7 @@ class Environment(Player):
         return self._transcript(instance, opening, completion, call)
 
     def rehearse(self, case: Case, reply: Reply) -> Transcript:
-        def call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
-            return self._call(case, name, function, *arguments, wanted=lambda: True)
-
+        call = partial(self._call, case, lambda: True)
         instance, opening = self._begin(case, call)
         for name in self._tools:
             self._require_shown(opening, name)
@@ -80,13 +80,11 @@ class Environment(Player):
     def _begin(self, case: Case, call: Callable[..., Any]) -> tuple[Instance, list[Message]]:
         """A new instance, and the prompt with whatever its `reset` added."""
         instance, messages = Instance(self._finished), [dict(message) for message in case.messages]
-        added = None
-        for attempts_left in reversed(range(RESETS if self._settings.environment else 0)):
+        added, spec = None, self._settings.environment
+        for attempts_left in reversed(range(RESETS if spec else 0)):
             row = {**case.columns, "prompt": [dict(message) for message in messages]}
             try:
-                added = call(
-                    "reset", instances.reset, self._settings.environment, instance.key, row, self._take_finished()
-                )
+                added = call("reset", instances.reset, spec, instance.key, row, self._take_finished())
                 break
             except PluginError as error:
                 if not attempts_left or isinstance(error, PluginTimeoutError | PluginInterruptedError):
@@ -104,46 +102,46 @@ class Environment(Player):
 
     def _opening_tokens(self, case: Case, opening: list[Message]) -> list[int]:
         if len(prompt := self._chat.prompt_tokens(opening, self.schemas or case.tools)) >= self._max_length:
-            raise ConfigError(
+            raise DataError(
                 f"With its tools and the text of `reset`, the prompt has {len(prompt):,} tokens {describe_row(case)}. "
                 f"Raise model.max_length, which is {self._max_length:,}."
             )
         return prompt
 
     def _respond(self, instance: Instance, reply: Reply, call: Callable[..., Any]) -> list[Message]:
-        """The tools' results, or else the user's turn. Nothing ends the episode."""
+        """The tools' results, or else the user's turn. With neither, the episode is over."""
         most = self._max_length * MOST_CHARACTERS_A_TOKEN
 
         def result(tool: ToolCall) -> Message:
             if tool.name in self._tools:
                 spec = self._functions.get(tool.name)
-                text = call(tool.name, instances.use_tool, spec, instance.key, tool.name, dict(tool.arguments), most)
+                parts = call(tool.name, instances.use_tool, spec, instance.key, tool.name, dict(tool.arguments), most)
             else:
-                text = instances.error_text(f"There is no tool {tool.name}. The tools are: {', '.join(self._tools)}.")
-            return {"role": "tool", "name": tool.name, "content": text}
+                known = ", ".join(self._tools)
+                parts = [instances.error_text(f"There is no tool {tool.name}. The tools are: {known}.")]
+            pictures = [Picture.of(part, self._max_image_side) for part in parts if isinstance(part, bytes)]
+            text = "".join(PICTURE if isinstance(part, bytes) else part.replace(PICTURE, "") for part in parts)
+            return {"role": "tool", "name": tool.name, "content": text} | ({"images": pictures} if pictures else {})
 
         if reply.calls or reply.errors:
             errors = [{"role": "tool", "content": instances.error_text(error)} for error in reply.errors]
             return [*map(result, reply.calls), *errors]
-        if "user_turn" in self._hooks and (
-            text := call("user_turn", instances.user_turn, instance.key, reply.content, most)
-        ):
-            return [{"role": "user", "content": text}]
-        return []
+        if "user_turn" not in self._hooks:
+            return []
+        text = call("user_turn", instances.user_turn, instance.key, reply.content, most)
+        return [{"role": "user", "content": text}] if text else []
 
     def _extended(
         self, turn: Turn, messages: list[Message], tools: Sequence[Any] | None
     ) -> tuple[list[int], list[Message]]:
         """The next prompt. Messages that do not fit are cut to half of the room left, for the model to go on."""
-        before = [*map(int, turn.prompt)], [*map(int, turn.answer.tokens)]
+        before = turn.prompt, [*map(int, turn.answer.tokens)]
         used, shown = sum(map(len, before)), messages
         length = max(len(message["content"]) for message in messages)
         while len(prompt := self._chat.extend(*before, shown, tools)) >= self._max_length:
             if (length := length * (self._max_length - used) // (2 * (len(prompt) - used))) < len(CUT):
                 break
-            shown = [
-                m | {"content": m["content"][:length] + CUT} if len(m["content"]) > length else m for m in messages
-            ]
+            shown = [_shortened(message, length) for message in messages]
         return prompt, shown
 
     def _transcript(
@@ -163,12 +161,19 @@ class Environment(Player):
             "Choose a model that has them, or give model.chat_template=FILE."
         )
 
-    def _call(
-        self, case: Case, name: str, function: Callable[..., Any], *arguments: Any, wanted: Callable[[], bool]
-    ) -> Any:
+    def _call(self, case: Case, wanted: Callable[[], bool], name: str, function: Any, *arguments: Any) -> Any:
         what = f"The tool {name}" if name in self._functions else f"{self._name}.{name}"
         limits: dict[str, Any] = {"timeout_s": self._timeout_s, "overlaps": self._settings.threads, "wanted": wanted}
         return self._host.submit(function, *arguments, what=what, where=describe_row(case), **limits).result()
+
+
+def _shortened(message: Message, length: int) -> Message:
+    if len(message["content"]) <= length:
+        return message
+    text = message["content"][:length] + CUT
+    kept = message.get("images", [])[: text.count(PICTURE)]
+    others = {key: value for key, value in message.items() if key != "images"}
+    return others | {"content": text} | ({"images": kept} if kept else {})
 
 
 def method_host(config: Config) -> Host:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,14 @@ from crucible_hydra.chat.messages import Message
 from crucible_hydra.chat.reply import Reply
 from crucible_hydra.data.split import Case
 from crucible_hydra.errors import PluginError
-from crucible_hydra.tinker.threads import transform
+from crucible_hydra.tinker.threads import Workers, then
 from crucible_hydra.tinker.values import SampledSequence, SamplingParams
 
 Send = Callable[[Sequence[int], SamplingParams], Future[list[SampledSequence]]]
 """Pays for one sample and asks for it."""
+
+# Not on the thread that delivers a session's results, where all others would wait as lists meanwhile.
+_parser = Workers("reply", 1)
 
 
 class OutOfTurnsError(PluginError):
@@ -95,12 +99,15 @@ class Policy:
         params = with_stop_texts(self._params, self._chat, stop)
         params = replace(params, max_tokens=min(params.max_tokens, max_tokens or params.max_tokens))
 
-        def read(found: list[SampledSequence]) -> Turn:
+        def parse(answer: SampledSequence) -> Turn:
+            tokens = np.asarray(answer.tokens).tolist()
+            return Turn(prompt, answer, self._chat.reply(prompt, tokens, tools, finished=answer.stop_reason == "stop"))
+
+        def read(found: list[SampledSequence]) -> Future[Turn]:
             [answer] = found
-            reply = self._chat.reply(prompt, answer.tokens, tools, finished=answer.stop_reason == "stop")
             logprobs = None if answer.logprobs is None else _array(answer.logprobs, np.float32)
             answer = replace(answer, tokens=_array(answer.tokens, np.int32), logprobs=logprobs)
-            return Turn(_array(prompt, np.int32) if self._max_turns > 1 else prompt, answer, reply)
+            return _parser.submit(partial(parse, answer))
 
         with self._lock:
             if self.closed or not self.has_room(prompt):
@@ -109,7 +116,7 @@ class Policy:
             if self._seed is not None:
                 place = repr((*self._seed, len(self.asked) if key is None else key))
                 params = replace(params, seed=int.from_bytes(hashlib.sha256(place.encode()).digest()[:4]) >> 1)
-            self.asked.append(transform(self._send(prompt, params), read))
+            self.asked.append(then(self._send(prompt, params), read))
             return self.asked[-1]
 
     def close(self) -> list[Future[Turn]]:

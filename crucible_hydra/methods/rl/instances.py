@@ -1,6 +1,8 @@
 """The side of an environment that runs in the worker, where its instances live. It imports little, to start fast."""
 
 import inspect
+import io
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -51,20 +53,23 @@ def get_reward(key: str) -> Any:
 
 
 def use_tool(tool: Spec | None, key: str, name: str, arguments: dict[str, Any], most_characters: int) -> Any:
-    """The result of `tool`, or else of the instance's method, as text for the model. An error is a result too."""
+    """The result of `tool`, or else of the instance's method, as a list of texts and image files. So is an error."""
     function = built(tool, TOOLS_KEY) if tool else getattr(instance(key), name)
 
-    async def awaited(result: Any) -> str:
+    def parts(result: Any) -> list[str | bytes]:
+        return [part if isinstance(part, bytes) else _cut(part, most_characters) for part in _parts(result)]
+
+    async def awaited(result: Any) -> list[str | bytes]:
         try:
-            return _cut(str(await result), most_characters)
+            return parts(await result)
         except Exception as error:
-            return _cut(error_text(error), most_characters)
+            return parts(error_text(error))
 
     try:
         result = function(**arguments)
     except Exception as error:
         result = error_text(error)
-    return awaited(result) if inspect.isawaitable(result) else _cut(str(result), most_characters)
+    return awaited(result) if inspect.isawaitable(result) else parts(result)
 
 
 def call_with_instances(reward: Callable[..., Any], arguments: dict[str, Any], keys: Sequence[str]) -> Any:
@@ -90,6 +95,22 @@ def _text_or_none(value: Any) -> str | None:
     if not isinstance(value, str | None):
         raise TypeError(f"it must return text or None, not {value!r:.80}")
     return value
+
+
+def _parts(result: Any) -> list[str | bytes]:
+    """An image may stand alone, or in a list of parts as TRL takes them. All else is one text."""
+    items = result if isinstance(result, list) else [result]
+    values = [item.get("image", item.get("text", item)) if isinstance(item, dict) else item for item in items]
+    files = list(map(_image_file, values))
+    return [file or str(value) for file, value in zip(files, values, strict=True)] if any(files) else [str(result)]
+
+
+def _image_file(value: Any) -> bytes | None:
+    """Of a Pillow image, or bytes that are a PNG or JPEG file."""
+    if (pillow := sys.modules.get("PIL.Image")) and isinstance(value, pillow.Image):
+        (value.convert("RGB") if value.mode == "CMYK" else value).save(file := io.BytesIO(), "PNG")
+        return file.getvalue()
+    return value if isinstance(value, bytes) and value.startswith((b"\x89PNG", b"\xff\xd8\xff")) else None
 
 
 def _cut(text: str, most_characters: int) -> str:

@@ -1,6 +1,6 @@
 """The policy losses: what to send for each, and its value from the log-probabilities that come back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.threads import transform
 from crucible_hydra.tinker.values import Datum, LossOutput
 
-Floats = NDArray[np.float64]
+Floats = NDArray[np.float32]
 
 BOUNDS = {"importance_sampling": (0.0, np.inf), "ppo": (0.8, 1.2), "cispo": (0.0, 4.0), "gspo": (0.8, 1.2)}
 """By loss, where the ratio of the trainer's to the sampler's probability is clipped."""
@@ -30,8 +30,8 @@ class PolicyLoss:
     def usage(self, tokens: int) -> Usage:
         return Usage(train=tokens, forward=tokens if self.name == "gspo" else 0)
 
-    def queue(self, session: Session, budget: Budget, traces: Sequence[Trace]) -> Callable[[], list[Floats]]:
-        """Leaves the gradient on the service. The function returns the sampled tokens' log-probabilities."""
+    def queue(self, session: Session, budget: Budget, traces: Sequence[Trace]) -> Future[list[Floats]]:
+        """Leaves the gradient on the service. Returns the sampled tokens' log-probabilities."""
         budget.charge(self.usage(sum(len(trace.tokens) - 1 for trace in traces)))
         if self.name == "gspo":
             return self._queue_by_weights(session, traces)
@@ -53,9 +53,9 @@ class PolicyLoss:
             for name, x in (figures | ({"clipped": sums[2] / tokens} if self.high < np.inf else {})).items()
         }
 
-    def _terms(self, trace: Trace, trained: Floats) -> tuple[Floats, NDArray[np.bool_]]:
+    def _terms(self, trace: Trace, trained: Floats) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
         """Each sampled token's share of the loss, and whether its ratio was clipped."""
-        shifts, advantages = trained - trace.logprobs, trace.advantages.astype(np.float64)
+        shifts, advantages = trained.astype(np.float64) - trace.logprobs, trace.advantages.astype(np.float64)
         if self.name == "gspo":
             shifts, advantages = np.full_like(shifts, shifts.mean()), advantages / len(shifts)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -65,21 +65,21 @@ class PolicyLoss:
                 return -bounded * advantages * trained, bounded != ratios
             return -np.minimum(ratios * advantages, bounded * advantages), bounded * advantages < ratios * advantages
 
-    def _queue_by_weights(self, session: Session, traces: Sequence[Trace]) -> Callable[[], list[Floats]]:
+    def _queue_by_weights(self, session: Session, traces: Sequence[Trace]) -> Future[list[Floats]]:
         """Not every service has this loss, so a forward pass tells which cross-entropy has the same gradient."""
         data = [trace.datum(weights=1.0) for trace in traces]
-        trained = _at_sampled(traces, data, session.forward(data))()
+        trained = _at_sampled(traces, data, session.forward(data)).result()
         data = []
         for trace, found in zip(traces, trained, strict=True):
             terms, clipped = self._terms(trace, found)
             data.append(trace.datum(weights=-terms[~clipped].sum() / len(terms)))
-        return transform(session.forward_backward(data), lambda _: trained).result
+        return transform(session.forward_backward(data), lambda _: trained)
 
 
 class TopTokensLoss(PolicyLoss):
     """Cross-entropy against a teacher's likeliest tokens, in the places that the student sampled."""
 
-    def queue(self, session: Session, budget: Budget, traces: Sequence[Trace]) -> Callable[[], list[Floats]]:
+    def queue(self, session: Session, budget: Budget, traces: Sequence[Trace]) -> Future[list[Floats]]:
         data = [trace.top_tokens_datum() for trace in traces]
         budget.charge(self.usage(sum(len(trace.tokens) - 1 for trace in traces)))
         return _at_sampled(traces, data, session.forward_backward(data))
@@ -89,8 +89,6 @@ class TopTokensLoss(PolicyLoss):
         return {"loss": -total / sum(map(len, trained))}
 
 
-def _at_sampled(
-    traces: Sequence[Trace], data: Sequence[Datum], output: Future[LossOutput]
-) -> Callable[[], list[Floats]]:
+def _at_sampled(traces: Sequence[Trace], data: Sequence[Datum], output: Future[LossOutput]) -> Future[list[Floats]]:
     """Reads the output as it arrives, so that a finished step does not keep its data in memory."""
-    return transform(output, lambda found: list(map(Trace.at_sampled, traces, logprobs_of(data, found)))).result
+    return transform(output, lambda found: list(map(Trace.at_sampled, traces, logprobs_of(data, found))))

@@ -5,18 +5,19 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from typing import ClassVar
 
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.prepare import PreparedData
 from crucible_hydra.data.split import Case, Split
-from crucible_hydra.errors import ConfigError, PluginError
+from crucible_hydra.errors import ConfigError, DataError, PluginError
 from crucible_hydra.evaluation.evaluator import Evaluator
-from crucible_hydra.evaluation.results import Evaluation
+from crucible_hydra.evaluation.results import PASS_AT, Evaluation, pass_names, row_scores, score_means
 from crucible_hydra.evaluation.setup import INIT_FROM, Setup
 from crucible_hydra.methods.method import loss_problems
-from crucible_hydra.methods.rl.batches import GROUPS_SHOWN, Batch, answer_figures, sampling_figures
+from crucible_hydra.methods.rl.batches import GROUPS_SHOWN, Batch, sampling_figures
 from crucible_hydra.methods.rl.config import RlConfig
 from crucible_hydra.methods.rl.environment import environments_reward
 from crucible_hydra.methods.rl.groups import Group, groups_of, idle_cause
@@ -58,7 +59,9 @@ class Reinforcement(OnPolicy):
     @classmethod
     def metrics(cls, config: Config) -> list[str]:
         rewards = load_rewards(config, "agent" if RlConfig.of(config).agent else environments_reward(config))
-        return [*cls.directions, *(f"reward/{part.name}" for part in rewards)]
+        names = ["reward", *(f"reward/{part.name}" for part in rewards)]
+        passes = [metric for name in names for metric in pass_names(name, config.eval.samples).values()]
+        return [*cls.directions, *names[1:], *passes]
 
     @classmethod
     def measuring_keys(cls, config: Config) -> list[str]:
@@ -78,7 +81,7 @@ class Reinforcement(OnPolicy):
 
     @cached_property
     def rewards(self) -> Rewards:
-        return rewards_of(self.setup, self.rollouts, self.data.train, self.settings.max_tokens)
+        return rewards_of(self.setup, self.rollouts, self.data.train)
 
     def problems(self) -> list[str]:
         return _trial_problems(self.rollouts, self.rewards, self.data.train, self.schedule.total_steps) or [
@@ -135,7 +138,7 @@ class Reinforcement(OnPolicy):
         # Asking for a sequence's log-probabilities also generates one token.
         tally.charge(Usage(prefill=sum(len(trace.tokens) + 1 for trace in traces)))
         other, sampler = frozen_sampler(self.setup.start, self.setup, session)
-        asked = [other.logprobs(trace.tokens, sampler=sampler) for trace in traces]
+        asked = [other.logprobs(trace.ids, sampler=sampler) for trace in traces]
         drifts = [t.logprobs - t.at_sampled(found.result()[1:]) for t, found in zip(traces, asked, strict=True)]
         return penalize_drift(traces, drifts, self.settings.kl_coef)
 
@@ -147,16 +150,20 @@ class Reinforcement(OnPolicy):
 
 
 class HeldOutRewards(Evaluator):
-    """One greedy episode for each row. The scorers judge the same answers."""
+    """The rewards of `eval.samples` episodes for each row. The scorers judge the same answers."""
+
+    samples_unscored = True
 
     def __init__(self, setup: Setup, split: Split) -> None:
         super().__init__(setup, split)
-        self._rollouts = rollouts_of(setup, 1, self.config.eval.max_tokens, 0.0)
-        self._rewards = rewards_of(setup, self._rollouts, split, self.config.eval.max_tokens)
+        self._rollouts = rollouts_of(setup, self.samples, self.sampling.max_tokens, self.sampling.temperature)
+        self._rewards = rewards_of(setup, self._rollouts, split)
 
     @cached_property
     def generation_usage(self) -> Usage:
-        return self._rollouts.longest(self.cases)[0] + self._rewards.usage(self.cases) + self.scoring_usage
+        return (
+            self._rollouts.longest(self.cases)[0] + self._rewards.usage(self.cases) * self.samples + self.scoring_usage
+        )
 
     def problems(self) -> list[str]:
         return super().problems() + _trial_problems(self._rollouts, self._rewards, self.split, self.total_steps)
@@ -165,25 +172,33 @@ class HeldOutRewards(Evaluator):
         return super().warnings() + self._rewards.warnings()
 
     def measures(self, set_name: str, metric: str) -> bool:
-        parts = [part.name for part in self._rewards.parts if metric in ("reward", f"reward/{part.name}")]
+        bare = metric.partition(f"/{PASS_AT}")[0]
+        parts = [part.name for part in self._rewards.parts if bare in ("reward", f"reward/{part.name}")]
         judging = (name not in self._rewards.scorers or self._rewards.scorers[name].judges(set_name) for name in parts)
         return any(judging) if parts else super().measures(set_name, metric)
 
     def generate(self, session: Session, sampler: Sampler, tally: Budget, step: int) -> Evaluation:
         sampled = self._rollouts.sample(session, sampler, self.cases, 0, tally)
         scored = self._rewards.score(sampled.groups, step, self.total_steps, session, tally)
-        examples = list(self.blanks)
-        for at, episode in enumerate(sampled.episodes):
-            scores = {name: value for name, values in scored.columns.items() if (value := values[at]) is not None}
-            row = episode.case.row
-            examples[row] = replace(examples[row], scores=scores | {"answer_tokens": episode.answer_tokens})
-        metrics = scored.means() | answer_figures(sampled.episodes)
+        columns = scored.columns | {"answer_tokens": [episode.answer_tokens for episode in sampled.episodes]}
+        examples, ends = list(self.blanks), accumulate(map(len, sampled.groups))
+        for case, group, end in zip(self.cases, sampled.groups, ends, strict=True):
+            scores: dict[str, float] = {}
+            for name, values in columns.items():
+                scores |= row_scores(
+                    name, values[end - len(group) : end], 1 if name == "answer_tokens" else self.samples
+                )
+            examples[case.row] = replace(examples[case.row], scores=scores)
+        metrics = scored.means() | score_means(examples)
         metrics |= {"failed_episodes": len(sampled.failures)} if self._rollouts.player else {}
-        replies = [group[0].reply if group else None for group in sampled.groups]
+        padded = (
+            [episode.reply for episode in group] + [None] * (self.samples - len(group)) for group in sampled.groups
+        )
+        replies = [reply for group in padded for reply in group]
         return Evaluation(metrics, examples).joined(self.score(session, replies, tally))
 
 
-def rollouts_of(setup: Setup, group_size: int, max_tokens: int, temperature: float) -> Rollouts:
+def rollouts_of(setup: Setup, group_size: int, max_tokens: int | None, temperature: float) -> Rollouts:
     settings, player = RlConfig.of(setup.config), player_of(setup.config, setup.chat)
     return Rollouts(
         setup,
@@ -196,8 +211,8 @@ def rollouts_of(setup: Setup, group_size: int, max_tokens: int, temperature: flo
     )
 
 
-def rewards_of(setup: Setup, rollouts: Rollouts, split: Split, max_tokens: int) -> Rewards:
-    return Rewards(setup, rollouts.player.rewards_itself if rollouts.player else None, split, max_tokens)
+def rewards_of(setup: Setup, rollouts: Rollouts, split: Split) -> Rewards:
+    return Rewards(setup, rollouts.player.rewards_itself if rollouts.player else None, split, rollouts.max_tokens)
 
 
 def _trial_problems(rollouts: Rollouts, rewards: Rewards, split: Split, total_steps: int) -> list[str]:
@@ -208,6 +223,6 @@ def _trial_problems(rollouts: Rollouts, rewards: Rewards, split: Split, total_st
         rewards.score([[rollouts.rehearsal(case) for _ in range(2)]], 0, total_steps, None, None)
     except PluginError as error:
         return [f"{error} This was a free trial; the row's columns are: {', '.join(rewards.columns) or 'none'}."]
-    except ConfigError as error:
+    except (ConfigError, DataError) as error:
         return [str(error)]
     return []

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,7 @@ from crucible_hydra.methods.rl.traces import Trace
 from crucible_hydra.spending.budget import Budget
 from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.session import Sampler, Session
-from crucible_hydra.tinker.threads import Workers, resolved
+from crucible_hydra.tinker.threads import Workers, gather, resolved, transform
 from crucible_hydra.training.learner import Learner, QueuedStep, StepResult, Table
 
 MOST_IDLE_STEPS = 20
@@ -88,11 +88,14 @@ class OnPolicyLearner(Learner):
             raise
         self._shown, self._idle_cause = batch.shown, batch.idle_cause or ""
         self._idle_steps = self._idle_steps + 1 if batch.idle_cause else 0
-        outputs, loss = self._train(step, batch.traces), self._method.loss
+        loss, traces, metrics = self._method.loss, batch.traces, batch.metrics
+        trained: Future[dict[str, float]] = resolved({})
+        if traces:  # The figures are made at once, so that steps which wait to be finished hold no traces.
+            trained = transform(gather(self._train(step, traces)), lambda parts: loss.figures(traces, [*chain(*parts)]))
 
         def result() -> StepResult:
-            figures = loss.figures(batch.traces, [x for output in outputs for x in output()]) if outputs else {}
-            found = StepResult(figures.pop("loss", None), {**batch.metrics, **figures})
+            figures = dict(trained.result())
+            found = StepResult(figures.pop("loss", None), {**metrics, **figures})
             self._symptoms.observe(found.metrics, len(self._method.batches.rows(step)))
             return found
 
@@ -115,7 +118,7 @@ class OnPolicyLearner(Learner):
 
         return dump
 
-    def _train(self, step: int, traces: Sequence[Trace]) -> list[Callable[[], list[NDArray[np.float64]]]]:
+    def _train(self, step: int, traces: Sequence[Trace]) -> list[Future[list[NDArray[np.float32]]]]:
         """The loop sends the last part's update."""
         parts, outputs = min(self._method.updates, len(traces)), []
         for start, end in pairwise([0, *(len(traces) * (part + 1) // parts for part in range(parts))]):

@@ -16,7 +16,7 @@ from crucible_hydra.config.fields import Plugin
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.split import Case, Split
 from crucible_hydra.errors import ConfigError, PluginError
-from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS, UNREADABLE, Answer, Scorer, load_scorers
+from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS, FAULTS, UNREADABLE, Answer, Scorer, load_scorers
 from crucible_hydra.evaluation.sets import AppliedScorer, sets_by_row
 from crucible_hydra.evaluation.setup import Setup
 from crucible_hydra.evaluation.user_functions import keeps_thoughts
@@ -36,7 +36,8 @@ OUR_NAMES = {
     *("loss", "perplexity", "grad_norm", "learning_rate", "tokens_per_second", "reward", "advantage", "entropy"),
     *("sampler_kl", "reference_kl", "constant_groups", "refilled_groups", "clipped", "failed_episodes"),
     *("answer_tokens", "cut_off", "step", "row", "prompt", "answer", "tokens"),
-    *("invalid_json", "invalid_labels", "invalid_tool_calls", UNREADABLE, *BUILT_IN_SCORERS),
+    *FAULTS,
+    *BUILT_IN_SCORERS,
 }
 """Metrics and table columns. What a reward logs under one of these names goes to `logged/<name>`."""
 
@@ -175,9 +176,9 @@ class Rewards:
         case = group[0].case
         as_messages = case.conversational or self._several_turns
         completions: list[Any] = [list(map(self._as_in_trl, episode.transcript.completion)) for episode in group]
-        for at, episode in enumerate(() if self._several_turns else group):
-            if keeps_thoughts(function, episode.reply):
-                completions[at] = [{"role": "assistant", "content": episode.reply.text}]
+        for at, reply in enumerate(() if self._several_turns else [episode.reply for episode in group]):
+            own = completions[at][0] | {"content": reply.content.removeprefix(reply.begun)}
+            completions[at] = [{"role": "assistant", "content": reply.text} if keeps_thoughts(function, reply) else own]
         return {name: [case.columns.get(name)] * len(group) for name in (*self.columns, *case.columns)} | {
             "prompts": [list(episode.transcript.prompt) if as_messages else case.prompt for episode in group],
             "completions": completions if as_messages else [message["content"] for [message] in completions],
@@ -194,9 +195,12 @@ class Rewards:
 
 
 def _completion_ids(episode: Episode) -> list[int]:
-    """As in TRL, all that follows the first prompt, with the tools' results."""
+    """As in TRL, all that follows the first prompt, with the tools' results but for their images."""
     first, last = episode.turns[0], episode.turns[-1]
-    return [*map(int, last.prompt[len(first.prompt) :]), *np.asarray(last.answer.tokens).tolist()]
+    return [
+        *(token for token in last.prompt[len(first.prompt) :] if token >= 0),
+        *np.asarray(last.answer.tokens).tolist(),
+    ]
 
 
 def _load(spec: Plugin, config: Config) -> Reward:

@@ -51,7 +51,7 @@ class Rollouts:
         self,
         setup: Setup,
         group_size: int,
-        max_tokens: int,
+        max_tokens: int | None,
         *,
         temperature: float = 1.0,
         stop: Sequence[str] = (),
@@ -60,7 +60,8 @@ class Rollouts:
     ) -> None:
         """Without a player, an episode is one answer."""
         self._config, self._chat, self.group_size, self.player = setup.config, setup.chat, group_size, player
-        params = SamplingParams(max_tokens, temperature, top_p=1.0, stop=list(self._chat.stop_tokens))
+        self.max_tokens = self._chat.max_tokens(max_tokens)
+        params = SamplingParams(self.max_tokens, temperature, top_p=1.0, stop=list(self._chat.stop_tokens))
         self._params, self._max_turns = with_stop_texts(params, self._chat, stop), max_turns if player else 1
         self._warned = False
 
@@ -69,10 +70,9 @@ class Rollouts:
         prompts, answer = [len(case.prompt_tokens) for case in cases] * self.group_size, self._params.max_tokens
         if self.player:  # Nothing but model.max_length bounds what the tools return.
             prompts = [self._config.model.max_length - 1] * (len(prompts) * self._max_turns)
-        step = self._max_turns if self.player and self.player.extends_sampled_ids else 1
-        return Usage(prefill=sum(prompts), sample=len(prompts) * answer), [
-            length + answer for length in prompts[::step]
-        ]
+        usage = Usage(prefill=sum(prompts), sample=len(prompts) * answer)
+        turns_joined = self._max_turns if self.player and self.player.extends_sampled_ids else 1
+        return usage, [length + answer for length in prompts[::turns_joined]]
 
     def sample(
         self, session: Session, sampler: Sampler, cases: Sequence[Case], step: int, budget: Budget, first_place: int = 0
@@ -81,15 +81,10 @@ class Rollouts:
 
         Each answer has a request of its own, since the hosted service is reported to repeat itself within one.
         """
-        send = partial(_send, session, sampler, budget)
-        length = self._config.model.max_length if self.player else None
+        send, length = partial(_send, session, sampler, budget), self._config.model.max_length if self.player else None
+        new_policy = partial(Policy, self._chat, send, self._params, self._max_turns, length)
         episodes = [
-            (
-                case,
-                Policy(
-                    self._chat, send, self._params, self._max_turns, length, (self._config.seed, step, place, member)
-                ),
-            )
+            (case, new_policy((self._config.seed, step, place, member)))
             for place, case in enumerate(cases, first_place)
             for member in range(self.group_size)
         ]
@@ -97,15 +92,7 @@ class Rollouts:
             outcomes = self._play(self.player, episodes) if self.player else _answer(episodes)
         finally:
             wait([asked for _, policy in episodes for asked in policy.close()])
-        found: list[Episode | str] = []
-        for (case, policy), outcome in zip(episodes, outcomes, strict=True):
-            turns = [asked.result() for asked in policy.asked]
-            if isinstance(outcome, str) or not turns:
-                found.append(
-                    outcome if isinstance(outcome, str) else f"The model was never asked {describe_row(case)}."
-                )
-            else:
-                found.append(Episode(case, turns, outcome, policy.ran_out or not turns[-1].reply.finished))
+        found = [_finished(*episode, outcome) for episode, outcome in zip(episodes, outcomes, strict=True)]
         groups = [found[start : start + self.group_size] for start in range(0, len(found), self.group_size)]
         failures = [one for one in found if isinstance(one, str)]
         self._tolerate(failures, len(found))
@@ -150,10 +137,17 @@ class Rollouts:
 
 def _answer(episodes: Sequence[tuple[Case, Policy]]) -> Sequence[Transcript | str]:
     asked = [policy.sample(case.prompt_tokens, case.tools) for case, policy in episodes]
-    return [
-        Transcript(case.messages, [turn.result().reply.message])
-        for (case, _), turn in zip(episodes, asked, strict=True)
-    ]
+    replies = zip(episodes, (turn.result().reply for turn in asked), strict=True)
+    return [Transcript(case.messages, [reply.message]) for (case, _), reply in replies]
+
+
+def _finished(case: Case, policy: Policy, outcome: Transcript | str) -> Episode | str:
+    turns = [asked.result() for asked in policy.asked]  # Raises a failure of the service that a player has swallowed.
+    if isinstance(outcome, str):
+        return outcome
+    if not turns:
+        return f"The model was never asked {describe_row(case)}."
+    return Episode(case, turns, outcome, policy.ran_out or not turns[-1].reply.finished)
 
 
 def _send(

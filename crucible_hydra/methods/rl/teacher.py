@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from crucible_hydra.chat.template import PICTURE
 from crucible_hydra.config.fields import Count, Incidental, NonNegative, Text
 from crucible_hydra.config.rates import Rates
 from crucible_hydra.data.files.rows import plain_name
@@ -59,7 +60,8 @@ class Teacher:
         messages = [dict(message) for message in case.messages]
         if self._template:
             asked = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
-            asked["content"] = self._template.fill(self._values(case, self._template.fields))
+            pictures = PICTURE * len(asked.get("images", ()))
+            asked["content"] = pictures + self._template.fill(self._values(case, self._template.fields))
         if (system := self._settings.teacher_system) is not None:
             messages = [message for message in messages if message["role"] != "system"]
             messages[:0] = [{"role": "system", "content": system}] if system else []
@@ -80,7 +82,7 @@ class Teacher:
     def traces(self, session: Session, episodes: Sequence[Episode], tally: Budget, top_k: int = 0) -> list[Trace]:
         """A token's advantage is the teacher's log-probability less the student's."""
         prompts = {row: self.prompt(case) for row, case in {one.case.row: one.case for one in episodes}.items()}
-        read = [np.concatenate([prompts[one.case.row], one.turns[0].answer.tokens]) for one in episodes]
+        read = [[*prompts[one.case.row], *np.asarray(one.turns[0].answer.tokens).tolist()] for one in episodes]
         tally.charge(Usage(teacher=sum(len(tokens) + 1 for tokens in read)))
         other, sampler = frozen_sampler(self._setup.weights[TEACHER], self._setup, session)
         traces = []
