@@ -13,6 +13,7 @@ from crucible_hydra.data.prepare import prepare_data
 from crucible_hydra.data.split import Split
 from crucible_hydra.errors import ConfigError, raise_problems
 from crucible_hydra.evaluation.judge import judge_problems
+from crucible_hydra.evaluation.results import pass_names
 from crucible_hydra.evaluation.scorers import Scorer, load_scorers
 from crucible_hydra.evaluation.setup import Setup
 from crucible_hydra.local.launcher import require_local_extra
@@ -179,6 +180,8 @@ def _metric_problems(config: Config, scorers: Sequence[Scorer]) -> list[str]:
         if scorer.name in own
     ]
     names = [*own, *(scorer.name for scorer in scorers)]
+    sampled = [name for name in names if name not in own or name.startswith("reward")]
+    names += [at_k for name in sampled for at_k in pass_names(name, config.eval.samples).values()]
     prefixes = ["eval", *(f"eval/{name}" for name in _set_names(config))]
     available = [f"{prefix}/{name}" for prefix in prefixes for name in names]
     available += ["train/loss"] * ("loss" in own)

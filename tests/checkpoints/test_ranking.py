@@ -52,6 +52,11 @@ def test_a_run_is_ranked_by_its_scorer_and_resumes_with_the_same_patience(lab):
     assert reported("resume", result.run_id, "trainer.epochs=2", "trainer.max_steps=8")["steps"] == 8
 
 
+def test_pass_at_k_can_rank_once_there_are_that_many_samples(lab):
+    plan = ("plan", *lab.base, "eval.scorers=[exact_match]", "checkpoint.metric=eval/exact_match/pass_at_4")
+    assert [command(*plan, *more).status for more in ([], ["eval.samples=4"])] == [2, 0]
+
+
 def test_a_run_that_gained_nothing_says_so(lab, capsys):
     printed = command(*lab.base, "checkpoint.mode=max", "trainer.max_steps=2")
     assert "made the model worse: eval/loss was" in printed.out and "Best checkpoint" not in printed.out

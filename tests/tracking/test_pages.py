@@ -34,6 +34,17 @@ def test_the_lines_on_a_checkpoints_page_run_as_written_from_any_folder(lab, mon
     assert capsys.readouterr().out.endswith(f"{expected}\n")
 
 
+def test_test_data_shows_on_the_run_and_its_scores_on_the_checkpoint_but_ranks_nothing(lab):
+    result = lab.train("trainer.max_steps=1", "data.test=test.jsonl")
+    with lab.store.connection.client() as client:
+        datasets = client.get_run(result.run_id).inputs.dataset_inputs
+        shown = {point.key: point.value for point in client.get_logged_model(result.best.record_id).metrics}
+        assert sorted(point.step for point in client.get_metric_history(result.run_id, "test/loss")) == [0, 1]
+    assert {one.tags[0].value: one.dataset.name for one in datasets}["test"] == "test.jsonl"
+    assert shown["test/loss"] == result.test["best"]["test/loss"]
+    assert "No checkpoint in" in command("best", "--metric", "test/loss").err
+
+
 def test_tables_and_the_client_read_a_store_alike(lab, remote):
     from crucible_hydra.tracking.store import Store
 

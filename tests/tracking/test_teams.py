@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 
 from crucible_hydra import ConfigError, TrackingError
+from crucible_hydra.checkpoints.ranking import Ranking
 from crucible_hydra.tracking.criterion import Criterion
 from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.runs import Tag
-from crucible_hydra.tracking.store import Store
+from crucible_hydra.tracking.store import Selection, Store
 from tests.tracking.test_outbox import begin, save
 
 NOBODY = 65534
@@ -39,7 +40,8 @@ SECOND_USER = """
 import sys
 from crucible_hydra import ConfigError
 from crucible_hydra.tracking.recorder import Recorder
-from crucible_hydra.tracking.store import Store
+from crucible_hydra.tracking.store import Selection, Store
+from crucible_hydra.checkpoints.ranking import Ranking
 from tests.tracking.test_outbox import save
 
 store = Store("second", sys.argv[1], create=True)
@@ -162,5 +164,8 @@ def test_two_users_share_a_postgresql_store(postgresql, tmp_path, monkeypatch, p
     second = store.runs.get("latest")
     assert [store.runs.read_artifact(run.id, "eval/second.json") for run in (first, second)] == ["text", "text"]
     assert store.runs.get(first.id[:8]).tags[Tag.CLAIM] == "released 1" and len(store.offered(first)) == 2
+    listed = store.runs_in(scope := store.scope(Selection(experiment="default")))
+    assert [(run.id, run.tags) for run in listed] == [(run.id, store.runs.get(run.id).tags) for run in (second, first)]
+    assert Ranking(store, scope).verdict().best.run_id == second.id
     references = [file.read_text() for file in shared.glob("models/*/artifacts/checkpoint.json")]
     assert len(references) == 3 and "secret" not in "".join(references) and not Path("mlruns").exists()
