@@ -1,12 +1,17 @@
 """Where a classifier goes wrong: its classes, confusions and mistakes, and its accuracy by confidence."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from crucible_hydra.chat.chat_format import ChatFormat
+from crucible_hydra.chat.reply import Reply
 from crucible_hydra.data.classes import are_classes, as_label
 from crucible_hydra.evaluation.labels import Labels
 from crucible_hydra.evaluation.results import ExampleResult, label_of, scorer_names
+from crucible_hydra.tinker.values import SampledSequence
 
 # Held-out data has fewer rows a class than training data, for which `are_classes` is made.
 _ROWS_COUNT_AS = 2
@@ -32,6 +37,16 @@ def classifier_tables(examples: Sequence[ExampleResult]) -> dict[str, list[dict[
             if not is_correct
         ]
     return {name: rows for name, rows in tables.items() if rows}
+
+
+def confidence(chat: ChatFormat, prompt: Sequence[int], sequence: SampledSequence, reply: Reply) -> float | None:
+    """The probability of the answer's own tokens and the one that ends it. A thought is taken as given."""
+    if sequence.logprobs is None or not reply.finished:
+        return None
+    tokens, start = sequence.tokens, 0
+    if reply.reasoning:
+        start = bisect_left(range(1, len(tokens)), True, key=lambda n: bool(chat.reply(prompt, tokens[:n]).content))
+    return round(math.exp(math.fsum(sequence.logprobs[start:])), 4)
 
 
 def _automation(confidences: Sequence[float | None], correct: Sequence[bool]) -> list[dict[str, Any]]:

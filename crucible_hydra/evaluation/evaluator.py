@@ -1,8 +1,6 @@
 """Measures a model on one split, with a forward pass and with generated answers."""
 
 import hashlib
-import math
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
@@ -14,7 +12,7 @@ import numpy as np
 
 from crucible_hydra.chat.reply import Reply
 from crucible_hydra.data.split import Case, Split
-from crucible_hydra.evaluation.classifier import classifier_tables
+from crucible_hydra.evaluation.classifier import classifier_tables, confidence
 from crucible_hydra.evaluation.results import PASS_AT, Evaluation, ExampleResult, row_scores, score_means, statistic
 from crucible_hydra.evaluation.sampling import sample_each
 from crucible_hydra.evaluation.scorers import Answer
@@ -24,7 +22,7 @@ from crucible_hydra.spending.budget import Budget
 from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.images import images_in
 from crucible_hydra.tinker.session import Sampler, Session
-from crucible_hydra.tinker.values import SampledSequence, SamplingParams
+from crucible_hydra.tinker.values import SamplingParams
 
 
 class Evaluator:
@@ -138,7 +136,7 @@ class Evaluator:
         # A server may report the probabilities after its temperature, which at 0 are all 1.
         if are_labels and not self.sampling.temperature and any(any(x.logprobs or ()) for x in sampled):
             confidences = {
-                case.row: self._confidence(case, x, reply)
+                case.row: confidence(self.chat, case.prompt_tokens, x, reply)
                 for case, x, reply in zip(cases, sampled, replies, strict=True)
             }
             return self.score(session, replies, tally, confidences)
@@ -205,18 +203,6 @@ class Evaluator:
         return (
             replace(self.sampling, seed=int.from_bytes(digest[:4]) >> 1) if self.sampling.temperature else self.sampling
         )
-
-    def _confidence(self, case: Case, sequence: SampledSequence, reply: Reply) -> float | None:
-        """Of the answer's own tokens and the one that ends it. A thought is taken as given."""
-        if sequence.logprobs is None or not reply.finished:
-            return None
-        tokens, start = sequence.tokens, 0
-        if reply.reasoning:
-            sizes = range(1, len(tokens))
-            start = bisect_left(
-                sizes, True, key=lambda n: bool(self.chat.reply(case.prompt_tokens, tokens[:n]).content)
-            )
-        return round(math.exp(math.fsum(sequence.logprobs[start:])), 4)
 
     def _plain_text_sets(self) -> list[str]:
         asked = {self.sets.get(case.row) for case in self.cases} if self.scorers else self.split.sets

@@ -130,14 +130,24 @@ class Contains(Scorer):
 class Numeric(Scorer):
     name = "numeric"
 
+    def __init__(self, *, skips_formulas: bool = False) -> None:
+        self._skips_formulas = skips_formulas
+
+    def configured(self, config: Config, max_tokens: int) -> Scorer:
+        # Runs were once allowed references such as 6+9i, and must still resume.
+        return Numeric(skips_formulas=config.data.rules == 1)
+
     def _score(self, answers: Sequence[Answer]) -> Scores:
-        numbers = [final_number(_mathematics(answer)) for answer in answers]
-        return _averaged(
-            [x is not None and x in map(final_number, a.accepted) for x, a in zip(numbers, answers, strict=True)]
-        )
+        pairs = [(final_number(_mathematics(a)), set(map(final_number, a.accepted)) - {None}) for a in answers]
+        skipped = [index for index, (_, expected) in enumerate(pairs) if not expected]
+        scores = [found in expected if expected else None for found, expected in pairs]
+        return _averaged(scores, **({"formula_references": skipped} if skipped else {}))
 
     def _problem(self, references: Sequence[Answer]) -> str | None:
-        lacking = _lacking("a number", references, lambda a: any(final_number(x) is not None for x in a.accepted))
+        def is_usable(text: str) -> bool:
+            return final_number(text) is not None or (self._skips_formulas and any(map(str.isdigit, text)))
+
+        lacking = _lacking("a number", references, lambda answer: any(map(is_usable, answer.accepted)))
         return lacking and f"{lacking}; the scorer math also reads formulas"
 
 
@@ -272,7 +282,7 @@ _BUILT_IN = {
 }
 BUILT_IN_SCORERS = tuple(_BUILT_IN)
 SCORER_DIRECTIONS: dict[str, Mode] = {"cut_off": "min", **{name: s.mode for name, s in _BUILT_IN.items() if s.mode}}
-FAULTS = ("invalid_labels", "invalid_json", "invalid_tool_calls", "math_timeouts", UNREADABLE)
+FAULTS = ("invalid_labels", "invalid_json", "invalid_tool_calls", "math_timeouts", "formula_references", UNREADABLE)
 # Other metrics and table columns have these names, and a comparison recomputes whatever is called macro_f1.
 _RESERVED = {*COLUMNS, *FAULTS, "perplexity", "macro_f1"}
 

@@ -18,7 +18,7 @@ from crucible_hydra.spending.budget import Budget
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.threads import transform
 from crucible_hydra.tinker.values import SampledSequence
-from tests.lab import reported, rows, write_rows
+from tests.lab import command, reported, rows, write_rows
 
 SETTINGS = {"eval.scorers": ["judge"], "eval.judge.model": "some/judge", "eval.judge.rubric": "It names {{an}} animal."}
 PRICES = (
@@ -121,6 +121,18 @@ def test_an_answer_is_graded_whole_or_not_at_all_and_within_the_planned_length(l
     assert [length for length, _ in verdicts] == [len(model.prompt(*texts[index])) for index in (0, 1, 3)]
     assert model.usage(*texts[0][:3]).judge_prefill < verdicts[1][0]
     assert budget.used.judge_prefill <= 4 * model.usage(*texts[0][:3]).judge_prefill
+
+
+def test_each_row_is_judged_by_its_own_rubric(lab, monkeypatch):
+    write_rows(lab.folder / "own.jsonl", [row | {"rubric": f"Rule {n}."} for n, row in enumerate(rows(0, 2))])
+    lab.train("trainer.max_steps=1")
+    graded = []
+    monkeypatch.setattr(JudgeModel, "grade", lambda *given: graded.extend(given[-1]) or [1.0] * len(given[-1]))
+    words = ("evaluate", "latest", "--data", "own.jsonl", "--scorers", "judge")
+    settings = (f"eval.judge.model={lab.model}", "eval.max_tokens=1")
+    assert reported(*words, *settings, 'eval.judge.rubric="{rubric}"')["metrics"]["eval/judge"] == 1
+    assert [texts[0] for texts in graded] == ["Rule 0.", "Rule 1."]
+    assert "column rubrik" in command(*words, *settings, 'eval.judge.rubric="{rubrik}"').err
 
 
 def cost_of(asked):

@@ -1,15 +1,23 @@
 """Several samples for each row, and a classifier's accuracy by confidence."""
 
+import io
+import math
 import random
 from itertools import combinations
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
+from PIL import Image
 
 from crucible_hydra import CrucibleError
-from crucible_hydra.evaluation.classifier import classifier_tables
+from crucible_hydra.evaluation.classifier import classifier_tables, confidence
 from crucible_hydra.evaluation.comparison import compare_results
-from crucible_hydra.evaluation.results import ExampleResult, from_table, row_scores, to_table
+from crucible_hydra.evaluation.results import Evaluation, ExampleResult, from_table, row_scores, to_table
+from crucible_hydra.evaluation.stored import store_examples
+from crucible_hydra.tinker.images import ImageChunk
+from crucible_hydra.tinker.values import SampledSequence
+from tests.chat.templates import ids, load
 from tests.lab import reported
 
 
@@ -45,6 +53,26 @@ def test_accuracy_by_confidence():
     table = classifier_tables(from_table(to_table(rows)))["automation"]
     expected = [(0.99, 0.2, 1, 2), (0.95, 0.4, 1, 4), (0.8, 0.6, 2 / 3, 6), (0.5, 0.8, 0.75, 8), (0, 1, 0.6, 10)]
     assert [tuple(row.values()) for row in table] == expected
+
+
+def test_confidence_is_the_probability_of_the_answer_after_its_thought():
+    chat = load("qwen3_5_think")
+    prompt, tokens = chat.prompt_tokens([{"role": "user", "content": "?"}]), ids(chat, "Hm.\n</think>\n\nok<|im_end|>")
+    sequence = SampledSequence(tokens, [-9.0] * (len(tokens) - 3) + [math.log(0.5)] * 3, "stop")
+    assert confidence(chat, prompt, sequence, chat.reply(prompt, tokens)) == 0.125
+
+
+def test_a_wrong_answer_is_stored_with_its_thumbnail():
+    file, stored = io.BytesIO(), {}
+    Image.new("RGB", (640, 320), "red").save(file, "PNG")
+    examples = [ExampleResult(row, answer="a", scores={"exact_match": 1 - row}) for row in range(2)]
+    evaluation = Evaluation({}, examples, {"mistakes": [{"row": 1}]}, {1: ImageChunk.of(file.getvalue(), 4)})
+    store_examples(SimpleNamespace(table=stored.__setitem__, artifact=stored.__setitem__), "eval", 0, evaluation)
+    table = stored["eval/step-000000.json"]
+    right, wrong = (data[table["columns"].index("image")] for data in table["data"])
+    assert right is None and wrong in stored["eval/mistakes/step-000000.json"]["data"][0]
+    assert Image.open(io.BytesIO(stored[wrong["compressed_filepath"]])).size == (160, 80)
+    assert from_table(table) == examples
 
 
 def test_samples_are_planned_paid_ranked_and_repeatable(lab):

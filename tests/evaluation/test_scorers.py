@@ -63,7 +63,7 @@ def score(spec, *answers):
         ("numeric", "1.5e3", "1500", 1),
         ("numeric", "7/0", "0", 0),
         ("numeric", "12345678901234567891", "12345678901234567890", 0),
-        ("numeric", "none", "none", 0),
+        ("numeric", "none", "none", None),
         ("json_match", '```json\n{"b": [1.0, null], "a": "x"}\n```', '{"a": "x", "b": [1, null]}', 1),
         ("json_match", '{"a": [true]}', '{"a": [1]}', 0),
         ("json_match", "[1, 2]", "[2, 1]", 0),
@@ -116,6 +116,15 @@ def test_an_answer_that_is_a_list_is_held_to_the_whole_list():
 )
 def test_only_what_the_model_adds_to_a_begun_turn_earns_a_score(scorer, begun, written, reference, expected):
     assert score(scorer, answer(Reply(begun + written, begun=begun), reference)).value == expected
+
+
+def test_a_stored_run_goes_on_without_its_formula_references():
+    [numeric] = load_scorers(["numeric"])
+    answers, stored = [Answer("9", "6+9i"), Answer("9", "9")], Config().with_values({"data.rules": 1})
+    assert "math" in numeric.configured(Config(), 1).problem(answers)
+    assert numeric.configured(stored, 1).problem(answers) is None
+    scores = numeric.score(answers)
+    assert (scores.per_example, scores.faults) == ([None, 1], {"formula_references": [0]})
 
 
 def test_invalid_json_is_counted():
