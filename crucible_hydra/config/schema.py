@@ -149,8 +149,8 @@ class EvalConfig(Section):
     """Steps between evaluations; unset, a large run chooses. The first, last and saved steps are always evaluated."""
     scorers: list[str] = []
     """Built-in names or `module.function`. With any, held-out prompts are answered and scored."""
-    max_tokens: Count = 256
-    """The longest answer in an evaluation."""
+    max_tokens: Annotated[Count | None, Earlier(256)] = None
+    """The longest answer in an evaluation. Null is 256, or 4,096 for a model that thinks."""
     samples: Count = 1
     """Answers for each held-out row."""
     temperature: NonNegative | None = None

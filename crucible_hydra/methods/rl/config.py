@@ -17,7 +17,7 @@ REFILL_ROUNDS = 3
 class OnPolicyConfig(MethodConfig):
     group_size: Count = 8
     """Answers to each prompt."""
-    max_tokens: Annotated[Count | None, Earlier(256)] = 256
+    max_tokens: Annotated[Count | None, Earlier(256)] = None
     """The longest answer. Null is 256, or 4,096 for a model that thinks."""
     lag: Annotated[Whole, Field(le=1)] = 0
     """With 1, step N samples from the weights of step N - 2, so the service never waits."""
