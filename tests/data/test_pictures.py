@@ -23,7 +23,7 @@ from crucible_hydra.tinker.images import images_in
 from tests.commands.conftest import advised
 from tests.data.chats import all_tokens, assistant, pair, pairs, system, trained_text, user
 from tests.data.test_picture_files import RED, saved
-from tests.lab import command
+from tests.lab import command, write_rows
 
 BLUE = saved(Image.new("RGB", (40, 20), "blue"))
 TEXT = base64.b64encode(RED).decode()
@@ -174,3 +174,32 @@ def test_init_and_plan_take_a_folder_for_each_class_or_a_column_of_paths(tmp_pat
     assert "exact_match" in load_config(*starter).eval.scorers
     plan = json.loads(command("plan", *starter, "--json").out)
     assert (plan["images"]["count"], set(plan["classes"])) == (20, {"dark", "light"})
+
+
+def test_a_run_on_a_folder_answers_for_new_pictures(lab, tiny_vlm):
+    import pyarrow.parquet
+
+    for shade in range(8):
+        (folder := lab.folder / "parts" / ("dark", "light")[shade // 4]).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8, 8), shade * 30).save(folder / f"{shade}.png")
+    own = (f"model.name={tiny_vlm}", "data.train=parts", "data.eval=parts/light.jsonl", "trainer.max_steps=1")
+    write_rows(lab.folder / "parts/light.jsonl", [{"image": URL, "label": "light"}])
+    result = lab.train(*own, "data.prompt_template=Shade?")
+    assert result.steps == 1 and result.baseline["eval/loss"] > 0
+
+    rows = [{"image": {"bytes": path.read_bytes()}} for path in sorted((lab.folder / "parts/dark").iterdir())]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), lab.folder / "new.parquet")
+    answers = []
+    for number, source in enumerate(("parts/dark", "new.parquet")):
+        printed = command(
+            "predict", "best", source, "--output", f"{number}.jsonl", "--confidence", "--choices=dark,light"
+        )
+        assert printed.status == 0, printed.err
+        lines = map(json.loads, (lab.folder / f"{number}.jsonl").read_text().splitlines())
+        answers.append([line["prediction_confidence"] for line in lines])
+    assert answers[0] == pytest.approx(answers[1]) and len(set(answers[0])) == 4
+
+
+def test_the_packaged_experiment_draws_its_own_pictures(vlm, tmp_path):
+    report = prepare_data(load_config("+experiment=pictures").data, vlm, 2048, tmp_path).report
+    assert (report.train, report.eval, report.images, len(report.classes), report.warnings) == (48, 16, 64, 4, [])
