@@ -49,9 +49,9 @@ except DataError as error:
 """
 
 PLAN = """
-import contextlib, io, runpy, sys
+import contextlib, os, runpy, sys
 sys.argv[0:1] = ["crucible_hydra", "plan"]
-with contextlib.redirect_stdout(io.StringIO()):
+with contextlib.redirect_stdout(open(os.devnull, "w")):
     runpy.run_module("crucible_hydra", run_name="__main__")
 """
 
