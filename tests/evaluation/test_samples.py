@@ -1,6 +1,7 @@
 """Several samples for each row, and a classifier's accuracy by confidence."""
 
 import io
+import json
 import math
 import random
 from itertools import combinations
@@ -18,7 +19,7 @@ from crucible_hydra.evaluation.stored import store_examples
 from crucible_hydra.tinker.images import ImageChunk
 from crucible_hydra.tinker.values import SampledSequence
 from tests.chat.templates import ids, load
-from tests.lab import reported
+from tests.lab import reported, write_rows
 
 
 def is_even(answer):
@@ -78,7 +79,7 @@ def test_a_wrong_answer_is_stored_with_its_thumbnail():
 def test_samples_are_planned_paid_ranked_and_repeatable(lab):
     prices = ("model.price.train=0", "model.price.prefill=0", "model.price.sample=1e6")
     common = (f"eval.scorers=[{__name__}.is_even]", "eval.max_tokens=3", "trainer.max_steps=1", *prices)
-    several = (*common, "eval.samples=4")
+    several = (*common, "eval.samples=4", "checkpoint.metric=eval/is_even/pass_at_2", "checkpoint.mode=max")
     one, four = (reported("plan", *lab.base, *overrides)["cost_usd"] for overrides in (common, several))
     assert four == 4 * one
     result = lab.train(*several, f"trainer.budget_usd={four}")
@@ -94,3 +95,19 @@ def test_samples_are_planned_paid_ranked_and_repeatable(lab):
     for idle, message in (("eval.temperature=0", "same answer"), ("eval.scorers=[]", "no effect")):
         with pytest.raises(CrucibleError, match=message):
             lab.train(*common, "eval.samples=4", idle)
+
+
+def test_a_run_on_pictures_records_the_thumbnails_of_its_mistakes(lab, tiny_vlm):
+    for colour in ("red", "blue"):
+        Image.new("RGB", (20, 20), colour).save(lab.folder / f"{colour}.png")
+    for name in ("train", "eval"):
+        rows = [
+            {"image": f"{c}.png", "prompt": f"{name} {n}", "completion": c} for n, c in enumerate(["red", "blue"] * 4)
+        ]
+        write_rows(lab.folder / f"{name}.jsonl", rows)
+    run = lab.train(f"model.name={tiny_vlm}", "trainer.max_steps=1", "eval.scorers=[macro_f1]").run_id
+    table = json.loads(lab.store.runs.read_artifact(run, "eval/mistakes/step-000000.json"))
+    for row in (dict(zip(table["columns"], cells, strict=True)) for cells in table["data"]):
+        thumbnail = Image.open(io.BytesIO(lab.store.runs.read_artifact_bytes(run, row["image"]["filepath"])))
+        assert (thumbnail.getpixel((0, 0))[0] > 200) == (row["reference"] == "red")
+    assert len(table["data"]) == 8
