@@ -115,7 +115,7 @@ def test_a_datasets_pictures_keep_their_bytes_and_classes(vlm, tmp_path):
 
 
 def test_a_picture_counts_by_its_content(prepare, write, vlm, tmp_path, monkeypatch):
-    monkeypatch.setattr(workers, "ITEMS_BEFORE_WORKERS", 1)
+    monkeypatch.setattr(workers, "ITEMS_BEFORE_WORKERS", 0)
     path = write([ROW, ROW | {"image": "blue.png"}], "rows.jsonl")
     before = prepare(path, vlm).train
     assert len(set(before.prompt_hashes)) == 2 and sent(before, 1) == [BLUE]

@@ -25,11 +25,14 @@ _MAX_WORKERS = 3
 _CHUNK = 64
 
 
-def parallel_map(function: Callable[[Item], Mapped], items: Iterable[Item]) -> Generator[Mapped, None, None]:
-    """`function` must pickle. Close the generator to stop early."""
+def parallel_map(
+    function: Callable[[Item], Mapped], items: Iterable[Item], stays: Callable[[], bool] = lambda: False
+) -> Generator[Mapped, None, None]:
+    """`function` must pickle. Close the generator to stop early. `stays` is asked before any worker starts."""
     remaining = iter(items)
     count = min(_usable_cores(), _MAX_WORKERS)
     yield from map(function, islice(remaining, ITEMS_BEFORE_WORKERS if count > 1 else None))
+    yield from map(function, remaining if stays() else ())
     chunks = iter(lambda: list(islice(remaining, _CHUNK)), [])
     if (first := next(chunks, None)) is None:
         return

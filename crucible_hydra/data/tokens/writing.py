@@ -40,7 +40,9 @@ def write_rows(sources: Sequence[Source], tokenizer: RowTokenizer, writer: Entry
         problems: list[RowOutcome] = []
         reader = SourceReader(source, tokenizer.data, tokenizer.kind)
         records = reader.conversations(partial(findings.warn, number))
-        with closing(parallel_map(replace(tokenizer, folder=source.folder), records)) as outcomes:
+        # With pictures, workers would more than double the memory.
+        mapped = parallel_map(replace(tokenizer, folder=source.folder), records, stays=lambda: findings.images > 0)
+        with closing(mapped) as outcomes:
             for outcome in outcomes:
                 findings.read += 1
                 if time.monotonic() > next_report:
