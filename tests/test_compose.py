@@ -289,11 +289,11 @@ def test_choosing_a_method_moves_the_settings_that_its_file_makes_elsewhere():
 
     plain, words = Composer().load([]), ["method=rl", "method.max_tokens=5"]
     rl = amended(plain, *words)
-    assert rl.flatten() == Composer().load(words).flatten() and facts(rl) == ("rl", "eval/reward", 5)
-    assert facts(amended(rl, "method.max_tokens=6", "checkpoint=best_only")) == ("rl", "eval/reward", 6)
-    assert facts(amended(rl, "method=distill", "method.max_tokens=7")) == ("distill", "eval/kl", 7)
+    assert rl.flatten() == Composer().load(words).flatten() and facts(rl) == ("rl", "auto", 5)
+    assert facts(amended(rl, "method.max_tokens=6", "checkpoint=best_only")) == ("rl", "auto", 6)
+    assert facts(amended(rl, "method=distill", "method.max_tokens=7")) == ("distill", "auto", 7)
     assert amended(rl, "method=sft").flatten() == plain.flatten()
-    assert facts(amended(plain.with_values({"eval.max_tokens": 9}), "method=rl")) == ("rl", "eval/reward", 9)
+    assert facts(amended(plain.with_values({"eval.max_tokens": 9}), "method=rl")) == ("rl", "auto", 9)
 
 
 def test_sources_compose_as_mappings_and_lists_with_absolute_paths(folder):
