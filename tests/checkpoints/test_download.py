@@ -14,7 +14,7 @@ from crucible_hydra.checkpoints.export.adapter import Finished
 from crucible_hydra.checkpoints.export.model_card import model_card
 from crucible_hydra.checkpoints.export.tensor_file import DamagedAdapterError
 from crucible_hydra.config.schema import Config
-from tests.lab import command, reported
+from tests.lab import command, reported, write_rows
 
 TOKENS = np.arange(100, 120, dtype=np.int32)
 
@@ -46,6 +46,36 @@ def test_the_adapter_and_the_merged_model_match_the_service(lab, unembed):
     np.testing.assert_allclose(logprobs_of(PeftModel.from_pretrained(base, "adapter")), served, atol=1e-4)
     np.testing.assert_allclose(logprobs_of(AutoModelForCausalLM.from_pretrained("merged")), served, atol=1e-4)
     lab.assert_agreement(best.run_id)
+
+
+def test_an_adapter_trained_on_pictures_gives_its_held_out_loss_in_peft(lab, tiny_vlm):
+    import torch
+    from peft import PeftModel
+    from PIL import Image
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    for colour in ("red", "blue", "green"):
+        Image.new("RGB", (30, 20), colour).save(f"{colour}.png")
+    for name, colours in {"train": ("blue", "green"), "eval": ("red",)}.items():
+        found = [{"image": f"{colour}.png", "prompt": "Colour?", "completion": colour} for colour in colours]
+        write_rows(lab.folder / f"{name}.jsonl", found)
+    result = lab.train(f"model.name={tiny_vlm}", "trainer.epochs=2")
+    reported("checkpoints", "download", "best", "adapter")
+    manifest = json.loads(Path("adapter/crucible.json").read_text())
+    arguments = next(one["arguments"] for one in manifest["pictures"]["processor"] if one["longer_side_up_to"] >= 30)
+
+    processor = AutoProcessor.from_pretrained(tiny_vlm)
+    question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Colour?"}]}
+    chats = ([question], [question, {"role": "assistant", "content": [{"type": "text", "text": "red"}]}])
+    texts = [processor.apply_chat_template(chat, add_generation_prompt=len(chat) == 1).rstrip("\n") for chat in chats]
+    prompt, whole = (processor(text=t, images=[Image.open("red.png")], return_tensors="pt", **arguments) for t in texts)
+    labels = whole["input_ids"].clone()
+    labels[:, : prompt["input_ids"].shape[1]] = -100
+    model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(tiny_vlm), "adapter")
+    with torch.no_grad():
+        loss = model(**whole, labels=labels).loss.item()
+    assert loss == pytest.approx(result.best.metrics["eval/loss"], abs=1e-3)
+    assert loss != pytest.approx(result.baseline["eval/loss"], abs=0.01)
 
 
 SYSTEM = "Be brief.\n---\n```\n# <script>alert(1)</script> ![x](y) 'it' $(id)\n````"
@@ -103,8 +133,10 @@ def test_the_card_names_hub_models_and_data_sets_for_the_hub(sources):
     config = Config().with_values({"data.train": sources, "method": method})
     empty = dict.fromkeys(["checkpoint", "run_id", "step", "template_args", "stop_tokens", "system", "prompt_template"])
     manifest = empty | {"base_model": "Qwen/Qwen3-8B:peft:262144", "merged": True, "metrics": {}, "notes": []}
+    manifest |= {"shots": [{"prompt": "Which?", "answer": "owl"}], "pictures": None}
     card = ModelCard(model_card(manifest, config, "vllm serve ."))
     assert (card.data.base_model, card.data.datasets) == ("Qwen/Qwen3-8B", ["openai/gsm8k"])
+    assert "answer: owl" in card.text and "Pictures" not in card.text
     assert "- more.csv" in card.text and "earlier release" not in card.text
     assert ("system: /no_think" in card.text) == ("math" in sources)
 

@@ -7,6 +7,7 @@ import shlex
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,11 +15,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from crucible_hydra.chat.chat_format import ChatFormat, load_chat_format
+from crucible_hydra.chat.images import image_layout
+from crucible_hydra.chat.model_files import load_model_files
 from crucible_hydra.checkpoints.export.adapter import Finished, adapts_embeddings, finish_adapter
 from crucible_hydra.checkpoints.export.model_card import model_card, public_name
 from crucible_hydra.checkpoints.export.tensor_file import DamagedAdapterError
 from crucible_hydra.config.schema import Config
-from crucible_hydra.errors import CheckpointError
+from crucible_hydra.errors import CheckpointError, ConfigError
 from crucible_hydra.files import check_format
 from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG, ADAPTER_FILES, published_name
 from crucible_hydra.tinker.client import Client
@@ -168,6 +171,8 @@ def _describe(
         "merged": not (folder / ADAPTER_CONFIG).exists(),
         "system": config.data.system,
         "prompt_template": config.data.prompt_template,
+        "shots": config.data.model_dump(mode="json")["shots"] or [],
+        "pictures": _picture_settings(config),
         "template_args": config.model.model_dump(mode="json")["template_args"],
         "stop_tokens": list(chat.stop_tokens),
         "notes": finished.notes,
@@ -182,6 +187,18 @@ def _describe(
     card.write_text(model_card(manifest, config, portable), encoding="utf-8")
     manifest["files"] = sorted(file.name for file in folder.iterdir())
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _picture_settings(config: Config) -> dict[str, Any] | None:
+    """None for a model that is given no pictures."""
+    try:
+        layout = image_layout(load_model_files(config.model.tokenizer or config.model.name))
+    except ConfigError:
+        return None
+    sides = range(1, config.data.max_image_side + 1)
+    groups = groupby(sides, lambda side: layout.options((side, side)))
+    arguments = [{"longer_side_up_to": max(group), "arguments": options} for options, group in groups if options]
+    return {"max_side": config.data.max_image_side, "processor": arguments}
 
 
 def _vllm_line(folder: Path, manifest: Mapping[str, Any], base_model: str, target: PurePath) -> str:

@@ -14,6 +14,11 @@ from crucible_hydra.config.stored import stored_form
 from crucible_hydra.tinker.adapter_files import published_name
 
 _DATASET_ID = re.compile(r'"hf:([\w.-]+(?:/[\w.-]+)?)')
+_SHOTS = "These came before every prompt, as earlier turns. Each request must carry them."
+_PICTURES = (
+    "An adapter that was trained on pictures loads on `AutoModelForImageTextToText`. Turn each picture upright, put it "
+    "on white, scale its longer side down to `max_side`, and give the processor the arguments for its size, if any."
+)
 
 
 def model_card(manifest: Mapping[str, Any], config: Config, vllm_line: str) -> str:
@@ -30,6 +35,8 @@ def model_card(manifest: Mapping[str, Any], config: Config, vllm_line: str) -> s
         "Scores": _yaml(dict(sorted(manifest["metrics"].items()))) if manifest["metrics"] else "None were measured.",
         "System prompt": _block(manifest["system"], "text") if manifest["system"] else "The run set none.",
         "Prompt template": manifest["prompt_template"] and _block(manifest["prompt_template"], "text"),
+        "Examples": manifest["shots"] and f"{_SHOTS}\n\n{_yaml({'shots': manifest['shots']})}",
+        "Pictures": manifest["pictures"] and f"{_PICTURES}\n\n{_yaml(manifest['pictures'])}",
         "Chat template": f"Render `chat_template.jinja` with these arguments; stop at these ids.\n\n{_yaml(template)}",
         "Serving": f"In this folder. Each request must carry the system prompt.\n\n{_block(vllm_line, 'sh')}",
         "Notes": manifest["notes"] and _block("\n".join(manifest["notes"]), "text"),
