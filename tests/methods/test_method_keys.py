@@ -59,7 +59,7 @@ def test_a_key_without_a_default_is_refused():
 
 @pytest.mark.parametrize("name", ["sft", "dpo", "rl", "distill"])
 def test_a_config_stored_with_the_keys_of_every_method_is_the_same_config(name):
-    now = Config.model_validate({"method": {"name": name}})
+    now = Config.model_validate({"method": {"name": name, "max_tokens": 256}})  # Its default has changed since.
     assert Config.model_validate({"method": {"name": name, **STORED}}) == now
     stored = {"method.name": name} | {f"method.{key}": value for key, value in STORED.items()}
     assert differences(now.in_todays_keys(stored, now.flatten()), now.flatten()) == {}
