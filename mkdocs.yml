@@ -16,6 +16,7 @@ nav:
       - configuration.md
       - data.md
       - methods.md
+      - agents.md
       - evaluation.md
       - sweeps.md
       - stages.md
@@ -32,5 +33,6 @@ nav:
       - keys.md
       - commands.md
       - python-api.md
+      - guarantees.md
       - performance.md
       - architecture.md

@@ -39,7 +39,7 @@ def test_the_recipes_run(lab, monkeypatch):
             (lab.folder / named[1]).write_text(text)
         elif language == "python":
             exec(text, {})
-        elif language == "sh":  # A `bash` block needs a GPU.
+        elif language == "sh":  # A `bash` block needs a GPU or pictures.
             for line in text.replace("\\\n", "").splitlines():
                 run_line(lab, monkeypatch, line)
     assert {run.params.get("method.name") for run in lab.all_runs()} >= {"sft", "dpo", "rl", "distill"}
