@@ -41,7 +41,8 @@ def make_rows(count):
 def load_processor():
     from transformers import AutoProcessor
 
-    return AutoProcessor.from_pretrained(MODEL, do_image_splitting=False)
+    # As we scale such a picture. With do_image_splitting=False it would be enlarged first, and get other pixels.
+    return AutoProcessor.from_pretrained(MODEL, size={"longest_edge": 512})
 
 
 def as_data(batch, processor):
