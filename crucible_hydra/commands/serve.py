@@ -8,8 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from crucible_hydra.chat.messages import Message
-from crucible_hydra.data.shapes.conversations import with_system
-from crucible_hydra.data.shapes.prompts import messages_for_prompt
+from crucible_hydra.data.shapes.prompts import messages_for_prompt, with_context
 from crucible_hydra.errors import BudgetError
 from crucible_hydra.gateway.model import Models, OnToken, ServedModel, result_of
 from crucible_hydra.gateway.routes import PREFIX, gateway_app
@@ -67,7 +66,7 @@ class ServedCheckpoint(ServedModel, Models):
                 return message
             return messages_for_prompt(text, data)[-1]
 
-        return with_system(list(map(written, messages)), data.system)
+        return with_context(list(map(written, messages)), data)
 
     async def sample(
         self, prompt: Sequence[int], params: SamplingParams, count: int, on_token: OnToken | None
