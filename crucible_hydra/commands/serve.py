@@ -44,7 +44,7 @@ class ServedCheckpoint(ServedModel, Models):
         config = model.config
         longest = max(LONGEST_ANSWER, config.eval.max_tokens or 0)
         super().__init__(model.name, config.model, model.context_length() or _UNKNOWN_CONTEXT, longest)
-        self._model = model
+        self._model, self.max_image_side = model, config.data.max_image_side
         self._admitting, self._open = asyncio.Lock(), set[asyncio.Future[None]]()
 
     def listing(self, key: str) -> Mapping[str, float]:
@@ -64,7 +64,7 @@ class ServedCheckpoint(ServedModel, Models):
             text = message["content"]
             if message["role"] != "user" or (text.startswith(before) and text.endswith(after.split(_MARK)[-1])):
                 return message
-            return messages_for_prompt(text, data)[-1]
+            return message | {"content": messages_for_prompt(text, data)[-1]["content"]}
 
         return with_context(list(map(written, messages)), data)
 

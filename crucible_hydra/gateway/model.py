@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 from crucible_hydra.chat.chat_format import ChatFormat, load_chat_format
 from crucible_hydra.chat.encoder import unpack
 from crucible_hydra.chat.messages import Message
+from crucible_hydra.config.data import MAX_IMAGE_SIDE
 from crucible_hydra.config.schema import ModelConfig
-from crucible_hydra.data.shapes.messages import read_chat
+from crucible_hydra.data.shapes.messages import pictures_in, read_chat
 from crucible_hydra.errors import ConfigError, RefusedError
 from crucible_hydra.gateway.choices import Choice, Generation
 from crucible_hydra.gateway.failures import TooLongError
@@ -31,6 +32,8 @@ _THINKING_SWITCHES = ("enable_thinking", "thinking")
 class Completer(ABC):
     """What answers the requests for one model."""
 
+    max_image_side = MAX_IMAGE_SIDE
+
     def __init__(self, name: str, config: ModelConfig, context: int) -> None:
         self.name, self.config, self.context = name, config, context
 
@@ -40,6 +43,14 @@ class Completer(ABC):
 
     @abstractmethod
     async def complete_text(self, body: TextCompletion, generation: Generation) -> None: ...
+
+    def chat_of(self, body: ChatCompletion) -> tuple[list[Message], list[Any] | None]:
+        """Sampling cannot be constrained, so `tool_choice: none` keeps the tools out of the prompt."""
+        offered = None if body.tool_choice == "none" else body.tools
+        messages, tools = read_chat(body.messages, offered, self.max_image_side)
+        if body.return_token_ids and pictures_in(messages):
+            raise RefusedError("A picture has no token ids. Remove return_token_ids.")
+        return messages, tools
 
     def chat_format(self, body: ChatCompletion) -> ChatFormat:
         """The run's, with the request's template arguments on top."""
@@ -80,7 +91,7 @@ class ServedModel(Completer):
 
     async def complete_chat(self, body: ChatCompletion, generation: Generation) -> None:
         def write() -> Choice:
-            chat, (messages, tools) = self.chat_format(body), chat_of(body)
+            chat, (messages, tools) = self.chat_format(body), self.chat_of(body)
             prompt = chat.prompt_tokens(self.prepared(messages), tools, continue_last=body.continue_final_message)
             return blank_choice(body, chat, prompt, tools)
 
@@ -145,11 +156,6 @@ class Models(ABC):
 
     @abstractmethod
     async def find(self, name: str, key: str) -> Completer: ...
-
-
-def chat_of(body: ChatCompletion) -> tuple[list[Message], list[Any] | None]:
-    """Sampling cannot be constrained, so `tool_choice: none` keeps the tools out of the prompt."""
-    return read_chat(body.messages, None if body.tool_choice == "none" else body.tools)
 
 
 def blank_choice(body: ChatCompletion, chat: ChatFormat, prompt: list[int], tools: list[Any] | None) -> Choice:

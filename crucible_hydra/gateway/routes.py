@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
 from contextlib import aclosing
 from typing import Any
@@ -22,6 +23,7 @@ from crucible_hydra.gateway.responses import ChatWriter, Json, TextWriter, Write
 from crucible_hydra.gateway.server import Guard, key_of, parse, read_limited
 
 PREFIX = "/v1"
+_PICTURE = re.compile(rb'"data:image[^"]*"')
 
 
 def gateway_app(models: Models, api_key: str | None) -> ASGIApp:
@@ -41,7 +43,7 @@ def openai_routes(models: Models) -> ASGIApp:
     async def complete_chat(request: Request) -> Response:
         body = parse(content := await read_limited(request), ChatCompletion)
         model, generation = await models.find(body.model, key_of(request)), _generation(request, body)
-        model.check_size(len(content))
+        model.check_size(len(_PICTURE.sub(b"", content)))
         writer = ChatWriter(body, model.name, generation)
         return await _respond(request, body, generation, writer, model.complete_chat(body, generation))
 

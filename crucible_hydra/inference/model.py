@@ -165,7 +165,7 @@ class Model:
         """`prompt` is the user's text, which gets the run's system prompt and template, or a list of messages."""
         messages = messages_for_prompt(prompt, self.config.data) if isinstance(prompt, str) else prompt
         params = self.params(temperature, top_p, max_tokens)
-        return self.answer(self.case_of(*read_chat(messages, tools)), params)
+        return self.answer(self.case_of(*read_chat(messages, tools, self.config.data.max_image_side)), params)
 
     def case_of(self, messages: Sequence[Message], tools: Sequence[Any] | None = None) -> Case:
         asked = next((message["content"] for message in reversed(messages) if message["role"] == "user"), "")
@@ -183,7 +183,7 @@ class Model:
         self.budget.record()
         reply, written = last.reply, sum(len(turn.answer.tokens) for turn in turns)
         ending = "length" if reply.calls else last.answer.stop_reason  # It had no turn left for its answer.
-        ids = [*map(int, last.prompt)], [*map(int, last.answer.tokens)]
+        ids = [*last.prompt], [*map(int, last.answer.tokens)]
         return Answer(reply.content, ending, written, reply.reasoning, *ids, said)
 
     def most(self, prompt: Sequence[int], params: SamplingParams) -> Usage:

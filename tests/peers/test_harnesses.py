@@ -67,14 +67,14 @@ def test_lm_eval_gets_the_figures_that_it_computes_from_the_downloaded_adapter(l
         (tasks / f"{name}.yaml").write_text(json.dumps({"task": name, **LM_EVAL_TASK, **kind}))
     reported("checkpoints", "download", "best", "adapter")
 
-    def answers(model, arguments):
+    def answers(model, arguments, *more):
         options = ("--tasks=likely,written", "--include_path=tasks", f"--output_path={model}", "--log_samples")
-        run("lm_eval", f"--model={model}", f"--model_args={arguments}", *options)
+        run("lm_eval", f"--model={model}", f"--model_args={arguments}", *options, *more)
         logs = sorted(lab.folder.glob(f"{model}/*/samples_*.jsonl"))
         return [[json.loads(line)["filtered_resps"][0] for line in log.read_text().splitlines()] for log in logs]
 
     served = answers("local-completions", f"base_url={url}/completions,model=best,tokenizer={lab.model}")
-    direct = answers("hf", f"pretrained={lab.model},peft=adapter,dtype=float32,device=cpu")
+    direct = answers("hf", f"pretrained={lab.model},peft=adapter,dtype=float32", "--device=cpu")
     assert [float(logprob) for logprob, _ in served[0]] == pytest.approx([float(x) for x, _ in direct[0]], abs=1e-3)
     assert [is_greedy for _, is_greedy in served[0]] == [is_greedy for _, is_greedy in direct[0]]
     assert len(served[1]) == 4

@@ -20,6 +20,7 @@ from crucible_hydra.local.server.worker import Worker
 from crucible_hydra.local.values import ModelLimits, SampleJob, SamplerWeights
 from crucible_hydra.local.weights import Address, WeightStore
 from crucible_hydra.tinker.codec import SampleOutput, decode_sample_output
+from crucible_hydra.tinker.images import images_in
 from crucible_hydra.tinker.values import CHAT_SETTINGS, SampledSequence, SamplingParams, TopLogprobs
 
 
@@ -71,12 +72,13 @@ class _LocalModel(ServedModel):
         self, prompt: Sequence[int], params: SamplingParams, count: int, on_token: OnToken | None
     ) -> Sequence[SampledSequence]:
         checked = checked_sampling(prompt, SamplingSettings(**asdict(params)), self._limits)
-        return (await self._run(SampleJob(self._weights, *checked, count, False, Future(), on_token))).sequences
+        job = SampleJob(self._weights, *checked, count, False, Future(), on_token, images=images_in(prompt))
+        return (await self._run(job)).sequences
 
     async def score(self, tokens: Sequence[int], alternatives: int) -> TopLogprobs:
         checked = checked_sampling(tokens, SamplingSettings(max_tokens=1), self._limits)
-        output = await self._run(SampleJob(self._weights, *checked, 1, True, Future(), top_logprobs=alternatives))
-        return output.scores(len(tokens), alternatives)
+        job = SampleJob(self._weights, *checked, 1, True, Future(), None, alternatives, images_in(tokens))
+        return (await self._run(job)).scores(len(tokens), alternatives)
 
     async def _run(self, job: SampleJob) -> SampleOutput:
         self._worker.sample(job)

@@ -1,5 +1,6 @@
 """Plays an episode by running the user's agent against a key of its own."""
 
+import base64
 import logging
 import shutil
 import threading
@@ -13,8 +14,10 @@ from crucible_hydra.chat.chat_format import ChatFormat
 from crucible_hydra.chat.encoder import unpack
 from crucible_hydra.chat.messages import Message
 from crucible_hydra.chat.reply import Reply
+from crucible_hydra.chat.template import PICTURE
 from crucible_hydra.config.fields import Plugin
 from crucible_hydra.config.schema import Config
+from crucible_hydra.data.files.pictures import Picture
 from crucible_hydra.data.split import Case
 from crucible_hydra.errors import ConfigError, PluginError
 from crucible_hydra.gateway.responses import call_json
@@ -55,7 +58,7 @@ class AgentPlayer(Player):
             self._shared_process().load()
 
     def play(self, case: Case, policy: Policy) -> Transcript:
-        recorder = Recorder(self._config.model, policy.sample)
+        recorder = Recorder(self._config, policy.sample)
         outcome = self._run(case, recorder)
         # An agent that raises at the end of its turns has done what any client does with a refusal.
         forgiving = recorder.refusals > 0
@@ -78,7 +81,7 @@ class AgentPlayer(Player):
                 raise OutOfTurnsError("The episode has had its method.max_turns turns.")
             return resolved(Turn(prompt, SampledSequence(tokens, [0.0] * len(tokens), "stop"), reply))
 
-        recorder = Recorder(self._config.model, sample)
+        recorder = Recorder(self._config, sample)
         outcome = self._run(case, recorder)
         transcript = self._transcript(case, recorder, outcome, forgiving=True)
         if outcome.get("reward", 0) is None and not self._settings.rewards:
@@ -152,6 +155,8 @@ def _for_client(messages: Any) -> list[Message]:
     numbers, unanswered = count(), list[str]()
     for message in messages:
         message = {name: value for name, value in message.items() if name != "weight"}
+        if pictures := message.pop("images", None):
+            message["content"] = _parts(message["content"], pictures)
         if calls := message.get("tool_calls"):
             unanswered = [call.get("id") or f"call{next(numbers):05}" for call in calls]
             message["tool_calls"] = [
@@ -161,3 +166,13 @@ def _for_client(messages: Any) -> list[Message]:
             message.setdefault("tool_call_id", unanswered.pop(0))
         written.append(message)
     return written
+
+
+def _parts(content: str, pictures: list[Picture]) -> list[Json]:
+    first, *rest = ({"type": "text", "text": text} for text in content.split(PICTURE))
+    parts: list[Json] = [first]
+    for picture, following in zip(pictures, rest, strict=True):
+        file = picture.read()
+        url = f"data:image/{'png' if file.startswith(b'PNG', 1) else 'jpeg'};base64,{base64.b64encode(file).decode()}"
+        parts += [{"type": "image_url", "image_url": {"url": url}}, following]
+    return [part for part in parts if part.get("text") != ""]

@@ -15,11 +15,11 @@ from typing import Any, NoReturn
 
 from crucible_hydra.chat.encoder import pack
 from crucible_hydra.chat.messages import Message
-from crucible_hydra.config.schema import ModelConfig
+from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import RefusedError
 from crucible_hydra.gateway.choices import Choice, Generation
 from crucible_hydra.gateway.failures import TooLongError
-from crucible_hydra.gateway.model import Completer, Models, blank_choice, chat_of, result_of
+from crucible_hydra.gateway.model import Completer, Models, blank_choice, result_of
 from crucible_hydra.gateway.requests import ChatCompletion, TextCompletion
 from crucible_hydra.gateway.routes import PREFIX, gateway_app
 from crucible_hydra.gateway.server import listen, serving, url_of
@@ -53,8 +53,9 @@ class _Exchange:
 class Recorder(Completer):
     """Turns an agent's requests into the policy's turns."""
 
-    def __init__(self, config: ModelConfig, sample: Sample) -> None:
-        super().__init__(config.name, config, config.max_length)
+    def __init__(self, config: Config, sample: Sample) -> None:
+        super().__init__(config.model.name, config.model, config.model.max_length)
+        self.max_image_side = config.data.max_image_side
         self._sample, self._lock = sample, threading.RLock()
         self._exchanges: list[_Exchange] = []
         self._answered_at, self._sampling, self._ended = time.monotonic(), 0, False
@@ -114,7 +115,7 @@ class Recorder(Completer):
     def _begin(self, body: ChatCompletion) -> _Exchange:
         if self._ended:
             raise RefusedError("This key's episode has ended.", 401)
-        chat, (messages, tools) = self.chat_format(body), chat_of(body)
+        chat, (messages, tools) = self.chat_format(body), self.chat_of(body)
         last = _last_reply(messages)
         if earlier := self._continued(messages, Choice(chat, (), tools=tools)):
             prompt = chat.extend(earlier.prompt, earlier.tokens, deepcopy(messages[last + 1 :]), tools)
@@ -160,7 +161,12 @@ def _last_reply(messages: Sequence[Message]) -> int:
 def _gist(messages: Sequence[Message]) -> list[Any]:
     """Without what clients drop or change when they send a reply back: reasoning, ids and outer spaces."""
     return [
-        (each["role"], each["content"].strip(), [call["function"] for call in each.get("tool_calls", ())])
+        (
+            each["role"],
+            each["content"].strip(),
+            [call["function"] for call in each.get("tool_calls", ())],
+            [picture.digest for picture in each.get("images", ())],
+        )
         for each in messages
     ]
 
