@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -67,6 +69,12 @@ def test_links_lead_somewhere_and_commands_parse(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
     for words in commands(page):
         parse(words)
+
+
+def test_the_manual_builds_as_a_site(tmp_path):
+    """Strictly: each page is in the navigation, and each link leads to a heading."""
+    built = subprocess.run([sys.executable, "-m", "mkdocs", "build", "-d", tmp_path], cwd=ROOT, capture_output=True)
+    assert built.returncode == 0 and (tmp_path / "index.html").is_file(), built.stderr.decode()
 
 
 def test_every_public_name_is_documented():
