@@ -134,6 +134,7 @@ class Resolver:
             raise ConfigError("base: needs a model, as in base:Qwen/Qwen3-8B.")
         model, config = model_settings(typed), like.config if like else self.services.default_config()
         if not like or model.name != like.base_model:
+            model = model.model_copy(update={"template_date": config.model.template_date})
             config = config.with_values({"model": model, "trainer.init_from": None})
         if model.name in HOSTED_PRICES and config.service.kind == "local":
             config = config.with_values({"service": self.services.remote})

@@ -85,7 +85,7 @@ def predict(arguments: Namespace) -> None:
             "Repeat the command with a higher --budget-usd; the answers so far are kept."
         )
     if done["refused"] and not done["answered"]:
-        raise ServiceError("The service refused every row. Repeating the command asks again.")
+        raise ServiceError("Every row was refused or failed. Repeating the command asks again.")
     if done["unreadable"] and not done["answered"]:
         raise DataError("No row could be asked. Check that the checkpoint was trained on rows like these.")
     if done.get("kept") == 0:

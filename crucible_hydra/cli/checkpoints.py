@@ -10,7 +10,7 @@ from typing import Any
 from crucible_hydra.checkpoints.export.download import download_bare_adapter, read_manifest
 from crucible_hydra.checkpoints.pruning import plan_pruning
 from crucible_hydra.checkpoints.retention import Retention
-from crucible_hydra.cli.flags import resolver_of, selection_of, store_of
+from crucible_hydra.cli.flags import judging_of, resolver_of, selection_of, store_of
 from crucible_hydra.cli.output import Shown, report, say, size, table
 from crucible_hydra.cli.progress import download_progress
 from crucible_hydra.commands import queries
@@ -47,7 +47,9 @@ def register(arguments: Namespace) -> None:
         name, replaced = manager.get(arguments.ckpt).name, None
         with suppress(CheckpointNotFoundError):
             replaced = arguments.alias and manager.aliased(arguments.name, arguments.alias)
-        address = manager.register(name, arguments.name, arguments.alias, if_better=arguments.if_better)
+        address = manager.register(
+            name, arguments.name, arguments.alias, if_better=arguments.if_better, **judging_of(arguments)
+        )
         return {
             "checkpoint": name,
             "address": address,

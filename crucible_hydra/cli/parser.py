@@ -34,7 +34,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--a": {"action": "append", "dest": "a_overrides", "metavar": "KEY=VALUE", "help": "for A alone; repeatable"},
     "--b": {"action": "append", "dest": "b_overrides", "metavar": "KEY=VALUE", "help": "for B alone; repeatable"},
     "--require": {"choices": ["better", "no-worse"], "help": "exit with status 4 unless B is so"},
-    "--baseline": {"metavar": "CKPT", "default": "base", "help": "what to compare with (default: base)"},
+    "--baseline": {"metavar": "CKPT", "help": "what to compare with (default: the weights that the run began with)"},
     "--all": {"action": "store_true", "help": "scope: every experiment, with the total cost"},
     "--since": {"metavar": "DATE", "help": "only what began or was spent since then, with the total cost"},
     "--by": {"metavar": "KEYS", "help": "total the cost by any of experiment,month,user,command"},
@@ -84,6 +84,7 @@ COMPOSING = f"--json --config-dir {PLACE}"
 STORE = f"--json {PLACE} --client"
 SCOPED = f"{STORE} --run --sweep --experiment"
 SCORING = f"{SCOPED} --data --scorers --max-tokens"
+JUDGING = "--data --scorers --metric --mode"
 SAMPLING = f"{SCOPED} --temperature --top-p --max-tokens"
 
 
@@ -119,7 +120,7 @@ COMMANDS = {
         "checkpoints:download", "CKPT DIR", f"{SCOPED} --merge --overwrite --to-mlflow", "as a PEFT adapter"
     ),
     "checkpoints register": Command(
-        "checkpoints:register", "CKPT NAME", f"{SCOPED} --alias --if-better", "to MLflow's registry"
+        "checkpoints:register", "CKPT NAME", f"{SCOPED} --alias --if-better {JUDGING}", "to MLflow's registry"
     ),
     "checkpoints delete": Command("checkpoints:delete", "CKPT", f"{STORE} --local", "delete one, by name"),
     "checkpoints prune": Command(
@@ -151,7 +152,7 @@ COMMANDS = {
     "report": Command(
         "scores:write_report",
         "CKPT?",
-        f"{SCOPED} --output --baseline --overwrite",
+        f"{SCOPED} --output --baseline --overwrite {JUDGING}",
         "one HTML page for people to decide by",
     ),
     "prices": Command("prices:prices", "", "--json --output-dir --refresh --url", "the hosted prices in use"),

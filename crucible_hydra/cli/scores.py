@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from crucible_hydra.cli.flags import resolver_of
+from crucible_hydra.cli.flags import judging_of, overrides_of, resolver_of
 from crucible_hydra.cli.output import clipped, figure, report, say, table
 from crucible_hydra.commands import compare as comparison
 from crucible_hydra.commands import evaluate as evaluation
@@ -25,14 +25,13 @@ TITLES = {
 
 def evaluate(arguments: Namespace) -> None:
     with resolver_of(arguments) as resolver:
-        found = evaluation.evaluate_weights(resolver, arguments.ckpt, arguments.data or (), _overrides(arguments))
+        found = evaluation.evaluate_weights(resolver, arguments.ckpt, arguments.data or (), overrides_of(arguments))
     report(arguments.json, found, _show_evaluation)
 
 
 def compare(arguments: Namespace) -> None:
-    flags = {name: vars(arguments)[name] for name in ("require", "metric", "mode")}
-    flags |= {"a": arguments.a_overrides or (), "b": arguments.b_overrides or (), "data": arguments.data or ()}
-    request = comparison.Request(overrides=_overrides(arguments), **flags)
+    own = {"a": arguments.a_overrides or (), "b": arguments.b_overrides or (), "require": arguments.require}
+    request = comparison.Request(**own, **judging_of(arguments))
     with resolver_of(arguments) as resolver:
         found = comparison.compare_weights(resolver, arguments.a, arguments.b, request)
     report(arguments.json, found, _show_comparison)
@@ -44,19 +43,12 @@ def write_report(arguments: Namespace) -> None:
 
     output = Path(arguments.output).expanduser()
     with resolver_of(arguments) as resolver:
-        found = write_page(resolver, arguments.ckpt or "best", arguments.baseline, output, arguments.overwrite)
+        found = write_page(
+            resolver, arguments.ckpt or "best", arguments.baseline, output, arguments.overwrite, judging_of(arguments)
+        )
     report(arguments.json, found, lambda _: say(f"Wrote {output}. {found['headline']}"))
     if found["tokens"] and not arguments.json:
         _show_spending(found)
-
-
-def _overrides(arguments: Namespace) -> list[str]:
-    """With those that --scorers and --max-tokens stand for."""
-    overrides = list(arguments.overrides)
-    if arguments.scorers is not None:
-        names = [name.strip() for name in arguments.scorers.strip("[]").split(",") if name.strip()]
-        overrides.append(f"eval.scorers={json.dumps(names, ensure_ascii=False)}")
-    return overrides + ([] if arguments.max_tokens is None else [f"eval.max_tokens={arguments.max_tokens}"])
 
 
 def _show_evaluation(found: Mapping[str, Any]) -> None:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from crucible_hydra.checkpoints.export import download as downloads
 from crucible_hydra.checkpoints.pruning import plan_pruning, stranded
@@ -117,17 +118,24 @@ class CheckpointManager:
         self._store.records.update(found.record_id, pinned=False)
         return self._with_registrations([replace(found, pinned=False)])[0]
 
-    def register(self, checkpoint: str, name: str, alias: str | None = None, *, if_better: bool = False) -> str:
+    def register(
+        self, checkpoint: str, name: str, alias: str | None = None, *, if_better: bool = False, **judging: Any
+    ) -> str:
         """Makes it a version of a model in MLflow's registry, which keeps it, and returns `models:/NAME/VERSION`.
 
-        `if_better` raises `GateError` unless it beats the version that has the alias, or none has.
+        `if_better` raises `GateError` unless it beats the version that has the alias, or none has. `judging` may
+        hold `data`, `overrides`, `metric` and `mode`, as for `compare`.
         """
         check_names(name, alias)
+        if judging and not if_better:
+            raise ConfigError("Nothing is compared without --if-better. Add it.")
         if if_better and not alias:
             raise ConfigError("--if-better compares with the version that has an alias. Add --alias.")
         if if_better and (current := self.aliased(name, str(alias))):
             enforce(
-                compare_weights(self._resolver, current.name, self._find(checkpoint).name, Request(require="better"))
+                compare_weights(
+                    self._resolver, current.name, self._find(checkpoint).name, Request(require="better", **judging)
+                )
             )
         found = self._retention.set_lifetime(self._with_weights(checkpoint), None)
         write_model_files(self._store.connection, found)

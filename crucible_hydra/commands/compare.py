@@ -54,6 +54,10 @@ class Request:
     mode: Mode | None = None
     prefer_test: bool = False
 
+    def __post_init__(self) -> None:
+        for name in ("data", "overrides", "a", "b"):
+            object.__setattr__(self, name, as_list(getattr(self, name)))
+
 
 def compare(
     a: str,
@@ -71,8 +75,7 @@ def compare(
     base_url: str | None = None,
 ) -> dict[str, Any]:
     """What `compare --json` prints. Raises `GateError` if B is not as required."""
-    lists = {"data": data, "overrides": overrides, "a": a_overrides, "b": b_overrides}
-    given: dict[str, Any] = {name: as_list(value) for name, value in lists.items()}
+    given: dict[str, Any] = {"data": data, "overrides": overrides, "a": a_overrides, "b": b_overrides}
     with open_resolver(output_dir, tracking_uri, base_url) as resolver:
         found = compare_weights(resolver, a, b, Request(**given, require=require, metric=metric, mode=mode))
     enforce(found)

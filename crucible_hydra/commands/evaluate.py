@@ -89,7 +89,7 @@ class Measurement:
     def cost_of_1000(self, evaluation: Evaluation) -> float | None:
         """Of answers like these, with no judge and no cache. None if there are none, or the price is unknown."""
         answers = sum(example.answer is not None for example in evaluation.examples)
-        answers *= self.evaluator.config.flatten().get("eval.samples", 1)
+        answers *= self.evaluator.samples
         used = self.budget.used
         cost = Usage(prefill=used.prefill + used.cached, sample=used.sample).cost(self.budget.price)
         return None if cost is None or not answers else 1000 * cost / answers

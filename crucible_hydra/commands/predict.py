@@ -18,7 +18,7 @@ from crucible_hydra.errors import BudgetError, ConfigError, raise_problems
 from crucible_hydra.inference.batch import AT_ONCE, OVER_BUDGET, REFUSED, Batch, OnProgress
 from crucible_hydra.inference.journal import Journal, JournalError, open_journal
 from crucible_hydra.inference.model import Model
-from crucible_hydra.inference.prediction import Prediction, Predictor
+from crucible_hydra.inference.prediction import FAILED, Prediction, Predictor
 from crucible_hydra.inference.questions import questions_for, questions_in
 from crucible_hydra.inference.selection import Selector
 from crucible_hydra.inference.tables import TableWriter
@@ -171,7 +171,7 @@ def _tally(batch: Batch, journal: Journal) -> dict[str, int]:
         elif found.problem == OVER_BUDGET:
             counts["over_budget"] += 1
         else:
-            counts["refused" if found.problem.startswith(REFUSED) else "unreadable"] += 1
+            counts["refused" if found.problem.startswith((REFUSED, FAILED)) else "unreadable"] += 1
     return dict(counts)
 
 

@@ -40,7 +40,9 @@ class Batch:
         self.count = 0
         self.columns: dict[Any, None] = {}
         whole, request = hashlib.sha256(), predictor.identity
-        asked = (question for question in questions for _ in range(predictor.options.samples or 1))
+        asked = (
+            one._replace(number=n) for n, one in enumerate(questions) for _ in range(predictor.options.samples or 1)
+        )
         for self.count, question in enumerate(asked, 1):
             draw = self.count if predictor.params.temperature else 0  # Greedy answers to equal prompts are paid once.
             # Tools and agents may read any column.

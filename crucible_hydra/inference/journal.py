@@ -33,21 +33,22 @@ class Journal:
     def get(self, key: bytes) -> Prediction | None:
         query = "SELECT text, problem, cut_off, confidence, reasoning FROM answers WHERE key = ?"
         found = self._database.execute(query, (key,)).fetchone()
-        return found and Prediction(*found)
+        return Prediction(*found) if found and found[:2] != (None, None) else None
 
     def put(self, key: bytes, found: Prediction, usage: Usage, *, recorded: bool = True) -> None:
         """`recorded` says whether MLflow knows of its cost."""
+        earlier = "SELECT total(prefill), total(cached), total(sample) FROM answers WHERE key = ?"
+        usage += _usage(self._database.execute(earlier, (key,)).fetchone())  # A failed attempt was paid for too.
         values = (key, *found[:3], usage.prefill, usage.sample, *found[3:], usage.cached)
         if not recorded:
             self._database.execute("INSERT OR IGNORE INTO unrecorded VALUES (?)", (key,))
-        self._database.execute("INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+        self._database.execute("REPLACE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
 
     def paid(self, among: str = "job") -> Usage:
         """For this job alone: the file may also hold the answers of another."""
         totals = "total(prefill), total(cached), total(sample)"
         query = f"SELECT {totals} FROM answers JOIN job USING (key) WHERE key IN {among}"
-        prefill, cached, sample = map(int, self._database.execute(query).fetchone())
-        return Usage(prefill=prefill, cached=cached, sample=sample)
+        return _usage(self._database.execute(query).fetchone())
 
     def unrecorded(self) -> Usage:
         return self.paid("unrecorded")
@@ -75,7 +76,7 @@ def open_journal(path: Path | None, keys: Iterable[bytes] = ()) -> Iterator[Jour
             check_format(found := database.execute("PRAGMA user_version").fetchone()[0], FORMAT, path)
             database.executescript(
                 "BEGIN; CREATE TABLE IF NOT EXISTS answers (key PRIMARY KEY, text, problem, cut_off, prefill, sample);"
-                f"{_TO_FORMAT_2 if found < 2 else ''} DELETE FROM answers WHERE text IS NULL;"
+                f"{_TO_FORMAT_2 if found < 2 else ''} UPDATE answers SET problem = NULL WHERE text IS NULL;"
                 "CREATE TEMP TABLE job (key PRIMARY KEY)"
             )
             database.executemany("INSERT OR IGNORE INTO job VALUES (?)", ((key,) for key in keys))
@@ -91,6 +92,11 @@ def open_journal(path: Path | None, keys: Iterable[bytes] = ()) -> Iterator[Jour
         raise JournalError(f"The answers cannot be kept in {path} ({error}). {fix}") from None
     if path and not journal.keep:
         path.unlink(missing_ok=True)
+
+
+def _usage(totals: Iterable[float]) -> Usage:
+    prefill, cached, sample = map(int, totals)
+    return Usage(prefill=prefill, cached=cached, sample=sample)
 
 
 def _digest(path: Path) -> str:

@@ -48,6 +48,7 @@ T = TypeVar("T")
 
 ADJUSTABLE = (
     *(f"data.{key}" for key in ("system", "prompt_field", "prompt_template", "encoding", "delimiter", "ignore_fields")),
+    *("data.shots", "data.train"),
     *(f"model.{key}" for key in ("tokenizer", "chat_template", "template_args", "price")),
 )
 _EPISODE_KEYS = ("model.max_length", "method.max_turns", "trainer.plugin_timeout_s")
@@ -94,7 +95,8 @@ class Model:
         self.config = config = _amended(weights.config.as_one_source().with_values(of_one_file), overrides)
         self.weights, self.name, self._services = replace(weights, config=config), weights.name, resolver.services
         self.chat, self.price_source = load_chat_format(config.model), price_source(config)
-        self.trained_config, self._new_entry = weights.config, partial(resolver.spending_entry, weights, command)
+        self._new_entry = partial(resolver.spending_entry, weights, command)
+        self.trained_config = config if config.data.train != weights.config.data.train else weights.config
         self.budget = Budget(price_of(config), limit=limit, entry=self._new_entry())
         if limit is not None and not limit > 0:
             raise ConfigError(f"A budget of {limit} allows nothing. Give a positive number of dollars.")

@@ -16,6 +16,8 @@ from crucible_hydra.methods.catalog import method_of
 from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.values import SamplingParams, TopLogprobs
 
+FAILED = "its episode failed"
+
 
 class Prediction(NamedTuple):
     text: str | None
@@ -41,6 +43,11 @@ class Predictor:
         self._choices = {label: model.chat.answer_tokens(label) for label in map(str.strip, labels)}
         if model.episodes and self._choices:
             raise ConfigError(f"{model.name} answers with tools or an agent, so it cannot be held to choices.")
+        if model.episodes and options.selects:
+            raise ConfigError(
+                f"{model.name} answers with tools or an agent, and rows to train on would lack its calls. "
+                "Remove samples, keep and min_confidence, or train on with method=rl."
+            )
         if "" in self._choices:
             raise ConfigError("One of the choices is empty. Remove it.")
         if self._choices:
@@ -64,7 +71,7 @@ class Predictor:
         try:
             answer = model.answer(case, params)
         except PluginError as error:
-            return Prediction(None, str(error))
+            return Prediction(None, f"{FAILED}: {error}")
         found = Prediction(answer.text, None, answer.stop_reason == "length", None, answer.reasoning or None)
         if not self._scores or found.cut_off:
             return found

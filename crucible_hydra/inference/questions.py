@@ -43,6 +43,7 @@ class Question(NamedTuple):
     """The chat up to the answer, as the file has it."""
     answer_column: Any = None
     """Where a row to train on has its answer. None for a chat, whose last message that is."""
+    image_column: Any = None
 
 
 def questions_in(source: Source, data: DataConfig, chat: ChatFormat) -> Iterator[Question]:
@@ -68,7 +69,8 @@ def questions_in(source: Source, data: DataConfig, chat: ChatFormat) -> Iterator
             row = value if isinstance(value, Mapping) else {}
             conversation = _conversation(shape, value, data)
             column = None if conversation.conversational else _answer_column(row, shape, data)
-            yield _question(number, row, conversation, tokenizer)._replace(answer_column=column)
+            image = next((name for name in row if plain_name(name) == shape.image), None)
+            yield _question(number, row, conversation, tokenizer)._replace(answer_column=column, image_column=image)
         except BrokenRowError as error:
             yield Question(row, [], str(error))
 

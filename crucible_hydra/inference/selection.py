@@ -1,12 +1,18 @@
 """Which answers pass, and the row that each of them makes for training."""
 
+import base64
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
+from crucible_hydra.chat.messages import Message
 from crucible_hydra.chat.reply import Reply
+from crucible_hydra.chat.template import PICTURE
 from crucible_hydra.config.predict import PredictOptions
 from crucible_hydra.config.schema import Config
+from crucible_hydra.data.files.pictures import Picture
+from crucible_hydra.data.files.rows import plain_name
+from crucible_hydra.data.shapes.spellings import MAYBE_VERDICTS
 from crucible_hydra.errors import ConfigError, DataError
 from crucible_hydra.evaluation.scorers import Answer, load_scorers
 from crucible_hydra.inference.prediction import Prediction
@@ -17,8 +23,11 @@ class Selector:
     def __init__(self, config: Config, options: PredictOptions, max_tokens: int, questions: Iterable[Question]) -> None:
         """Raises now, before anything is paid for, if the scorer cannot judge these rows."""
         self._options, self._scorer = options, None
-        if options.keep in ("judge", "macro_f1"):
-            raise ConfigError(f"keep={options.keep} cannot pass or fail one answer for free. Choose another scorer.")
+        self._verdicts = {*MAYBE_VERDICTS, plain_name(config.data.label_field or "label")}
+        if options.keep in ("judge", "macro_f1", "tool_call_match"):
+            raise ConfigError(
+                f"keep={options.keep} cannot judge the text of one answer for free. Choose another scorer."
+            )
         if options.keep:
             self._scorer = load_scorers([options.keep])[0].configured(config, max_tokens)
             for question in questions:
@@ -40,11 +49,35 @@ class Selector:
 
     def _row(self, question: Question, found: Prediction) -> dict[Any, Any]:
         row: dict[Any, Any] = {}
+        pictures = [*map(_address, question.case.pictures)] if question.case else []
         if question.answer_column is None:
-            reasoning = {"reasoning_content": found.reasoning} if found.reasoning else {}
-            row["messages"] = [*question.messages, {"role": "assistant", "content": found.text, **reasoning}]
+            reasoning, left = {"reasoning_content": found.reasoning} if found.reasoning else {}, iter(pictures)
+            asked = [_with_picture_parts(message, left) for message in question.messages]
+            row["messages"] = [*asked, {"role": "assistant", "content": found.text, **reasoning}]
             row |= {"tools": question.case.tools} if question.case and question.case.tools else {}
         else:
+            # A verdict was about the answer that this one replaces.
+            row = {name: value for name, value in question.row.items() if plain_name(name) not in self._verdicts}
             thought = f"<think>\n{found.reasoning}\n</think>\n\n" if found.reasoning else ""
-            row = {**question.row, question.answer_column: f"{thought}{found.text}"}
+            row[question.answer_column] = f"{thought}{found.text}"
+            row |= {question.image_column: pictures[0] if len(pictures) == 1 else pictures} if pictures else {}
         return row | ({"prediction_confidence": found.confidence} if self._options.confidence else {})
+
+
+def _address(picture: Picture) -> str:
+    """One that holds wherever the output is."""
+    if picture.path:
+        return str(picture.path.absolute())
+    kind = "png" if (content := picture.read()).startswith(b"\x89PNG") else "jpeg"
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _with_picture_parts(message: Message, addresses: Iterator[str]) -> Message:
+    if "images" not in message:
+        return message
+    first, *texts = message["content"].split(PICTURE)
+    parts: list[dict[str, Any]] = [{"type": "text", "text": first}]
+    for text in texts:
+        parts += [{"type": "image_url", "image_url": {"url": next(addresses)}}, {"type": "text", "text": text}]
+    kept = {key: value for key, value in message.items() if key != "images"}
+    return kept | {"content": [part for part in parts if part.get("text") != ""]}

@@ -1,5 +1,6 @@
 """Writes rows with added columns, in the format that the file's name asks for."""
 
+import base64
 import csv
 import json
 import re
@@ -113,12 +114,20 @@ def _json(value: Any) -> str:
     try:
         return written_json(finite_json(value))
     except BrokenRowError:  # Parquet has dates, decimals and bytes.
-        return json.dumps(finite_json(value), ensure_ascii=False, default=str)
+        return json.dumps(finite_json(value), ensure_ascii=False, default=_as_text)
+
+
+def _as_text(value: Any) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
 def _cell(value: Any) -> str:
     return (
-        "" if is_null(value) else _json(value) if isinstance(value, WrittenNumber | bool | list | dict) else str(value)
+        ""
+        if is_null(value)
+        else _json(value)
+        if isinstance(value, WrittenNumber | bool | list | dict)
+        else _as_text(value)
     )
 
 

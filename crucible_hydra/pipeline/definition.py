@@ -190,10 +190,8 @@ def _completed(drafts: Sequence[_Draft], budget_usd: float | None) -> Pipeline:
         words = [word for word, shared in pairs if not shared or number in takers[key_of(word)]]
         if words != draft.overrides:
             config, stated = draft.compose(words)
-        if draft.predict and config.data.train not in (None, draft.predict.predict):
+        if draft.predict and config.data.train:
             notes.append(f"Stage {number} trains on what predict writes, in place of its own data.train.")
-        if draft.predict:  # The rows to be answered stand in for the answers until there are any.
-            config = config.with_values({"data.train": draft.predict.predict})
         stage = Stage(number, draft.experiment, config, words, draft.predict)
         if stages:
             misfits = _misfits(stage, stated, stages[-1])

@@ -5,7 +5,8 @@ import json
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ from crucible_hydra.tracking.runs import Run
 from crucible_hydra.tracking.store import Selection
 
 FORMAT = 1
+DATE, UNDATED = "model.template_date", date(2026, 1, 1)
+"""What a template tells an untuned model. With today's date, each new day would pay for the labels again."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,7 @@ def _batch(
         raise ConfigError(
             f"The {name} checkpoint changes as stages end. Leave it out for the stage before, or name one."
         )
+    like = replace(like, config=like.config.with_values({DATE: config.model.template_date or UNDATED}))
     resolver = Resolver(config.output_dir, config.tracking.uri, services, Selection())
     predictor = Predictor(Model(resolver, name, "predict", options.overrides, budget_usd, like), options)
     folder = Path(config.output_dir, "predictions")

@@ -104,7 +104,9 @@ def survey_of(pipeline: Pipeline, *, will_train: bool, within: Run | None = None
                 labels = labels_of(stage, earlier, best.name if best else None, pipeline.budget_usd)
                 survey.labels[stage.number] = labels
                 config = config.with_values({"data.train": labels.file}) if labels.kept else config
-            waits |= bool(stage.predict) and config.data.train == stage.config.data.train
+            if stage.predict and config.data.train == stage.config.data.train:
+                # The rows to be answered stand in for the answers.
+                config, waits = config.with_values({"data.train": stage.predict.predict}), True
             if waits:
                 check(config, will_train=will_train)
             else:

@@ -1,6 +1,7 @@
 """What the page says, gathered from a comparison and from MLflow."""
 
 import json
+from collections.abc import Mapping
 from datetime import datetime
 from importlib.resources import files
 from pathlib import Path
@@ -44,7 +45,9 @@ HEADLINES = {
 }
 
 
-def write_page(resolver: Resolver, name: str, baseline: str, output: Path, overwrite: bool) -> dict[str, Any]:
+def write_page(
+    resolver: Resolver, name: str, baseline: str | None, output: Path, overwrite: bool, judging: Mapping[str, Any]
+) -> dict[str, Any]:
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
         raise ConfigError(f"--output must name a file that ends in .html, and {output} does not.")
     if output.exists() and not overwrite:
@@ -54,15 +57,26 @@ def write_page(resolver: Resolver, name: str, baseline: str, output: Path, overw
         raise ConfigError(f"A report describes a run's checkpoint, and {name} is none. Give it as --baseline.")
     output.parent.mkdir(parents=True, exist_ok=True)
     run, config, comparison = weights.run, weights.config, None
+    start = config.trainer.init_from or BASE
+    baseline = baseline or (start if resolver.named(start) or start.startswith("tinker://") else BASE)
+    others = {BASE: "the untuned model", start: "the same model before training"}
+    other = others.get(baseline, baseline.removeprefix(f"{BASE}:"))
     headline = "No examples were held back from training, so nothing shows whether it helped."
-    if Tag.HELD_OUT in run.tags or config.data.test:
-        comparison = compare_weights(resolver, baseline, weights.name, Request(prefer_test=True))
-        other = "the same model before training" if baseline == BASE else baseline.removeprefix(f"{BASE}:")
+    if Tag.HELD_OUT in run.tags or config.data.test or "data" in judging:
+        comparison = compare_weights(resolver, baseline, weights.name, Request(prefer_test=True, **judging))
         headline = HEADLINES[comparison["differences"][comparison["metric"]]["verdict"]].format(other)
     again = ["report", weights.name, "--baseline", comparison["a"] if comparison else baseline, "--output", output.name]
+    again += [word for file in judging.get("data", ()) for word in ("--data", file)]
+    again += [word for flag in ("metric", "mode") if flag in judging for word in (f"--{flag}", judging[flag])]
+    again += [
+        word
+        for scorers in judging.get("overrides", ())
+        for word in ("--scorers", ",".join(json.loads(scorers.partition("=")[2])))
+    ]
     facts = {
         "headline": headline,
         "comparison": comparison,
+        "is_start": baseline == start,
         "checkpoint": weights.checkpoint,
         "run": run,
         "day": f"{datetime.fromtimestamp(run.started_at):%Y-%m-%d}",

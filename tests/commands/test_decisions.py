@@ -52,12 +52,15 @@ def test_test_rows_decide_what_may_take_an_alias_and_the_report_shows_why(lab):
     assert reported(*register, poor, "router")["replaced"] is None
     assert reported(*register, good, "router")["replaced"] == poor
     assert command(*register, poor, "router").status == 4
+    assert "8 given rows" in command(*register, poor, "router", "--data", "eval.jsonl").err
     assert reported("checkpoints", "show", "models:/router@prod")["name"] == good
 
     assert "does worse than" in reported("report", poor, "--baseline", good, "-o", "page.html")["headline"]
     page = (lab.folder / "page.html").read_text()
     assert "<script" not in page and MARKUP in unescape(page) and "Examples that got worse" in page
     assert {address[:5] for address in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:"}
+    later = lab.train(f"trainer.init_from={good}", "trainer.max_steps=1", "optimizer.learning_rate=1e-9")
+    assert "no clear difference" in reported("report", later.best.name, "-o", "later.html")["headline"]
     again = shlex.split(unescape(re.search(r"crucible_hydra (report .*)</pre>", page)[1]))
     assert command(*again).status == 2 and command(*again, "--overwrite").status == 0
 

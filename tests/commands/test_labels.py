@@ -1,7 +1,9 @@
 import json
 import math
+from dataclasses import replace
 
 import pytest
+from PIL import Image
 
 from crucible_hydra import ConfigError, open_checkpoints, predict
 from crucible_hydra.inference.model import Answer, Model
@@ -51,7 +53,7 @@ def test_only_answers_that_pass_become_rows_and_those_can_be_trained_on(router, 
     answers = iter([("cat", "stop"), ("cat", "stop"), ("dog", "stop"), ("owl", "length")] * 2)
     monkeypatch.setattr(Model, "answer", lambda *_: Answer(*next(answers), 1))
     chat = [{"role": "user", "content": "Two?"}]
-    write_rows(router.folder / "asked.jsonl", [{"id": 1, "body": "One?", "category": " cat"}])
+    write_rows(router.folder / "asked.jsonl", [{"id": 1, "body": "One?", "category": " cat", "thumbs_up": True}])
     found = reported("predict", "best", "asked.jsonl", "-o", "kept.jsonl", "--samples", 4, "--keep", "exact_match")
     assert (found["rows"], found["kept"], found["cut_off"]) == (4, 1, 1)
     assert json.loads((router.folder / "kept.jsonl").read_text()) == {"id": 1, "body": "One?", "category": "cat"}
@@ -68,6 +70,27 @@ def test_only_answers_that_pass_become_rows_and_those_can_be_trained_on(router, 
     )
     kept = predict("best", [{"messages": chat}], samples=4)
     assert sorted(row["messages"][1]["content"] for row in kept) == ["cat", "dog"] and kept[0]["messages"][:1] == chat
+
+
+def test_equal_answers_in_several_files_are_all_kept(router):
+    for number in range(3):
+        write_rows(router.folder / f"single{number}.jsonl", [{"body": f"Ticket {number}"}])
+    options = ("--choices", "cat,dog", "--min-confidence", 0)
+    assert reported("predict", "best", "single?.jsonl", "-o", "singles.jsonl", *options)["kept"] == 3
+
+
+def test_pictures_get_a_confidence_and_stay_readable_in_rows_to_train_on(lab, tiny_vlm, monkeypatch):
+    real = Model.answer
+    monkeypatch.setattr(Model, "answer", lambda *given: replace(real(*given), text="dark", stop_reason="stop"))
+    (lab.folder / "in").mkdir()
+    Image.new("RGB", (20, 20)).save(lab.folder / "in/one.png")
+    parts = [{"type": "text", "text": "Shade?"}, {"type": "image_url", "image_url": {"url": "one.png"}}]
+    kinds = [{"image": "one.png", "prompt": "Which?"}], [{"messages": [{"role": "user", "content": parts}]}]
+    for number, found in enumerate(kinds):
+        given, kept = write_rows(lab.folder / f"in/{number}.jsonl", found), f"out/{number}.jsonl"
+        assert reported("predict", f"base:{tiny_vlm}", given, "-o", kept, *SHORT, "--min-confidence", 0)["kept"] == 1
+        plan = reported("plan", f"model.name={tiny_vlm}", f"data.train={kept}", "data.eval_fraction=0")
+        assert plan["images"]["count"] == 1
 
 
 def test_samples_differ_repeat_by_their_seed_and_obey_the_least_confidence(router):

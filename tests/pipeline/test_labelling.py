@@ -37,7 +37,12 @@ def test_labels_are_written_within_the_budget_trained_on_and_reused(lab, monkeyp
 
 
 def test_a_model_with_no_run_can_label_for_the_first_stage(lab):
-    labelling = {"predict": "new.jsonl", "checkpoint": f"base:{lab.model}", "choices": ANIMALS}
+    labelling = {
+        "predict": "new.jsonl",
+        "checkpoint": f"base:{lab.model}",
+        "choices": "auto",
+        "overrides": ["data.shots=2"],
+    }
     result = reported(pipeline(lab, labelling, "answers"))
     assert result["stages"][0]["labels"]["kept"] == 6
     assert result["cost_usd"] == pytest.approx(reported("runs", "--all")["cost_usd"])
