@@ -23,6 +23,7 @@ def arguments_by_name(data, full):
         "long_run_memory": [],
         "sweep_pruning": files,
         "learning": files,
+        "agent_overhead": [],
         "lag_memory": [],
         "local_vision": [],
     }

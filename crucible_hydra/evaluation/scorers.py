@@ -45,6 +45,9 @@ class Answer:
     """The prompt, if the file gave it as messages."""
     references: Sequence[str] = ()
     """Where the reference is a list, its items."""
+    has_pictures: bool = False
+    turns: Sequence[Mapping[str, Any]] = ()
+    """All that an episode of several turns added to the prompt."""
 
     @classmethod
     def of(cls, case: Case, reply: Reply | str = "") -> "Answer":
@@ -52,7 +55,7 @@ class Answer:
         row = (case.tool_calls, case.has_reference, case.row, case.prompt, case.columns)
         text = reply.content.removeprefix(reply.begun).strip()
         messages, references = case.messages if case.conversational else (), [x.strip() for x in case.references]
-        return cls(text, without_reasoning(case.reference), *row, reply, messages, references)
+        return cls(text, without_reasoning(case.reference), *row, reply, messages, references, bool(case.pictures))
 
     @property
     def whole_text(self) -> str:
@@ -248,6 +251,8 @@ class Judge(Scorer):
 
     def _problem(self, references: Sequence[Answer]) -> str | None:
         for answer in references:
+            if answer.has_pictures and not answer.has_reference:
+                return f"sees no pictures, and {answer.place} has no reference to judge by"
             if self._model and (missing := self._model.missing_columns(answer.columns)):
                 has, escaped = ", ".join(answer.columns) or "no other column", "{{" + missing[0] + "}}"
                 return (

@@ -69,9 +69,10 @@ class ScoringFunction:
 def keeps_thoughts(function: UserFunction, reply: Reply) -> bool:
     """Whether the function gets the reasoning in the text, since it looks for think tags there as a format reward does.
 
-    Where control tokens mark the reasoning, there are no tags to look for.
+    Where control tokens mark the reasoning, there are no tags to look for. A thought that was cut off has no closing
+    tag, and would pass for the answer.
     """
-    return function.mentions_think_tags and "<|" not in reply.text
+    return function.mentions_think_tags and "<|" not in reply.text and (reply.finished or bool(reply.content))
 
 
 def _values(answer: "Answer", function: UserFunction) -> dict[str, Any]:
@@ -80,7 +81,7 @@ def _values(answer: "Answer", function: UserFunction) -> dict[str, Any]:
     declared = function.signature.parameters.get("completion") if function.signature else None
     as_messages = answer.messages and not (declared and declared.annotation == "str")
     chat = list(answer.messages) if as_messages else answer.prompt
-    completion = [reply.message | {"content": response}] if as_messages else response
+    completion = (list(answer.turns) or [reply.message | {"content": response}]) if as_messages else response
     stored = columns.get("reward_model")
     truth = stored.get("ground_truth") if isinstance(stored, Mapping) else columns.get("ground_truth")
     verifiers = {"info": columns.get("info") or {}, "task": columns.get("task", "default"), "completion": completion}

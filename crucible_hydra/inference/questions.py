@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -18,7 +19,7 @@ from crucible_hydra.data.kinds import PROMPTS
 from crucible_hydra.data.shapes.columns import Shape, UnknownShapeError, find_shape
 from crucible_hydra.data.shapes.conversations import Conversation, read_row
 from crucible_hydra.data.shapes.fields import Fields, as_text
-from crucible_hydra.data.shapes.messages import is_messages, pictures_in
+from crucible_hydra.data.shapes.messages import is_messages, pictures_in, place_pictures
 from crucible_hydra.data.shapes.prompts import messages_for_prompt
 from crucible_hydra.data.shots import with_chosen_shots
 from crucible_hydra.data.split import Case, case_of
@@ -26,6 +27,7 @@ from crucible_hydra.data.tokens.rows import RowTokenizer
 from crucible_hydra.errors import BrokenRowError, DataError
 
 _ROWS_THAT_DECIDE_THE_SHAPE = 20
+_LEADING_PICTURES = re.compile(r"(?:data:image/[\w.+-]+;base64,[A-Za-z0-9+/=]+(?:\s+|\Z))+")
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +82,7 @@ def questions_for(texts: Iterable[Any], data: DataConfig, chat: ChatFormat) -> I
     for number, text in enumerate(texts):
         try:
             check_limits(text)
-            yield _question(number, {}, Conversation(_messages(text, data)), tokenizer)
+            yield _question(number, {}, Conversation(_with_leading_pictures(text, data)), tokenizer)
         except BrokenRowError as error:
             yield Question({}, [], str(error))
 
@@ -108,6 +110,16 @@ def _messages(value: Any, data: DataConfig) -> list[Any]:
     if not (text := as_text(value, "the prompt")).strip():
         raise BrokenRowError("empty prompt")
     return messages_for_prompt(text, data.model_copy(update={"shots": 0}))  # The tokenizer adds those.
+
+
+def _with_leading_pictures(value: Any, data: DataConfig) -> list[Any]:
+    """A text may begin with data URLs, which is how a registered model, whose input is text, gets pictures."""
+    if not (isinstance(value, str) and (urls := _LEADING_PICTURES.match(value))):
+        return _messages(value, data)
+    question = value[urls.end() :] or data.prompt_template or ""
+    if not value[urls.end() :] and "{" in question:
+        raise BrokenRowError("the run's prompt has a text, so give that after the picture")
+    return place_pictures(_messages(question, data) if question else [{"role": "user", "content": ""}], urls[0].split())
 
 
 def _conversation(shape: Shape, value: Any, data: DataConfig) -> Conversation:

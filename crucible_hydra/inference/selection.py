@@ -1,17 +1,15 @@
 """Which answers pass, and the row that each of them makes for training."""
 
-import base64
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
-from crucible_hydra.chat.messages import Message
 from crucible_hydra.chat.reply import Reply
-from crucible_hydra.chat.template import PICTURE
 from crucible_hydra.config.predict import PredictOptions
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.files.pictures import Picture
 from crucible_hydra.data.files.rows import plain_name
+from crucible_hydra.data.shapes.messages import with_image_parts
 from crucible_hydra.data.shapes.spellings import MAYBE_VERDICTS
 from crucible_hydra.errors import ConfigError, DataError
 from crucible_hydra.evaluation.scorers import Answer, load_scorers
@@ -52,7 +50,7 @@ class Selector:
         pictures = [*map(_address, question.case.pictures)] if question.case else []
         if question.answer_column is None:
             reasoning, left = {"reasoning_content": found.reasoning} if found.reasoning else {}, iter(pictures)
-            asked = [_with_picture_parts(message, left) for message in question.messages]
+            asked = [with_image_parts(message, left) for message in question.messages]
             row["messages"] = [*asked, {"role": "assistant", "content": found.text, **reasoning}]
             row |= {"tools": question.case.tools} if question.case and question.case.tools else {}
         else:
@@ -66,18 +64,4 @@ class Selector:
 
 def _address(picture: Picture) -> str:
     """One that holds wherever the output is."""
-    if picture.path:
-        return str(picture.path.absolute())
-    kind = "png" if (content := picture.read()).startswith(b"\x89PNG") else "jpeg"
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
-
-
-def _with_picture_parts(message: Message, addresses: Iterator[str]) -> Message:
-    if "images" not in message:
-        return message
-    first, *texts = message["content"].split(PICTURE)
-    parts: list[dict[str, Any]] = [{"type": "text", "text": first}]
-    for text in texts:
-        parts += [{"type": "image_url", "image_url": {"url": next(addresses)}}, {"type": "text", "text": text}]
-    kept = {key: value for key, value in message.items() if key != "images"}
-    return kept | {"content": [part for part in parts if part.get("text") != ""]}
+    return str(picture.path.absolute()) if picture.path else picture.data_url()

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from crucible_hydra import ConfigError, open_checkpoints, predict
+from crucible_hydra.data.files.pictures import Picture
 from crucible_hydra.inference.model import Answer, Model
 from tests.commands.conftest import write_table
 from tests.commands.killed_run import killed
@@ -91,6 +92,9 @@ def test_pictures_get_a_confidence_and_stay_readable_in_rows_to_train_on(lab, ti
         assert reported("predict", f"base:{tiny_vlm}", given, "-o", kept, *SHORT, "--min-confidence", 0)["kept"] == 1
         plan = reported("plan", f"model.name={tiny_vlm}", f"data.train={kept}", "data.eval_fraction=0")
         assert plan["images"]["count"] == 1
+    url = Picture.of("one.png", 32, lab.folder / "in").data_url()
+    [row] = predict(f"base:{tiny_vlm}", [f"{url} Which?"], samples=1, max_tokens=1)
+    assert row["messages"][0]["content"] == [parts[1] | {"image_url": {"url": url}}, parts[0] | {"text": "Which?"}]
 
 
 def test_samples_differ_repeat_by_their_seed_and_obey_the_least_confidence(router):

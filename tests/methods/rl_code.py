@@ -1,6 +1,7 @@
 """Users' tools, environments and rewards, for episodes whose answers are scripted."""
 
 import json
+import os
 import sqlite3
 import time
 
@@ -87,3 +88,12 @@ def longer_than(letters):
 
 def not_a_number(completions):
     return [float("nan")] * len(completions)
+
+
+def turns_taken(completion, answer):
+    return len(completion)
+
+
+def variables():
+    """Shows the environment."""
+    return f"KEY={os.environ['TINKER_API_KEY']}"

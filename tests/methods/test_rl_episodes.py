@@ -13,8 +13,11 @@ from crucible_hydra.data.split import Case
 from crucible_hydra.errors import PluginError
 from crucible_hydra.evaluation.setup import Setup
 from crucible_hydra.methods.rl.config import RlConfig
+from crucible_hydra.methods.rl.episodes import Episode, Transcript
 from crucible_hydra.methods.rl.groups import groups_of, idle_cause
+from crucible_hydra.methods.rl.instances import use_tool
 from crucible_hydra.methods.rl.method import rewards_of, rollouts_of
+from crucible_hydra.methods.rl.rewards import _agents_rewards
 from crucible_hydra.methods.rl.traces import traces_of
 from crucible_hydra.spending.budget import Budget
 from crucible_hydra.tinker.threads import resolved
@@ -183,6 +186,34 @@ def test_rewards_of_verl_and_verifiers_are_bound_by_name():
     )
     table.play([says("four", "Hm.")], [says("five")])
     assert table.scored.by_name == {name: [1, 0] for name in names}
+
+
+def test_a_reward_that_splits_at_the_tag_never_gets_a_thought_that_was_cut_off():
+    table = Table("qwen3_5_think", rewards=["tests.methods.tagged_rewards.after_the_thought"])
+    table.play(["So it is 4"], [says("4", "Hm.")], [says("5", "Or 4.")])
+    assert table.scored.totals == [0, 1, 0]
+
+
+def test_an_episode_that_runs_out_of_turns_is_cut_off_and_a_reward_of_verifiers_sees_all_turns():
+    table, call = (
+        Table("qwen3", tools=[f"{CODE}.double"], max_turns=2, rewards=[f"{CODE}.turns_taken"]),
+        says("", double={"number": 1}),
+    )
+    episodes = table.play([call, says("Done.")], [call, call])
+    assert [episode.cut_off for episode in episodes] == [False, True] and table.scored.totals == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("given", "alone", "expected"), [(1, True, [1, 0]), (-2, False, [-2, -2]), (None, False, [None, None])]
+)
+def test_an_agent_that_runs_out_before_giving_its_reward_gets_the_least(given, alone, expected):
+    episodes = [Episode(None, [], Transcript([], [], reward), cut) for reward, cut in ((given, False), (None, True))]
+    assert _agents_rewards(episodes, alone=alone) == expected
+
+
+def test_a_tools_result_never_holds_the_tinker_key(monkeypatch):
+    monkeypatch.setenv("TINKER_API_KEY", "tml-0123456789")
+    assert use_tool(f"{CODE}.variables", "", "variables", {}, 100) == ["KEY=***"]
 
 
 def test_a_reward_that_is_no_number_names_its_row():

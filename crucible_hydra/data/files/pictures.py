@@ -56,6 +56,10 @@ class Picture:
         """Stands for what `read` gives."""
         return hashlib.sha256(self.file_hash + repr(self.size).encode()).digest()
 
+    def data_url(self) -> str:
+        kind = "png" if (content := self.read()).startswith(b"\x89PNG") else "jpeg"
+        return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
     def read(self) -> bytes:
         """A PNG or JPEG file."""
         try:

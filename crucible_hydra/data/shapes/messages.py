@@ -1,7 +1,7 @@
 """Brings every dialect of chat message to one form: OpenAI's, with text content and parsed tool arguments."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -60,6 +60,18 @@ def read_chat(
 def with_pictures(messages: Sequence[Message], change: Callable[[Any], Any]) -> list[Message]:
     """The messages with `change` applied to each of their pictures, in order."""
     return [m | {"images": list(map(change, m["images"]))} if "images" in m else m for m in messages]
+
+
+def with_image_parts(message: Message, urls: Iterator[str]) -> Message:
+    """As OpenAI's API writes a message with pictures. Each takes the next of the `urls`."""
+    if "images" not in message:
+        return message
+    first, *rest = ({"type": "text", "text": text} for text in message["content"].split(PICTURE))
+    parts: list[dict[str, Any]] = [first]
+    for following in rest:
+        parts += [{"type": "image_url", "image_url": {"url": next(urls)}}, following]
+    kept = {key: value for key, value in message.items() if key != "images"}
+    return kept | {"content": [part for part in parts if part.get("text") != ""]}
 
 
 def pictures_in(messages: Sequence[Message]) -> list[Any]:

@@ -1,6 +1,5 @@
 """Plays an episode by running the user's agent against a key of its own."""
 
-import base64
 import logging
 import shutil
 import threading
@@ -14,10 +13,10 @@ from crucible_hydra.chat.chat_format import ChatFormat
 from crucible_hydra.chat.encoder import unpack
 from crucible_hydra.chat.messages import Message
 from crucible_hydra.chat.reply import Reply
-from crucible_hydra.chat.template import PICTURE
 from crucible_hydra.config.fields import Plugin
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.files.pictures import Picture
+from crucible_hydra.data.shapes.messages import with_image_parts
 from crucible_hydra.data.split import Case
 from crucible_hydra.errors import ConfigError, PluginError
 from crucible_hydra.gateway.responses import call_json
@@ -155,8 +154,7 @@ def _for_client(messages: Any) -> list[Message]:
     numbers, unanswered = count(), list[str]()
     for message in messages:
         message = {name: value for name, value in message.items() if name != "weight"}
-        if pictures := message.pop("images", None):
-            message["content"] = _parts(message["content"], pictures)
+        message = with_image_parts(message, map(Picture.data_url, message.get("images", ())))
         if calls := message.get("tool_calls"):
             unanswered = [call.get("id") or f"call{next(numbers):05}" for call in calls]
             message["tool_calls"] = [
@@ -166,13 +164,3 @@ def _for_client(messages: Any) -> list[Message]:
             message.setdefault("tool_call_id", unanswered.pop(0))
         written.append(message)
     return written
-
-
-def _parts(content: str, pictures: list[Picture]) -> list[Json]:
-    first, *rest = ({"type": "text", "text": text} for text in content.split(PICTURE))
-    parts: list[Json] = [first]
-    for picture, following in zip(pictures, rest, strict=True):
-        file = picture.read()
-        url = f"data:image/{'png' if file.startswith(b'PNG', 1) else 'jpeg'};base64,{base64.b64encode(file).decode()}"
-        parts += [{"type": "image_url", "image_url": {"url": url}}, following]
-    return [part for part in parts if part.get("text") != ""]

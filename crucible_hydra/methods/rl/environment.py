@@ -65,6 +65,7 @@ class Environment(Player):
                 completion += messages
         except DataError as error:
             raise PluginError(f"The episode {describe_row(case)} cannot go on. {error}") from error
+        policy.ran_out |= bool(completion) and completion[-1]["role"] == "tool"
         if completion and completion[-1]["role"] == "user":  # The model never saw it.
             completion.pop()
         return self._transcript(instance, opening, completion, call)

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -57,7 +58,9 @@ def use_tool(tool: Spec | None, key: str, name: str, arguments: dict[str, Any], 
     function = built(tool, TOOLS_KEY) if tool else getattr(instance(key), name)
 
     def parts(result: Any) -> list[str | bytes]:
-        return [part if isinstance(part, bytes) else _cut(part, most_characters) for part in _parts(result)]
+        return [
+            part if isinstance(part, bytes) else _cut(_without_key(part), most_characters) for part in _parts(result)
+        ]
 
     async def awaited(result: Any) -> list[str | bytes]:
         try:
@@ -84,6 +87,12 @@ def instance(key: str) -> Any:
 
 def error_text(cause: object) -> str:
     return str({"error": str(cause)})
+
+
+def _without_key(text: str) -> str:
+    """A model can make a shell tool print the environment, and what a tool returns is trained on and stored."""
+    key = os.environ.get("TINKER_API_KEY", "").strip()
+    return text.replace(key, "***") if len(key) >= 8 else text
 
 
 def _create(environment: Spec) -> Any:

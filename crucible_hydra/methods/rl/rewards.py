@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
@@ -128,12 +128,14 @@ class Rewards:
         unjudged: set[int] = set()
         for part in self.parts:
             if scorer := self.scorers.get(part.name):
-                scores = scorer.score([Answer.of(found.case, found.reply) for found in episodes], session, budget)
+                scores = scorer.score([*map(_answer_of, episodes)], session, budget)
                 scored.by_name[part.name] = list(scores.per_example)
                 if UNREADABLE in scores.faults:
                     scored.logged[UNREADABLE] = [len(unjudged := set(scores.faults[UNREADABLE]))]
             elif isinstance(part.source, UserFunction):
                 self._call_by_group(part.source, [group for group in groups if group], state, scored)
+            elif part.name == "agent":
+                scored.by_name[part.name] = _agents_rewards(episodes, alone=len(self.parts) == 1)
             else:
                 scored.by_name[part.name] = [episode.transcript.reward for episode in episodes]
         for number in range(len(episodes)):
@@ -192,6 +194,19 @@ class Rewards:
 
     def _free(self, name: str) -> str:
         return f"logged/{name}" if name.partition("/")[0] in self._taken else name
+
+
+def _answer_of(episode: Episode) -> Answer:
+    turns = episode.transcript.completion
+    return replace(Answer.of(episode.case, episode.reply), turns=turns if len(turns) > 1 else ())
+
+
+def _agents_rewards(episodes: Sequence[Episode], *, alone: bool) -> list[float | None]:
+    """An episode that ran out before it gave its reward gets the least, or never ending would go unpunished."""
+    given = [episode.transcript.reward for episode in episodes]
+    known = [reward for reward in given if reward is not None]
+    least = min([0.0, *known]) if known or alone else None
+    return [least if reward is None and one.cut_off else reward for one, reward in zip(episodes, given, strict=True)]
 
 
 def _completion_ids(episode: Episode) -> list[int]:
