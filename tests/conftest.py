@@ -1,6 +1,7 @@
 """Fixtures that every test folder shares: a tiny random model and a real local service."""
 
 import gc
+import logging
 import os
 from pathlib import Path
 
@@ -16,6 +17,8 @@ os.environ.update(
 )
 for name in ("TINKER_API_KEY", "TINKER_PROJECT_ID", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)
+# The SDK's heartbeat outlives a test's service, and its complaints would land in later tests' logs.
+logging.getLogger("tinker").propagate = False
 # With torch and MLflow loaded, each full collection takes half a second.
 gc.set_threshold(50_000)
 

@@ -23,7 +23,7 @@ def test_listings_name_their_scope_and_show_progress_the_best_and_the_cost(route
     run_id, best = router.result["run_id"], router.result["best"]
     [run] = reported("runs")
     assert (run["step"], run["total_steps"], run["best"]) == (3, 3, best["name"])
-    assert run["best_value"] == best["metrics"]["eval/loss"]
+    assert (run["metric"], run["best_value"]) == ("eval/exact_match", best["metrics"]["eval/exact_match"])
     for words in (["runs"], ["best"], ["checkpoints", "list"]):
         assert "experiment 'tickets'" in command(*words).out
     everything = reported("runs", "--all", "--since", "2020-01-01")

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from crucible_hydra.methods.rl.episodes import Episode, Turn, centred, penalize_drift, traces_of
+from crucible_hydra.methods.rl.episodes import Episode, Turn
+from crucible_hydra.methods.rl.traces import advantages_of, penalize_drift, traces_of
 from crucible_hydra.tinker.values import SampledSequence
 
 pytestmark = pytest.mark.peers
@@ -19,7 +20,7 @@ def random_turns(draw):
     for _ in range(draw.randint(1, 4)):
         prompt = (history if draw.random() < 0.7 else []) + draw.choices(range(50), k=draw.randint(1, 5))
         answer = draw.choices(range(50), k=draw.randint(1, 5))
-        turns.append(Turn(prompt, SampledSequence(answer, [-draw.random() - 0.01 for _ in answer], "stop")))
+        turns.append(Turn(prompt, SampledSequence(answer, [-draw.random() - 0.01 for _ in answer], "stop"), None))
         history = prompt + answer
     return turns
 
@@ -55,8 +56,8 @@ def test_the_data_equal_the_cookbooks(kl_coef, monkeypatch):
     traces = [
         trace
         for played, rewards in groups
-        for turns, advantage in zip(played, centred(rewards), strict=True)
-        for trace in traces_of(Episode(None, turns, "", [], []), advantage)
+        for turns, advantage in zip(played, advantages_of(rewards), strict=True)
+        for trace in traces_of(Episode(None, turns, None), advantage)
     ]
     if kl_coef:
         monkeypatch.setattr(metrics, "score_sequences", scored)
@@ -65,7 +66,9 @@ def test_the_data_equal_the_cookbooks(kl_coef, monkeypatch):
         penalize_drift(traces, drifts, kl_coef)
 
     assert len(traces) == len(theirs) > 100
-    for ours, expected in zip((trace.datum() for trace in traces), theirs, strict=True):
+    for ours, expected in zip(
+        (t.datum(logprobs=t.logprobs, advantages=t.advantages) for t in traces), theirs, strict=True
+    ):
         assert ours.tokens.tolist() == expected.model_input.to_ints()
         for name, values in ours.loss_inputs.items():
             np.testing.assert_allclose(values, expected.loss_fn_inputs[name].to_numpy(), atol=1e-6)

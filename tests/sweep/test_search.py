@@ -18,7 +18,7 @@ def search(space, method, count, loss):
 
 @pytest.mark.parametrize("method", ["grid", "tpe"])
 def test_a_discrete_space_is_tried_without_repeats(method):
-    space = Space.parse(["a=range(1,4)", "model=glob(smol*)", "b=int(interval(1,3))"], Composer().loader)
+    space = Space.parse(["a=range(1,4)", "model=glob(smollm*)", "b=int(interval(1,3))"], Composer().loader)
     trials = search(space, method, 18, lambda point: point["a"])
     assert space.size == len({tuple(space.overrides(trial.params)) for trial in trials}) == 18
     assert ["a=3", "model=smollm2-360m", "b=3"] in [space.overrides(trial.params) for trial in trials]
