@@ -66,9 +66,11 @@ def test_the_data_equal_the_cookbooks(kl_coef, monkeypatch):
         penalize_drift(traces, drifts, kl_coef)
 
     assert len(traces) == len(theirs) > 100
-    for ours, expected in zip(
-        (t.datum(logprobs=t.logprobs, advantages=t.advantages) for t in traces), theirs, strict=True
-    ):
+    data = [trace.datum(logprobs=trace.logprobs, advantages=trace.advantages) for trace in traces]
+    # Within an episode, ours come shortest first.
+    data.sort(key=lambda datum: datum.loss_inputs["logprobs"].tolist())
+    theirs.sort(key=lambda datum: datum.loss_fn_inputs["logprobs"].to_numpy().astype(np.float32).tolist())
+    for ours, expected in zip(data, theirs, strict=True):
         assert ours.tokens.tolist() == expected.model_input.to_ints()
         for name, values in ours.loss_inputs.items():
             np.testing.assert_allclose(values, expected.loss_fn_inputs[name].to_numpy(), atol=1e-6)
