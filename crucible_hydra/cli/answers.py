@@ -23,7 +23,7 @@ from crucible_hydra.errors import BudgetError, ConfigError, DataError, ServiceEr
 from crucible_hydra.inference.model import Answer, Model
 from crucible_hydra.inference.prediction import Predictor
 from crucible_hydra.inference.tables import check_output
-from crucible_hydra.spending.prices import money
+from crucible_hydra.spending.money import money
 from crucible_hydra.tinker.values import SamplingParams
 
 log = logging.getLogger(__name__)

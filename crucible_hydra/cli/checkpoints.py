@@ -17,7 +17,8 @@ from crucible_hydra.commands import queries
 from crucible_hydra.commands.checkpoints import CheckpointManager
 from crucible_hydra.commands.connect import open_events
 from crucible_hydra.errors import CheckpointNotFoundError, ConfigError
-from crucible_hydra.spending.prices import PRICE_DATE, money, storage_cost
+from crucible_hydra.spending.money import money
+from crucible_hydra.spending.prices import PRICE_DATE, storage_cost
 from crucible_hydra.tinker.credentials import HOSTED_URL
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 

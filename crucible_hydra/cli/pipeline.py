@@ -12,7 +12,7 @@ from crucible_hydra.config.compose import Composer
 from crucible_hydra.config.stages import swept_pipeline
 from crucible_hydra.errors import ConfigError, raise_problems
 from crucible_hydra.run.settings import config_problems
-from crucible_hydra.spending.prices import money
+from crucible_hydra.spending.money import money
 
 if TYPE_CHECKING:
     from crucible_hydra.pipeline.definition import Pipeline

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from crucible_hydra.cli.output import figure, highlighted, printable, say, size, table
 from crucible_hydra.config.schema import Config
-from crucible_hydra.spending.prices import money
+from crucible_hydra.spending.money import money
 
 if TYPE_CHECKING:
     from crucible_hydra.run.record import TrainResult

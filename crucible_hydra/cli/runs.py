@@ -17,7 +17,7 @@ from crucible_hydra.commands.sync import sync as deliver
 from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.run.advice import command_for
-from crucible_hydra.spending.prices import money
+from crucible_hydra.spending.money import money
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Selection
 

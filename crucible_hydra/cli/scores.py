@@ -11,7 +11,7 @@ from crucible_hydra.cli.output import clipped, figure, report, say, table
 from crucible_hydra.commands import compare as comparison
 from crucible_hydra.commands import evaluate as evaluation
 from crucible_hydra.commands.verdicts import enforce
-from crucible_hydra.spending.prices import money
+from crucible_hydra.spending.money import money
 
 SHOWN_ROWS = 10
 TITLES = {

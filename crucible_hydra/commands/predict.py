@@ -22,7 +22,7 @@ from crucible_hydra.inference.prediction import FAILED, Prediction, Predictor
 from crucible_hydra.inference.questions import questions_for, questions_in
 from crucible_hydra.inference.selection import Selector
 from crucible_hydra.inference.tables import TableWriter
-from crucible_hydra.spending.prices import money
+from crucible_hydra.spending.money import money
 
 log = logging.getLogger(__name__)
 

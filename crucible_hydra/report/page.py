@@ -18,7 +18,8 @@ from crucible_hydra.files import write_atomically
 from crucible_hydra.redaction import redacted
 from crucible_hydra.report.charts import curve, scatter
 from crucible_hydra.run.advice import command_for
-from crucible_hydra.spending.prices import money, price_source
+from crucible_hydra.spending.money import money
+from crucible_hydra.spending.prices import price_source
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Store
 

@@ -118,14 +118,6 @@ def total_cost(costs: Iterable[float | None]) -> float | None:
     return None if None in known else sum(cost or 0.0 for cost in known)
 
 
-def money(usd: float | None) -> str:
-    if usd is None:
-        return "unknown"
-    if usd >= 0.1 or not usd:
-        return f"${usd:,.2f}"
-    return f"${usd:.2g}" if usd >= 1e-4 else "under $0.0001"
-
-
 def storage_cost(size_bytes: int) -> float:
     """USD a month on the hosted service."""
     return size_bytes / 1e9 * STORAGE_USD_PER_GB_MONTH
