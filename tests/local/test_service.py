@@ -100,13 +100,12 @@ def test_a_service_without_models_manages_checkpoints_without_torch(service, cli
         info = rest.weights_info(paths.state_path)
         assert (info.base_model, info.lora_rank, info.train_attn, info.train_mlp) == (tiny_model, 3, True, False)
         rest.set_ttl(paths.state_path, None)
-        listed = {each.path: each for each in rest.list_checkpoints()}
+        model_id = Address.parse(paths.state_path).model_id
+        listed = {each.path: each for each in rest.list_checkpoints(model_id)}
         assert listed[paths.state_path].size_bytes > listed[paths.sampler_path].size_bytes > 0
         assert (listed[paths.state_path].expires_at, bool(listed[paths.sampler_path].expires_at)) == (None, True)
         rest.delete_checkpoint(paths.state_path)
-        assert [each.path for each in client.list_checkpoints(Address.parse(paths.state_path).model_id)] == [
-            paths.sampler_path
-        ]
+        assert [each.path for each in client.list_checkpoints(model_id)] == [paths.sampler_path]
         child = psutil.Process(bare.pid)
         assert bare.api_key not in " ".join(child.cmdline())
         if hasattr(child, "memory_maps"):
