@@ -14,6 +14,7 @@ from crucible_hydra.cli.main import main
 from crucible_hydra.tinker.client import open_client
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tracking.store import Store
+from tests.tinker.helpers import held_by
 
 ANIMALS = ["cat", "dog", "owl", "fox"]
 
@@ -127,8 +128,8 @@ class Lab:
 
     def on_service(self, run_id):
         """The run's weights that the service holds, by path."""
-        found = self.client.list_checkpoints()
-        return {remote.path: remote for remote in found if parse_path(remote.path).name.startswith(run_id[:10])}
+        held = held_by(self.service).items()
+        return {path: found for path, found in held if parse_path(path).name.startswith(run_id[:10])}
 
     def assert_agreement(self, run_id):
         records = self.records(run_id)

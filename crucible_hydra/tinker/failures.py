@@ -34,10 +34,6 @@ class ResultLostError(ServiceError):
         super().__init__(message or "The service lost a request's result. Resume the run from its latest checkpoint.")
 
 
-class UnknownRunError(ServiceError):
-    """The service has never heard of a checkpoint's training run, so the weights may well be somewhere else."""
-
-
 def is_refusal(error: BaseException) -> bool:
     """Whether the service turned down one request, and may take the next."""
     return isinstance(error, RequestFailedError) or (isinstance(error, StatusError) and error.status in (400, 413, 422))

@@ -9,8 +9,8 @@ from typing import Any, Literal, Self
 
 from crucible_hydra.config.schema import Config, LoraConfig
 from crucible_hydra.errors import ServiceError
-from crucible_hydra.tinker.failures import UnknownRunError, quote
-from crucible_hydra.tinker.paths import TinkerPath, parse_path
+from crucible_hydra.tinker.failures import quote
+from crucible_hydra.tinker.paths import TinkerPath
 from crucible_hydra.tinker.retries import Waits
 from crucible_hydra.tinker.values import (
     AdamParams,
@@ -146,15 +146,12 @@ class Client(ABC):
         return self._served[model].context_length if model in self._served else None
 
     def delete_checkpoint(self, path: str) -> None:
-        """One that is already gone, or was never written, counts as deleted if this service knows its training run.
+        """One that is already gone, or was never written, counts as deleted."""
+        self.delete_if_found(path)
 
-        Otherwise it raises `UnknownRunError`: another server, account or folder may hold the weights.
-        """
-        if not self.delete_if_found(path) and not self.knows_run(parse_path(path).model_id):
-            raise UnknownRunError(
-                f"{self.base_url} does not know the training run of {path}, so it cannot tell that the weights are "
-                "gone. Use the server, API key and output folder that the run was trained with."
-            )
+    def checkpoint_sizes(self, model_id: str) -> dict[str, int | None]:
+        """A model's checkpoints by path, each with its size in bytes where the service says it."""
+        return {found.path: found.size_bytes for found in self.list_checkpoints(model_id)}
 
     @abstractmethod
     def served_models(self) -> Mapping[str, ServedModel]: ...

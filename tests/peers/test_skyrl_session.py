@@ -1,5 +1,6 @@
 import json
 
+import httpx
 import pytest
 from safetensors.numpy import load_file
 
@@ -7,7 +8,6 @@ from crucible_hydra.config.schema import LoraConfig, ServiceConfig
 from crucible_hydra.errors import CheckpointNotFoundError, ConfigError, ServiceError
 from crucible_hydra.tinker.client import open_client
 from crucible_hydra.tinker.download import fetch_adapter
-from crucible_hydra.tinker.failures import UnknownRunError
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import AdamParams, Datum
@@ -32,6 +32,11 @@ def client(server):
 def sample(session, checkpoint=None):
     session.create_sampler(checkpoint)
     return session.sample(PROMPT, GREEDY).result()
+
+
+def all_checkpoints(client):
+    runs = httpx.get(f"{client.base_url}/api/v1/training_runs?limit=1000", trust_env=False).json()["training_runs"]
+    return {path for run in runs for path in client.checkpoint_sizes(run["training_run_id"])}
 
 
 def test_training_lowers_the_loss_and_continues_exactly_from_a_checkpoint(client, server):
@@ -62,13 +67,13 @@ def test_sampling_earlier_weights_does_not_undo_training(client, server):
 
 
 def test_samplers_and_sessions_give_back_their_slots_and_files(client, server):
-    before = client.list_checkpoints()
+    before = all_checkpoints(client)
     with Session(client, server.model, LORA) as session:
         assert len({tuple(sample(session)[0].tokens) for _ in range(ADAPTER_SLOTS)}) == 1
     for _ in range(ADAPTER_SLOTS):
         with Session(client, server.model, LORA):
             pass
-    assert client.list_checkpoints() == before
+    assert all_checkpoints(client) == before
 
 
 def test_released_samplers_give_back_their_slots_and_score_as_the_trainer_does(client, server):
@@ -90,7 +95,7 @@ def test_a_checkpoint_is_listed_downloaded_and_deleted(client, server, tmp_path)
         queue_steps(session, 1)
         paths = session.save_checkpoint("kept").result()
     both = {paths.state_path, paths.sampler_path}
-    assert both <= {checkpoint.path for checkpoint in client.list_checkpoints()}
+    assert both <= all_checkpoints(client)
     assert {client.weights_info(path).lora_rank for path in both} == {4}
     assert not client.supports_ttl()
     client.set_ttl(paths.state_path, 3600)
@@ -102,9 +107,9 @@ def test_a_checkpoint_is_listed_downloaded_and_deleted(client, server, tmp_path)
 
     for path in [*both, *both]:
         client.delete_checkpoint(path)
-    assert client.list_checkpoints(parse_path(paths.state_path).model_id) == []
-    with pytest.raises(UnknownRunError):
-        client.delete_checkpoint("tinker://model_00000000/weights/kept")
+    model_id = parse_path(paths.state_path).model_id
+    assert client.checkpoint_sizes(model_id) == {}
+    assert client.knows_run(model_id) and not client.knows_run("model_00000000")
     with pytest.raises(CheckpointNotFoundError), Session(client, server.model, state_path=paths.state_path):
         pass
     with pytest.raises(CheckpointNotFoundError), Session(client, server.model, None) as session:

@@ -1,7 +1,10 @@
 import base64
 import json
 import time
+from datetime import datetime
+from types import SimpleNamespace
 
+import httpx
 import numpy as np
 
 from crucible_hydra.config.schema import LoraConfig
@@ -40,6 +43,19 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
+
+
+def held_by(service):
+    """Every checkpoint on a local service by path, with `size_bytes`, and `expires_at` in seconds since the epoch."""
+    url, headers = f"{service.base_url}/api/v1/checkpoints?limit=1000000", {"X-API-Key": service.api_key}
+    listed = httpx.get(url, headers=headers, timeout=60, trust_env=False).raise_for_status().json()["checkpoints"]
+    return {
+        each["tinker_path"]: SimpleNamespace(
+            size_bytes=each["size_bytes"],
+            expires_at=(expiry := each.get("expires_at")) and datetime.fromisoformat(expiry).timestamp(),
+        )
+        for each in listed
+    }
 
 
 class TokenGate:

@@ -15,7 +15,7 @@ from crucible_hydra.tinker.client import open_client
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import AdamParams, Datum, SamplingParams
-from tests.tinker.fault_proxy import Proxy, answer
+from tests.tinker.fault_proxy import Proxy
 from tests.tinker.helpers import LORA, TokenGate
 from tests.tinker.sdk_workflow import ADAM, METADATA, RUN_ID, SAMPLING, SEQUENCES, WEIGHTS
 
@@ -56,8 +56,7 @@ def our_workflow(base_url, api_key, model, sdk_version=None):
             sample(session)
 
         client.download_urls(export)
-        client.list_checkpoints(parse_path(paths.state_path).model_id)
-        client.list_checkpoints()
+        client.checkpoint_sizes(parse_path(paths.state_path).model_id)
         client.weights_info(paths.state_path)
         client.set_ttl(paths.state_path, 7200)
         client.set_ttl(paths.state_path, None)
@@ -80,7 +79,6 @@ def assert_parity(service, model, sdk_workflow, our_workflow=our_workflow):
 
 def _record(service, model, workflow):
     with Proxy(service.base_url) as proxy:
-        proxy.on("checkpoints?", answer({"checkpoints": []}))  # Other tests' checkpoints could fill several pages.
         proxy.on("forward_backward", _without_loss_config(service))
         gate = TokenGate(proxy, service.api_key, proto_compress_fwdbwd=True, fwdbwd_max_chunk_len=2)
         workflow(proxy.base_url, service.api_key, model)

@@ -45,7 +45,6 @@ def run(base_url, api_key, model):
 
     rest.get_external_weights_urls(export).result()
     rest.list_checkpoints(trainer.model_id).result()
-    rest.list_user_checkpoints().result()
     rest.get_weights_info_by_tinker_path(state_path).result()
     rest.set_checkpoint_ttl_from_tinker_path(state_path, 7200).result()
     rest.set_checkpoint_ttl_from_tinker_path(state_path, None).result()

@@ -29,7 +29,7 @@ def saved(service, tiny_model):
 
 def assert_export_removed(client, proxy):
     model_id = proxy.seen("save_weights_external")[-1].json["model_id"]
-    assert client.list_checkpoints(model_id) == []
+    assert client.checkpoint_sizes(model_id) == {}
 
 
 def test_the_adapter_arrives_with_progress_and_without_the_key(either_client, proxy, saved, tiny_model, tmp_path):
@@ -127,8 +127,8 @@ def test_an_interrupted_download_is_continued_by_the_next(
         fetch_adapter(client, tiny_model, saved, tmp_path, interrupt)
     assert not any(b"signature" in file.read_bytes() for file in tmp_path.rglob("*.json"))
     if export_expires:
-        [export] = client.list_checkpoints(proxy.seen("save_weights_external")[0].json["model_id"])
-        client.delete_checkpoint(export.path)
+        [export] = client.checkpoint_sizes(proxy.seen("save_weights_external")[0].json["model_id"])
+        client.delete_checkpoint(export)
 
     fetch_adapter(client, tiny_model, saved, tmp_path)
     assert sorted(file.name for file in tmp_path.iterdir()) == [CONFIG, WEIGHTS]

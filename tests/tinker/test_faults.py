@@ -131,7 +131,7 @@ def test_a_pause_shows_its_reason_and_passes(client, start, proxy, events, route
 def test_a_client_with_no_event_stream_shows_a_pause_too(proxy, service, caplog):
     proxy.on("checkpoints", answer({"detail": "card declined"}, 402, {"retry-after-ms": "1"}), times=3)
     with open_client(proxy.base_url, service.api_key) as client:
-        client.list_checkpoints()
+        client.checkpoint_sizes("a")
     (shown,) = caplog.messages
     assert re.fullmatch(r"Waiting for the service, \d+ s so far: paused for billing.*card declined", shown)
 
@@ -184,7 +184,7 @@ def test_idle_time_and_a_long_queue_are_not_a_stall(client, start, proxy):
 def test_an_endless_pause_stalls_with_its_reason(connect, proxy):
     proxy.on("client/config", answer({"detail": "no credit"}, 402))
     with pytest.raises(StalledError, match=r"billing.*no credit"):
-        connect(stall_timeout_s=0.2).list_checkpoints()
+        connect(stall_timeout_s=0.2).checkpoint_sizes("a")
 
 
 def test_a_service_that_is_gone_fails_long_before_the_stall_timeout(client, start, proxy, monkeypatch):
@@ -205,7 +205,7 @@ def test_nothing_after_a_lost_or_failed_step_counts_though_the_server_ran_it(eit
         spoil_result(proxy, "optim_step", lambda _: later_work_ran.wait(30) and reply, nth=1)
         good, (loss, lost), later = queue_steps(session, 3)
         saved, model_id = session.save_checkpoint("tainted"), session.checkpoint_paths("x").state_path.split("/")[2]
-        wait_until(lambda: len(either_client.list_checkpoints(model_id)) == 2)
+        wait_until(lambda: len(either_client.checkpoint_sizes(model_id)) == 2)
         assert not saved.done()
         later_work_ran.set()
         session.drain()
@@ -256,7 +256,7 @@ def test_a_save_answered_with_409_is_looked_up_until_the_server_gets_to_it(clien
 def test_the_sdk_client_also_looks_up_a_409(connect, start, proxy, monkeypatch):
     def conflict(call):
         reply = call.deliver()
-        wait_until(lambda: client.list_checkpoints(call.json["model_id"]))
+        wait_until(lambda: client.checkpoint_sizes(call.json["model_id"]))
         return answer({"detail": "name exists"}, 409) if "overwrite" in call.json else reply
 
     # The SDK would repeat the save for five minutes first.
@@ -305,7 +305,7 @@ def test_a_lasting_bad_reply_is_a_typed_error_that_names_the_cause(client, proxy
     monkeypatch.setattr(transport, "FIRST_CONTACT_PATIENCE_S", 0.05)
     proxy.on("", reply)
     with pytest.raises(ServiceError, match=cause):
-        client.list_checkpoints()
+        client.checkpoint_sizes("a")
 
 
 @pytest.mark.parametrize("kept", [0, 20])
@@ -330,7 +330,7 @@ def test_a_rejected_key_is_named_as_the_cause_but_never_shown(connect, proxy, ca
     proxy.on("", lambda call: answer({"detail": f"unknown key {call.headers['x-api-key']}"}, 401))
     client = connect(key, client=kind)
     with pytest.raises(AuthenticationError, match="TINKER_API_KEY") as caught:
-        client.list_checkpoints()
+        client.checkpoint_sizes("a")
     assert "unknown key [API key]" in str(caught.value)
     assert key not in "".join(traceback.format_exception(caught.value)) + caplog.text + repr(client)
 
@@ -341,7 +341,7 @@ def test_the_key_follows_no_redirect_and_no_proxy_setting(connect, proxy, monkey
         monkeypatch.setenv("NO_PROXY", "")
         proxy.on("", Reply(307, headers={"location": f"{elsewhere.base_url}/api/v1/client/config"}))
         with pytest.raises(ServiceError, match="redirected"):
-            connect().list_checkpoints()
+            connect().checkpoint_sizes("a")
     assert elsewhere.calls == []
 
 
@@ -350,7 +350,7 @@ def test_the_official_sdk_follows_no_redirect(connect, proxy, route):
     with Proxy(proxy.target) as elsewhere:
         proxy.on(route, Reply(307, headers={"location": f"{elsewhere.base_url}/api/v1/checkpoints"}))
         with pytest.raises(ServiceError, match="redirected"):
-            connect(client="sdk").list_checkpoints()
+            connect(client="sdk").checkpoint_sizes("a")
     assert elsewhere.calls == []
 
 
@@ -364,16 +364,16 @@ def test_skyrl_refuses_the_settings_that_it_would_misapply(connect, proxy):
 
 def test_a_rejected_token_is_replaced_once_and_never_shown(client, proxy, service):
     gate = TokenGate(proxy, service.api_key)
-    client.list_checkpoints("a")
+    client.checkpoint_sizes("a")
     gate.revoked.add(gate.issued[0])
-    client.list_checkpoints("a")
+    client.checkpoint_sizes("a")
     assert len(gate.issued) == 2
     with_key = {call.route for call in proxy.calls if call.headers["x-api-key"] == service.api_key}
     assert with_key == {"client/config", "auth/token"}
 
     gate.revoked = gate.issued
     with pytest.raises(AuthenticationError, match=r"bad token \[token\]"):
-        client.list_checkpoints("a")
+        client.checkpoint_sizes("a")
     assert len(gate.issued) == 3
 
 

@@ -90,7 +90,7 @@ def test_a_renewal_that_hangs_and_then_fails_holds_nothing_up(client, proxy, ser
 
     def uses_a_new_token():
         clock.skipped += 1
-        client.list_checkpoints("a")
+        client.checkpoint_sizes("a")
         return proxy.seen("checkpoints")[-1].headers["x-api-key"] != gate.issued[0]
 
     wait_until(uses_a_new_token)

@@ -18,14 +18,12 @@ from crucible_hydra.errors import (
     ServiceError,
 )
 from crucible_hydra.tinker.codec import decode_loss_request
-from crucible_hydra.tinker.failures import UnknownRunError
-from crucible_hydra.tinker.http import rest as http_rest
 from crucible_hydra.tinker.http import session as http_session
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import Datum, ModelInput, SamplingParams, TextChunk
 from tests.tinker.fault_proxy import answer
-from tests.tinker.helpers import ADAM, GREEDY, PROMPT, batch, logprobs, queue_steps, train, wait_until
+from tests.tinker.helpers import ADAM, GREEDY, PROMPT, batch, held_by, logprobs, queue_steps, train, wait_until
 
 
 def hold(proxy, route):
@@ -85,22 +83,21 @@ def test_each_sampler_keeps_the_weights_of_its_place_in_the_queue(either_client,
             session.optim_step(ADAM)
 
 
-def test_checkpoints_are_listed_described_expired_and_deleted(either_client, start, tiny_model):
+def test_checkpoints_are_listed_described_expired_and_deleted(either_client, start, tiny_model, service):
     with start(either_client) as session:
         paths = session.save_checkpoint("kept", ttl_seconds=3600).result()
 
     def listed():
-        return {each.path: each for each in either_client.list_checkpoints(parse_path(paths.state_path).model_id)}
+        return either_client.checkpoint_sizes(parse_path(paths.state_path).model_id)
 
     assert listed().keys() == {paths.state_path, paths.sampler_path}
-    assert listed()[paths.state_path].expires_at == pytest.approx(time.time() + 3600, abs=300)
-    assert listed()[paths.state_path].size_bytes > 0
-    assert paths.state_path in [each.path for each in either_client.list_checkpoints()]
+    assert held_by(service)[paths.state_path].expires_at == pytest.approx(time.time() + 3600, abs=300)
+    assert listed()[paths.state_path] == held_by(service)[paths.state_path].size_bytes > 0
     info = either_client.weights_info(paths.state_path)
     assert (info.base_model, info.lora_rank, info.train_unembed) == (tiny_model, 4, False)
     assert either_client.supports_ttl()
     either_client.set_ttl(paths.state_path, None)
-    assert listed()[paths.state_path].expires_at is None
+    assert held_by(service)[paths.state_path].expires_at is None
 
     either_client.delete_checkpoint(paths.state_path)
     either_client.delete_checkpoint(paths.state_path)
@@ -113,28 +110,17 @@ def test_checkpoints_are_listed_described_expired_and_deleted(either_client, sta
         pass
 
 
-def test_a_404_counts_as_deleted_only_where_the_run_is_known(either_client, start):
+def test_a_run_is_known_before_it_has_a_checkpoint_and_another_is_not(either_client, start):
     with start(either_client) as session:
         never_written = session.checkpoint_paths("never").state_path
     either_client.delete_checkpoint(never_written)
-    with pytest.raises(UnknownRunError, match="does not know the training run"):
-        either_client.delete_checkpoint("tinker://elsewhere:train:0/weights/final")
+    assert either_client.knows_run(parse_path(never_written).model_id)
+    assert not either_client.knows_run("elsewhere:train:0")
+    assert either_client.checkpoint_sizes("elsewhere:train:0") == {}
 
 
 def test_the_context_length_comes_from_the_service(either_client, tiny_model):
     assert (either_client.context_length(tiny_model), either_client.context_length("other")) == (4096, None)
-
-
-def test_listing_reads_every_page(client, proxy, monkeypatch):
-    paths = [f"tinker://a/weights/{number}" for number in range(7)]
-
-    def page(call):
-        listed = [{"tinker_path": path} for path in paths[int(call.route.rpartition("=")[2]) :][:3]]
-        return answer({"checkpoints": listed, "cursor": {"total_count": len(paths)}})
-
-    monkeypatch.setattr(http_rest, "PAGE_SIZE", 3)
-    proxy.on("checkpoints?limit=3", page)
-    assert [found.path for found in client.list_checkpoints()] == paths
 
 
 def test_a_path_stays_text_in_the_url(either_client, proxy):
