@@ -72,6 +72,10 @@ def crash():
 def leave():
     sys.exit(3)
 
+def crash_when_told():
+    signal.signal(signal.SIGUSR1, lambda *_: crash())
+    sleep()
+
 def pid():
     return os.getpid()
 """
@@ -116,6 +120,11 @@ def test_a_process_that_cannot_be_told_or_has_crashed_is_replaced_and_the_queue_
     assert isinstance(futures[1].exception(), PluginTimeoutError)
     assert "crash ended its process with status 7 here" in str(futures[3].exception())
     assert "leave raised SystemExit(3) here" in str(futures[4].exception())
+
+
+def test_a_call_that_crashes_as_it_is_ended_takes_no_queued_call_with_it(call):
+    hanging, queued = call("crash_when_told", timeout_s=0.3), call("pid")
+    assert isinstance(hanging.exception(), PluginTimeoutError) and queued.result()
 
 
 def test_time_in_the_queue_does_not_count_and_coroutines_run_side_by_side(call):

@@ -61,6 +61,11 @@ def call_reward(function: Callable[..., Any], arguments: Mapping[str, Any], unco
         "log_metric": lambda name, value: scores.metrics.append((str(name), float(value))),
         "log_extra": lambda name, values: scores.columns.update({str(name): list(map(str, values))}),
     }
+    return then(function(**accepted(function, given)), convert)
+
+
+def accepted(function: Callable[..., Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the keywords that the function takes."""
     parameters = inspect.signature(function).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return then(function(**{name: value for name, value in given.items() if takes_any or name in parameters}), convert)
+    return {name: value for name, value in keywords.items() if takes_any or name in parameters}

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ from crucible_hydra.errors import ConfigError, PluginError
 from crucible_hydra.plugins import search_working_directory
 
 if TYPE_CHECKING:
-    from crucible_hydra.plugins.worker import Event, Report
+    from crucible_hydra.plugins.worker import Event, Worker
 
 TICK_S = 0.05
 GRACE_S = 3.0
@@ -40,6 +40,10 @@ class PluginInterruptedError(PluginError):
     """A call was ended because the run had been asked to stop."""
 
 
+class ProcessEndedError(PluginError):
+    """The worker ended during the call. Any call that was under way may have been the cause."""
+
+
 class RemoteError(Exception):
     """The traceback of an exception in the user's code."""
 
@@ -49,7 +53,7 @@ class _Call:
     call: Callable[[], Any]
     what: str
     where: str
-    timeout_s: float
+    timeout_s: float | None
     overlaps: bool
     wanted: Callable[[], bool]
     result: Future[Any] = field(default_factory=Future)
@@ -64,9 +68,11 @@ class Host:
     With `in_process`, a thread of this process stands in for it. A call that hangs there can only be left behind.
     """
 
-    def __init__(self, *, in_process: bool = False) -> None:
-        self._kind = _Thread if in_process else _Process
-        self._worker: _Thread | _Process | None = None
+    def __init__(self, *, in_process: bool = False, environment: Mapping[str, str] | None = None) -> None:
+        self._in_process, self._environment = in_process, environment
+        self._worker: Worker | _Process | None = None
+        self.restarts = 0
+        """How many workers have ended, and lost whatever state the user's code had in them."""
         self._calls: dict[int, _Call] = {}
         self._numbers, self._lock, self._timing = itertools.count(), threading.RLock(), False
 
@@ -76,14 +82,14 @@ class Host:
         *arguments: Any,
         what: str,
         where: str,
-        timeout_s: float,
+        timeout_s: float | None,
         overlaps: bool = False,
         wanted: Callable[[], bool] = lambda: True,
     ) -> Future[Any]:
         """The function's result, awaited if need be. A ConfigError stays one, and all else becomes a PluginError.
 
         Time in the queue does not count. With `overlaps`, calls with the same `what` get threads if they prove to wait.
-        The call is cancelled once it is no longer `wanted`.
+        The call is cancelled once it is no longer `wanted`. With no `timeout_s`, not even a signal limits it.
         """
         call = _Call(partial(function, *arguments), what, where, timeout_s, overlaps, wanted)
         with self._lock:
@@ -93,19 +99,33 @@ class Host:
                 threading.Thread(target=self._keep_time, name="plugin-clock", daemon=True).start()
         return call.result
 
+    def kill(self) -> None:
+        """Ends the process and all that it started, and fails the open calls."""
+        with self._lock:
+            for call in self._drop_worker():
+                call.result.set_exception(ProcessEndedError(f"{call.what} stopped answering {call.where}."))
+
     def _send(self, call: _Call) -> None:
-        if self._worker is None:
-            # Weakly, so that the worker's threads do not keep a host alive that nobody uses.
-            receive = weakref.WeakMethod(self._receive)
-            self._worker = self._kind(lambda worker, *message: (method := receive()) and method(worker, *message))
-            weakref.finalize(self, self._worker.close)
+        self._worker = self._worker or self._start_worker()
         number, call.state, call.seconds = next(self._numbers), None, 0.0
         self._worker.add(number, call.call, call.what if call.overlaps else None)
         self._calls[number] = call
 
-    def _receive(self, worker: object, number: int | None, event: "Event", value: Any) -> None:
+    def _start_worker(self) -> "Worker | _Process":
+        # Weakly, so that the worker's threads do not keep a host alive that nobody uses.
+        receive, restarts = weakref.WeakMethod(self._receive), self.restarts
+
+        def report(*message: Any) -> None:
+            if method := receive():
+                method(restarts, *message)
+
+        worker = _thread_worker(report) if self._in_process else _Process(report, self._environment)
+        weakref.finalize(self, worker.close)
+        return worker
+
+    def _receive(self, restarts: int, number: int | None, event: "Event", value: Any) -> None:
         with self._lock:
-            if worker is not self._worker:
+            if restarts != self.restarts:
                 return
             if number is None:
                 self._replace_worker(status=value)
@@ -143,28 +163,39 @@ class Host:
                 assert self._worker
                 call.seconds = 0.0
                 call.result.set_exception(error)
-                self._worker.cancel(number, interrupt=call.state in ("running", "awaiting"))
+                self._worker.cancel(number)
+                if isinstance(self._worker, _Process) and call.state in ("running", "awaiting"):
+                    self._worker.interrupt()
         return None
 
     def _replace_worker(self, status: int | None = None) -> None:
         """`status` is that of a process which ended by itself. Calls that cannot be the cause are sent again."""
-        assert self._worker
-        self._worker.kill()
-        calls, self._calls, self._worker = [c for c in self._calls.values() if not c.result.done()], {}, None
-        never_began = not any(call.state for call in calls)
-        for call in calls:
+        never_began = not any(call.state for call in self._calls.values())
+        for call in self._drop_worker():
             if status is not None and (call.state or never_began):
-                ended = f"{call.what} ended its process with status {status} {call.where}."
-                call.result.set_exception(PluginError(ended))
+                cause = f"signal {-status}" if status < 0 else f"status {status}"
+                call.result.set_exception(
+                    ProcessEndedError(f"{call.what} ended its process with {cause} {call.where}.")
+                )
             else:
                 self._send(call)
 
+    def _drop_worker(self) -> list[_Call]:
+        """Returns the calls that have no result yet."""
+        if isinstance(self._worker, _Process):
+            self._worker.kill()
+        elif self._worker:
+            self._worker.close()
+        calls, self._calls, self._worker = self._calls.values(), {}, None
+        self.restarts += 1
+        return [call for call in calls if not call.result.done()]
+
 
 def _reason_to_end(call: _Call) -> PluginError | None:
-    if call.seconds > call.timeout_s:
+    if call.timeout_s and call.seconds > call.timeout_s:
         advice = "Fix it, or raise trainer.plugin_timeout_s."
         return PluginTimeoutError(f"{call.what} did not return within {call.timeout_s:g} s {call.where}. {advice}")
-    if stopping.is_set() and call.seconds > STOPPING_S:
+    if call.timeout_s and stopping.is_set() and call.seconds > STOPPING_S:
         return PluginInterruptedError(f"{call.what} was still running {call.where} when the run had to stop.")
     return None if call.wanted() else PluginError(f"{call.what} was cancelled {call.where}.")
 
@@ -172,7 +203,7 @@ def _reason_to_end(call: _Call) -> PluginError | None:
 class _Process:
     """Not multiprocessing's, which would run the user's script again and outlive a killed parent."""
 
-    def __init__(self, report: Callable[..., object]) -> None:
+    def __init__(self, report: Callable[..., None], environment: Mapping[str, str] | None) -> None:
         from multiprocessing.connection import Pipe
 
         search_working_directory()
@@ -181,7 +212,7 @@ class _Process:
         program = f"import sys; sys.path[:] = {paths!r}; from crucible_hydra.plugins.worker import serve; serve{ends}"
         # What the code prints goes to stderr, since stdout may be a command's JSON. Ctrl-C is for us to handle.
         self._process = subprocess.Popen(
-            [sys.executable, "-u", "-c", program], stdout=2, pass_fds=ends, start_new_session=True
+            [sys.executable, "-u", "-c", program], stdout=2, env=environment, pass_fds=ends, start_new_session=True
         )
         theirs.close()
         lifeline.close()
@@ -192,10 +223,12 @@ class _Process:
     def add(self, number: int, call: Callable[[], Any], kind: str | None) -> None:
         self._outgoing.put((number, pickle.dumps(call), kind))
 
-    def cancel(self, number: int, *, interrupt: bool) -> None:
+    def cancel(self, number: int) -> None:
         self._outgoing.put((number, None, None))
-        if interrupt:
-            self._process.send_signal(signal.SIGUSR1)
+
+    def interrupt(self) -> None:
+        """Raises in a cancelled call that has the main thread."""
+        self._process.send_signal(signal.SIGUSR1)
 
     def close(self) -> None:
         """Lets it end as a script does, with its files flushed."""
@@ -220,30 +253,16 @@ class _Process:
                 self._connection.send(message)
             self._connection.send(None)
 
-    def _read(self, report: Callable[..., object]) -> None:
+    def _read(self, report: Callable[..., None]) -> None:
         with suppress(EOFError, OSError):
             while True:
-                report(self, *self._connection.recv())
-        report(self, None, "raised", self._process.wait())
+                report(*self._connection.recv())
+        report(None, "raised", self._process.wait())
 
 
-class _Thread:
-    def __init__(self, report: Callable[..., Any]) -> None:
-        from crucible_hydra.plugins.worker import Worker
+def _thread_worker(report: Callable[..., None]) -> "Worker":
+    from crucible_hydra.plugins.worker import Worker  # asyncio is slow to import.
 
-        reports: Report = partial(report, self)
-        self._worker = Worker(reports)
-        threading.Thread(target=self._worker.run, name="plugin", daemon=True).start()
-
-    def add(self, number: int, call: Callable[[], Any], kind: str | None) -> None:
-        from crucible_hydra.plugins.worker import Job
-
-        self._worker.add(Job(number, call, kind))
-
-    def cancel(self, number: int, *, interrupt: bool) -> None:
-        self._worker.cancel(number)
-
-    def close(self) -> None:
-        self._worker.add(None)
-
-    kill = close
+    worker = Worker(report)
+    threading.Thread(target=worker.run, name="plugin", daemon=True).start()
+    return worker

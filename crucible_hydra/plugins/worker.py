@@ -29,7 +29,7 @@ Report = Callable[[int, Event, Any], None]
 
 GLANCE_S = 0.01
 GLANCES = 3
-"""So often a call must be seen waiting before its like get threads."""
+"""How many times calls of a kind must be seen waiting before that kind gets threads."""
 
 _current: ContextVar[int | None] = ContextVar("call", default=None)
 
@@ -72,10 +72,13 @@ class Worker:
         self._uses_sqlite = False
         self._busy = threading.Event()
 
-    def add(self, job: Job | None) -> None:
-        """From any thread. None ends `run`."""
-        self._jobs.append(job)
-        self._loop.call_soon_threadsafe(self._loop.stop)
+    def add(self, number: int, call: Callable[[], Any], kind: str | None) -> None:
+        """From any thread."""
+        self._put(Job(number, call, kind))
+
+    def close(self) -> None:
+        """Ends `run` after the calls that are queued."""
+        self._put(None)
 
     def cancel(self, number: int) -> None:
         """From any thread. A call that has the worker's own thread also needs `interrupt`."""
@@ -104,6 +107,10 @@ class Worker:
                 if (job := self._jobs.popleft()) is None:
                     return
                 self._start(job)
+
+    def _put(self, job: Job | None) -> None:
+        self._jobs.append(job)
+        self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _start(self, job: Job) -> None:
         if job.number in self._cancelled:
@@ -204,8 +211,8 @@ def serve(channel: int, lifeline: int) -> None:
                 if payload is None:
                     worker.cancel(number)
                 else:
-                    worker.add(Job(number, partial(_unpickled_call, payload), kind))
-        worker.add(None)
+                    worker.add(number, partial(_unpickled_call, payload), kind)
+        worker.close()
 
     worker = Worker(report)
     signal.signal(signal.SIGUSR1, worker.interrupt)

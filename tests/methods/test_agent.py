@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -175,11 +176,37 @@ def test_an_agent_that_crashes_or_hangs_loses_only_its_own_episode(tiny_model, a
         assert (bystander.result().reward, len(bystander.result().turns)) == (1, 1)
 
 
-def test_what_a_command_started_ends_with_it(tiny_model, tmp_path):
-    fault = f"Path({str(tmp_path / 'pid')!r}).write_text(str(subprocess.Popen(['sleep', '600']).pid))"
-    assert Stage(tiny_model, COMMAND).play(fault=fault, reward="-0.25").reward == -0.25
-    pid = int((tmp_path / "pid").read_text())
+def starts_a_child(note):
+    return f"Path({str(note)!r}).write_text(str(subprocess.Popen(['sleep', '600']).pid))"
+
+
+def wait_for_its_end(note):
+    pid = int(note.read_text())
     wait_until(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+
+
+def test_what_a_command_started_ends_with_it(tiny_model, tmp_path):
+    stage, note = Stage(tiny_model, COMMAND, "trainer.plugin_timeout_s=2"), tmp_path / "pid"
+    assert stage.play(fault=starts_a_child(note), reward="-0.25").reward == -0.25
+    wait_for_its_end(note)
+    with pytest.raises(PluginError, match="plugin_timeout_s"):
+        stage.play(fault=f"{starts_a_child(note)}; time.sleep(600)")
+    wait_for_its_end(note)
+
+
+@pytest.mark.parametrize("ending", ["os.kill(os.getpid(), 9)", "sys.exit()"])
+def test_a_command_does_not_outlive_the_trainer(tmp_path, ending):
+    note = tmp_path / "pid"
+    spec = json.dumps({"command": ["sh", "-c", f"echo $$ > {note}.new; mv {note}.new {note}; sleep 600"]})
+    arguments = json.dumps({"row": {}, "base_url": "", "api_key": "", "model": ""})
+    program = (
+        "import os, sys, time; from crucible_hydra.methods.agent import calls\n"
+        "from crucible_hydra.plugins.host import Host\n"
+        f"Host().submit(calls.play, {spec!r}, '', {arguments!r}, what='', where='', timeout_s=None)\n"
+        f"while not os.path.exists({str(note)!r}): time.sleep(0.05)\n{ending}"
+    )
+    subprocess.run([sys.executable, "-c", program], timeout=60)
+    wait_for_its_end(note)
 
 
 @pytest.mark.parametrize("agent", [bare("faulty"), bare("reads_the_environment"), COMMAND], ids=range(3))

@@ -3,9 +3,8 @@
 import logging
 import shutil
 import threading
-import weakref
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import closing, nullcontext
+from concurrent.futures import Future
+from contextlib import closing, nullcontext, suppress
 from itertools import count
 from typing import Any
 
@@ -20,12 +19,13 @@ from crucible_hydra.data.shapes.messages import with_image_parts
 from crucible_hydra.data.split import Case
 from crucible_hydra.errors import ConfigError, PluginError
 from crucible_hydra.gateway.responses import call_json
-from crucible_hydra.methods.agent.host import KEY, Json, openai_variables
-from crucible_hydra.methods.agent.process import AgentProcess, ProcessEndedError
+from crucible_hydra.methods.agent.calls import KEY, Outcome, openai_variables
+from crucible_hydra.methods.agent.process import AgentProcess
 from crucible_hydra.methods.agent.recorder import Recorder, episode_gateway
 from crucible_hydra.methods.rl.config import RlConfig
 from crucible_hydra.methods.rl.episodes import OutOfTurnsError, Player, Policy, Transcript, Turn, describe_row
-from crucible_hydra.redaction import with_secrets
+from crucible_hydra.plugins.functions import filled
+from crucible_hydra.plugins.host import ProcessEndedError
 from crucible_hydra.tinker.threads import resolved
 from crucible_hydra.tinker.values import SampledSequence
 
@@ -43,11 +43,7 @@ class AgentPlayer(Player):
     def __init__(self, config: Config, chat: ChatFormat, *, in_use: bool = False) -> None:
         """`in_use` is for answers that nobody rewards."""
         self._config, self._chat, self._settings, self._in_use = config, chat, RlConfig.of(config), in_use
-        assert self._settings.agent is not None
-        try:
-            self._agent: Plugin = with_secrets(self._settings.agent)
-        except LookupError as error:
-            raise ConfigError(f"{KEY}: {error}") from None
+        self._agent: Plugin = filled(self._settings.agent, KEY)
         self._is_command = isinstance(self._agent, dict) and "command" in self._agent
         self._slots = threading.Semaphore(_commands_at_once(self._agent) if self._is_command else PROCESSES_AT_ONCE)
         self._gateway = episode_gateway()
@@ -61,12 +57,12 @@ class AgentPlayer(Player):
         outcome = self._run(case, recorder)
         # An agent that raises at the end of its turns has done what any client does with a refusal.
         forgiving = recorder.refusals > 0
-        if self._in_use and "error" in outcome and not forgiving:
+        if self._in_use and isinstance(outcome, str) and not forgiving:
             # One that computes its reward from a column may fail on new rows, once the model has answered.
             said = recorder.end()
             if (forgiving := bool(said and "tool_calls" not in said[-1])) and not self._warned:
                 self._warned = True
-                log.warning("The agent %s %s. The model's last answer is used.", outcome["error"], describe_row(case))
+                log.warning("%s The model's last answer is used.", outcome)
         return self._transcript(case, recorder, outcome, forgiving=forgiving)
 
     def rehearse(self, case: Case, reply: Reply) -> Transcript:
@@ -83,57 +79,43 @@ class AgentPlayer(Player):
         recorder = Recorder(self._config, sample)
         outcome = self._run(case, recorder)
         transcript = self._transcript(case, recorder, outcome, forgiving=True)
-        if outcome.get("reward", 0) is None and not self._settings.rewards:
+        if outcome is None and not self._settings.rewards:
             how = "Print one on its last line" if self._is_command else "Return one"
             raise ConfigError(f"{KEY} gave no number as its reward. {how}, or add method.rewards.")
         return transcript
 
-    def _transcript(self, case: Case, recorder: Recorder, outcome: Json, *, forgiving: bool) -> Transcript:
+    def _transcript(self, case: Case, recorder: Recorder, outcome: Outcome, *, forgiving: bool) -> Transcript:
         completion = recorder.end()
-        if completion is None or ("error" in outcome and not forgiving):
-            fault = outcome.get("error", "sent no request to its base_url")
-            raise PluginError(f"The agent {fault} {describe_row(case)}.")
-        return Transcript(recorder.opening, completion, outcome.get("reward"))
+        if isinstance(outcome, str) and not (completion and forgiving):
+            raise PluginError(outcome)
+        if completion is None:
+            raise PluginError(f"The agent sent no request to its base_url {describe_row(case)}.")
+        return Transcript(recorder.opening, completion, None if isinstance(outcome, str) else outcome)
 
-    def _run(self, case: Case, recorder: Recorder) -> Json:
+    def _run(self, case: Case, recorder: Recorder) -> Outcome:
         messages = _for_client(case.messages)
         names = ("prompt", self._config.data.prompt_field or "prompt")
         row = {**dict.fromkeys(names, messages if case.conversational else case.prompt), "messages": messages}
         with self._gateway.key_for(recorder) as key:
             address = {"base_url": self._gateway.base_url, "api_key": key, "model": recorder.name}
             arguments = {"row": row | dict(case.columns), "messages": messages, **address}
-            try:
+            episode = arguments, recorder, self._config.trainer.plugin_timeout_s, describe_row(case)
+            # If the shared process ends, each of its episodes is played again alone.
+            with suppress(ProcessEndedError), self._slots if self._is_command else nullcontext():
                 if (shared := self._shared_process()).load():
-                    with self._slots if self._is_command else nullcontext():
-                        return self._wait(self._shared_process() if self._is_command else shared, arguments, recorder)
-            except ProcessEndedError:  # Any episode in it may have been the cause, so each is played again alone.
-                pass
+                    return shared.play(*episode)
             with self._slots, closing(AgentProcess(self._agent, openai_variables(**address))) as own:
                 try:
-                    return self._wait(own, arguments, recorder)
+                    return own.play(*episode)
                 except ProcessEndedError as error:
-                    return {"error": str(error)}
+                    return str(error)
 
     def _shared_process(self) -> AgentProcess:
         with self._lock:
             if self._process is None or not self._process.usable:
                 variables = openai_variables(self._gateway.base_url, "no-episode", self._config.model.name)
                 self._process = AgentProcess(self._agent, variables)
-                # At our exit, a process that runs commands must live to end them.
-                weakref.finalize(self, self._process.close).atexit = not self._is_command
             return self._process
-
-    def _wait(self, process: AgentProcess, arguments: Json, recorder: Recorder) -> Json:
-        process.load()
-        recorder.restart()
-        (number, outcome), limit = process.play(arguments), self._config.trainer.plugin_timeout_s
-        ends: list[Future[Any]] = [outcome, recorder.runs_on]
-        while (left := limit - recorder.idle_s()) > 0 and not any(end.done() for end in ends):
-            wait(ends, min(left, threading.TIMEOUT_MAX), FIRST_COMPLETED)
-        if outcome.done():
-            return outcome.result()
-        process.abandon(number)
-        return {"error": f"neither returned nor asked the model within trainer.plugin_timeout_s ({limit:g} s)"}
 
 
 def _commands_at_once(agent: Plugin) -> int:

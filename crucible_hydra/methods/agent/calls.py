@@ -1,43 +1,72 @@
-"""The process that runs an agent's episodes. It is started without the Tinker key, and can be killed.
-
-Each line of its input is a request with an `id`, which a line of its output answers. The first names the agent.
-"""
+"""The side of an agent that runs in the worker. Async agents share its event loop, and others get a thread each."""
 
 import asyncio
+import atexit
 import inspect
 import json
 import math
 import os
 import signal
 import subprocess
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from tempfile import TemporaryFile
-from typing import IO, Any, SupportsFloat, TextIO, TypeVar
+from typing import IO, Any, SupportsFloat, TypeVar
 
 from crucible_hydra.errors import ConfigError, PluginError
 from crucible_hydra.plugins import build_plugin
+from crucible_hydra.plugins.calls import accepted
 
 T = TypeVar("T")
 Json = dict[str, Any]
+Outcome = float | str | None
+"""An episode's reward, if the agent gave one, or as text what went wrong."""
 
 KEY = "method.agent"
 ARGUMENTS = ("row", "messages", "base_url", "api_key", "model")
 _TAIL_BYTES = 2**16
 
 _command_groups: set[int] = set()
+_playing: dict[str, asyncio.Task[Any] | None] = {}
+"""By the episode's key."""
 
 
 def openai_variables(base_url: str, api_key: str, model: str) -> dict[str, str]:
     return {"OPENAI_BASE_URL": base_url, "OPENAI_API_KEY": api_key, "OPENAI_MODEL": model}
 
 
-async def run_command(words: Sequence[str], row: Json, base_url: str, api_key: str, model: str) -> float | str:
+def load(spec: str) -> bool:
+    """Imports the agent that the JSON names, and says whether it takes `api_key`."""
+    return "api_key" in inspect.signature(_agent(spec)).parameters
+
+
+async def play(spec: str, key: str, arguments: str) -> Outcome:
+    """The arguments come as JSON, so that no two of them share a list that the agent may change."""
+    agent, _playing[key] = _agent(spec), asyncio.current_task()
+    try:
+        result = await _in_thread(partial(agent, **accepted(agent, json.loads(arguments))))
+        result = await result if inspect.isawaitable(result) else result
+    except BaseException as error:  # Also sys.exit.
+        return _describe(error)
+    finally:
+        del _playing[key]
+    reward = None
+    with suppress(TypeError, ValueError, RuntimeError):  # An array of several numbers is no number.
+        reward = float(result) if isinstance(result, SupportsFloat) else None
+    return reward if reward is None or math.isfinite(reward) else f"gave the reward {reward}"
+
+
+async def cancel(key: str) -> None:
+    if task := _playing.get(key):
+        task.cancel()
+    await asyncio.sleep(0)  # Lets the task end its command, since this process may be killed next.
+
+
+async def _run_command(words: Sequence[str], row: Json, base_url: str, api_key: str, model: str) -> float | str:
     """The number on the last line of its output, or else that line. Whatever it started ends with it."""
     with TemporaryFile("w+", encoding="utf-8") as given:
         print(json.dumps(row), file=given, flush=True)
@@ -68,9 +97,15 @@ def _last_line(stream: IO[bytes]) -> str:
     return tail.decode("utf-8-sig", "replace").strip().rpartition("\n")[2].strip()
 
 
-def _load(spec: str | Json) -> Callable[..., Any]:
+@cache
+def _agent(text: str) -> Callable[..., Any]:
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # An agent must not read what the user types into `chat`.
+    atexit.register(_kill_all)
+    spec = json.loads(text)
     if isinstance(spec, dict) and "command" in spec:
-        return partial(run_command, [str(word) for word in spec["command"]])
+        # Each command has a process group of its own, which the signal that the trainer is gone does not reach.
+        signal.signal(signal.SIGIO, _kill_all)
+        return partial(_run_command, [str(word) for word in spec["command"]])
     agent: Callable[..., Any] = build_plugin(spec, KEY, {})
     if not callable(agent):
         raise ConfigError(f"{KEY}: {spec} is not a function.")
@@ -79,23 +114,6 @@ def _load(spec: str | Json) -> Callable[..., Any]:
         if named and parameter.default is parameter.empty and name not in ARGUMENTS:
             raise ConfigError(f"{KEY}: nothing is passed as {name!r}. An agent may take: {', '.join(ARGUMENTS)}.")
     return agent
-
-
-async def _play(agent: Callable[..., Any], arguments: Json) -> Json:
-    parameters = inspect.signature(agent).parameters
-    if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
-        arguments = {name: value for name, value in arguments.items() if name in parameters}
-    try:
-        result = await _in_thread(partial(agent, **arguments))
-        result = await result if inspect.isawaitable(result) else result
-    except BaseException as error:  # Also sys.exit, which would end every episode in this process.
-        return {"error": _describe(error)}
-    reward = None
-    with suppress(TypeError, ValueError, RuntimeError):  # An array of several numbers is no number.
-        reward = float(result) if isinstance(result, SupportsFloat) else None
-    if reward is not None and not math.isfinite(reward):
-        return {"error": f"gave the reward {reward}"}
-    return {"reward": reward}
 
 
 def _describe(error: BaseException) -> str:
@@ -127,52 +145,6 @@ def _kill_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def _serve(agent: Callable[..., Any], requests: TextIO, answer: Callable[[Json, Json], None]) -> None:
-    """Async agents share one loop, since an async client is bound to the loop that first used it."""
-    loop, playing = asyncio.new_event_loop(), dict[int, asyncio.Task[None]]()
-
-    async def play(request: Json) -> None:
-        answer(request, await _play(agent, request["arguments"]))
-        del playing[request["id"]]
-
-    def handle(request: Json) -> None:
-        if "arguments" in request:
-            playing[request["id"]] = loop.create_task(play(request))
-            return
-        if task := playing.get(request["cancel"]):
-            task.cancel()
-        loop.call_soon(answer, request, {})
-
-    def read() -> None:
-        for line in requests:
-            loop.call_soon_threadsafe(handle, json.loads(line))
-        for leader in (*_command_groups, os.getpid()):  # The trainer is gone.
-            _kill_group(leader)
-
-    threading.Thread(target=read, daemon=True).start()
-    loop.run_forever()
-
-
-def main() -> None:
-    # The agent keeps neither: it would read our requests, and its prints would end up among our answers.
-    requests, answers = os.fdopen(os.dup(0), encoding="utf-8"), os.fdopen(os.dup(1), "w", encoding="utf-8")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-
-    def answer(request: Json, content: Json) -> None:
-        with suppress(BrokenPipeError):
-            print(json.dumps({"id": request["id"], **content}), file=answers, flush=True)
-
-    first = json.loads(requests.readline())
-    sys.path[:] = first["path"]
-    try:
-        agent = _load(first["agent"])
-    except ConfigError as error:
-        answer(first, {"error": str(error)})
-    else:
-        answer(first, {"takes_key": "api_key" in inspect.signature(agent).parameters})
-        _serve(agent, requests, answer)
-
-
-if __name__ == "__main__":
-    main()
+def _kill_all(*_: object) -> None:
+    for leader in (*_command_groups, os.getpid()):
+        _kill_group(leader)
