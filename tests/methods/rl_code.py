@@ -1,9 +1,11 @@
 """Users' tools, environments and rewards, for episodes whose answers are scripted."""
 
+import asyncio
 import json
 import os
 import sqlite3
 import time
+from pathlib import Path
 
 
 def double(number: int, times: int = 2) -> int:
@@ -35,6 +37,34 @@ class Library:
 
     def get_reward(self):
         return len(self.read_pages)
+
+
+class Fragile(Library):
+    def reset(self, marker, **_):
+        super().reset()
+        self.marker = Path(marker)
+
+    async def read(self, page: int) -> str:
+        """Reads a page. Page 0 ends the process, once another episode is first reading page 2.
+
+        Args:
+            page: Its number.
+        """
+        if page == 2 and not self.marker.exists():
+            self.marker.touch()
+            await asyncio.sleep(999)
+        while page == 0 and not self.marker.exists():
+            await asyncio.sleep(0.01)
+        return super().read(page) if page else os._exit(7)
+
+
+class Fickle(Fragile):
+    def reset(self, **row):
+        super().reset(**row)
+        return f" In process {os.getpid()}."
+
+
+library = Library()
 
 
 class Game:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.split import Case
-from crucible_hydra.errors import PluginError
+from crucible_hydra.errors import ConfigError, PluginError
 from crucible_hydra.evaluation.setup import Setup
 from crucible_hydra.methods.rl.config import RlConfig
 from crucible_hydra.methods.rl.episodes import Episode, Transcript
@@ -112,6 +112,29 @@ def test_a_tool_that_hangs_loses_only_its_episode():
     episodes = table.play(*([says("", read={"page": page}), says("Done.")] for page in (1, -1, 2)))
     assert len(episodes) == 2 and table.scored.by_name["shown"] == [1, 2]
     assert "Library.read did not return within 2 s on row 0" in table.sampled.failures[0]
+
+
+def reading(*pages):
+    return [*(says("", read={"page": page}) for page in pages), says("Done.")]
+
+
+def test_a_tool_that_ends_the_process_loses_only_its_episode(tmp_path):
+    table = Table("qwen3", {"marker": str(tmp_path / "marker")}, environment=f"{CODE}.Fragile")
+    table.play(reading(1), reading(0), reading(5, 2, 4))
+    assert table.scored.by_name == {"shown": [1, 11], "Fragile": [1, 3]}
+    [failure] = table.sampled.failures
+    assert "Fragile.read ended its process with status 7 on row 0" in failure
+
+
+def test_an_episode_that_cannot_be_played_again_alike_is_not_trained(tmp_path):
+    table = Table("qwen3", {"marker": str(tmp_path / "marker")}, environment=f"{CODE}.Fickle")
+    assert table.play(reading(0), reading(2)) == []
+    assert all("gave other results" in failure for failure in table.sampled.failures)
+
+
+def test_one_object_cannot_be_the_environment_of_all_episodes():
+    with pytest.raises(ConfigError, match="all episodes would share"):
+        Table("qwen3", environment=f"{CODE}.library").play(reading())
 
 
 def test_plain_functions_are_tools_and_errors_go_back_to_the_model():

@@ -1,7 +1,5 @@
 """Plays episodes with the user's tools and environment, which follow TRL's conventions. Nothing here needs training."""
 
-import uuid
-import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,6 +17,7 @@ from crucible_hydra.errors import ConfigError, DataError, PluginError
 from crucible_hydra.methods.rl import instances
 from crucible_hydra.methods.rl.config import RlConfig
 from crucible_hydra.methods.rl.episodes import Player, Policy, Transcript, Turn, describe_row
+from crucible_hydra.methods.rl.recovery import Call, Instance
 from crucible_hydra.plugins.functions import filled, host_for, load_in
 from crucible_hydra.plugins.host import Host, PluginInterruptedError, PluginTimeoutError
 
@@ -26,14 +25,6 @@ RESETS = 3
 """Attempts at `reset`, before which an episode has cost nothing."""
 MOST_CHARACTERS_A_TOKEN = 16
 CUT = " [cut]"
-
-
-class Instance:
-    """Stands for one episode's instance in the worker, which is let go some time after this is."""
-
-    def __init__(self, finished: deque[str]) -> None:
-        self.key = uuid.uuid4().hex
-        weakref.finalize(self, finished.append, self.key)
 
 
 class Environment(Player):
@@ -51,15 +42,14 @@ class Environment(Player):
         self.rewards_itself = self._name if "get_reward" in self._hooks else None
 
     def play(self, case: Case, policy: Policy) -> Transcript:
-        call = partial(self._call, case, lambda: not policy.closed)
-        instance, opening = self._begin(case, call)
+        instance, opening = self._begin(case, lambda: not policy.closed)
         tools, completion = self.schemas or case.tools, list[Message]()
         try:
             prompt = self._opening_tokens(case, opening)
             while policy.has_room(prompt):
                 turn = policy.sample(prompt, tools).result()
                 completion.append(turn.reply.message)
-                if not (turn.reply.finished and (messages := self._respond(instance, turn.reply, call))):
+                if not (turn.reply.finished and (messages := self._respond(case, instance, turn.reply))):
                     break
                 prompt, messages = self._extended(turn, messages, tools)
                 completion += messages
@@ -68,31 +58,31 @@ class Environment(Player):
         policy.ran_out |= bool(completion) and completion[-1]["role"] == "tool"
         if completion and completion[-1]["role"] == "user":  # The model never saw it.
             completion.pop()
-        return self._transcript(instance, opening, completion, call)
+        return self._transcript(case, instance, opening, completion)
 
     def rehearse(self, case: Case, reply: Reply) -> Transcript:
-        call = partial(self._call, case, lambda: True)
-        instance, opening = self._begin(case, call)
+        instance, opening = self._begin(case, lambda: True)
         for name in self._tools:
             self._require_shown(opening, name)
         self._opening_tokens(case, opening)
-        return self._transcript(instance, opening, [reply.message], call)
+        return self._transcript(case, instance, opening, [reply.message])
 
-    def _begin(self, case: Case, call: Callable[..., Any]) -> tuple[Instance, list[Message]]:
+    def _begin(self, case: Case, wanted: Callable[[], bool]) -> tuple[Instance, list[Message]]:
         """A new instance, and the prompt with whatever its `reset` added."""
-        instance, messages = Instance(self._finished), [dict(message) for message in case.messages]
-        added, spec = None, self._settings.environment
-        for attempts_left in reversed(range(RESETS if spec else 0)):
-            row = {**case.columns, "prompt": [dict(message) for message in messages]}
-            try:
-                added = call("reset", instances.reset, spec, instance.key, row, self._take_finished())
-                break
-            except PluginError as error:
-                if not attempts_left or isinstance(error, PluginTimeoutError | PluginInterruptedError):
-                    raise
-        if added:
+        instance, messages = Instance(self._host, self._finished, wanted), [dict(message) for message in case.messages]
+        if self._settings.environment and (added := instance.call(partial(self._reset, case, instance.key))):
             next((m for m in reversed(messages) if m["role"] == "user"), messages[-1])["content"] += added
         return instance, messages
+
+    def _reset(self, case: Case, key: str, wanted: Callable[[], bool], attempts: int = RESETS) -> Any:
+        row = {**case.columns, "prompt": [dict(message) for message in case.messages]}
+        reset = self._call(case, "reset", instances.reset, self._settings.environment, key, row, self._take_finished())
+        try:
+            return reset(wanted)
+        except PluginError as error:
+            if attempts == 1 or isinstance(error, PluginTimeoutError | PluginInterruptedError):
+                raise
+        return self._reset(case, key, wanted, attempts - 1)
 
     def _take_finished(self) -> list[str]:
         keys = []
@@ -109,14 +99,15 @@ class Environment(Player):
             )
         return prompt
 
-    def _respond(self, instance: Instance, reply: Reply, call: Callable[..., Any]) -> list[Message]:
+    def _respond(self, case: Case, instance: Instance, reply: Reply) -> list[Message]:
         """The tools' results, or else the user's turn. With neither, the episode is over."""
         most = self._max_length * MOST_CHARACTERS_A_TOKEN
 
         def result(tool: ToolCall) -> Message:
             if tool.name in self._tools:
                 spec = self._functions.get(tool.name)
-                parts = call(tool.name, instances.use_tool, spec, instance.key, tool.name, dict(tool.arguments), most)
+                arguments = spec, instance.key, tool.name, dict(tool.arguments), most
+                parts = instance.call(self._call(case, tool.name, instances.use_tool, *arguments), changes_it=not spec)
             else:
                 known = ", ".join(self._tools)
                 parts = [instances.error_text(f"There is no tool {tool.name}. The tools are: {known}.")]
@@ -129,7 +120,7 @@ class Environment(Player):
             return [*map(result, reply.calls), *errors]
         if "user_turn" not in self._hooks:
             return []
-        text = call("user_turn", instances.user_turn, instance.key, reply.content, most)
+        text = instance.call(self._call(case, "user_turn", instances.user_turn, instance.key, reply.content, most))
         return [{"role": "user", "content": text}] if text else []
 
     def _extended(
@@ -146,9 +137,10 @@ class Environment(Player):
         return prompt, shown
 
     def _transcript(
-        self, instance: Instance, opening: list[Message], completion: list[Message], call: Callable[..., Any]
+        self, case: Case, instance: Instance, opening: list[Message], completion: list[Message]
     ) -> Transcript:
-        reward = call("get_reward", instances.get_reward, instance.key) if self.rewards_itself else None
+        get_reward = self._call(case, "get_reward", instances.get_reward, instance.key)
+        reward = instance.call(get_reward) if self.rewards_itself else None
         return Transcript(opening, completion, reward, instance if self._settings.environment else None)
 
     def _require_shown(self, opening: list[Message], name: str) -> None:
@@ -162,10 +154,10 @@ class Environment(Player):
             "Choose a model that has them, or give model.chat_template=FILE."
         )
 
-    def _call(self, case: Case, wanted: Callable[[], bool], name: str, function: Any, *arguments: Any) -> Any:
+    def _call(self, case: Case, name: str, function: Callable[..., Any], *arguments: Any) -> Call:
         what = f"The tool {name}" if name in self._functions else f"{self._name}.{name}"
-        limits: dict[str, Any] = {"timeout_s": self._timeout_s, "overlaps": self._settings.threads, "wanted": wanted}
-        return self._host.submit(function, *arguments, what=what, where=describe_row(case), **limits).result()
+        submit = partial(self._host.submit, function, *arguments, what=what, where=describe_row(case))
+        return lambda wanted: submit(timeout_s=self._timeout_s, overlaps=self._settings.threads, wanted=wanted).result()
 
 
 def _shortened(message: Message, length: int) -> Message:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from crucible_hydra.errors import ConfigError
-from crucible_hydra.plugins import build_plugin, plugin_name
+from crucible_hydra.plugins import build_plugin, load_plugin, plugin_name
 from crucible_hydra.plugins.calls import call_reward, number_or_none, then
 from crucible_hydra.plugins.functions import built
 
@@ -32,6 +32,11 @@ def describe(environment: Spec | None, tools: Sequence[Spec]) -> tuple[str, list
         raise ConfigError(
             f"{KEY} must be a class with a reset(self, **row) method, or return an instance of one. "
             f"{type(probe).__name__} has no such method."
+        )
+    if isinstance(environment, str) and probe is load_plugin(environment, KEY):
+        raise ConfigError(
+            f"{KEY}: {environment} is one object, whose state all episodes would share. Name its class, or a function "
+            "that returns a new instance."
         )
     schemas += [_schema(getattr(probe, name), KEY) for name in methods if name not in HOOKS]
     return type(probe).__name__, [name for name in methods if name in HOOKS], schemas

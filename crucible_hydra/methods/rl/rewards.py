@@ -24,6 +24,7 @@ from crucible_hydra.methods.rl.config import RlConfig
 from crucible_hydra.methods.rl.environment import method_host
 from crucible_hydra.methods.rl.episodes import Episode, describe_row
 from crucible_hydra.methods.rl.instances import call_with_instances
+from crucible_hydra.methods.rl.recovery import Instance, retry
 from crucible_hydra.plugins.calls import GroupScores
 from crucible_hydra.plugins.functions import UserFunction
 from crucible_hydra.spending.budget import Budget
@@ -164,15 +165,22 @@ class Rewards:
 
         def call(group: Sequence[Episode]) -> Future[GroupScores]:
             arguments = self._arguments(function, group) | {"trainer_state": state}
-            keys = [found.key for episode in group if (found := episode.transcript.environment)]
+            keys = [instance.key for instance in _instances(group)]
             what, where = f"The reward {function.name}", describe_row(group[0].case)
             return function.submit(
                 call_with_instances, arguments, keys, what=what, where=where, timeout_s=self._timeout_s
             )
 
+        def result(group: Sequence[Episode], called: Future[GroupScores]) -> GroupScores:
+            try:
+                return called.result()
+            except PluginError as error:
+                return retry(lambda: call(group).result(), error, _instances(group))
+
         at_once = GROUPS_AT_ONCE if function.is_async else 1
         for start in range(0, len(groups), at_once):
-            yield from map(Future.result, list(map(call, groups[start : start + at_once])))
+            some = groups[start : start + at_once]
+            yield from map(result, some, list(map(call, some)))
 
     def _arguments(self, function: UserFunction, group: Sequence[Episode]) -> dict[str, Any]:
         case = group[0].case
@@ -194,6 +202,10 @@ class Rewards:
 
     def _free(self, name: str) -> str:
         return f"logged/{name}" if name.partition("/")[0] in self._taken else name
+
+
+def _instances(group: Sequence[Episode]) -> list[Instance]:
+    return [episode.transcript.environment for episode in group if episode.transcript.environment]
 
 
 def _answer_of(episode: Episode) -> Answer:
