@@ -88,9 +88,7 @@ class Distillation(OnPolicy):
                 f"The teacher {teacher.base_model} has billions of parameters. Add service=tinker, or force the local "
                 "service to load it with service.allow_large_model=true."
             )
-        if (config.trainer.budget_usd or config.sweep.budget_usd) and self.price(
-            config, {TEACHER: teacher}
-        ).teacher is None:
+        if (config.trainer.budget_usd or config.sweep.budget_usd) and self.cost(Usage(teacher=1)) is None:
             problems.append("A budget needs the teacher's price. Set method.teacher_price, in USD per million tokens.")
         return problems
 

@@ -33,9 +33,9 @@ class Method(ABC):
 
     def __init__(self, setup: Setup, data: PreparedData) -> None:
         self.setup, self.data = setup, data
-        self.config, self.chat = config, _ = setup.config, setup.chat
-        self.batches = data.batches(config.trainer.batch_size, config.seed, config.data.shuffle)
-        self.schedule = Schedule(config, self.batches.steps_per_epoch)
+        self.config, self.chat = setup.config, setup.chat
+        self.batches = data.batches(self.config.trainer.batch_size, self.config.seed, self.config.data.shuffle)
+        self.schedule = Schedule(self.config, self.batches.steps_per_epoch)
 
     @classmethod
     def setting_problems(cls, config: Config) -> list[str]:
@@ -86,7 +86,7 @@ class Method(ABC):
         return []
 
     def warnings(self) -> list[str]:
-        found = [warning for part in (self.held_out, self.test) if part for warning in part.warnings()]
+        found = [warning for evaluator in self.evaluators for warning in evaluator.warnings()]
         if self.config.eval.judge.model and not judge_is_priced(self.config):
             found.append(f"The cost is unknown without the judge's price. {SET_JUDGE_PRICE}")
         return list(dict.fromkeys(found))
@@ -106,6 +106,14 @@ class Method(ABC):
     @cached_property
     def test(self) -> Evaluator | None:
         return self.evaluator(self.setup, self.data.test) if self.data.test else None
+
+    @property
+    def evaluators(self) -> list[Evaluator]:
+        return [evaluator for evaluator in (self.held_out, self.test) if evaluator]
+
+    def cost(self, usage: Usage) -> float | None:
+        """In USD. None if a price that it needs is unknown."""
+        return usage.cost(self.price(self.config, self.setup.weights))
 
     @property
     def test_usage(self) -> Usage:

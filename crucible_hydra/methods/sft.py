@@ -17,25 +17,26 @@ from crucible_hydra.spending.budget import Budget
 from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import Datum
-from crucible_hydra.training.learner import Learner
-from crucible_hydra.training.objective import ObjectiveLearner
+from crucible_hydra.training.learner import Learner, QueuedStep, StepResult
 
 LARGEST_EXPONENT = 700
 
 
-class CrossEntropy:
-    def __init__(self, split: Split) -> None:
-        self._split = split
+class CrossEntropy(Learner):
+    def __init__(self, method: Method, session: Session, budget: Budget) -> None:
+        self._method, self._session, self._budget = method, session, budget
 
-    def usage(self, rows: Sequence[int]) -> Usage:
-        return Usage(train=int(self._split.sent_tokens[list(rows)].sum()))
+    def usage(self, step: int) -> Usage:
+        return self._method.usage(step)
 
-    def queue(self, session: Session, rows: Sequence[int]) -> Callable[[], float]:
-        examples = [example for row in rows for example in self._split.examples(row)]
+    def queue(self, step: int) -> QueuedStep:
+        split, rows = self._method.data.train, self._method.batches.rows(step).tolist()
+        examples = [example for row in rows for example in split.examples(row)]
         trained_tokens = sum(float(example.weights.sum()) for example in examples)
         data = [to_datum(example, trained_tokens) for example in examples]
-        output = session.forward_backward(data)
-        return lambda: sum(weighted_losses(data, output.result()))
+        self._budget.charge(usage := self.usage(step))
+        output = self._session.forward_backward(data)
+        return QueuedStep(usage, lambda: StepResult(sum(weighted_losses(data, output.result()))))
 
 
 class HeldOutLoss(Evaluator):
@@ -72,7 +73,7 @@ class Supervised(Method):
         return HeldOutLoss(setup, split)
 
     def usage(self, step: int) -> Usage:
-        return CrossEntropy(self.data.train).usage(self.batches.rows(step).tolist())
+        return Usage(train=int(self.data.train.sent_tokens[self.batches.rows(step)].sum()))
 
     def open(self, session: Session, budget: Budget, state: str | bytes | None) -> Learner:
-        return ObjectiveLearner(CrossEntropy(self.data.train), self.batches, session, budget)
+        return CrossEntropy(self, session, budget)

@@ -105,7 +105,7 @@ def prepare(
     data = prepare_data(config.data, chat, config.model.max_length, config.cache_dir, kind=kind.rows, **given)
     method = kind(Setup(config, chat, scorers, weights), data.with_held_out_at_most(config.eval.max_rows))
     method = sized(method) if size_evaluation else method
-    problems = [problem for part in (method, method.held_out, method.test) if part for problem in part.problems()]
+    problems = [problem for part in (method, *method.evaluators) for problem in part.problems()]
     raise_problems(list(dict.fromkeys(problems + _held_out_problems(method) + _budget_problems(method))))
     return method
 
@@ -136,8 +136,7 @@ def warnings_of(method: Method, *, resumed: bool = False) -> list[str]:
 def least_cost(method: Method) -> float | None:
     """The cost of one step with its evaluations and the test scores. None if a price is unknown."""
     evaluations = method.held_out.next_usage + method.held_out.usage if method.held_out else Usage()
-    usage = sum(method.once(1).values(), method.usage(1) + evaluations + method.test_usage)
-    return usage.cost(method.price(method.config, method.setup.weights))
+    return method.cost(sum(method.once(1).values(), method.usage(1) + evaluations + method.test_usage))
 
 
 def fingerprints(method: Method) -> dict[str, str]:
@@ -180,8 +179,7 @@ def _metric_problems(config: Config, scorers: Sequence[Scorer]) -> list[str]:
         if scorer.name in own
     ]
     names = [*own, *(scorer.name for scorer in scorers)]
-    sampled = [name for name in names if name not in own or name.startswith("reward")]
-    names += [at_k for name in sampled for at_k in pass_names(name, config.eval.samples).values()]
+    names += [at_k for scorer in scorers for at_k in pass_names(scorer.name, config.eval.samples).values()]
     prefixes = ["eval", *(f"eval/{name}" for name in _set_names(config))]
     available = [f"{prefix}/{name}" for prefix in prefixes for name in names]
     available += ["train/loss"] * ("loss" in own)

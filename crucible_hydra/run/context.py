@@ -29,8 +29,8 @@ def require_fit(method: Method, services: Services) -> None:
 
 
 def _sampled_models(method: Method) -> list[str]:
-    config, parts = method.config, [part for part in (method.held_out, method.test) if part]
-    generates = method.usage(1).sample or any(part.generation_usage for part in parts)
+    config = method.config
+    generates = method.usage(1).sample or any(evaluator.generation_usage for evaluator in method.evaluators)
     others = [weights.base_model for key, weights in method.setup.weights.items() if key != INIT_FROM]
     return [model for model in (config.model.name if generates else None, *others, config.eval.judge.model) if model]
 
@@ -42,7 +42,7 @@ def _problems(method: Method, context: int, model: str) -> list[str]:
     longest = max(_longest(split, context) for split in (data.train, data.eval, data.test) if split)
     if longest - 1 > context:
         problems.append(f"A row has {longest:,} tokens, but {room}. Set model.max_length={context} or less.")
-    generating = [evaluator for evaluator in (method.held_out, method.test) if evaluator and evaluator.generation_usage]
+    generating = [evaluator for evaluator in method.evaluators if evaluator.generation_usage]
     prompts: dict[str, Iterable[int]] = {
         "eval.max_tokens": [len(case.prompt_tokens) for evaluator in generating for case in evaluator.cases]
     }

@@ -44,7 +44,7 @@ class Plan:
         return {(purpose, identity): usage for purpose, part in parts.items() for identity, usage in part.items()}
 
     def cost(self, usage: Usage) -> float | None:
-        return usage.cost(self.method.price(self.method.config, self.method.setup.weights))
+        return self.method.cost(usage)
 
 
 def make_plan(config: Config, *, will_train: bool = False, size_evaluation: bool = True) -> Plan:
@@ -64,6 +64,7 @@ def describe(plans: Sequence[Plan]) -> dict[str, Any]:
     usage = sum(usages.values(), Usage())
     costs = {purpose: total_cost([plan.cost(part) for plan, part in parts[purpose]]) for purpose in PURPOSES}
     lengths = np.percentile(first.data.train.sent_tokens, [0, 50, 95, 100], method="nearest").tolist()
+    image_cost = first.cost(Usage(train=report.image_tokens))  # Of training on each picture once.
     return {
         "model": first.config.model.name,
         "runs": len(plans),
@@ -71,7 +72,7 @@ def describe(plans: Sequence[Plan]) -> dict[str, Any]:
         "test_rows": len(first.data.test or ()),
         "drops": dict(report.drops),
         "row_tokens": dict(zip(("min", "median", "p95", "max"), lengths, strict=True)),
-        "images": {"count": report.images, "tokens": report.image_tokens, "cost_usd": _image_cost(plans[0])},
+        "images": {"count": report.images, "tokens": report.image_tokens, "cost_usd": image_cost},
         "steps": sum(plan.steps for plan in plans),
         "evaluations": sum(plan.evaluations for plan in plans),
         "train_tokens": usage.train,
@@ -91,11 +92,6 @@ def describe(plans: Sequence[Plan]) -> dict[str, Any]:
         "warnings": list(dict.fromkeys(warning for plan in plans for warning in plan.warnings)),
         **_data(first),
     }
-
-
-def _image_cost(plan: Plan) -> float | None:
-    """Of training on each picture once."""
-    return plan.cost(Usage(train=plan.method.data.report.image_tokens))
 
 
 def _parts(plans: Sequence[Plan]) -> dict[str, list[tuple[Plan, Usage]]]:

@@ -60,7 +60,7 @@ def sized(method: Method) -> Method:
 
 def cost_warnings(method: Method, fix: str | None = None) -> list[str]:
     """A small run that costs no money is left in peace."""
-    if not method.held_out or (_is_small(method) and _cost(method, method.held_out.usage) == 0):
+    if not method.held_out or (_is_small(method) and method.cost(method.held_out.usage) == 0):
         return []
     count = method.schedule.evaluations
     evaluation, training = _weighed(method, sum(method.held_out.once().values(), method.held_out.usage * count))
@@ -113,11 +113,7 @@ def _weighed(method: Method, evaluation: Usage) -> tuple[float, float]:
     total = method.schedule.total_steps
     count = min(total, SAMPLED_STEPS)
     sample = sum((method.usage(1 + place * total // count) for place in range(count)), Usage())
-    costs = _cost(method, evaluation), _cost(method, sample)
+    costs = method.cost(evaluation), method.cost(sample)
     if costs[0] is None or not costs[1]:
         return sum(vars(evaluation).values()), sum(vars(sample).values()) * total / count
     return costs[0], costs[1] * total / count
-
-
-def _cost(method: Method, usage: Usage) -> float | None:
-    return usage.cost(method.price(method.config, method.setup.weights))

@@ -1,7 +1,7 @@
 """The weights that a run starts from or leans on, and the settings that `trainer.init_from` brings with it."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -60,7 +60,9 @@ def resumed_start(config: Config, services: Services) -> Start:
 def named_weights(config: Config, keys: Iterable[str], services: Services | None = None) -> dict[str, Weights]:
     """For those of the keys that are set. Any but `trainer.init_from` may also name an untuned model."""
     settings, found = config.flatten(), {}
-    with _resolver(config, services) as resolver:
+    with Services(config.weights_dir) as idle:
+        patient = bool(services or config.sweep.name)  # A run or a trial outwaits a short outage of the store.
+        resolver = Resolver(config.output_dir, config.tracking.uri, services or idle, Selection(), patient)
         for key, name in ((key, settings[key]) for key in keys if settings[key] is not None):
             if key == INIT_FROM and name.startswith("tinker://"):
                 parse_path(name, "weights")
@@ -93,14 +95,6 @@ def models_of(config: Config, weights: Mapping[str, Weights]) -> list[str]:
 def as_started(config: Config, stored: Config) -> Config:
     """The config that began a run, completed as it was then: `best` may mean another checkpoint by now."""
     return _inherit(config.with_values({INIT_FROM: stored.trainer.init_from}), stored)[0]
-
-
-@contextmanager
-def _resolver(config: Config, services: Services | None) -> Iterator[Resolver]:
-    """A run or a trial outwaits a short outage of the store; a plan does not."""
-    with Services(config.weights_dir) as idle:
-        patient = bool(services or config.sweep.name)
-        yield Resolver(config.output_dir, config.tracking.uri, services or idle, Selection(), patient)
 
 
 def _settings(config: Config) -> dict[str, Any]:

@@ -8,9 +8,7 @@ from crucible_hydra.errors import ConfigError
 from crucible_hydra.plugins import build_plugin, plugin_name
 from crucible_hydra.tinker.values import OptimOutput
 from crucible_hydra.training.gradient_flow import Flow
-from crucible_hydra.training.gradients import Gradients, Grouping, LayerStatistics
-
-__all__ = ["GradientHook", "GradientHooks", "Gradients", "LayerStatistics"]
+from crucible_hydra.training.gradients import Gradients, Grouping
 
 GradientHook = Callable[[Gradients], Mapping[str, float] | None]
 

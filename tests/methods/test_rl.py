@@ -313,6 +313,7 @@ def test_asha_prunes_by_the_reward(lab):
         (["method.rewards=[numeric]", "data.eval=null", f"data.train={SETS}"], "No reward applies to the set words"),
         ([rewards("vowels"), "method.clip_low=0.8"], "importance_sampling clips nothing"),
         ([rewards("vowels"), "method.loss=ppo", "method.clip_high=0.28"], "clip_high=1.28"),
+        ([rewards("vowels"), "eval.samples=2", "checkpoint.metric=eval/reward/pass_at_2/pass_at_2"], "not measured"),
         ([rewards("vowels"), "method.updates=7"], "only 6 answers"),
         ([rewards("vowels"), "method.group_size=1"], "group_size to 2"),
         ([rewards("vowels"), "method.max_turns=2"], "without method.environment"),

@@ -11,6 +11,7 @@ from crucible_hydra.evaluation.stored import stored_examples
 from crucible_hydra.events import StepEnded
 from crucible_hydra.methods import sft
 from crucible_hydra.tinker.session import Session
+from crucible_hydra.training.learner import QueuedStep, StepResult
 from crucible_hydra.training.schedule import Schedule
 from tests.lab import reported, rows, wait_until
 
@@ -214,8 +215,8 @@ def test_a_loss_that_is_not_finite_discards_later_work(lab, monkeypatch):
     real, calls = sft.CrossEntropy.queue, iter(range(1, 99))
 
     def queue(*found):
-        loss = real(*found)
-        return (lambda: math.nan) if next(calls) == 3 else loss
+        queued = real(*found)
+        return QueuedStep(queued.usage, lambda: StepResult(math.nan)) if next(calls) == 3 else queued
 
     monkeypatch.setattr(sft.CrossEntropy, "queue", queue)
     with pytest.raises(DivergedError, match="nan at step 3"):

@@ -48,10 +48,9 @@ class PolicyLoss:
             sums += terms.sum(), (trace.logprobs - found).sum(), clipped.sum()
         tokens = sum(map(len, trained))
         figures = {"loss": sums[0] / (len(traces) if self.name == "gspo" else tokens), "sampler_kl": sums[1] / tokens}
-        return {
-            name: float(x)
-            for name, x in (figures | ({"clipped": sums[2] / tokens} if self.high < np.inf else {})).items()
-        }
+        if self.high < np.inf:
+            figures["clipped"] = sums[2] / tokens
+        return {name: float(value) for name, value in figures.items()}
 
     def _terms(self, trace: Trace, trained: Floats) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
         """Each sampled token's share of the loss, and whether its ratio was clipped."""

@@ -49,7 +49,7 @@ class Reinforcement(OnPolicy):
         self.updates = settings.updates
         self.rollouts = rollouts_of(setup, settings.group_size, settings.max_tokens, settings.temperature)
         self._spare_batches = data.batches(self.config.trainer.batch_size, self.config.seed + _REFILL_SEEDS, True)
-        for evaluator in filter(None, (self.held_out, self.test)):
+        for evaluator in self.evaluators:
             evaluator.total_steps = self.schedule.total_steps
 
     @classmethod
