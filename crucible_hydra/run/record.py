@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -178,8 +177,8 @@ class RunRecord:
             run_id=self.run.id,
             outcome=outcome,
             steps=totals.step,
-            epochs=math.ceil(totals.step / totals.steps_per_epoch),
-            mean_loss=totals.losses.mean,
+            epochs=totals.epoch,
+            mean_loss=totals.mean_loss(),
             final_loss=totals.loss,
             checkpoints=sorted(checkpoints, key=lambda checkpoint: -checkpoint.step),
             best=self._best(checkpoints),

@@ -10,15 +10,17 @@ from crucible_hydra.errors import ConfigError, TrackingError, raise_problems
 from crucible_hydra.methods.method import Method
 from crucible_hydra.run.checks import METHOD_TAG, fingerprints
 from crucible_hydra.run.record import CHOSEN_TAG, RunRecord
+from crucible_hydra.run.scoring import stored_metrics
 from crucible_hydra.run.sizing import cost_warnings, with_chosen
 from crucible_hydra.run.start import as_started, pinned
 from crucible_hydra.tracking.claim import StillRunningError, still_running
 from crucible_hydra.tracking.recorder import now_ms
 from crucible_hydra.tracking.run_folder import is_alive
-from crucible_hydra.tracking.runs import Run, Tag
+from crucible_hydra.tracking.runs import Run, Runs, Tag
 from crucible_hydra.tracking.store import Store
 from crucible_hydra.training.schedule import Schedule
 from crucible_hydra.training.steering import Steering
+from crucible_hydra.training.updates import Totals
 
 FINGERPRINTED = {
     Tag.TRAIN_DATA: "The training data",
@@ -84,11 +86,7 @@ def restore(record: RunRecord, steering: Steering) -> None:
     step = record.latest.step if record.latest else 0
     if step > method.schedule.total_steps:
         raise ConfigError(f"Run {run.id} is already at step {step}. Raise trainer.epochs or trainer.max_steps.")
-    losses, tokens = store.runs.history(run, "train/loss"), store.runs.history(run, "tokens/train")
-    for done in range(1, step + 1):
-        if done not in tokens:
-            raise TrackingError(f"Run {run.id} has no record of step {done}. Use trainer.init_from on it instead.")
-        record.totals.add(losses.get(done), int(tokens[done]) - record.totals.tokens)
+    record.totals = stored_totals(store.runs, run, method.batches.steps_per_epoch, step)
     for part in filter(None, (steering.criterion.tie_break, steering.criterion)):
         for evaluated, value in store.runs.history(run, part.metric).items():
             if evaluated <= step:
@@ -97,9 +95,19 @@ def restore(record: RunRecord, steering: Steering) -> None:
         fix = "trainer.patience" if outcome == "early_stopped" else "trainer.epochs or trainer.max_steps"
         raise ConfigError(f"Run {run.id} has finished, at step {step}. To extend it, raise {fix}.")
     steering.requests.reserve_labels(name.partition("-")[2] for name in record.offered)
-    histories = {name: store.runs.history(run, name) for name in run.metrics if name.startswith("eval/")}
-    record.baseline = {name: values[0] for name, values in histories.items() if 0 in values}
+    record.baseline = stored_metrics(store.runs, run, "eval/", 0)
     record.tags |= _record_of_changes(run, store.runs.config(run), method, step)
+
+
+def stored_totals(runs: Runs, run: Run, steps_per_epoch: int, steps: int | None = None) -> Totals:
+    """Of the run's first `steps` steps, or else of all that MLflow has."""
+    losses, tokens = runs.history(run, "train/loss"), runs.history(run, "tokens/train")
+    totals = Totals(steps_per_epoch)
+    for step in range(1, (len(tokens) if steps is None else steps) + 1):
+        if step not in tokens:
+            raise TrackingError(f"Run {run.id} has no record of step {step}. Use trainer.init_from on it instead.")
+        totals.add(losses.get(step), int(tokens[step]) - totals.tokens)
+    return totals
 
 
 def _record_of_changes(run: Run, stored: Config, method: Method, step: int) -> dict[str, str]:

@@ -30,6 +30,11 @@ def score_weights(
         return evaluator.evaluate(session, budget, weights.sampler_path, checkpoint.step if checkpoint else 0)
 
 
+def stored_metrics(runs: Runs, run: Run, prefix: str, step: int) -> dict[str, float]:
+    histories = {name: runs.history(run, name) for name in run.metrics if name.startswith(prefix)}
+    return {name: values[step] for name, values in histories.items() if step in values}
+
+
 @dataclass
 class TestScores:
     """What a run or a sweep has scored on `data.test`. Picking a winner flatters it, so each is scored only once."""
@@ -42,11 +47,9 @@ class TestScores:
 
     @classmethod
     def stored(cls, runs: Runs, run: Run) -> "TestScores":
-        histories = {name: runs.history(run, name) for name in run.metrics if name.startswith("test/")}
         name, _, step = run.tags.get(Tag.TESTED, "").partition(" ")
-        base = {metric: values[0] for metric, values in histories.items() if 0 in values}
-        winner = {metric: values[int(step)] for metric, values in histories.items() if step and int(step) in values}
-        return cls(base, winner, name or None)
+        winner = stored_metrics(runs, run, "test/", int(step)) if step else {}
+        return cls(stored_metrics(runs, run, "test/", 0), winner, name or None)
 
     def complete(self, client: Client, method: Method, winner: Checkpoint, recorder: Recorder, budget: Budget) -> bool:
         """Score what is missing. Returns False, having sent nothing, if the budget does not cover that."""

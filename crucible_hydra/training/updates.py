@@ -50,6 +50,13 @@ class Totals:
     losses: RunningMean = field(default_factory=RunningMean)
     epoch_losses: RunningMean = field(default_factory=RunningMean)
 
+    @property
+    def epoch(self) -> int:
+        return math.ceil(self.step / self.steps_per_epoch)
+
+    def mean_loss(self) -> float | None:
+        return self.losses.mean
+
     def add(self, loss: float | None, tokens: int) -> None:
         if self.step % self.steps_per_epoch == 0:
             self.epoch_losses = RunningMean()
@@ -123,7 +130,7 @@ class Updates:
         return StepEnded(
             step=update.step,
             total_steps=self.schedule.total_steps,
-            epoch=math.ceil(update.step / self.schedule.steps_per_epoch),
+            epoch=self.totals.epoch,
             loss=result.loss,
             grad_norm=output.grad_norm,
             seconds=seconds,
