@@ -16,8 +16,8 @@ from crucible_hydra.methods.rl.config import RlConfig
 from crucible_hydra.methods.rl.episodes import Episode, Transcript
 from crucible_hydra.methods.rl.groups import groups_of, idle_cause
 from crucible_hydra.methods.rl.instances import use_tool
-from crucible_hydra.methods.rl.method import rewards_of, rollouts_of
-from crucible_hydra.methods.rl.rewards import _agents_rewards
+from crucible_hydra.methods.rl.method import rollouts_of
+from crucible_hydra.methods.rl.rewards import Rewards, _agents_rewards
 from crucible_hydra.methods.rl.traces import traces_of
 from crucible_hydra.spending.budget import Budget
 from crucible_hydra.tinker.threads import resolved
@@ -68,7 +68,7 @@ class Table:
             )
 
         self.sampled = rollouts.sample(SimpleNamespace(sample=sample), None, [self.case], 1, Budget())
-        rewards = rewards_of(setup, rollouts, SimpleNamespace(cases=lambda: [self.case], sets={}))
+        rewards = Rewards(setup, rollouts, SimpleNamespace(cases=lambda: [self.case], sets={}))
         self.scored = rewards.score(self.sampled.groups, 0, 1, None, None)
         return self.sampled.episodes
 

@@ -3,7 +3,6 @@
 import logging
 import shutil
 import threading
-from concurrent.futures import Future
 from contextlib import closing, nullcontext, suppress
 from itertools import count
 from typing import Any
@@ -23,11 +22,11 @@ from crucible_hydra.methods.agent.calls import KEY, Outcome, openai_variables
 from crucible_hydra.methods.agent.process import AgentProcess
 from crucible_hydra.methods.agent.recorder import Recorder, episode_gateway
 from crucible_hydra.methods.rl.config import RlConfig
-from crucible_hydra.methods.rl.episodes import OutOfTurnsError, Player, Policy, Transcript, Turn, describe_row
+from crucible_hydra.methods.rl.episodes import Player, Policy, Transcript, describe_row
 from crucible_hydra.plugins.functions import filled
 from crucible_hydra.plugins.host import ProcessEndedError
 from crucible_hydra.tinker.threads import resolved
-from crucible_hydra.tinker.values import SampledSequence
+from crucible_hydra.tinker.values import SampledSequence, SamplingParams
 
 PROCESSES_AT_ONCE = 32
 """Python with an OpenAI client takes about 70 MB."""
@@ -53,7 +52,7 @@ class AgentPlayer(Player):
             self._shared_process().load()
 
     def play(self, case: Case, policy: Policy) -> Transcript:
-        recorder = Recorder(self._config, policy.sample)
+        recorder = Recorder(self._config, policy)
         outcome = self._run(case, recorder)
         # An agent that raises at the end of its turns has done what any client does with a refusal.
         forgiving = recorder.refusals > 0
@@ -67,16 +66,10 @@ class AgentPlayer(Player):
 
     def rehearse(self, case: Case, reply: Reply) -> Transcript:
         """An agent may well fail on a made-up answer, so it only has to get as far as a request."""
-        tokens, turns = [*unpack(self._chat.encoder.encode(reply.content)), self._chat.stop_tokens[0]], count()
-
-        def sample(prompt: list[int], *_: Any, **__: Any) -> Future[Turn]:
-            if len(prompt) >= self._config.model.max_length:
-                raise OutOfTurnsError(f"The prompt has {len(prompt):,} tokens. Raise model.max_length.")
-            if next(turns) >= self._settings.max_turns:
-                raise OutOfTurnsError("The episode has had its method.max_turns turns.")
-            return resolved(Turn(prompt, SampledSequence(tokens, [0.0] * len(tokens), "stop"), reply))
-
-        recorder = Recorder(self._config, sample)
+        tokens = [*unpack(self._chat.encoder.encode(reply.content)), self._chat.stop_tokens[0]]
+        answer = resolved([SampledSequence(tokens, [0.0] * len(tokens), "stop")])
+        limits = SamplingParams(len(tokens)), self._settings.max_turns, self._config.model.max_length
+        recorder = Recorder(self._config, Policy(self._chat, lambda *_: answer, *limits))
         outcome = self._run(case, recorder)
         transcript = self._transcript(case, recorder, outcome, forgiving=True)
         if outcome is None and not self._settings.rewards:

@@ -5,7 +5,7 @@ import resource
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
@@ -23,10 +23,7 @@ from crucible_hydra.gateway.model import Completer, Models, blank_choice, result
 from crucible_hydra.gateway.requests import ChatCompletion, TextCompletion
 from crucible_hydra.gateway.routes import PREFIX, gateway_app
 from crucible_hydra.gateway.server import listen, serving, url_of
-from crucible_hydra.methods.rl.episodes import OutOfTurnsError, Turn
-
-Sample = Callable[..., Future[Turn]]
-"""`Policy.sample`."""
+from crucible_hydra.methods.rl.episodes import OutOfTurnsError, Policy, Turn
 
 MOST_REFUSALS = 8
 """An agent that asks so many times past its last turn is not going to stop."""
@@ -53,10 +50,10 @@ class _Exchange:
 class Recorder(Completer):
     """Turns an agent's requests into the policy's turns."""
 
-    def __init__(self, config: Config, sample: Sample) -> None:
+    def __init__(self, config: Config, policy: Policy) -> None:
         super().__init__(config.model.name, config.model, config.model.max_length)
         self.max_image_side = config.data.max_image_side
-        self._sample, self._lock = sample, threading.RLock()
+        self._policy, self._lock = policy, threading.RLock()
         self._exchanges: list[_Exchange] = []
         self._answered_at, self._sampling, self._ended = time.monotonic(), 0, False
         self.refusals = 0
@@ -126,7 +123,7 @@ class Recorder(Completer):
         repeats = sum(each.choice.prompt == choice.prompt for each in self._exchanges)
         key = hashlib.sha256(pack(choice.prompt)).hexdigest(), repeats
         try:
-            turn = self._sample(choice.prompt, tools, key=key, max_tokens=body.longest, stop=body.stop_texts)
+            turn = self._policy.sample(choice.prompt, tools, key=key, max_tokens=body.longest, stop=body.stop_texts)
         except OutOfTurnsError as error:
             self.refusals += 1
             if self.refusals == MOST_REFUSALS:

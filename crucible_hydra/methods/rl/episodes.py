@@ -112,7 +112,9 @@ class Policy:
         with self._lock:
             if self.closed or not self.has_room(prompt):
                 self.ran_out = True
-                raise OutOfTurnsError("The episode has reached method.max_turns or model.max_length.")
+                if self._max_length and len(prompt) >= self._max_length:
+                    raise OutOfTurnsError(f"The prompt has {len(prompt):,} tokens. Raise model.max_length.")
+                raise OutOfTurnsError("The episode has had its method.max_turns turns.")
             if self._seed is not None:
                 place = repr((*self._seed, len(self.asked) if key is None else key))
                 params = replace(params, seed=int.from_bytes(hashlib.sha256(place.encode()).digest()[:4]) >> 1)

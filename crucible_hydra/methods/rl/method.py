@@ -81,14 +81,14 @@ class Reinforcement(OnPolicy):
 
     @cached_property
     def rewards(self) -> Rewards:
-        return rewards_of(self.setup, self.rollouts, self.data.train)
+        return Rewards(self.setup, self.rollouts, self.data.train)
 
     def problems(self) -> list[str]:
         return _trial_problems(self.rollouts, self.rewards, self.data.train, self.schedule.total_steps) or [
             f"No reward applies to the set {name}, so its answers would be paid for and teach nothing. Add one to "
             "method.rewards, or take the set out of data.train."
             for name in self.data.train.sets
-            if not self.rewards.judges(name)
+            if not self.rewards.judging(name)
         ]
 
     def warnings(self) -> list[str]:
@@ -157,7 +157,7 @@ class HeldOutRewards(Evaluator):
     def __init__(self, setup: Setup, split: Split) -> None:
         super().__init__(setup, split)
         self._rollouts = rollouts_of(setup, self.samples, self.sampling.max_tokens, self.sampling.temperature)
-        self._rewards = rewards_of(setup, self._rollouts, split)
+        self._rewards = Rewards(setup, self._rollouts, split)
 
     @cached_property
     def generation_usage(self) -> Usage:
@@ -174,8 +174,9 @@ class HeldOutRewards(Evaluator):
     def measures(self, set_name: str, metric: str) -> bool:
         bare = metric.partition(f"/{PASS_AT}")[0]
         parts = [part.name for part in self._rewards.parts if bare in ("reward", f"reward/{part.name}")]
-        judging = (name not in self._rewards.scorers or self._rewards.scorers[name].judges(set_name) for name in parts)
-        return any(judging) if parts else super().measures(set_name, metric)
+        if not parts:
+            return super().measures(set_name, metric)
+        return any(name in parts for name in self._rewards.judging(set_name))
 
     def generate(self, session: Session, sampler: Sampler, tally: Budget, step: int) -> Evaluation:
         sampled = self._rollouts.sample(session, sampler, self.cases, 0, tally)
@@ -209,10 +210,6 @@ def rollouts_of(setup: Setup, group_size: int, max_tokens: int | None, temperatu
         player=player,
         max_turns=settings.max_turns,
     )
-
-
-def rewards_of(setup: Setup, rollouts: Rollouts, split: Split) -> Rewards:
-    return Rewards(setup, rollouts.player.rewards_itself if rollouts.player else None, split, rollouts.max_tokens)
 
 
 def _trial_problems(rollouts: Rollouts, rewards: Rewards, split: Split, total_steps: int) -> list[str]:

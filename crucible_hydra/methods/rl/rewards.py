@@ -25,6 +25,7 @@ from crucible_hydra.methods.rl.environment import method_host
 from crucible_hydra.methods.rl.episodes import Episode, describe_row
 from crucible_hydra.methods.rl.instances import call_with_instances
 from crucible_hydra.methods.rl.recovery import Instance, retry
+from crucible_hydra.methods.rl.rollouts import Rollouts
 from crucible_hydra.plugins.calls import GroupScores
 from crucible_hydra.plugins.functions import UserFunction
 from crucible_hydra.spending.budget import Budget
@@ -90,10 +91,10 @@ def load_rewards(config: Config, players_own: str | None) -> list[Reward]:
 
 
 class Rewards:
-    """The rewards on one split, for answers of up to `max_tokens`."""
+    """The rewards on one split, for the episodes that `rollouts` samples."""
 
-    def __init__(self, setup: Setup, players_own: str | None, split: Split, max_tokens: int) -> None:
-        config = setup.config
+    def __init__(self, setup: Setup, rollouts: Rollouts, split: Split) -> None:
+        config, players_own = setup.config, rollouts.player.rewards_itself if rollouts.player else None
         self._timeout_s, self.parts = config.trainer.plugin_timeout_s, load_rewards(config, players_own)
         self._several_turns = RlConfig.of(config).has_player
         self._says_thinking = bool(re.search(r"""\.thinking\b|['"]thinking['"]""", setup.chat.template))
@@ -102,7 +103,7 @@ class Rewards:
         self.columns = list(dict.fromkeys(name for case in cases for name in case.columns))
         """Every function is given all of these, as None for a row that lacks one."""
         self.scorers = {
-            part.name: AppliedScorer(part.source.configured(config, max_tokens), cases, sets, KEY)
+            part.name: AppliedScorer(part.source.configured(config, rollouts.max_tokens), cases, sets, KEY)
             for part in self.parts
             if isinstance(part.source, Scorer)
         }
@@ -110,8 +111,10 @@ class Rewards:
     def problems(self) -> list[str]:
         return [problem for scorer in self.scorers.values() for problem in scorer.problems()]
 
-    def judges(self, set_name: str) -> bool:
-        return any(part.name not in self.scorers or self.scorers[part.name].judges(set_name) for part in self.parts)
+    def judging(self, set_name: str) -> list[str]:
+        """The names of the rewards that apply to a set."""
+        names = [part.name for part in self.parts]
+        return [name for name in names if name not in self.scorers or self.scorers[name].judges(set_name)]
 
     def warnings(self) -> list[str]:
         return [warning for scorer in self.scorers.values() for warning in scorer.warnings()]
