@@ -105,7 +105,7 @@ def prepare(
     data = prepare_data(config.data, chat, config.model.max_length, config.cache_dir, kind=kind.rows, **given)
     method = kind(Setup(config, chat, scorers, weights), data.with_held_out_at_most(config.eval.max_rows))
     method = sized(method) if size_evaluation else method
-    problems = [problem for part in (method, *method.evaluators) for problem in part.problems()]
+    problems = method.problems() + [problem for evaluator in method.evaluators for problem in evaluator.problems()]
     raise_problems(list(dict.fromkeys(problems + _held_out_problems(method) + _budget_problems(method))))
     return method
 
