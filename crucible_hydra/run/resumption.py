@@ -47,10 +47,7 @@ def continued_config(config: Config, run: Run, stored: Config) -> Config:
     """The config, completed as it was when the run began. Raises if it would change what the run computes."""
     if config.trainer.init_from and config.trainer.init_from == run.tags.get(Tag.INIT_FROM):
         config = as_started(config, stored)
-    config = with_chosen(with_kept_defaults(config, stored), json.loads(run.tags.get(CHOSEN_TAG, "{}")))
-    config = pinned(
-        config.with_values({"model.template_date": config.model.template_date or stored.model.template_date})
-    )
+    config = as_begun(config, run, stored)
     changed = differences(stored.flatten(), config.flatten())
     if fixed := [line for key, line in changed.items() if not has_trait(key, Trait.RUN_MAY_CHANGE)]:
         raise ConfigError(
@@ -58,6 +55,12 @@ def continued_config(config: Config, run: Run, stored: Config) -> Config:
             "Use `rerun` for a new run, or trainer.init_from to build on its weights."
         )
     return config
+
+
+def as_begun(config: Config, run: Run, stored: Config) -> Config:
+    """With the defaults, evaluation settings and date that the run began with, where the config leaves them open."""
+    config = with_chosen(with_kept_defaults(config, stored), json.loads(run.tags.get(CHOSEN_TAG, "{}")))
+    return pinned(config.with_values({"model.template_date": config.model.template_date or stored.model.template_date}))
 
 
 def changed_data(run: Run, method: Method) -> list[str]:
