@@ -5,7 +5,7 @@ python -m benchmarks.best_query
 Our `best` also finds the experiment and its metric, checks that the winner is live, and leaves out unlike runs.
 """
 
-import io
+import os
 import sqlite3
 import statistics
 import subprocess
@@ -13,12 +13,11 @@ import sys
 import tempfile
 import time
 import timeit
-from contextlib import closing, redirect_stderr, redirect_stdout
+from contextlib import closing
 from functools import partial
 from uuid import uuid4
 
 from crucible_hydra import Checkpoint, Config, open_checkpoints
-from crucible_hydra.cli.main import main
 from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Store
@@ -65,33 +64,29 @@ def timed(work):
     return time.process_time() - began, record_id
 
 
-def in_process(words):
-    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        assert main(words) == 0
-
-
-def as_a_command(words):
-    subprocess.run([sys.executable, "-m", "crucible_hydra", *words], check=True, capture_output=True)
+def command(*words):
+    """A new process, with bytecode cached as in an installed package."""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    subprocess.run([sys.executable, "-m", "crucible_hydra", *words], check=True, capture_output=True, env=environment)
 
 
 def commands():
-    print("With 3 checkpoints a run, all tied: seconds in process, and with the launch; median wall time of 3")
+    print("Whole commands, start-up included, with 3 checkpoints a run, all tied; wall time of 5 after a first")
     for runs in (200, 2000):
         with tempfile.TemporaryDirectory() as folder:
             fill(Store(folder, create=True), runs, 3, tied=True)
             for words in COMMANDS:
-                calls = (partial(call, [*words, "--output-dir", folder]) for call in (in_process, as_a_command))
-                warm, cold = (
-                    statistics.median(timeit.repeat(call, "gc.enable()", number=1, repeat=3)) for call in calls
-                )
-                print(f"{runs:>6,} runs  {' '.join(words):<12}{warm:6.2f}{cold:6.2f}")
+                _, *seconds = timeit.repeat(partial(command, *words, "--output-dir", folder), number=1, repeat=6)
+                median, slowest = statistics.median(seconds), max(seconds)
+                print(f"{runs:>6,} runs  {' '.join(words):<12}median {median:5.2f} s   slowest {slowest:5.2f} s")
 
 
 def best_of_many():
     with tempfile.TemporaryDirectory() as folder:
         store = Store(folder, create=True)
         experiment_id = fill(store, RUNS, CHECKPOINTS_PER_RUN)
-        with store.connection.client() as client, open_checkpoints(folder) as manager:
+        with open_checkpoints(folder) as manager:
+            client = store.connection.open()
             order = [{"field_name": "metrics.eval/loss", "ascending": True}]
 
             def bare():

@@ -8,21 +8,11 @@ from itertools import chain, islice, takewhile
 
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.errors import ConfigError, MetricNotFoundError, NoCheckpointsError
-from crucible_hydra.tracking.checkpoint_records import FIRST_PAGE, PAGE, Checkpoint
+from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.criterion import Criterion
+from crucible_hydra.tracking.reader import FIRST_PAGE, PAGE
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Scope, Store
-
-RANKING_TAGS = (
-    Tag.OBJECTIVE,
-    Tag.TIE_BREAK,
-    Tag.DIRECTIONS,
-    Tag.SCALES,
-    Tag.HELD_OUT,
-    Tag.TRAIN_DATA,
-    Tag.TRIAL,
-    Tag.PARENT_RUN,
-)
 
 log = logging.getLogger(__name__)
 
@@ -87,13 +77,13 @@ class Ranking:
     """One query's view of a scope."""
 
     def __init__(self, store: Store, scope: Scope, runs: Iterable[Run] | None = None) -> None:
-        """`runs` are those to rank, if they have been read already or are only some of the scope's."""
+        """`runs` are those to rank, if they are only some of the scope's."""
         self._store, self._scope, self._runs = store, scope, runs
 
     @cached_property
     def runs(self) -> dict[str, Run]:
         """Those that are not deleted, by id."""
-        found = self._store.runs_in(self._scope, RANKING_TAGS) if self._runs is None else self._runs
+        found = self._store.runs_in(self._scope) if self._runs is None else self._runs
         return {run.id: run for run in found}
 
     def among(self, run_ids: Collection[str]) -> "Ranking":

@@ -15,6 +15,7 @@ from crucible_hydra.errors import CheckpointError, CheckpointNotFoundError, Cruc
 from crucible_hydra.events import CheckpointChanged, EventStream
 from crucible_hydra.tinker.paths import parse_path
 from crucible_hydra.tracking.checkpoint_records import LOCAL, Checkpoint, CheckpointRecords
+from crucible_hydra.tracking.connection import UnreachableError
 from crucible_hydra.tracking.criterion import Criterion
 from crucible_hydra.tracking.runs import Run, Tag
 
@@ -59,6 +60,7 @@ class Retention:
                 if checkpoint in plan.stranded:
                     self._require_holder(checkpoint)
                     self.delete_weights(checkpoint)
+                    self._delete_learner_state(checkpoint)
                     self._records.withdraw(checkpoint)  # Only now: being ready is how it was found.
                 elif self.remove(checkpoint, "pruned") and checkpoint not in plan.leftovers:
                     removed.append(checkpoint)
@@ -77,6 +79,7 @@ class Retention:
             self._records.offer(checkpoint.record_id)
             return False
         self.delete_weights(checkpoint)
+        self._delete_learner_state(checkpoint)
         self._records.remove(checkpoint.record_id)
         if checkpoint.state == "offered":
             self.announce(checkpoint, action)
@@ -120,16 +123,17 @@ class Retention:
         """Catches up with what was registered or deleted in the UI, and with what has expired, across the store."""
         experiments = self._records.runs.experiments()
         runs = self._records.runs.listed(list(experiments))  # First: a run names a checkpoint only once it is offered.
-        live = {found.name for found in self._records.search(experiments) if found.live}
+        offered = [found for found in self._records.search(experiments) if found.state == "offered"]
+        for found in offered:
+            if found.expired and not found.marked_expired:
+                self._records.mark_expired(found)
+        live = {found.name: found for found in offered if found.live}
+        expiring = [found for found in live.values() if found.expires_at]
+        registered = self._records.registry.addresses(expiring)
+        self.keep_for_good(found for found in expiring if found.record_id in registered)
         for run in runs:
             if run.named_best and run.named_best not in live:
                 self.name_best(run, lasting=Tag.TRIAL not in run.tags)
-        expiring = list(self._records.search(experiments, expiring=True))
-        registered = self._records.registry.addresses(expiring)
-        self.keep_for_good(found for found in expiring if not found.expired and found.record_id in registered)
-        for found in expiring:
-            if found.expired:
-                self._records.mark_expired(found)
 
     def replace_best(self, removed: Sequence[Checkpoint]) -> None:
         """Updates the runs that have lost these, and then their sweeps and pipelines."""
@@ -146,7 +150,7 @@ class Retention:
         """Names the best live checkpoint on the run's page. `lasting` ends its expiry, and that of a run's latest."""
         runs, is_sweep = self._records.runs, Tag.SWEEP_NAME in run.tags
         ranker = runs.find(run.tags.get(Tag.LAST_STAGE_RUN, "")) or run
-        members = runs.listed([run.experiment_id], run.id, only_tags=[Tag.TRIAL]) if is_sweep else [ranker]
+        members = runs.listed([run.experiment_id], run.id) if is_sweep else [ranker]
         found = self._records.search({run.experiment_id: ""}, [one.id for one in members if not one.deleted])
         live = [checkpoint for checkpoint in found if checkpoint.live]
         best, is_parent = best_of(live, ranker.objective), is_sweep or ranker is not run
@@ -172,6 +176,7 @@ class Retention:
             protected = self._records.protection(self._records.withdraw(checkpoint))
             if not protected:  # Its weights for sampling may still serve somebody.
                 self.delete_weights(checkpoint)
+            self._delete_learner_state(checkpoint)
             self._records.remove(checkpoint.record_id)
         return left
 
@@ -205,6 +210,14 @@ class Retention:
     def with_sizes(self, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
         """Ask the service for the sizes that are not recorded yet, and record them."""
         return [checkpoint if checkpoint.size_bytes else self._with_size(checkpoint) for checkpoint in checkpoints]
+
+    def _delete_learner_state(self, checkpoint: Checkpoint) -> None:
+        try:
+            self._records.delete_learner_state(checkpoint)
+        except UnreachableError:
+            raise
+        except Exception as error:  # A bucket that forbids deleting raises its own library's error.
+            log.warning("The learner state of %s stays among its run's artifacts. %s", checkpoint.name, error)
 
     def _with_size(self, checkpoint: Checkpoint) -> Checkpoint:
         sizes = self._listed(checkpoint)

@@ -1,5 +1,6 @@
 """Saving a run's checkpoints without waiting: each is recorded before its save is sent, and offered afterwards."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -76,15 +77,20 @@ class Saver:
             state_path=paths.state_path,
             sampler_path=paths.sampler_path,
             awaits_scores=awaits_scores,
-            metrics={mlflow_key(name): value for record in metrics for name, value in record["values"].items()},
+            metrics=_as_recorded(metrics),
         )
         self._recorder.offer(checkpoint, metrics)
         return checkpoint
 
     def add_scores(self, checkpoint: Checkpoint, metrics: OutboxRecord) -> Checkpoint:
         self._recorder.scores(checkpoint.name, metrics)
-        scores = {mlflow_key(name): value for name, value in metrics["values"].items()}
-        return replace(checkpoint, awaits_scores=False, metrics={**checkpoint.metrics, **scores})
+        return replace(checkpoint, awaits_scores=False, metrics={**checkpoint.metrics, **_as_recorded([metrics])})
+
+
+def _as_recorded(records: Sequence[OutboxRecord]) -> dict[str, float]:
+    """Without what is not finite, which cannot be ranked."""
+    pairs = (pair for record in records for pair in record["values"].items())
+    return {mlflow_key(name): value for name, value in pairs if math.isfinite(value)}
 
 
 def save_outside_a_run(

@@ -161,10 +161,9 @@ class Resolver:
 
     def _newest_run(self) -> Run:
         scope = self.store.scope(self.selection)
-        if run := next(
-            (run for run in self.store.runs_in(scope, [Tag.TRAIN_DATA]) if Tag.TRAIN_DATA in run.tags), None
-        ):
-            return self.store.runs.get(run.id)
+        for run in self.store.runs_in(scope):
+            if Tag.TRAIN_DATA in run.tags:
+                return self.store.runs.get(run.id)
         raise NoCheckpointsError(f"There is no run in {scope.label} to say which model `base` means. Train first.")
 
 

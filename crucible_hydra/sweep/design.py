@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import optuna
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
+from optuna.trial import FrozenTrial
 
 from crucible_hydra.chat.chat_format import load_chat_format
 from crucible_hydra.config.compose import Composer
@@ -25,7 +25,7 @@ from crucible_hydra.run.plan import Plan, make_plan
 from crucible_hydra.run.record import sweep_folder
 from crucible_hydra.run.sizing import EVERY, choice, choice_notes, is_open, with_chosen
 from crucible_hydra.run.start import require_fixed_weights
-from crucible_hydra.sweep.search import next_point
+from crucible_hydra.sweep.search import next_point, running_trial
 from crucible_hydra.sweep.space import Point, Space
 from crucible_hydra.sweep.state import stored_header
 
@@ -47,7 +47,7 @@ class Design:
     @classmethod
     def of(cls, composer: Composer, overrides: Sequence[str]) -> "Design":
         overrides = normalize(overrides, sweeping=True)
-        master, _ = composer.compose(overrides, RunMode.MULTIRUN)
+        master = composer.composition(overrides, RunMode.MULTIRUN).tree
         given = [override for override in overrides if not override.lstrip("+~").startswith("hydra")]
         space = Space.parse([*normalize(_from_files(master), sweeping=True), *given], composer.loader)
         first = composer.load(words := space.overrides(space.extremes()[0]), trial=True)
@@ -99,13 +99,9 @@ class Design:
     def plans(self) -> list[Plan]:
         """A plan for each trial. Where results steer the search, these are its random starting points, unpruned."""
         method, mode = self.first.sweep.method, criterion_of(self.shared).mode
-        trials: list[optuna.trial.FrozenTrial] = []
+        trials: list[FrozenTrial] = []
         for _ in range(self.trial_count):
-            point = dict(next_point(self.space, method, mode, self.first.seed, trials))
-            running = optuna.trial.TrialState.RUNNING
-            trials.append(
-                optuna.trial.create_trial(state=running, params=point, distributions=self.space.distributions)
-            )
+            trials.append(running_trial(self.space, next_point(self.space, method, mode, self.first.seed, trials)))
         return self._plans((trial.params for trial in trials), will_train=False, keep=len(trials))
 
     @cached_property
@@ -164,7 +160,8 @@ class Design:
         warnings = dict.fromkeys(choice_notes(self.chosen))
         for point in points:
             try:
-                plan = make_plan(_with_fixed_start(self.config(point)), will_train=will_train, size_evaluation=False)
+                require_fixed_weights(config := self.config(point), "trials")
+                plan = make_plan(config, will_train=will_train, size_evaluation=False)
                 problems |= dict.fromkeys(_trial_problems(plan, plans[0] if plans else plan))
                 warnings |= dict.fromkeys(plan.warnings)
                 plans += [plan] if len(plans) < keep else []
@@ -192,11 +189,6 @@ class Design:
         if sweep.method != "asha" and "sweep.reduction_factor" in self.first.overridden:
             problems.append("sweep.reduction_factor has no effect on this sweep. Add sweep=asha.")
         return problems
-
-
-def _with_fixed_start(config: Config) -> Config:
-    require_fixed_weights(config, "trials")
-    return config
 
 
 def _from_files(master: DictConfig) -> list[str]:

@@ -118,7 +118,14 @@ class Scheduler:
         if self.interrupted:
             requests.interrupt()
         log.info("Trial %d started: %s", trial.number, self._name(frozen))
-        threading.Thread(target=lambda: self._ended.put((frozen, self._run(trial, requests))), daemon=True).start()
+        threading.Thread(target=self._run_to_end, args=(frozen, trial, requests), daemon=True).start()
+
+    def _run_to_end(self, frozen: FrozenTrial, trial: Trial, requests: Requests) -> None:
+        try:
+            ending = self._run(trial, requests)
+        except BaseException as error:  # Even SystemExit, or the sweep would wait for this trial for ever.
+            ending = Ending("failed", error=f"{type(error).__name__}: {error}")
+        self._ended.put((frozen, ending))
 
     def _finish(self, trial: FrozenTrial, ending: Ending) -> None:
         """A trial that the budget, a signal or a fault stopped stays open, and the next attempt resumes it."""

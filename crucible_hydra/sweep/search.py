@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 import optuna
-from optuna.trial import FrozenTrial
+from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.sweep.space import Point, Space
@@ -29,6 +29,10 @@ def next_point(space: Space, method: str, mode: Mode, seed: int, earlier: Sequen
                 if (point := study.ask(space.distributions).params) not in tried:
                     return point
     return next(point for point in space.grid() if point not in tried)
+
+
+def running_trial(space: Space, point: Point) -> FrozenTrial:
+    return create_trial(state=TrialState.RUNNING, params=dict(point), distributions=space.distributions)
 
 
 def direction(mode: Mode) -> Literal["minimize", "maximize"]:

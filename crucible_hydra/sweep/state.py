@@ -12,7 +12,7 @@ from crucible_hydra.config.schema import Config
 from crucible_hydra.files import check_format
 from crucible_hydra.methods.criteria import criterion_of
 from crucible_hydra.sweep.journal import Journal, fullest, journal_in, keep_copy
-from crucible_hydra.sweep.search import direction
+from crucible_hydra.sweep.search import direction, running_trial
 from crucible_hydra.sweep.space import Point, Space
 from crucible_hydra.training.steering import Outcome
 
@@ -58,10 +58,7 @@ class SweepState:
         return self._study.get_trials()
 
     def add(self, space: Space, point: Point) -> FrozenTrial:
-        trial = optuna.trial.create_trial(
-            state=TrialState.RUNNING, params=dict(point), distributions=space.distributions
-        )
-        self._study.add_trial(trial)
+        self._study.add_trial(running_trial(space, point))
         keep_copy(self._folder)
         return self.trials[-1]
 

@@ -212,7 +212,7 @@ class Sweep:
         ranking, owner = ranking_of(self._plan.method), ownership_tags(store.output_dir)
         tags = {Tag.SWEEP_NAME: self._name} | objective_tags(ranking)
         experiment = store.runs.ensure_experiment(self._config.name)
-        for run in store.runs.search([experiment], f"tags.`{Tag.SWEEP_NAME}` = '{self._name}'"):
+        for run in store.runs.search([experiment], tag=Tag.SWEEP_NAME):
             expected = tags | {tag: owner[tag] for tag in (Tag.HOST, Tag.OUTPUT_DIR)}
             if expected.items() <= run.tags.items() and Tag.CLAIM not in run.tags and not store.runs.children(run):
                 return run

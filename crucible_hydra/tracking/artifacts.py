@@ -11,6 +11,7 @@ from crucible_hydra.errors import ConfigError
 from crucible_hydra.files import replacing
 from crucible_hydra.redaction import redacted
 from crucible_hydra.tracking.connection import Connection
+from crucible_hydra.tracking.reader import reader_of
 from crucible_hydra.tracking.relocation import artifact_root, local_path
 
 log = logging.getLogger(__name__)
@@ -56,44 +57,50 @@ class Artifacts:
             )
 
     def read(self, run_id: str, path: str) -> bytes | None:
-        with self._connection.client() as client:
+        with self._connection.translated_errors():
             if folder := self._run_folder(run_id):
                 return (folder / path).read_bytes() if (folder / path).is_file() else None
             if path not in self.paths(run_id, path.rpartition("/")[0]):
                 return None
             with tempfile.TemporaryDirectory() as scratch:
-                return Path(client.download_artifacts(run_id, path, scratch)).read_bytes()
+                return Path(self._connection.api.download_artifacts(run_id, path, scratch)).read_bytes()
 
     def paths(self, run_id: str, within: str) -> list[str]:
-        with self._connection.client() as client:
+        with self._connection.translated_errors():
             if folder := self._run_folder(run_id):
                 return sorted(file.relative_to(folder).as_posix() for file in (folder / within).glob("[!.]*"))
-            return [file.path for file in client.list_artifacts(run_id, within or None)]
+            return [file.path for file in self._connection.api.list_artifacts(run_id, within or None)]
 
     def add_to_run(self, run_id: str, file: Path, within: str) -> None:
         self._connection.follow_move()
-        with self._connection.client() as client:
+        with self._connection.translated_errors():
             if folder := self._run_folder(run_id):
                 _copy(file, folder / within)
             else:
-                client.log_artifact(run_id, str(file), within or None)
+                self._connection.api.log_artifact(run_id, str(file), within or None)
+
+    def delete(self, run_id: str, path: str) -> None:
+        with self._connection.translated_errors():
+            if folder := self._run_folder(run_id):
+                (folder / path).unlink(missing_ok=True)
+            else:  # The client has no call for it.
+                self._connection.open()._tracking_client._get_artifact_repo(run_id).delete_artifacts(path)
 
     def add_to_checkpoint(self, record_id: str, source: Path) -> None:
         """Every file of the folder `source`."""
         self._connection.follow_move()
-        with self._connection.client() as client:
-            if folder := local_path(client.get_logged_model(record_id).artifact_location):
+        with self._connection.translated_errors():
+            if folder := local_path(self._connection.api.get_logged_model(record_id).artifact_location):
                 for file in source.iterdir():
                     _copy(file, folder)
             else:
-                client.log_model_artifacts(record_id, str(source))
+                self._connection.api.log_model_artifacts(record_id, str(source))
 
     def _run_folder(self, run_id: str) -> Path | None:
         file = self._connection.file
         if file and (beside := artifact_root(file) / run_id / "artifacts").is_dir():
             return beside
-        with self._connection.client() as client:
-            return local_path(client.get_run(run_id).info.artifact_uri)
+        return local_path(reader_of(self._connection).run(run_id).info.artifact_uri)
 
 
 def _normalised(location: str) -> str:

@@ -4,29 +4,24 @@ import re
 import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
 
 from crucible_hydra.files import check_format
 from crucible_hydra.redaction import redacted
-from crucible_hydra.tracking.connection import Connection, absent_is_none, mlflow_key
+from crucible_hydra.tracking.connection import Connection, NotFoundError, mlflow_key
 from crucible_hydra.tracking.criterion import Criterion
+from crucible_hydra.tracking.reader import reader_of
 from crucible_hydra.tracking.registry import VERSIONS_TAG, Registry
-from crucible_hydra.tracking.runs import Run, Runs, Tag
-from crucible_hydra.tracking.tables import read_models
+from crucible_hydra.tracking.runs import STATE_FOLDER, Run, Runs, Tag, state_file
 
 FORMAT = 1
 MODEL_TYPE = "crucible_hydra checkpoint"
 NAME = re.compile(r"[A-Za-z0-9_-]{1,200}")
 LOCAL = "local"
 """The `service` of a checkpoint on the local service; any other holds its server's address."""
-FIRST_PAGE = 2
-"""Of an ordered search. Unless they tie, these settle the winner and the runner-up."""
-PAGE = 50
-"""Databricks refuses more."""
-MOST_FILTERED_IDS = 200
-"""MLflow parses a long filter slowly, and refuses a very long one."""
 HOLD = "held_by."
 LASTING = "lasting"
 USAGE = """Step {step} of {base_model}.
@@ -77,6 +72,7 @@ class Checkpoint:
     holds: Mapping[str, bool] = field(default_factory=dict, repr=False)
     """By the id of each run that needs it: whether that need outlasts the run."""
     once_registered: bool = field(default=False, repr=False, compare=False)
+    marked_expired: bool = field(default=False, repr=False, compare=False)
 
     @property
     def expired(self) -> bool:
@@ -97,6 +93,7 @@ class Checkpoint:
 class CheckpointRecords:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self._reader = reader_of(connection)
         self.runs, self.registry = Runs(connection), Registry(connection)
 
     def search(
@@ -106,40 +103,18 @@ class CheckpointRecords:
         *,
         name: str | None = None,
         order: Criterion | None = None,
-        expiring: bool = False,
     ) -> Iterator[Checkpoint]:
-        """Records in any state, newest first or best first, in experiments given as names by id.
-
-        Do not combine `expiring` with `order`: on SQLite, ordering with a tag filter is quadratic.
-        """
+        """Records in any state, newest first or best first, in experiments given as names by id."""
         if run_ids == [] or not experiments or (name is not None and not NAME.fullmatch(name)):
             return
-        if self._connection.is_database and not (name or order or expiring):
-            models = read_models(self._connection, list(experiments), run_ids)
-        else:
-            conditions = [f"name = '{name}'"] if name else []
-            conditions += ["tags.expires_at != ''", "status = 'READY'"] if expiring else []
-            if run_ids and len(run_ids) <= MOST_FILTERED_IDS:
-                conditions.append(f"source_run_id IN ({', '.join(map(repr, run_ids))})")
-            models = self._pages(list(experiments), " AND ".join(conditions), order)
-        wanted = set(run_ids or ())
-        for model in models:
-            if model.model_type == MODEL_TYPE and (run_ids is None or model.source_run_id in wanted):
+        for model in self._reader.models(list(experiments), run_ids, name, order):
+            if model.model_type == MODEL_TYPE:
                 yield _checkpoint(model, experiments[model.experiment_id])
-
-    def _pages(self, experiment_ids: list[str], query: str, order: Criterion | None) -> Iterator[Any]:
-        order_by = order and [{"field_name": f"metrics.{mlflow_key(order.metric)}", "ascending": order.sign > 0}]
-
-        def page(client: Any, token: str | None) -> Any:
-            size = FIRST_PAGE if order and not token else PAGE
-            return client.search_logged_models(experiment_ids, query or None, None, size, order_by, token)
-
-        return self._connection.pages(page)
 
     def get(self, record_id: str, experiment: str = "") -> Checkpoint | None:
         """As it stands now, even if it was deleted. None if it is not ours, or was purged."""
-        with self._connection.backend() as backend, absent_is_none():
-            model = backend.get_logged_model(record_id, allow_deleted=True)
+        with suppress(NotFoundError):
+            model = self._connection.backend.get_logged_model(record_id, allow_deleted=True)
             return _checkpoint(model, experiment) if model.model_type == MODEL_TYPE else None
         return None
 
@@ -188,43 +163,51 @@ class CheckpointRecords:
             self.update(checkpoint.record_id, **{Tag.NOTE: note + usage})
 
     def _note(self, checkpoint: Checkpoint) -> str:
-        with self._connection.client() as client:
-            return str(client.get_logged_model(checkpoint.record_id).tags.get(Tag.NOTE, ""))
+        return str(self._connection.api.get_logged_model(checkpoint.record_id).tags.get(Tag.NOTE, ""))
 
     def create(self, experiment_id: str, checkpoint: Checkpoint) -> str:
         # The UI shows params but not tags, so what never changes is a param.
         names = ("step", "base_model", "service", "state_path", "sampler_path", "weights_dir")
         params = {name: str(getattr(checkpoint, name)) for name in names if getattr(checkpoint, name) is not None}
         tags = {"format": str(FORMAT), "created_at": repr(checkpoint.created_at), "pinned": _text(checkpoint.pinned)}
-        with self._connection.client() as client:
-            model = client.create_logged_model(
-                experiment_id, checkpoint.name, checkpoint.run_id, tags, params, MODEL_TYPE
-            )
+        model = self._connection.api.create_logged_model(
+            experiment_id, checkpoint.name, checkpoint.run_id, tags, params, MODEL_TYPE
+        )
         return str(model.model_id)
 
     def update(self, record_id: str, **values: float | str | None) -> None:
         from mlflow.entities import LoggedModelTag
 
-        with self._connection.backend() as backend:
-            backend.set_logged_model_tags(record_id, [LoggedModelTag(name, _text(values[name])) for name in values])
+        tags = [LoggedModelTag(name, _text(value)) for name, value in values.items()]
+        self._connection.backend.set_logged_model_tags(record_id, tags)
 
     def offer(self, record_id: str) -> None:
-        with self._connection.client() as client:
-            client.finalize_logged_model(record_id, "READY")
+        self._connection.api.finalize_logged_model(record_id, "READY")
 
     def withdraw(self, checkpoint: Checkpoint) -> Checkpoint:
         """Returns the record as it stood at that moment."""
-        with self._connection.client() as client:
-            return _checkpoint(client.finalize_logged_model(checkpoint.record_id, "FAILED"), checkpoint.experiment)
+        model = self._connection.api.finalize_logged_model(checkpoint.record_id, "FAILED")
+        return _checkpoint(model, checkpoint.experiment)
 
     def mark_expired(self, checkpoint: Checkpoint) -> None:
         """The UI stops showing it as ready. To us it stays offered, since a downloaded copy may still serve."""
         self.update(checkpoint.record_id, expired=True)
         self.withdraw(checkpoint)
 
+    def delete_learner_state(self, checkpoint: Checkpoint) -> None:
+        """Deletes each state of its run that no other checkpoint was saved with."""
+        unused = set(self.runs.artifacts(checkpoint.run_id, STATE_FOLDER))  # First: a state arrives after its record.
+        if not unused:
+            return
+        run = self.runs.get(checkpoint.run_id)
+        for other in self.search({run.experiment_id: ""}, [run.id]):
+            if other.record_id != checkpoint.record_id:
+                unused -= {state_file(other.step, binary=binary) for binary in (True, False)}
+        for path in unused:
+            self.runs.delete_artifact(run.id, path)
+
     def remove(self, record_id: str) -> None:
-        with self._connection.client() as client:
-            client.delete_logged_model(record_id)
+        self._connection.api.delete_logged_model(record_id)
 
 
 def _checkpoint(model: Any, experiment: str) -> Checkpoint:
@@ -254,6 +237,7 @@ def _checkpoint(model: Any, experiment: str) -> Checkpoint:
         record_id=model.model_id,
         holds={key.removeprefix(HOLD): kind == LASTING for key, kind in tags.items() if key.startswith(HOLD) and kind},
         once_registered=VERSIONS_TAG in tags,
+        marked_expired=str(model.status) == "FAILED" and bool(tags.get("expired")),
     )
 
 

@@ -14,7 +14,8 @@ from uuid import uuid4
 
 from crucible_hydra.errors import CrucibleError, TrackingError
 from crucible_hydra.tracking.connection import Connection, UnreachableError
-from crucible_hydra.tracking.runs import CLAIM_PARAM, Run, Runs, Tag
+from crucible_hydra.tracking.reader import CLAIM_PARAM
+from crucible_hydra.tracking.runs import Run, Runs, Tag
 
 POLL_S = 2.0
 HEARTBEAT_S = 30.0
@@ -56,16 +57,15 @@ class Claim:
 
         runs, number = Runs(connection), 0 if new else run.claim + 1
         if not new:
+            entry = json.dumps({**owner, "id": uuid4().hex})
             try:
-                with connection.client() as client:
-                    client.log_param(run.id, f"{CLAIM_PARAM}{number}", json.dumps({**owner, "id": uuid4().hex}), True)
+                connection.api.log_param(run.id, f"{CLAIM_PARAM}{number}", entry, synchronous=True)
             except TrackingError:
                 if (now := runs.get(run.id)).claim < number:
                     raise
                 raise StillRunningError(still_running(now)) from None
-        with connection.client() as client:
-            tags = {**owner, Tag.CLAIM: f"held {number}"}
-            client.log_batch(run.id, tags=[RunTag(name, value) for name, value in tags.items()], synchronous=True)
+        tags = {**owner, Tag.CLAIM: f"held {number}"}
+        connection.api.log_batch(run.id, tags=[RunTag(name, value) for name, value in tags.items()], synchronous=True)
         taken = runs.get(run.id)
         if taken.claim != number:
             raise StillRunningError(still_running(taken))
@@ -102,6 +102,8 @@ class Claim:
     def release(self) -> None:
         """Lets another host resume at once. If this fails, it can once the heartbeat is old."""
         self.stop_watching()
+        if self._thread.is_alive():
+            self._thread.join(POLL_S)  # Only the end of a poll that is under way shows whether the store answers.
         with suppress(CrucibleError):
             if self._reachable and self._successor is None:
                 self._runs.tag(self.run.id, Tag.CLAIM, f"released {self.run.claim}")

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 from uuid import uuid4
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 PATIENCE_S = 60.0
 RETRY_S = 1.0
 SQLITE = "sqlite:///"
+SQLITE_BUSY_S = 20.0
+"""How long to wait for another process's write, as MLflow does."""
 MLFLOW_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     # MLflow's own retries block for minutes. The outbox retries instead.
@@ -51,27 +53,24 @@ class UnreachableError(TrackingError):
     """MLflow gave no answer, as opposed to a refusal."""
 
 
+class NotFoundError(TrackingError):
+    """MLflow has no such run, logged model or version."""
+
+
 def tracking_uri(uri: str | None, output_dir: Path) -> str:
     uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{SQLITE}{output_dir / 'mlflow.db'}"
     return f"{SQLITE}{Path(uri.removeprefix(SQLITE)).absolute()}" if uri.startswith(SQLITE) else uri
+
+
+def error_code(error: TrackingError) -> str | None:
+    """MLflow's own, if it refused."""
+    return getattr(error.__cause__, "error_code", None)
 
 
 def mlflow_key(name: str) -> str:
     """The name as MLflow can store it. One key that it rejects would lose its whole batch."""
     key = re.sub(r"[^\w\-.: /]", lambda found: f"_x{ord(found[0]):x}_", name.replace("@", "_at_"))
     return "/".join(part if part.strip(".") else "_" for part in key.split("/"))[:250]
-
-
-@contextmanager
-def absent_is_none() -> Iterator[None]:
-    """Leaves the block quietly when MLflow has no such thing."""
-    from mlflow.exceptions import MlflowException
-
-    try:
-        yield
-    except MlflowException as error:
-        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-            raise
 
 
 @dataclass
@@ -90,6 +89,8 @@ class Connection:
         self.backend_uri = _sqlite_uri(self.file) if self.file else uri
         self.is_database = bool(DATABASES.match(uri))
         self.patient = patient
+        self._create = create
+        self._client: MlflowClient | None = None
         self._outage = _Outage()
         self._followed = False
         if self.file and not create and not self.file.exists():
@@ -98,8 +99,14 @@ class Connection:
             )
         for name, value in MLFLOW_DEFAULTS.items():
             os.environ.setdefault(name, value)
-        with self._translated_errors():
-            self._client = self._persist(self._open, create)
+        if create or not (self.file and self.rows(_has_logged_models())[0]):
+            self.open()
+
+    def open(self) -> "MlflowClient":
+        """Importing MLflow takes seconds, so on SQLite it waits for the first call that `rows` cannot stand in for."""
+        if self._client is None:
+            self._client = self._call(self._new_client)
+        return self._client
 
     def impatient(self) -> Self:
         """The same store, for a thread that has its own way of trying again."""
@@ -107,10 +114,19 @@ class Connection:
         other.patient = False
         return other
 
+    @property
+    def api(self) -> "MlflowClient":
+        """MLflow's client. Its calls are repeated through an outage, and fail with a `TrackingError`."""
+        return cast("MlflowClient", _Forwarder(self.open(), self._call))
+
+    @property
+    def backend(self) -> Any:
+        """The store behind `api`. Only it will read or tag a logged model that was deleted."""
+        return _Forwarder(self.open()._tracking_client.store, self._call)
+
     @contextmanager
     def client(self) -> Iterator["MlflowClient"]:
-        with self._translated_errors():
-            yield cast("MlflowClient", _Forwarder(self._client, self._persist))
+        yield self.api
 
     def may_come_back(self) -> bool:
         """Whether MLflow has been away for so short a time that waiting is worthwhile."""
@@ -120,25 +136,18 @@ class Connection:
     def follow_move(self) -> None:
         """Call before writing artifacts or showing the store to MLflow's own tools. Reading needs none of it."""
         if self.file and not self._followed and os.access(self.file, os.W_OK):
-            with self.client() as client:
-                follow_artifacts(client, self.file)
+            with self.translated_errors():
+                follow_artifacts(self.api, self.file)
             self._followed = True
 
-    @contextmanager
-    def backend(self) -> Iterator[Any]:
-        """The store behind the client. Only it will read or tag a logged model that was deleted."""
-        with self._translated_errors():
-            yield _Forwarder(self._client._tracking_client.store, self._persist)
+    def rows(self, *queries: Any) -> list[Sequence[Any]]:
+        """The rows of each SQLAlchemy query, on a store that `is_database`."""
 
-    def rows(self, query: Any) -> Sequence[Any]:
-        """The result of an SQLAlchemy query on a store that `is_database`."""
+        def read() -> list[Sequence[Any]]:
+            with self._engine.connect() as database:
+                return [database.execute(query).all() for query in queries]
 
-        def read() -> Sequence[Any]:
-            with self._client._tracking_client.store.engine.connect() as database:
-                return list(database.execute(query).all())
-
-        with self._translated_errors():
-            return self._persist(read)
+        return self._call(read)
 
     def exclusive(self) -> AbstractContextManager[Any]:
         """Held while creating something that another process may be creating too."""
@@ -147,28 +156,50 @@ class Connection:
     def pages(self, search: Callable[["MlflowClient", str | None], Any]) -> Iterator[Any]:
         token = None
         while True:
-            with self.client() as client:
-                page = search(client, token)
+            page = search(self.api, token)
             yield from page
             if not (token := page.token):
                 return
 
-    def _open(self, create: bool) -> "MlflowClient":
+    @contextmanager
+    def translated_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except ImportError as error:
+            raise TrackingError(f"MLflow needs {error.name} for this tracking URI. Install it.") from error
+        except _store_errors() as error:
+            where = redacted(f"MLflow at {self.uri}")
+            if self._is_outage(error):
+                fix = "Start the server, or correct the tracking URI."
+                raise UnreachableError(f"{where}: it cannot be reached. {fix}") from error
+            kind = NotFoundError if getattr(error, "error_code", None) == "RESOURCE_DOES_NOT_EXIST" else TrackingError
+            raise kind(f"{where}: {redacted(str(error)).partition(chr(10))[0][:400]}") from error
+
+    @cached_property
+    def _engine(self) -> Any:
+        from sqlalchemy import NullPool, create_engine
+
+        if not self.file:  # MLflow's engine has the user's settings for TLS and pooling.
+            return self.open()._tracking_client.store.engine
+        return create_engine(self.backend_uri, poolclass=NullPool, connect_args={"timeout": SQLITE_BUSY_S})
+
+    def _new_client(self) -> "MlflowClient":
         from mlflow import MlflowClient
 
         logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)  # It logs each error that it raises.
         if self.file and not self.file.exists():
             self._create_sqlite(self.file)
-        if self.is_database and not _has_all_tables(self.backend_uri) and not create:
+        if self.is_database and not _has_all_tables(self.backend_uri) and not self._create:
             raise TrackingError(
                 f"The database at {self.uri} is empty or was made by an older MLflow. Train first, or make a "
                 f"backup and run: mlflow db upgrade {self.backend_uri}"
             )
         return MlflowClient(self.backend_uri)
 
-    def _persist(self, call: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    def _call(self, call: Callable[..., T], *arguments: Any, **options: Any) -> T:
         retrying = Retrying(wait=wait_fixed(RETRY_S), retry=retry_if_exception(self._may_pass), before_sleep=self._warn)
-        result = retrying(call, *arguments, **options)
+        with self.translated_errors():
+            result = retrying(call, *arguments, **options)
         self._outage.since = None
         return result
 
@@ -197,22 +228,6 @@ class Connection:
             SqlAlchemyStore(_sqlite_uri(new), artifact_root(file).as_uri()).engine.dispose()
             new.replace(file)
 
-    @contextmanager
-    def _translated_errors(self) -> Iterator[None]:
-        from mlflow.exceptions import MlflowException
-        from sqlalchemy.exc import SQLAlchemyError
-
-        try:
-            yield
-        except ImportError as error:
-            raise TrackingError(f"MLflow needs {error.name} for this tracking URI. Install it.") from error
-        except (MlflowException, SQLAlchemyError, sqlite3.Error, OSError) as error:
-            where = redacted(f"MLflow at {self.uri}")
-            if self._is_outage(error):
-                fix = "Start the server, or correct the tracking URI."
-                raise UnreachableError(f"{where}: it cannot be reached. {fix}") from error
-            raise TrackingError(f"{where}: {redacted(str(error)).partition(chr(10))[0][:400]}") from error
-
 
 class _Forwarder:
     """Makes each of a client's calls through `call`."""
@@ -222,6 +237,20 @@ class _Forwarder:
 
     def __getattr__(self, name: str) -> Any:
         return partial(self._call, getattr(self._client, name))
+
+
+def _store_errors() -> tuple[type[Exception], ...]:
+    from mlflow.exceptions import MlflowException
+    from sqlalchemy.exc import SQLAlchemyError
+
+    return MlflowException, SQLAlchemyError, sqlite3.Error, OSError
+
+
+def _has_logged_models() -> Any:
+    """A query for SQLite. Logged models came last of all the tables that `rows` is asked for."""
+    from sqlalchemy import text
+
+    return text("SELECT 1 FROM sqlite_master WHERE name = 'logged_model_metrics'")
 
 
 def _has_all_tables(uri: str) -> bool:

@@ -38,6 +38,7 @@ class Delivery:
         self._connection, self._run, self._folder = connection, run, folder
         self._set_aside, self._claim = set_aside, claim
         self._records = CheckpointRecords(connection)
+        self._runs = self._records.runs
 
     def __call__(self, records: list[OutboxRecord]) -> None:
         current = (each for each in records if each.get("claim", 0) >= self._claim or each["kind"] == "announce")
@@ -57,34 +58,31 @@ class Delivery:
             try:
                 return self._send(record)
             except TrackingError as error:
-                self._records.runs.get(self._run.id)
+                self._runs.get(self._run.id)
                 if last:
                     what = record.get("path") or f"the {record['kind']} of {record.get('name', self._run.id)}"
                     log.warning("MLflow did not take %s, which waits in %s for `sync`. %s", what, self._folder, error)
         return self._set_aside(record)
 
     def _log(self, points: list[Any]) -> None:
-        with self._connection.client() as client:
-            client.log_batch(self._run.id, metrics=points, synchronous=True)
+        self._connection.api.log_batch(self._run.id, metrics=points, synchronous=True)
 
     def _describe(self, record: OutboxRecord) -> None:
         from mlflow.entities import Param, RunTag
 
         params = [Param(mlflow_key(key), _short(value)) for key, value in record["params"].items()]
         tags = [RunTag(mlflow_key(key), _short(value)) for key, value in record["tags"].items()]
-        with self._connection.client() as client:
-            client.log_batch(self._run.id, params=params, tags=tags, synchronous=True)
+        self._connection.api.log_batch(self._run.id, params=params, tags=tags, synchronous=True)
 
     def _status(self, record: OutboxRecord) -> None:
-        with self._connection.client() as client:
-            if record["status"] == "RUNNING":
-                client.update_run(self._run.id, "RUNNING")
-            else:
-                client.set_terminated(self._run.id, record["status"], record["time"])
+        if record["status"] == "RUNNING":
+            self._connection.api.update_run(self._run.id, "RUNNING")
+        else:
+            self._connection.api.set_terminated(self._run.id, record["status"], record["time"])
 
     def _artifact(self, record: OutboxRecord) -> None:
         path = record["path"]
-        with self._connection.client() as client, ExitStack() as stack:
+        with self._connection.translated_errors(), ExitStack() as stack:
             file = self._folder / path
             if "content" in record:
                 file = Path(stack.enter_context(tempfile.TemporaryDirectory()), file.name)
@@ -93,32 +91,30 @@ class Delivery:
                 Artifacts(self._connection).add_to_run(self._run.id, file, path.rpartition("/")[0])
             if not record.get("keep", True):
                 file.unlink(missing_ok=True)
-            if record["table"]:
-                listed = json.loads(client.get_run(self._run.id).data.tags.get(TABLES_TAG, "[]"))
-                entry = {"path": path, "type": "table"}
-                # The tag has a length limit, so the UI's table view gets the first table and the latest ones.
-                others = [other for other in listed if other != entry]
-                client.set_tag(self._run.id, TABLES_TAG, json.dumps([*others[:1], *others[1:][-60:], entry]))
+        if record["table"]:
+            listed = json.loads(self._runs.get(self._run.id).tags.get(TABLES_TAG, "[]"))
+            entry = {"path": path, "type": "table"}
+            # The tag has a length limit, so the UI's table view gets the first table and the latest ones.
+            others = [other for other in listed if other != entry]
+            self._runs.tag(self._run.id, TABLES_TAG, json.dumps([*others[:1], *others[1:][-60:], entry]))
 
     def _dataset(self, record: OutboxRecord) -> None:
         from mlflow.entities import Dataset, DatasetInput, InputTag
 
         source, profile = json.dumps({"uri": record["source"]}), json.dumps({"num_rows": record["rows"]})
         dataset = Dataset(record["name"], record["digest"], "local", source, profile=profile)
-        with self._connection.client() as client:
-            client.log_inputs(self._run.id, [DatasetInput(dataset, [InputTag("mlflow.data.context", record["use"])])])
+        use = InputTag("mlflow.data.context", record["use"])
+        self._connection.api.log_inputs(self._run.id, [DatasetInput(dataset, [use])])
 
     def _note(self, record: OutboxRecord) -> None:
-        runs = self._records.runs
-        runs.set_note_line(runs.get(self._run.id), record["start"], record["text"])
+        self._runs.set_note_line(self._runs.get(self._run.id), record["start"], record["text"])
 
     def _announce(self, record: OutboxRecord) -> None:
         checkpoint = Checkpoint(**record["checkpoint"])
         if any(found.state_path == checkpoint.state_path for found in self._named(checkpoint.name)):
             return
         # After a lost cursor it comes again, perhaps when it has been offered and pruned since.
-        with self._connection.client() as client:
-            outputs = client.get_run(self._run.id).outputs
+        outputs = self._connection.api.get_run(self._run.id).outputs
         ids = [
             output.model_id for output in (outputs.model_outputs if outputs else []) if output.step == checkpoint.step
         ]
@@ -142,10 +138,8 @@ class Delivery:
             self._attempt({"kind": "package", "name": found.name, "record_id": found.record_id, "claim": self._claim})
             self._records.update(found.record_id, **record["values"])
             self._log([point for part in record["metrics"] for point in _points(part, found.record_id)])
-            with self._connection.client() as client:
-                outputs = client.get_run(self._run.id).outputs
-                if not outputs or all(output.model_id != found.record_id for output in outputs.model_outputs):
-                    client.log_outputs(self._run.id, [LoggedModelOutput(found.record_id, found.step)])
+            if found.record_id not in self._runs.get(self._run.id).record_ids:
+                self._connection.api.log_outputs(self._run.id, [LoggedModelOutput(found.record_id, found.step)])
             self._records.offer(found.record_id)
 
     def _scores(self, record: OutboxRecord) -> None:

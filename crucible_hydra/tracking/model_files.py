@@ -20,6 +20,10 @@ FORMAT = 1
 LOADER = "crucible_hydra.pyfunc"
 REFERENCE_FILE = "checkpoint.json"
 TEXTS = json.dumps([{"type": "string", "required": True}])
+PARAMS = json.dumps(
+    [{"name": "max_tokens", "type": "long", "default": 0}, {"name": "details", "type": "boolean", "default": False}]
+)
+"""MLflow drops any that the signature lacks. A `max_tokens` of 0 means the run's own limit."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ def write_model_files(connection: Connection, checkpoint: Checkpoint) -> None:
     flavor = {"loader_module": LOADER, "data": REFERENCE_FILE, "python_version": python}
     model = {
         "flavors": {"python_function": flavor | {"env": {"conda": "conda.yaml", "virtualenv": "python_env.yaml"}}},
-        "signature": {"inputs": TEXTS, "outputs": TEXTS},
+        "signature": {"inputs": TEXTS, "outputs": TEXTS, "params": PARAMS},
         "mlflow_version": mlflow.__version__,
         "model_id": checkpoint.record_id,
         "model_uuid": checkpoint.record_id,

@@ -22,7 +22,7 @@ from crucible_hydra.tracking.claim import Claim, ClaimLostError
 from crucible_hydra.tracking.connection import Connection
 from crucible_hydra.tracking.delivery import Delivery
 from crucible_hydra.tracking.outbox import Outbox, OutboxRecord
-from crucible_hydra.tracking.runs import Run, Tag
+from crucible_hydra.tracking.runs import Run, Tag, state_file
 
 INTERVAL_S = 1.0
 LONGEST_NOTE = 2000
@@ -102,6 +102,10 @@ class Recorder:
         except OSError:
             record["content"] = base64.b64encode(content.encode() if isinstance(content, str) else content).decode()
         self._append(record)
+
+    def learner_state(self, step: int, state: str | bytes) -> None:
+        """Call before offering a checkpoint of that step. It is deleted with the last of them."""
+        self.artifact(state_file(step, binary=isinstance(state, bytes)), state, keep=False)
 
     def dataset(self, source: str, fingerprint: str, rows: int, use: str = "train") -> None:
         """Fills in the UI's dataset column. `source` is the data as the config names it."""

@@ -3,11 +3,11 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from crucible_hydra.errors import CheckpointNotFoundError, ConfigError, TrackingError
-from crucible_hydra.tracking.connection import Connection, UnreachableError, absent_is_none
+from crucible_hydra.tracking.connection import Connection, NotFoundError, UnreachableError, error_code
 
 if TYPE_CHECKING:
     from crucible_hydra.tracking.checkpoint_records import Checkpoint
@@ -53,59 +53,57 @@ class Registry:
         parts = ADDRESS.fullmatch(address)
         if parts is None:
             raise ConfigError(f"{address!r} is no registry address. Use models:/NAME/VERSION or models:/NAME@ALIAS.")
+        api = self._connection.api
         try:
-            with self._connection.client() as client:
-                if parts["alias"]:
-                    return self._reference(client.get_model_version_by_alias(parts["name"], parts["alias"]))
-                number = parts["version"]
-                if number == "latest":  # Unity Catalog leaves a model's `latest_versions` empty.
-                    number = str(max((int(version.version) for version in self._versions(parts["name"])), default=1))
-                return self._reference(client.get_model_version(parts["name"], number))
+            if parts["alias"]:
+                return self._reference(api.get_model_version_by_alias(parts["name"], parts["alias"]))
+            number = parts["version"]
+            if number == "latest":  # Unity Catalog leaves a model's `latest_versions` empty.
+                number = str(max((int(version.version) for version in self._versions(parts["name"])), default=1))
+            return self._reference(api.get_model_version(parts["name"], number))
         except TrackingError as error:
-            if getattr(error.__cause__, "error_code", None) not in ABSENT:
+            if error_code(error) not in ABSENT:
                 raise
             fix = "`checkpoints register CKPT NAME` adds a version, and the MLflow UI lists them."
             raise CheckpointNotFoundError(f"The registry has no {address}. {fix} ({error.__cause__})") from error
 
     def add(self, checkpoint: "Checkpoint", name: str, alias: str | None) -> str:
         """Returns the version's address. A checkpoint that is a version of that model already gets no second one."""
-        from mlflow.exceptions import MlflowException
         from mlflow.tracking._tracking_service.utils import _use_tracking_uri
 
-        with self._connection.client() as client:
-            try:
-                client.create_registered_model(name)
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                    raise
-            own = [found for found in self._versions(name) if self._reference(found) == checkpoint.record_id]
-            # Unity Catalog's client looks the model's id up in the process's default store.
-            with nullcontext() if self._connection.is_database else _use_tracking_uri(self._connection.uri):
-                version = next(iter(own), None) or client.create_model_version(
-                    name,
-                    # Not models:/ID, which MLflow would look up in the process's default store and not in this one.
-                    client.get_logged_model(checkpoint.record_id).artifact_location,
-                    checkpoint.run_id,
-                    description=f"Checkpoint {checkpoint.name} of {checkpoint.base_model}, at step {checkpoint.step}.",
-                    model_id=checkpoint.record_id,
-                )
-            noted, entry = self._noted(checkpoint.record_id), {"name": version.name, "version": version.version}
-            if entry not in noted:
-                client.set_logged_model_tags(checkpoint.record_id, {VERSIONS_TAG: json.dumps([*noted, entry])})
-            if alias:
-                client.set_registered_model_alias(name, alias, version.version)
+        api = self._connection.api
+        try:
+            api.create_registered_model(name)
+        except TrackingError as error:
+            if error_code(error) != "RESOURCE_ALREADY_EXISTS":
+                raise
+        own = [found for found in self._versions(name) if self._reference(found) == checkpoint.record_id]
+        # Unity Catalog's client looks the model's id up in the process's default store.
+        with nullcontext() if self._connection.is_database else _use_tracking_uri(self._connection.uri):
+            version = next(iter(own), None) or api.create_model_version(
+                name,
+                # Not models:/ID, which MLflow would look up in the process's default store and not in this one.
+                api.get_logged_model(checkpoint.record_id).artifact_location,
+                checkpoint.run_id,
+                description=f"Checkpoint {checkpoint.name} of {checkpoint.base_model}, at step {checkpoint.step}.",
+                model_id=checkpoint.record_id,
+            )
+        noted, entry = self._noted(checkpoint.record_id), {"name": version.name, "version": version.version}
+        if entry not in noted:
+            api.set_logged_model_tags(checkpoint.record_id, {VERSIONS_TAG: json.dumps([*noted, entry])})
+        if alias:
+            api.set_registered_model_alias(name, alias, version.version)
         return _address(version)
 
     def _noted(self, record_id: str) -> list[dict[str, Any]]:
-        with self._connection.backend() as backend:
-            tags = backend.get_logged_model(record_id, allow_deleted=True).tags
+        tags = self._connection.backend.get_logged_model(record_id, allow_deleted=True).tags
         return list(json.loads(tags.get(VERSIONS_TAG, "[]")))
 
     def _noted_address(self, record_id: str) -> str:
         """Of a version that the record names and that still exists, or else empty."""
         for entry in self._noted(record_id):
-            with self._connection.client() as client, absent_is_none():
-                return _address(client.get_model_version(entry["name"], str(entry["version"])))
+            with suppress(NotFoundError):
+                return _address(self._connection.api.get_model_version(entry["name"], str(entry["version"])))
         return ""
 
     def _versions(self, name: str) -> Iterator[Any]:
@@ -122,13 +120,12 @@ class Registry:
             yield from self._search(query)
 
     def _search(self, query: str) -> Iterator[Any]:
-        return self._connection.pages(lambda client, token: client.search_model_versions(query, 1000, None, token))
+        return self._connection.pages(lambda api, token: api.search_model_versions(query, 1000, None, token))
 
     def _reference(self, version: Any) -> str:
         source = str(version.model_id or version.source)
         if source.startswith(REGISTRY_SCHEME) and not RECORD_ID.search(source):
-            with self._connection.client() as client:
-                source = client.get_model_version_download_uri(version.name, version.version)
+            source = self._connection.api.get_model_version_download_uri(version.name, version.version)
         found = RECORD_ID.search(source)
         return found[0] if found else source.rstrip("/").rpartition("/")[2]  # runs:/RUN/NAME
 

@@ -15,8 +15,7 @@ from filelock import FileLock, Timeout
 from crucible_hydra.errors import ConfigError
 from crucible_hydra.events import Event
 from crucible_hydra.files import append_lines, finite_json
-from crucible_hydra.tracking.claim import PRESUMED_DEAD_AFTER_S
-from crucible_hydra.tracking.claim import StillRunningError as StillRunningError
+from crucible_hydra.tracking.claim import PRESUMED_DEAD_AFTER_S, StillRunningError
 from crucible_hydra.tracking.runs import Run, Tag
 
 EVENTS_FORMAT = 1

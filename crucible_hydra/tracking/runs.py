@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -16,15 +17,15 @@ from crucible_hydra.config.stored import read_config
 from crucible_hydra.errors import TrackingError
 from crucible_hydra.files import check_format
 from crucible_hydra.tracking.artifacts import Artifacts
-from crucible_hydra.tracking.connection import Connection, absent_is_none, mlflow_key
+from crucible_hydra.tracking.connection import Connection, NotFoundError
 from crucible_hydra.tracking.criterion import Criterion
-from crucible_hydra.tracking.tables import read_runs
+from crucible_hydra.tracking.reader import CLAIM_PARAM, PARENT_TAG, RunQuery, reader_of
 
 FORMAT = 1
 LATEST = "latest"
-CLAIM_PARAM = "crucible.claim."
 CONFIG_FILE = "config.yaml"
 TEMPLATE_FILE = "chat_template.jinja"
+STATE_FOLDER = "state"
 # Release 1 recorded no directions, and could measure only these.
 _UNRECORDED_DIRECTIONS = dict.fromkeys(("loss", "perplexity", "cut_off"), "min") | dict.fromkeys(
     ("exact_match", "contains", "numeric", "json_match", "macro_f1", "tool_call_match"), "max"
@@ -48,6 +49,9 @@ class Tag:
     TESTED = "crucible.tested"
     """The name and step of the checkpoint that `test/...` describes."""
     STEPS_PER_EPOCH = "crucible.steps_per_epoch"
+    TOTAL_STEPS = "crucible.total_steps"
+    CHOSEN = "crucible.chosen"
+    """A JSON object: the evaluation settings that the run chose for itself."""
     OUTCOME = "crucible.outcome"
     ERROR = "crucible.error"
     RESUMES = "crucible.resumes"
@@ -81,7 +85,7 @@ class Tag:
     """The name of the run's best checkpoint, as its page gives it."""
     NOTE = "mlflow.note.content"
     """The description that the UI shows."""
-    PARENT_RUN = "mlflow.parentRunId"
+    PARENT_RUN = PARENT_TAG
     USER = "mlflow.user"
     GIT_COMMIT = "mlflow.source.git.commit"
 
@@ -137,6 +141,11 @@ class Run:
         return cast(str | None, json.loads(self.tags.get(Tag.SCALES, "{}")).get(metric.rpartition("/")[2]))
 
 
+def state_file(step: int, *, binary: bool) -> str:
+    """Where a run's artifacts hold what its learner needs to resume from that step."""
+    return f"{STATE_FOLDER}/step-{step:06d}.{'npz' if binary else 'json'}"
+
+
 def current_user() -> str:
     try:
         return getpass.getuser()
@@ -157,32 +166,28 @@ def _criterion(tag: str, tie_break: Criterion | None = None) -> Criterion | None
 class Runs:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self._reader = reader_of(connection)
         self._artifacts = Artifacts(connection)
         self.unclaimed: set[str] = set()
         """The ids of the runs created here that are still to be claimed."""
 
     def experiments(self, *, deleted: bool = False) -> dict[str, str]:
         """The name of each experiment, by id."""
-        found = self._connection.pages(
-            lambda client, token: client.search_experiments(_view(deleted), page_token=token)
-        )
-        return {experiment.experiment_id: experiment.name for experiment in found}
+        return self._reader.experiments(deleted)
 
     def experiment_name(self, run: Run) -> str:
-        with self._connection.client() as client:
-            return str(client.get_experiment(run.experiment_id).name)
+        return str(self._connection.api.get_experiment(run.experiment_id).name)
 
     def ensure_experiment(self, name: str) -> str:
-        from mlflow.exceptions import MlflowException
-
         self._connection.follow_move()
-        with self._connection.exclusive(), self._connection.client() as client:
-            experiment = client.get_experiment_by_name(name)
+        api = self._connection.api
+        with self._connection.exclusive():
+            experiment = api.get_experiment_by_name(name)
             if experiment is None:
                 try:
-                    experiment = client.get_experiment(client.create_experiment(name, self._artifacts.new_location()))
-                except MlflowException:  # On a server, another process may have just created it.
-                    if (experiment := client.get_experiment_by_name(name)) is None:
+                    experiment = api.get_experiment(api.create_experiment(name, self._artifacts.new_location()))
+                except TrackingError:  # On a server, another process may have just created it.
+                    if (experiment := api.get_experiment_by_name(name)) is None:
                         raise
         if experiment.lifecycle_stage != "active":
             raise TrackingError(f"The MLflow experiment {name!r} is deleted. Restore it, or choose another name=...")
@@ -192,8 +197,7 @@ class Runs:
     def create(self, experiment: str, name: str | None, tags: Mapping[str, str]) -> Run:
         experiment_id = self.ensure_experiment(experiment)
         tags = {Tag.FORMAT: str(FORMAT), Tag.USER: current_user(), **tags}
-        with self._connection.client() as client:
-            run = _run(client.create_run(experiment_id, tags=tags, run_name=name))
+        run = _run(self._connection.api.create_run(experiment_id, tags=tags, run_name=name))
         self.unclaimed.add(run.id)
         return run
 
@@ -206,76 +210,38 @@ class Runs:
     def find(self, run_id: str) -> Run | None:
         """By its id, a unique start of its id, or `latest`: this user's newest run that is no trial or stage."""
         if run_id == LATEST:
-            return self.newest_own(list(self.experiments()), top_level=True)
+            return next((run for run in self.own(list(self.experiments())) if Tag.PARENT_RUN not in run.tags), None)
         if not re.fullmatch("[0-9a-f]{1,32}", run_id):
             return None
         if len(run_id) < 32:
             return self._starting_with(run_id)
-        with self._connection.client() as client, absent_is_none():
-            found = client.get_run(run_id)
+        with suppress(NotFoundError):
+            found = self._reader.run(run_id)
             return _run(found) if Tag.FORMAT in found.data.tags else None
         return None
 
-    def search(
-        self, experiment_ids: Sequence[str], *conditions: str, page_size: int = 1000, deleted: bool = False
-    ) -> Iterator[Run]:
-        """Our runs, newest first. Conditions are MLflow filters; build them only from ids and fingerprints."""
-        query, view = " AND ".join(conditions), _view(deleted)
-
-        def page(client: Any, token: str | None) -> Any:
-            size = max(page_size, 100) if token else page_size  # A small first page is a guess that it will do.
-            return client.search_runs(list(experiment_ids), query, view, size, page_token=token)
-
-        found = self._connection.pages(page) if experiment_ids else ()
-        return (_run(run) for run in found if Tag.FORMAT in run.data.tags)
+    def search(self, experiment_ids: Sequence[str], **query: Any) -> Iterator[Run]:
+        """Our runs, newest first. `query` holds fields of `RunQuery`."""
+        return self._search(RunQuery(experiment_ids, **query), {Tag.FORMAT})
 
     def listed(
-        self,
-        experiment_ids: Sequence[str],
-        parent_id: str | None = None,
-        *,
-        everything: bool = False,
-        only_tags: Sequence[str] = (),
+        self, experiment_ids: Sequence[str], parent_id: str | None = None, *, everything: bool = False
     ) -> list[Run]:
         """Many runs at once, newest first. Of their params, only `model.name` is sure to be there.
 
-        `everything` adds the deleted ones, and the records of what commands spent. `only_tags` is quicker, for a caller
-        that needs no more than those tags and whether a run has any `record_ids`.
+        `everything` adds the deleted ones, and the records of what commands spent.
         """
-        if self._connection.is_database:
-            tags = [Tag.FORMAT, *only_tags] if only_tags else []
-            found = read_runs(self._connection, experiment_ids, parent_id, ["model.name", f"{CLAIM_PARAM}%"], tags)
-        else:
-            query, view = f"tags.`{Tag.PARENT_RUN}` = '{parent_id}'" if parent_id else "", _view(everything)
-            found = self._connection.pages(
-                lambda client, token: client.search_runs(list(experiment_ids), query, view, page_token=token)
-            )
-        marks = {Tag.FORMAT, Tag.COMMAND} if everything else {Tag.FORMAT}
-        runs = (_run(run) for run in (found if experiment_ids else ()) if marks & run.data.tags.keys())
-        return [run for run in runs if everything or not run.deleted]
+        query = RunQuery(experiment_ids, parent_id=parent_id, deleted=everything, brief=True)
+        return list(self._search(query, {Tag.FORMAT, Tag.COMMAND} if everything else {Tag.FORMAT}))
 
     def own(self, experiment_ids: Sequence[str]) -> Iterator[Run]:
         """This user's runs, newest first."""
-        found = self.search(experiment_ids, f"tags.`{Tag.FORMAT}` != ''", page_size=20)
+        found = self.search(experiment_ids, tag=Tag.FORMAT, few=True)
         return (run for run in found if run.tags.get(Tag.USER) == current_user())
-
-    def newest_own(self, experiment_ids: Sequence[str], *, top_level: bool = False) -> Run | None:
-        """This user's newest run; with `top_level`, one that is no trial or stage."""
-
-        def fits(tags: Mapping[str, str]) -> bool:
-            ours = Tag.FORMAT in tags and tags.get(Tag.USER) == current_user()
-            return ours and not (top_level and Tag.PARENT_RUN in tags)
-
-        with self._connection.client() as client:  # It is usually the newest of all, which needs no filter.
-            for run in client.search_runs(list(experiment_ids), max_results=1) if experiment_ids else ():
-                if fits(run.data.tags):
-                    return _run(run)
-        return next((run for run in self.own(experiment_ids) if fits(run.tags)), None)
 
     def tag(self, run_id: str, name: str, value: str) -> None:
         """Sets a tag at once, past the outbox."""
-        with self._connection.client() as client:
-            client.set_tag(run_id, name, value, synchronous=True)
+        self._connection.api.set_tag(run_id, name, value, synchronous=True)
 
     def set_note_line(self, run: Run, start: str, text: str) -> None:
         """Replaces the paragraph of the run's description that begins with `start`, and keeps what people wrote."""
@@ -283,17 +249,15 @@ class Runs:
         self.tag(run.id, Tag.NOTE, "\n\n".join([f"{start} {text}", *others]))
 
     def children(self, parent: Run) -> list[Run]:
-        return list(self.search([parent.experiment_id], f"tags.`{Tag.PARENT_RUN}` = '{parent.id}'"))
+        return list(self.search([parent.experiment_id], parent_id=parent.id))
 
     def history(self, run: Run, metric: str) -> dict[int, float]:
         """The metric by step, in order. A step that was repeated after a crash counts once."""
-        with self._connection.client() as client:
-            points = client.get_metric_history(run.id, mlflow_key(metric))
         resumes = json.loads(run.tags.get(Tag.RESUMES, "[]"))
         return {
-            point.step: point.value
-            for point in sorted(points, key=lambda point: (point.step, point.timestamp))
-            if not any(point.step > step and point.timestamp < time_ms for step, time_ms in resumes)
+            step: value
+            for step, time_ms, value in sorted(self._reader.points(run.id, metric))
+            if not any(step > resumed_step and time_ms < resumed_ms for resumed_step, resumed_ms in resumes)
         }
 
     def config(self, run: Run) -> Config:
@@ -309,6 +273,14 @@ class Runs:
     def read_artifact_bytes(self, run_id: str, path: str) -> bytes | None:
         return self._artifacts.read(run_id, path)
 
+    def learner_state(self, run_id: str, step: int) -> str | bytes | None:
+        """What `Recorder.learner_state` stored for that step."""
+        arrays = self.read_artifact_bytes(run_id, state_file(step, binary=True))
+        return arrays or self.read_artifact(run_id, state_file(step, binary=False))
+
+    def delete_artifact(self, run_id: str, path: str) -> None:
+        self._artifacts.delete(run_id, path)
+
     def artifacts(self, run_id: str, folder: str) -> list[str]:
         return self._artifacts.paths(run_id, folder)
 
@@ -316,19 +288,17 @@ class Runs:
         for file in files:
             self._artifacts.add_to_run(run_id, file, folder)
 
+    def _search(self, query: RunQuery, marks: set[str]) -> Iterator[Run]:
+        """Those that have any of the tags `marks`."""
+        found = self._reader.runs(query) if query.experiment_ids else ()
+        return (_run(run) for run in found if not marks.isdisjoint(run.data.tags))
+
     def _starting_with(self, prefix: str) -> Run | None:
-        condition = f"attributes.run_id LIKE '{prefix}%'"
-        found = list(islice(self.search(list(self.experiments()), condition, page_size=5, deleted=True), 5))
+        found = list(islice(self.search(list(self.experiments()), id_prefix=prefix, deleted=True, few=True), 5))
         if len(found) > 1:
             candidates = ", ".join(f"{run.id} ({run.name})" for run in found)
             raise TrackingError(f"Several runs' ids start with {prefix!r}, among them {candidates}. Give more of it.")
         return found[0] if found else None
-
-
-def _view(deleted: bool) -> int:
-    from mlflow.entities import ViewType
-
-    return ViewType.ALL if deleted else ViewType.ACTIVE_ONLY
 
 
 def _run(run: Any) -> Run:

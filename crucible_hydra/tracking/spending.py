@@ -9,6 +9,7 @@ from datetime import datetime
 
 from crucible_hydra.errors import TrackingError
 from crucible_hydra.tracking.connection import Connection
+from crucible_hydra.tracking.reader import reader_of
 from crucible_hydra.tracking.runs import Run, Runs, Tag, current_user
 
 COST = "cost/usd"
@@ -24,7 +25,7 @@ class SpendingEntry:
 
     def __init__(self, connection: Connection, run: Run, command: str, subject: str) -> None:
         """`subject` names the checkpoint or checkpoints. Nothing is written until `update`."""
-        self._connection, self._run = connection, run
+        self._api, self._run = connection.api, run
         self._command, self._subject = command, subject
         self._id: str | None = None
         self._updates = 0
@@ -39,13 +40,12 @@ class SpendingEntry:
         points = [Metric(name, value, int(time.time() * 1000), self._updates) for name, value in values.items()]
         self._updates += 1
         try:
-            with self._connection.client() as client:
-                if self._id is None:
-                    tags = {Tag.COMMAND: self._command, Tag.PARENT_RUN: self._run.id, Tag.USER: current_user()}
-                    name = f"{self._command} {self._subject}"[:250]
-                    self._id = client.create_run(self._run.experiment_id, tags=tags, run_name=name).info.run_id
-                client.log_batch(self._id, metrics=points, synchronous=True)
-                client.set_terminated(self._id)  # Each time, so that a killed command does not stay running.
+            if self._id is None:
+                tags = {Tag.COMMAND: self._command, Tag.PARENT_RUN: self._run.id, Tag.USER: current_user()}
+                name = f"{self._command} {self._subject}"[:250]
+                self._id = self._api.create_run(self._run.experiment_id, tags=tags, run_name=name).info.run_id
+            self._api.log_batch(self._id, metrics=points, synchronous=True)
+            self._api.set_terminated(self._id)  # Each time, so that a killed command does not stay running.
         except TrackingError as error:
             if not self._warned:
                 log.warning("What this command spends could not be recorded. %s", error)
@@ -86,13 +86,12 @@ def _monthly_cost(connection: Connection, run: Run, since: float) -> dict[str, f
     # MLflow's latest value is that of the highest step, which a resume from an earlier step may not have passed.
     if run.started_at >= since and Tag.RESUMES not in run.tags and _month(ended_at) == month:
         return {month: run.metrics[COST]}
-    with connection.client() as client:
-        points = client.get_metric_history(run.id, COST)
+    points = sorted((time_ms / 1000, cost) for _, time_ms, cost in reader_of(connection).points(run.id, COST))
     months, highest = defaultdict[str, float](float), 0.0
-    for point in sorted(points, key=lambda point: point.timestamp):
-        if point.value > highest and point.timestamp >= since * 1000:
-            months[_month(point.timestamp / 1000)] += point.value - highest
-        highest = max(highest, point.value)
+    for seconds, cost in points:
+        if cost > highest and seconds >= since:
+            months[_month(seconds)] += cost - highest
+        highest = max(highest, cost)
     return dict(months)
 
 

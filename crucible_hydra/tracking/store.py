@@ -97,32 +97,31 @@ class Store:
     def scope(self, selection: Selection) -> Scope:
         """With nothing selected, the experiment that this user ran last."""
         run, sweep, experiment = selection.run, selection.sweep, selection.experiment
-        experiments = self.runs.experiments()
         if run is not None:
-            return self.run_scope(self.runs.get(run), experiments)
+            return self.run_scope(self.runs.get(run))
+        experiments = self.runs.experiments()
         candidates = list(experiments)
         if experiment is not None:
             candidates = [key for key, name in experiments.items() if name == experiment]
             if not candidates:
                 raise TrackingError(f"There is no experiment {experiment!r}. This store has: {_listed(experiments)}.")
         if sweep is not None:
-            return self.sweep_scope(self._sweep(sweep, candidates), experiments)
+            return self.run_scope(self._sweep(sweep, candidates))
         if experiment is not None:
-            newest, key = next(self.runs.search(candidates, page_size=1), None), candidates[0]
-        elif newest := self.runs.newest_own(candidates):
+            newest, key = next(self.runs.search(candidates, few=True), None), candidates[0]
+        elif newest := next(self.runs.own(candidates), None):
             key = newest.experiment_id
         else:
             raise TrackingError(f"You have no runs in this store. Give --experiment; it has: {_listed(experiments)}.")
-        name, decisive = experiments[key], self._last_stage(newest, experiments)
-        return Scope(f"experiment {name!r}", key, name, decisive=decisive, newest=newest)
+        name = experiments[key]
+        return Scope(f"experiment {name!r}", key, name, decisive=self._last_stage(newest), newest=newest)
 
-    def run_scope(self, run: Run, experiments: Mapping[str, str] | None = None) -> Scope:
-        experiments = experiments or self.runs.experiments()
-        if run.deleted or run.experiment_id not in experiments:
+    def run_scope(self, run: Run) -> Scope:
+        experiment = self.runs.experiments().get(run.experiment_id)
+        if run.deleted or experiment is None:
             raise TrackingError(f"Run {run.id} is deleted. Restore it in the MLflow UI to use it.")
-        experiment = experiments[run.experiment_id]
         if Tag.SWEEP_NAME in run.tags:
-            return self.sweep_scope(run, experiments)
+            return self._children(f"sweep {run.tags[Tag.SWEEP_NAME]!r}", run, experiment)
         if Tag.PIPELINE in run.tags:
             last = run.tags.get(Tag.LAST_STAGE_RUN)
             decisive = Scope(
@@ -131,13 +130,10 @@ class Store:
             return replace(self._children(f"pipeline {run.id}", run, experiment), decisive=decisive)
         return Scope(f"run {run.id}", run.experiment_id, experiment, [run.id], newest=run)
 
-    def sweep_scope(self, parent: Run, experiments: Mapping[str, str]) -> Scope:
-        return self._children(f"sweep {parent.tags[Tag.SWEEP_NAME]!r}", parent, experiments[parent.experiment_id])
-
-    def runs_in(self, scope: Scope, only_tags: Sequence[str] = ()) -> list[Run]:
+    def runs_in(self, scope: Scope) -> list[Run]:
         """As `Runs.listed` gives them."""
         if scope.run_ids is None or scope.parent_id:
-            return self.runs.listed([scope.experiment_id], scope.parent_id, only_tags=only_tags)
+            return self.runs.listed([scope.experiment_id], scope.parent_id)
         return [run for run in map(self.runs.find, scope.run_ids) if run and not run.deleted]
 
     def records_in(self, scope: Scope, order: Criterion | None = None) -> Iterator[Checkpoint]:
@@ -216,18 +212,18 @@ class Store:
         if not same_lock and is_alive(run):
             raise StillRunningError(still_running(run))
 
-    def _last_stage(self, newest: Run | None, experiments: Mapping[str, str]) -> Scope | None:
+    def _last_stage(self, newest: Run | None) -> Scope | None:
         """Straight after a pipeline, `best` must not mean an earlier stage whose loss happens to be lower."""
         parent = self.runs.find(newest.tags[Tag.PARENT_RUN]) if newest and Tag.STAGE in newest.tags else newest
         reached_it = parent and not parent.deleted and Tag.LAST_STAGE_RUN in parent.tags
-        return self.run_scope(parent, experiments).decisive if parent and reached_it else None
+        return self.run_scope(parent).decisive if parent and reached_it else None
 
     def _children(self, label: str, parent: Run, experiment: str) -> Scope:
-        run_ids = [child.id for child in self.runs.listed([parent.experiment_id], parent.id, only_tags=[Tag.TRIAL])]
+        run_ids = [child.id for child in self.runs.listed([parent.experiment_id], parent.id)]
         return Scope(label, parent.experiment_id, experiment, run_ids, parent.id)
 
     def _sweep(self, name: str, experiment_ids: list[str]) -> Run:
-        parents = list(self.runs.search(experiment_ids, f"tags.`{Tag.SWEEP_NAME}` != ''"))
+        parents = list(self.runs.search(experiment_ids, tag=Tag.SWEEP_NAME))
         named = [parent for parent in parents if parent.tags[Tag.SWEEP_NAME] == name]
         if not named:
             names = {parent.id: parent.tags[Tag.SWEEP_NAME] for parent in parents}

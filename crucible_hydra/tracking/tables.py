@@ -1,104 +1,160 @@
-"""Whole experiments read from a database store's tables, shaped like the objects of MLflow's client.
+"""The same queries, answered from a database's tables, in objects shaped like MLflow's.
 
-The client builds an ORM object for every parameter of every run, which takes about 10 ms a run.
+MLflow takes seconds to import, and its client builds an ORM object for every param, which takes about 10 ms a run.
 """
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from crucible_hydra.tracking.connection import Connection
+from sqlalchemy import TableClause, column, exists, select, table
+
+from crucible_hydra.tracking.connection import NotFoundError, mlflow_key
+from crucible_hydra.tracking.criterion import Criterion
+from crucible_hydra.tracking.reader import CLAIM_PARAM, FIRST_PAGE, PARENT_TAG, Reader, RunQuery
+
+BATCH = 900
+"""Older versions of SQLite take 999 values in a query."""
+MODEL_STATUSES = {1: "PENDING", 2: "READY", 3: "FAILED"}
 
 
-def read_runs(
-    connection: Connection,
-    experiment_ids: Sequence[str],
-    parent_id: str | None,
-    params: Sequence[str],
-    only_tags: Sequence[str],
-) -> Iterator[Any]:
-    """Newest first, deleted ones included, with only the parameters that match one of the LIKE patterns `params`.
+def _table(name: str, columns: str) -> TableClause:
+    return table(name, *map(column, columns.split()))
 
-    With `only_tags`, a run has those tags, at most one of its outputs, and no parameters or metrics.
-    """
-    from mlflow.store.tracking.dbmodels.models import SqlInput, SqlLatestMetric, SqlParam, SqlRun, SqlTag
-    from sqlalchemy import func, or_, select
 
-    ids: Any = select(SqlRun.run_uuid).where(SqlRun.experiment_id.in_(map(int, experiment_ids)))
-    if parent_id:
-        children = select(SqlTag.run_uuid).where(SqlTag.key == "mlflow.parentRunId", SqlTag.value == parent_id)
-        ids = ids.where(SqlRun.run_uuid.in_(children))
+EXPERIMENTS = _table("experiments", "experiment_id name lifecycle_stage")
+RUNS = _table("runs", "run_uuid name experiment_id status start_time end_time lifecycle_stage artifact_uri")
+TAGS = _table("tags", "run_uuid key value")
+PARAMS = _table("params", "run_uuid key value")
+METRICS = _table("metrics", "run_uuid key value is_nan step timestamp")
+LATEST_METRICS = _table("latest_metrics", "run_uuid key value is_nan step")
+LINKS = _table("inputs", "source_id source_type destination_id step")
+MODELS = _table(
+    "logged_models", "model_id name experiment_id source_run_id model_type status lifecycle_stage creation_timestamp_ms"
+)
+MODEL_TAGS = _table("logged_model_tags", "model_id tag_key tag_value")
+MODEL_PARAMS = _table("logged_model_params", "model_id param_key param_value")
+MODEL_METRICS = _table("logged_model_metrics", "model_id metric_name metric_value metric_step metric_timestamp_ms")
 
-    def by_run(run_id: Any, *columns: Any, where: Sequence[Any] = ()) -> defaultdict[str, list[Any]]:
-        return _grouped(connection.rows(select(run_id, *columns).where(run_id.in_(ids), *where)))
 
-    runs = connection.rows(
-        ids.with_only_columns(*SqlRun.__table__.c).order_by(SqlRun.start_time.desc(), SqlRun.run_uuid)
+class TableReader(Reader):
+    """A status is read before the rest, so what counts as finished or ready has all that it was given until then."""
+
+    def experiments(self, deleted: bool) -> dict[str, str]:
+        if os.getenv("MLFLOW_ENABLE_WORKSPACES"):  # Only MLflow knows which one is in use.
+            return super().experiments(deleted)
+        [rows] = self._connection.rows(select(EXPERIMENTS))
+        return {str(key): name for key, name, stage in rows if deleted or stage == "active"}
+
+    def run(self, run_id: str) -> Any:
+        for run in self._runs(select(RUNS).where(RUNS.c.run_uuid == run_id), brief=False):
+            return run
+        raise NotFoundError(f"This store has no run {run_id!r}.")
+
+    def runs(self, query: RunQuery) -> Iterator[Any]:
+        found = select(RUNS).where(RUNS.c.experiment_id.in_(map(int, query.experiment_ids)))
+        tagged = exists().where(TAGS.c.run_uuid == RUNS.c.run_uuid)
+        if query.tag:
+            found = found.where(tagged.where(TAGS.c.key == query.tag))
+        if query.parent_id:
+            found = found.where(tagged.where(TAGS.c.key == PARENT_TAG, TAGS.c.value == query.parent_id))
+        if query.id_prefix:
+            found = found.where(RUNS.c.run_uuid.like(f"{query.id_prefix}%"))
+        if not query.deleted:
+            found = found.where(RUNS.c.lifecycle_stage == "active")
+        return self._runs(found.order_by(RUNS.c.start_time.desc(), RUNS.c.run_uuid), query.brief)
+
+    def points(self, run_id: str, metric: str) -> list[tuple[int, int, float]]:
+        query = select(METRICS).where(METRICS.c.run_uuid == run_id, METRICS.c.key == mlflow_key(metric))
+        [rows] = self._connection.rows(query)
+        return [(step, time_ms, math.nan if is_nan else value) for _, _, value, is_nan, step, time_ms in rows]
+
+    def models(
+        self, experiment_ids: Sequence[str], run_ids: Sequence[str] | None, name: str | None, order: Criterion | None
+    ) -> Iterator[Any]:
+        """Without their descriptions."""
+        found = select(MODELS).where(MODELS.c.experiment_id.in_(map(int, experiment_ids)))
+        found = found.where(MODELS.c.lifecycle_stage == "active")
+        if run_ids:
+            found = found.where(MODELS.c.source_run_id.in_(run_ids))
+        if name:
+            found = found.where(MODELS.c.name == name)
+        if order:
+            found = _best_first(found, order)
+        for models, ids in self._batches(found.order_by(MODELS.c.creation_timestamp_ms.desc(), MODELS.c.model_id)):
+            tags, params, points = self._grouped(
+                _rows_of(MODEL_TAGS, ids).where(MODEL_TAGS.c.tag_key != "mlflow.note.content"),
+                _rows_of(MODEL_PARAMS, ids),
+                _rows_of(MODEL_METRICS, ids),
+            )
+            for key, model in zip(ids, models, strict=True):
+                yield _model(model, tags[key], params[key], points[key])
+
+    def _runs(self, found: Any, brief: bool) -> Iterator[Any]:
+        needed = [(PARAMS.c.key == "model.name") | PARAMS.c.key.like(f"{CLAIM_PARAM}%")] if brief else []
+        for runs, ids in self._batches(found):
+            tags, params, metrics, outputs = self._grouped(
+                _rows_of(TAGS, ids),
+                _rows_of(PARAMS, ids).where(*needed),
+                _rows_of(LATEST_METRICS, ids),
+                _rows_of(LINKS, ids).where(LINKS.c.source_type == "RUN_OUTPUT"),
+            )
+            for key, run in zip(ids, runs, strict=True):
+                yield _run(run, tags[key], params[key], metrics[key], outputs[key])
+
+    def _batches(self, query: Any) -> Iterator[tuple[Sequence[Any], list[str]]]:
+        """The query's rows with their ids. The first batch is small, since the caller may need no more."""
+        [rows] = self._connection.rows(query)
+        start, end = 0, FIRST_PAGE
+        while batch := rows[start:end]:
+            yield batch, [row[0] for row in batch]
+            start, end = end, end + BATCH
+
+    def _grouped(self, *queries: Any) -> Iterator[defaultdict[str, list[Any]]]:
+        """Each query's rows by their first column, which they then lack."""
+        for rows in self._connection.rows(*queries):
+            groups = defaultdict(list)
+            for row in rows:
+                groups[row[0]].append(row[1:])
+            yield groups
+
+
+def _rows_of(source: TableClause, ids: Sequence[str]) -> Any:
+    return select(source).where(source.c[0].in_(ids))
+
+
+def _best_first(models: Any, order: Criterion) -> Any:
+    """By each model's latest value of the metric."""
+    point, other = MODEL_METRICS.c, MODEL_METRICS.alias().c
+    is_later = (other.metric_step > point.metric_step) | (
+        (other.metric_step == point.metric_step) & (other.metric_timestamp_ms > point.metric_timestamp_ms)
     )
-    tags = by_run(SqlTag.run_uuid, SqlTag.key, SqlTag.value, where=[SqlTag.key.in_(only_tags)] if only_tags else [])
-    is_output, latest = SqlInput.source_type == "RUN_OUTPUT", SqlLatestMetric
-    if only_tags:
-        first = select(func.min(SqlInput.destination_id)).where(is_output, SqlInput.source_id == SqlRun.run_uuid)
-        outputs = _grouped([row for row in connection.rows(ids.add_columns(first.scalar_subquery())) if row[1]])
-        settings = metrics = _grouped([])
-    else:
-        outputs = by_run(SqlInput.source_id, SqlInput.destination_id, where=[is_output])
-        settings = by_run(SqlParam.run_uuid, SqlParam.key, SqlParam.value, where=[or_(*map(SqlParam.key.like, params))])
-        metrics = by_run(latest.run_uuid, latest.key, latest.value, latest.is_nan, latest.step)
-    for run in runs:
-        key = run.run_uuid
-        names = {"run_id": key, "run_name": run.name, "experiment_id": str(run.experiment_id)}
-        yield SimpleNamespace(
-            info=SimpleNamespace(**run._asdict() | names),
-            data=SimpleNamespace(
-                tags=dict(tags[key]),
-                params=dict(settings[key]),
-                metrics={name: math.nan if is_nan else value for name, value, is_nan, _ in metrics[key]},
-                _metric_objs=[SimpleNamespace(key=name, step=step) for name, _, _, step in metrics[key]],
-            ),
-            outputs=SimpleNamespace(model_outputs=[SimpleNamespace(model_id=found) for (found,) in outputs[key]]),
-        )
+    replaced = exists().where(other.model_id == point.model_id, other.metric_name == point.metric_name, is_later)
+    scored = models.where(point.model_id == MODELS.c.model_id, point.metric_name == mlflow_key(order.metric), ~replaced)
+    return scored.order_by(point.metric_value if order.mode == "min" else point.metric_value.desc())
 
 
-def read_models(connection: Connection, experiment_ids: Sequence[str], run_ids: Sequence[str] | None) -> Iterator[Any]:
-    """The logged models that are not deleted, newest first, without their descriptions."""
-    from mlflow.entities import LoggedModelStatus
-    from mlflow.store.tracking.dbmodels import models
-    from sqlalchemy import select
-
-    table, tag, param = models.SqlLoggedModel, models.SqlLoggedModelTag, models.SqlLoggedModelParam
-    point = models.SqlLoggedModelMetric
-    ids: Any = select(table.model_id).where(table.experiment_id.in_(map(int, experiment_ids)))
-    ids = ids.where(table.source_run_id.in_(run_ids)) if run_ids else ids
-
-    def by_model(model_id: Any, *columns: Any, where: Sequence[Any] = ()) -> defaultdict[str, list[Any]]:
-        return _grouped(connection.rows(select(model_id, *columns).where(model_id.in_(ids), *where)))
-
-    # The status is read first, so a model that counts as ready has all that it was offered with.
-    listed = ids.with_only_columns(*table.__table__.c).where(table.lifecycle_stage == "active")
-    found = connection.rows(listed.order_by(table.creation_timestamp_ms.desc(), table.model_id))
-    tags = by_model(tag.model_id, tag.tag_key, tag.tag_value, where=[tag.tag_key != "mlflow.note.content"])
-    params = by_model(param.model_id, param.param_key, param.param_value)
-    points = by_model(
-        point.model_id, point.metric_name, point.metric_value, point.metric_step, point.metric_timestamp_ms
+def _run(row: Any, tags: list[Any], params: list[Any], metrics: list[Any], outputs: list[Any]) -> Any:
+    names = {"run_id": row.run_uuid, "run_name": row.name, "experiment_id": str(row.experiment_id)}
+    data = SimpleNamespace(
+        tags=dict(tags),
+        params=dict(params),
+        metrics={name: math.nan if is_nan else value for name, value, is_nan, _ in metrics},
+        _metric_objs=(SimpleNamespace(key=name, step=step) for name, _, _, step in metrics),
     )
-    for model in found:
-        key = model.model_id
-        yield SimpleNamespace(
-            **model._asdict()
-            | {"experiment_id": str(model.experiment_id), "status": LoggedModelStatus.from_int(model.status)},
-            tags=dict(tags[key]),
-            params=dict(params[key]),
-            metrics=[
-                SimpleNamespace(key=name, value=value, step=step, timestamp=at) for name, value, step, at in points[key]
-            ],
-        )
+    models = [SimpleNamespace(model_id=model_id, step=step) for _, model_id, step in outputs]
+    return SimpleNamespace(
+        info=SimpleNamespace(**row._asdict() | names), data=data, outputs=SimpleNamespace(model_outputs=models)
+    )
 
 
-def _grouped(rows: Sequence[Any]) -> defaultdict[str, list[Any]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[row[0]].append(row[1:])
-    return groups
+def _model(row: Any, tags: list[Any], params: list[Any], points: list[Any]) -> Any:
+    return SimpleNamespace(
+        **row._asdict() | {"experiment_id": str(row.experiment_id), "status": MODEL_STATUSES.get(row.status)},
+        tags=dict(tags),
+        params=dict(params),
+        metrics=[SimpleNamespace(key=name, value=value, step=step, timestamp=at) for name, value, step, at in points],
+    )

@@ -18,6 +18,8 @@ from crucible_hydra import (
 from crucible_hydra.checkpoints import pruning, ranking
 from crucible_hydra.checkpoints.ranking import natural_mode
 from crucible_hydra.checkpoints.retention import Retention
+from crucible_hydra.checkpoints.saving import save_outside_a_run
+from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS, SCORER_DIRECTIONS
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Store
@@ -60,6 +62,14 @@ def test_best_in_either_direction_with_ties_to_the_earlier_step(lab, new_run):
             save(16)
 
 
+def test_a_score_that_is_not_finite_is_left_out_before_it_reaches_the_store(lab, new_run):
+    with new_run() as (run_id, _), Session(lab.client, lab.model, LoraConfig(rank=1)) as session:
+        metrics = {"eval/loss": float("nan"), "eval/exact_match": 0.5}
+        assert save_outside_a_run(lab.store, lab.run(run_id), session, 1, metrics, None).metrics == {
+            "eval/exact_match": 0.5
+        }
+
+
 def test_more_ties_than_the_store_is_asked_to_sort(lab, new_run, monkeypatch):
     monkeypatch.setattr(ranking, "PAGE", 1)
     with new_run() as (_, save), lab.checkpoints() as manager:
@@ -72,8 +82,7 @@ def test_deleted_and_expired_checkpoints_and_deleted_runs_never_win(lab, new_run
         save(1, {"eval/loss": 0.1})
     with new_run() as (run_id, save):
         deleted, expired, winner = (save(step, {"eval/loss": step}) for step in (1, 2, 3))
-    with lab.store.connection.client() as client:
-        client.delete_run(doomed)
+    lab.store.connection.api.delete_run(doomed)
     lab.store.records.update(expired.record_id, expires_at=time.time() - 1)
     with lab.checkpoints(experiment="default") as manager:
         manager.delete(deleted.name)

@@ -25,8 +25,7 @@ def retention(lab):
 
 @pytest.fixture
 def mlflow(lab):
-    with lab.store.connection.client() as client:
-        yield client
+    return lab.store.connection.api
 
 
 def saved(new_run, *losses, **options):

@@ -1,6 +1,7 @@
 """Sweeps whose trials fail."""
 
 import json
+import sys
 
 from crucible_hydra import Callback
 from crucible_hydra.sweep.launching import Launching
@@ -32,6 +33,13 @@ def test_a_sweep_can_stop_at_its_first_failed_trial_and_continue(lab):
     assert [trial["state"] for trial in json.loads(printed.out)["trials"]] == ["failed"]
     report = reported(*sweep(lab))
     assert [trial["state"] for trial in report["trials"]] == ["finished"] * 2
+
+
+def test_a_trial_that_exits_fails_alone(lab):
+    at_first_step[:] = [lambda: sys.exit("no more")]
+    printed = command(*sweep(lab), "--json")
+    assert printed.status == 1 and "SystemExit: no more" in printed.err
+    assert [trial["state"] for trial in json.loads(printed.out)["trials"]] == ["finished", "failed"]
 
 
 def test_a_launched_trial_keeps_what_the_user_overrode(lab):

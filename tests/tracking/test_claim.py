@@ -78,13 +78,12 @@ def test_of_many_resumes_with_their_own_folders_exactly_one_runs(store):
 
 def test_a_claim_counts_from_the_moment_it_is_made_and_until_its_release(store):
     run, far = store.runs.get(ended_run(store).id), ownership_tags(store.output_dir) | {Tag.HOST: "far"}
-    with store.connection.client() as client:
-        client.set_terminated(run.id, "KILLED")
-        claim = Claim.take(store.connection, run, far, new=False)
-        with pytest.raises(StillRunningError, match="on far"):
-            Claim.take(store.connection, run, ownership_tags(store.output_dir), new=False)
-        for name, value in run.tags.items():  # As if it had yet to set its tags.
-            client.set_tag(run.id, name, value)
+    store.connection.api.set_terminated(run.id, "KILLED")
+    claim = Claim.take(store.connection, run, far, new=False)
+    with pytest.raises(StillRunningError, match="on far"):
+        Claim.take(store.connection, run, ownership_tags(store.output_dir), new=False)
+    for name, value in run.tags.items():  # As if it had yet to set its tags.
+        store.connection.api.set_tag(run.id, name, value)
     with pytest.raises(StillRunningError, match="on far"), store.claim(run):
         pass
     claim.release()
@@ -158,3 +157,21 @@ def test_a_request_to_stop_reaches_the_owner_and_not_the_next_one(store, monkeyp
     with store.claim(run) as claim:
         wait_until(lambda: store.runs.get(run.id).tags[Tag.HEARTBEAT] != claim.run.tags[Tag.HEARTBEAT])
         assert not claim.stop_requested
+
+
+def test_a_claim_is_released_in_the_middle_of_a_poll(store, monkeypatch):
+    run, polling = store.runs.get(ended_run(store).id), threading.Event()
+    claim = Claim.take(store.connection, run, ownership_tags(store.output_dir), new=False)
+
+    def slowly(run_id):
+        monkeypatch.setattr(claims, "POLL_S", 60)
+        polling.set()
+        time.sleep(0.1)
+        return store.runs.get(run_id)
+
+    monkeypatch.setattr(claim._runs, "get", slowly)
+    monkeypatch.setattr(claims, "POLL_S", 0.01)
+    claim.watch()
+    assert polling.wait(60)
+    claim.release()
+    assert not store.runs.get(run.id).claimed

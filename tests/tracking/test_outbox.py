@@ -71,10 +71,11 @@ def test_a_lost_cursor_repeats_nothing_and_revives_no_pruned_checkpoint(store):
     (store.run_folder(run.id) / "outbox.cursor").write_text("")
     assert store.deliver_waiting(run) == 9
     assert list(store.records_in(store.run_scope(run))) == [kept]
-    with store.connection.client() as client:
-        assert len(client.get_metric_history(run.id, "eval/loss")) == 2
-        assert [found.dataset.name for found in client.get_run(run.id).inputs.dataset_inputs] == ["tickets.csv"]
-        assert "checkpoints download step-2" in client.get_logged_model(kept.record_id).tags[Tag.NOTE]
+    assert len(store.connection.api.get_metric_history(run.id, "eval/loss")) == 2
+    assert [found.dataset.name for found in store.connection.api.get_run(run.id).inputs.dataset_inputs] == [
+        "tickets.csv"
+    ]
+    assert "checkpoints download step-2" in store.connection.api.get_logged_model(kept.record_id).tags[Tag.NOTE]
     assert store.runs.get(run.id).tags[Tag.NOTE].count("rerun abc") == 1
 
 
@@ -160,9 +161,9 @@ def test_a_patient_store_rides_out_a_short_outage_but_not_a_long_one(store, monk
     with pytest.raises(connection.UnreachableError):
         away.runs.experiments()
     monkeypatch.setattr(connection, "RETRY_S", 0.01)
-    backend, up = patient.connection._client._tracking_client.store, threading.Event()
+    backend, up = patient.connection.open()._tracking_client.store, threading.Event()
     for name in ("get_experiment_by_name", "get_experiment", "create_experiment", "create_run", "update_run_info"):
-        down, real = getattr(backend, name), getattr(store.connection._client._tracking_client.store, name)
+        down, real = getattr(backend, name), getattr(store.connection.open()._tracking_client.store, name)
         monkeypatch.setattr(
             backend, name, lambda *a, down=down, real=real, **k: (real if up.is_set() else down)(*a, **k)
         )
@@ -200,8 +201,7 @@ def test_spending_is_totalled_since_a_date_and_disturbs_no_run(store):
     SpendingEntry(store.connection, other, "sample", "free").update({"sample": 1}, None)
     assert store.runs.get(run.id) == before and store.runs.get("latest").id == other.id
     assert store.runs.children(run) == [] and (before.step, other.step) == (9, 0)
-    with store.connection.client() as client:
-        client.delete_experiment(other.experiment_id)
+    store.connection.api.delete_experiment(other.experiment_id)
 
     def costs(since):
         return [(found.command, found.experiment, found.cost_usd) for found in store.spending_since(since)]

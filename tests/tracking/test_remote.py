@@ -7,6 +7,7 @@ import pytest
 
 from crucible_hydra import Callback
 from crucible_hydra.tracking import connection
+from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Store
 from tests.lab import command, reported
@@ -32,8 +33,12 @@ def test_records_wait_out_an_outage_and_arrive_once(lab, remote, monkeypatch):
     remote.start()
     assert [found["run_id"] for found in reported("sync", "--tracking-uri", remote.url)] == [result.run_id]
     assert reported("sync", "--tracking-uri", remote.url) == [] and lab.run(result.run_id).finished
-    with lab.store.connection.client() as client:
-        assert sorted(point.step for point in client.get_metric_history(result.run_id, "train/loss")) == [1, 2, 3, 4]
+    assert sorted(point.step for point in lab.store.connection.api.get_metric_history(result.run_id, "train/loss")) == [
+        1,
+        2,
+        3,
+        4,
+    ]
     assert [record.step for record in lab.records(result.run_id)] == [4]
     lab.assert_agreement(result.run_id)
 
@@ -80,3 +85,30 @@ def test_the_record_of_a_run_that_fails_and_is_resumed(lab, remote, monkeypatch)
     assert reported("checkpoints", "show", "models:/router/latest", *place)["name"] == listed["best"]
     assert len(reported("checkpoints", "prune", "--run", failed.id, "--keep", 0, *place)) == 1
     lab.assert_agreement(failed.id)
+
+
+@pytest.mark.parametrize("served", [False, True])
+def test_a_learner_state_goes_with_the_last_checkpoint_of_its_step(lab, remote, served):
+    class Naming(Callback):
+        def on_step_end(self, event, control):
+            if event.step == 2:
+                control.save_checkpoint("named")
+
+    uri = remote.url if served else lab.store.connection.uri
+    settings = ("trainer.max_steps=3", "trainer.lookahead=0", "checkpoint.every=1", "checkpoint.keep_last=4")
+    run_id = lab.train(f"tracking.uri={uri}", *settings, callbacks=[Naming()]).run_id
+    store, name = Store(uri=uri), run_id[:10]
+    recorder = Recorder(store.connection, store.runs.get(run_id), store.run_folder(run_id))
+    for step, state in {1: "one", 2: b"two", 3: b"three"}.items():
+        recorder.learner_state(step, state)
+    assert recorder.flush()
+
+    with lab.checkpoints(run=run_id, tracking_uri=uri) as manager:
+
+        def states_without(label):
+            manager.delete(manager.unpin(f"{name}-{label}").name)
+            return [store.runs.learner_state(run_id, step) for step in (1, 2, 3)]
+
+        assert states_without("000002") == ["one", b"two", b"three"]
+        assert states_without("named") == ["one", None, b"three"]
+        assert states_without("000001") == [None, None, b"three"]

@@ -74,8 +74,7 @@ def test_a_run_records_its_commit_and_data(lab):
 
 def test_a_newer_format_is_refused(lab):
     run_id = lab.train("trainer.max_steps=1").run_id
-    with lab.store.connection.client() as client:
-        client.set_tag(run_id, Tag.FORMAT, "2")
+    lab.store.connection.api.set_tag(run_id, Tag.FORMAT, "2")
     with pytest.raises(CrucibleError, match="newer crucible_hydra"):
         lab.run(run_id)
 
@@ -86,11 +85,23 @@ def test_mlflow_telemetry_is_off_unless_asked_for(lab, given, expected):
     probe = (
         "import os, sys; from crucible_hydra.tracking.store import Store;"
         "sys.addaudithook(lambda event, found: event == 'import' and found[0] == 'mlflow'"
-        " and sys.exit(os.getenv('MLFLOW_DISABLE_TELEMETRY', 'unset'))); Store()"
+        " and sys.exit(os.getenv('MLFLOW_DISABLE_TELEMETRY', 'unset'))); Store().connection.open()"
     )
     environment = {name: value for name, value in os.environ.items() if name != "MLFLOW_DISABLE_TELEMETRY"}
     environment |= {"MLFLOW_DISABLE_TELEMETRY": given} if given else {}
     assert lab.start(program=["-c", probe], env=environment).communicate()[1].strip() == expected
+
+
+def test_queries_on_sqlite_do_not_import_mlflow(lab):
+    run_id = lab.train("trainer.max_steps=4").run_id
+    commands = [["runs"], ["runs", "--all"], ["best"], ["best", "--run", run_id[:6]], ["summary", "latest"]]
+    probe = (
+        "import sys; from crucible_hydra.cli.main import main;"
+        f"sys.exit(any(map(main, {commands})) or 'mlflow' in sys.modules)"
+    )
+    process = lab.start(program=["-c", probe])
+    out, err = process.communicate()
+    assert process.returncode == 0 and run_id in out, err
 
 
 class Server:
@@ -161,8 +172,7 @@ def test_records_wait_for_a_stopped_server_and_arrive_once(lab, server, monkeypa
                 server.stop()
 
     def points(run_id, metric):
-        with lab.store.connection.client() as client:
-            return sorted(point.step for point in client.get_metric_history(run_id, metric))
+        return sorted(point.step for point in lab.store.connection.api.get_metric_history(run_id, metric))
 
     overrides = (f"tracking.uri={server.url}", "trainer.epochs=2", "eval.scorers=[exact_match]")
     ended_first = lab.train(*overrides, callbacks=[Outage()])

@@ -12,6 +12,7 @@ import pytest
 
 from crucible_hydra import ConfigError, TrackingError
 from crucible_hydra.checkpoints.ranking import Ranking
+from crucible_hydra.tracking.checkpoint_records import CheckpointRecords
 from crucible_hydra.tracking.criterion import Criterion
 from crucible_hydra.tracking.recorder import Recorder
 from crucible_hydra.tracking.runs import Tag
@@ -77,11 +78,12 @@ def test_a_server_is_asked_for_at_most_fifty_checkpoints_at_once(store, monkeypa
     for step in range(1, 5):
         save(recorder, run, step)
     assert recorder.flush()
-    sizes, real = [], store.connection._client.search_logged_models
+    sizes, real = [], store.connection.open().search_logged_models
     monkeypatch.setattr(store.connection, "is_database", False)
-    monkeypatch.setattr(store.connection._client, "search_logged_models", lambda *a: sizes.append(a[3]) or real(*a))
+    monkeypatch.setattr(store.connection.open(), "search_logged_models", lambda *a: sizes.append(a[3]) or real(*a))
     for order in (None, Criterion("eval/loss", "min")):
-        assert [found.step for found in store.records_in(store.run_scope(run), order)] == [4, 3, 2, 1]
+        records = CheckpointRecords(store.connection).search({run.experiment_id: ""}, [run.id], order=order)
+        assert [found.step for found in records] == [4, 3, 2, 1]
     assert max(sizes) == 50
 
 

@@ -20,7 +20,7 @@ from crucible_hydra.checkpoints.export.tensor_names import (
     split_name,
 )
 from crucible_hydra.errors import CheckpointError
-from crucible_hydra.files import write_atomically
+from crucible_hydra.files import replacing, write_atomically
 from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 UNEMBEDDING_NOTE = (
@@ -70,12 +70,8 @@ def finish_adapter(folder: Path, *, base_model: str) -> Finished:
         return Finished([note], loads_in_peft=False, loads_in_vllm=False)
     layout = _layout(tensors, model_type)
     peft_config = _peft_config(config, layout, base_model)
-    partial = folder / f".{ADAPTER_WEIGHTS}.partial"
-    try:
+    with replacing(folder / ADAPTER_WEIGHTS, durable=False) as partial:
         write_tensors(partial, _peft_tensors(layout, interleave=model_type == "gpt_oss"), at_most=len(tensors))
-        partial.replace(folder / ADAPTER_WEIGHTS)
-    finally:
-        partial.unlink(missing_ok=True)
     write_atomically(folder / ADAPTER_CONFIG, json.dumps(peft_config, indent=2) + "\n")
     return _converted(layout, model_type, peft_config["r"])
 
