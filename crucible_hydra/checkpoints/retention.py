@@ -184,7 +184,7 @@ class Retention:
         """For a service that is known to be the one that holds them."""
         client = self._services.client_for(checkpoint)
         for path in (checkpoint.state_path, checkpoint.sampler_path):
-            client.delete_if_found(path)
+            client.delete_checkpoint(path)
 
     def set_lifetime(self, checkpoint: Checkpoint, ttl_seconds: int | None) -> Checkpoint:
         """Start or clear the expiry. A protected checkpoint gets none, and a record never outlives its weights."""
@@ -229,8 +229,7 @@ class Retention:
 
     def _listed(self, checkpoint: Checkpoint) -> dict[str, int | None]:
         """The size of everything that the service holds of the same training run, by path."""
-        listed = self._services.client_for(checkpoint).list_checkpoints(parse_path(checkpoint.state_path).model_id)
-        return {remote.path: remote.size_bytes for remote in listed}
+        return self._services.client_for(checkpoint).checkpoint_sizes(parse_path(checkpoint.state_path).model_id)
 
     def _require_holder(self, checkpoint: Checkpoint) -> None:
         """Another machine's local service, or another account, also answers "not found" to a deletion."""

@@ -105,7 +105,7 @@ class Scheduler:
         live = self._state.live(frozen.number)
         live.set_user_attr("code", code_fingerprint(self._design.first.flatten()))
         live.set_user_attr("train_tokens", plan.training.train)
-        live.set_user_attr("token_usd", plan.cost(Usage(train=1)))
+        live.set_user_attr("token_usd", plan.method.cost(Usage(train=1)))
         trial = Trial(
             number=frozen.number,
             name=self._run_name(frozen),
