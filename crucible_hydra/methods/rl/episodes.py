@@ -16,6 +16,7 @@ from crucible_hydra.chat.messages import Message
 from crucible_hydra.chat.reply import Reply
 from crucible_hydra.data.split import Case
 from crucible_hydra.errors import PluginError
+from crucible_hydra.methods.rl.recovery import Instance
 from crucible_hydra.tinker.threads import Workers, then
 from crucible_hydra.tinker.values import SampledSequence, SamplingParams
 
@@ -45,7 +46,7 @@ class Transcript:
     """The model's messages, and the tools' and the user's answers to them."""
     reward: float | None = None
     """The player's own."""
-    environment: Any = None
+    environment: Instance | None = None
 
 
 @dataclass(frozen=True)
