@@ -28,7 +28,7 @@ from crucible_hydra.tinker.values import GRADIENT_STATISTICS, TRAINED_LOGPROBS_O
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Store
 from crucible_hydra.training.gradient_hooks import GradientHooks
-from crucible_hydra.training.inspections import Inspections, stored_state
+from crucible_hydra.training.inspections import Inspections
 from crucible_hydra.training.loop import TrainingLoop
 from crucible_hydra.training.steering import Outcome, Requests, Steering, StoppingRule
 from crucible_hydra.training.updates import Updates
@@ -132,7 +132,7 @@ def _train(client: Client, record: RunRecord, steering: Steering) -> Outcome:
         user_metadata=metadata | chat_metadata(config.model),
         events=record.events,
     ) as session:
-        state = stored_state(record.store.runs, record.run.id, latest.step) if latest else None
+        state = record.store.runs.learner_state(record.run.id, latest.step) if latest else None
         learner = method.open(session, budget, state)
         updates = Updates(session, learner, method.schedule, budget, hooks, steering, record.events, record.totals)
         saver = Saver(session, record.recorder, config, record.run.id)

@@ -93,7 +93,7 @@ def first_tags(method: Method, given: Config, repeats: Run | None) -> dict[str, 
         Tag.INIT_FROM: given.trainer.init_from,
         Tag.RERUN_OF: repeats and repeats.id,
         Tag.STEPS_PER_EPOCH: str(method.batches.steps_per_epoch),
-        CHOSEN_TAG: json.dumps(chosen) if (chosen := choice(given, method.config)) else None,
+        Tag.CHOSEN: json.dumps(chosen) if (chosen := choice(given, method.config)) else None,
     }
     own = fingerprints(method) | git_tags() | ownership_tags(Path(given.output_dir).expanduser().absolute())
     return own | {tag: value for tag, value in optional.items() if value}
@@ -105,7 +105,7 @@ class RunRecord:
     def __init__(self, owner: Owner, method: Method, services: Services, hooks: GradientHooks) -> None:
         self.owner, self.method, self._services, self.hooks = owner, method, services, hooks
         self.store, self.run, self.recorder = store, run, _ = owner.store, owner.run, owner.recorder
-        self.tags = {TOTAL_STEPS_TAG: str(method.schedule.total_steps)}
+        self.tags = {Tag.TOTAL_STEPS: str(method.schedule.total_steps)}
         self._config = config = method.config
         self.totals = Totals(method.batches.steps_per_epoch)
         self.offered: dict[str, Checkpoint] = {}

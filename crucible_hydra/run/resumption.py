@@ -9,7 +9,7 @@ from crucible_hydra.config.stored import with_kept_defaults
 from crucible_hydra.errors import ConfigError, TrackingError, raise_problems
 from crucible_hydra.methods.method import Method
 from crucible_hydra.run.checks import METHOD_TAG, fingerprints
-from crucible_hydra.run.record import CHOSEN_TAG, RunRecord
+from crucible_hydra.run.record import RunRecord
 from crucible_hydra.run.scoring import stored_metrics
 from crucible_hydra.run.sizing import cost_warnings, with_chosen
 from crucible_hydra.run.start import as_started, pinned
@@ -59,7 +59,7 @@ def continued_config(config: Config, run: Run, stored: Config) -> Config:
 
 def as_begun(config: Config, run: Run, stored: Config) -> Config:
     """With the defaults, evaluation settings and date that the run began with, where the config leaves them open."""
-    config = with_chosen(with_kept_defaults(config, stored), json.loads(run.tags.get(CHOSEN_TAG, "{}")))
+    config = with_chosen(with_kept_defaults(config, stored), json.loads(run.tags.get(Tag.CHOSEN, "{}")))
     return pinned(config.with_values({"model.template_date": config.model.template_date or stored.model.template_date}))
 
 

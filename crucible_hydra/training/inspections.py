@@ -39,15 +39,6 @@ class ScoringStarted(Event):
     step: int
 
 
-def stored_state(runs: Runs, run_id: str, step: int) -> str | bytes | None:
-    arrays = runs.read_artifact_bytes(run_id, _state_path(step, "npz"))
-    return arrays or runs.read_artifact(run_id, _state_path(step, "json"))
-
-
-def _state_path(step: int, kind: str) -> str:
-    return f"state/step-{step:06d}.{kind}"
-
-
 @dataclass
 class Inspection:
     """What is known about the weights of one step."""
@@ -170,8 +161,7 @@ class Inspections:
         name = save.checkpoint.name
         if name in self.unfinished_saves:
             if (state := inspection.learner_state()) is not None:
-                path = _state_path(inspection.step, "npz" if isinstance(state, bytes) else "json")
-                self.recorder.artifact(path, state, keep=False)
+                self.recorder.learner_state(inspection.step, state)
             self.offered[name] = self.saver.offer(save, inspection.records, awaits_scores=bool(inspection.generations))
             del self.unfinished_saves[name]
             event = self.events.emit(CheckpointChanged(action="created", name=name, step=inspection.step))

@@ -15,7 +15,6 @@ from crucible_hydra.plugins import host
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.threads import transform
 from crucible_hydra.tinker.values import SampledSequence
-from crucible_hydra.training.inspections import stored_state
 from tests.commands.killed_run import killed
 from tests.lab import command, reported, rows, wait_until, write_rows
 from tests.methods import player
@@ -181,7 +180,7 @@ def test_pictures_are_sampled_from_scored_by_the_reference_and_kept_with_a_batch
         "checkpoint.keep_last=2",
     )
     assert all(abs(lab.history(result.run_id, f"train/{name}")[1]) < 1e-4 for name in ("sampler_kl", "reference_kl"))
-    ahead = State.load(stored_state(lab.store.runs, result.run_id, 1)).batch
+    ahead = State.load(lab.store.runs.learner_state(result.run_id, 1)).batch
     files = {trace.datum().model_input.chunks[1].read() for trace in ahead.traces}
     assert files == {(lab.folder / f"{colour}.png").read_bytes() for colour in ("red", "blue")}
 
@@ -213,9 +212,12 @@ def test_a_signal_ends_a_stuck_reward_and_saves_the_steps_before(lab, monkeypatc
 
 @pytest.mark.parametrize("lag", [pytest.param(0, marks=pytest.mark.peers), 1])
 def test_kills_budgets_and_spoiled_requests_change_no_weight(lab, lag):
-    overrides = (*RL, rewards("vowels"), f"method.lag={lag}")
+    overrides = (*RL, rewards("vowels"), f"method.lag={lag}", "checkpoint.keep_last=1", "checkpoint.keep_best=1")
     clean = lab.train(*overrides)
     expected = last_adapter(lab, clean.run_id)
+    kept = [found.step for found in clean.checkpoints]
+    with_state = [step for step in (2, 4) if lab.store.runs.learner_state(clean.run_id, step)]
+    assert len(kept) < 3 and with_state == [step for step in (2, 4) if lag and step in kept]
 
     assert killed("training.updates:Updates._finish", 3 + lag, "after", *lab.base, *overrides)
     cut = lab.all_runs()[0].id
