@@ -70,8 +70,11 @@ def images_of(model_input: ModelInput) -> list[ImageChunk]:
 
 
 def without_frames(error: Exception) -> Exception:
-    """Logs an unexpected error, and frees the tensors that its traceback would keep alive inside a future."""
+    """Logs an unexpected error, and frees the tensors that its tracebacks would keep alive inside a future."""
     if not isinstance(error, RefusedError):
         logging.getLogger(__name__).error("A request failed.", exc_info=error)
-    traceback.clear_frames(error.__traceback__)
+    cause: BaseException | None = error
+    while cause is not None:
+        traceback.clear_frames(cause.__traceback__)
+        cause = cause.__context__
     return error

@@ -1,5 +1,6 @@
 """The paths for a CUDA card, against PEFT in float32. They run on a simulated card, and on any real one."""
 
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -12,7 +13,7 @@ from crucible_hydra.local.engine import attention, hardware, passes
 from crucible_hydra.local.engine import model as loading
 from crucible_hydra.local.engine.adapter import Adapter
 from crucible_hydra.local.engine.decoders import choice, draws, steps
-from crucible_hydra.local.engine.decoders.cache import FlashStepLayout
+from crucible_hydra.local.engine.decoders.cache import FixedCache, FlashStepLayout
 from crucible_hydra.local.engine.engine import Engine
 from crucible_hydra.local.engine.learner import Learner
 from crucible_hydra.local.engine.packing import pack_sequences
@@ -191,6 +192,27 @@ def test_kernels_that_compute_something_else_are_found_out(small_models, monkeyp
     assert capsys.readouterr().out.count("its results were off by") == 3
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_model_that_trains_packed_but_fails_to_decode_so_is_sampled_by_its_own_code(
+    small_models, tmp_path, monkeypatch, capsys, family
+):
+    monkeypatch.setattr(FixedCache, "write", None)
+    engine = Engine("cpu", "bfloat16")
+    model = engine.base_model(small_models(family))
+    assert_samples_as_peft(engine, saved_adapter(engine, model.name, tmp_path))
+    said = capsys.readouterr().out
+    assert model.packs and "sampled by its own code" in said and "prompts of one length" not in said
+    assert_learns_as_peft(model, tmp_path)
+
+
+def test_a_new_base_model_gets_the_memory_that_idle_samplers_kept(engine, small_models, tmp_path):
+    finish(engine, ask(engine, SamplerWeights(small_models("qwen3"), None), [5, 6], max_tokens=1))
+    cache = weakref.ref(engine._for_sampling(small_models("qwen3"))[1]._kept[1.0].cache)
+    with pytest.raises(RefusedError, match="no such folder"):
+        engine.base_model(str(tmp_path / "absent"))
+    assert cache() is None
+
+
 def test_the_setting_gives_up_the_fixed_order_of_sums(small_models, monkeypatch):
     simulated_card.simulate(monkeypatch)
     monkeypatch.setenv(hardware.DETERMINISTIC_VARIABLE, "0")
@@ -240,6 +262,21 @@ def test_running_out_of_memory_halves_the_packs_and_gives_the_same_update(small_
     torch.testing.assert_close(cramped.optimizer.gradients, roomy.optimizer.gradients, atol=2e-5, rtol=1e-4)
     assert f"micro-batches of {passes.micro_batch_tokens(model)} tokens" in capsys.readouterr().out
     assert passes.micro_batch_tokens(model) <= 32
+
+
+def test_sampling_that_ran_out_of_memory_keeps_no_tensor_in_its_error(small_models):
+    engine, weights, held = Engine("cpu"), SamplerWeights(small_models("gpt2"), None), []
+    finish(engine, ask(engine, weights, [5, 6]))
+
+    def fail(_, given):
+        held.append(weakref.ref(given[0]))
+        run_out_of_memory()
+
+    engine.base_model(weights.base_model).network.transformer.h[1].mlp.register_forward_pre_hook(fail)
+    failed = ask(engine, weights, [5, 6])
+    engine.sampling.advance()
+    assert "Sampling 1 rows of up to 2 tokens does not fit" in str(failed.exception())
+    assert [tensor() for tensor in held] == [None]
 
 
 def test_what_can_never_fit_is_refused_with_its_size_and_the_way_out(small_models, monkeypatch):

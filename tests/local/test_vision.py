@@ -18,6 +18,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.engine import vision
 from crucible_hydra.local.engine.adapter import Adapter
+from crucible_hydra.local.engine.decoders.cache import FixedCache
 from crucible_hydra.local.engine.engine import Engine
 from crucible_hydra.local.engine.learner import Learner
 from crucible_hydra.local.merge import merge_adapter
@@ -244,6 +245,17 @@ def test_a_bad_picture_fails_only_its_own_request(engine, vlm, monkeypatch, cont
     with pytest.raises(RefusedError, match=explanation):
         answer(engine, bad)
     assert len(answer(engine, fine).sequences) == 2
+
+
+def test_a_model_that_is_sampled_by_its_own_code_refuses_pictures_and_answers_text(vlm, monkeypatch):
+    monkeypatch.setattr(FixedCache, "write", None)
+    engine, name = Engine(), vlm("qwen3_5")
+    pictured, text = (ask(engine, SamplerWeights(name, None), both_ways(name, ROWS[at])[0]) for at in (0, 4))
+    with pytest.raises(RefusedError, match="answers text only"):
+        answer(engine, pictured)
+    sequence = answer(engine, text).sequences[0]
+    expected = their_logprobs(AutoModelForImageTextToText.from_pretrained(name), name, [*ROWS[4], *sequence.tokens])
+    np.testing.assert_allclose(sequence.logprobs, expected[-4:].detach(), atol=1e-4)
 
 
 def test_ids_that_have_lost_their_picture_are_refused(engine, vlm):

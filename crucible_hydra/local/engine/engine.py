@@ -29,6 +29,7 @@ class Engine:
     def base_model(self, name: str) -> BaseModel:
         """On a card, every fast path has its trial now. A CPU puts off the sampler's, which many runs never use."""
         if name not in self._base_models:
+            self._free_memory()  # On a card, the other models' samplers keep large caches.
             model = BaseModel(name, self._device, self._dtype)
             if model.profile.cuda:
                 accelerate(model)

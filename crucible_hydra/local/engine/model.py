@@ -116,6 +116,7 @@ class BaseModel:
         """Turned on by their trials on a CUDA card."""
         self.halvings = 0
         """How often running out of memory has halved the micro-batches."""
+        self._own_attention = self._language.config._attn_implementation
         self.packs = passes(self._switch_to_packing, f"{name} takes the slow path, and trains one sequence at a time.")
         self.limits = ModelLimits(self.config.vocab_size, context, reads_images=has_encoder and self.packs)
 
@@ -150,6 +151,18 @@ class BaseModel:
         finally:
             for block in blocks:
                 del block.forward
+
+    @contextmanager
+    def unpacked(self) -> Iterator[None]:
+        """Within, `network` takes padded batches and its own cache, as it did before it switched to packing."""
+        if not self.packs:
+            yield
+            return
+        self._language.set_attn_implementation(self._own_attention)
+        try:
+            yield
+        finally:
+            self._language.set_attn_implementation(PACKED_ATTENTION)
 
     def tensor(self, values: Any) -> Tensor:
         return torch.tensor(values, device=self.device)
@@ -216,12 +229,11 @@ class BaseModel:
             raise MismatchError(f"it has {', '.join(reasons)}")
         sequences = [np.array(tokens, np.int32) for tokens in ([5, 6, 7, 8, 9, 10], [5, 6, 9, 10, 11])]
         expected = self.plain_logits(sequences[1])
-        original = self._language.config._attn_implementation
         try:
             self._language.set_attn_implementation(PACKED_ATTENTION)
             (pack,) = pack_sequences(sequences, max_tokens=16)
             states = self.hidden_states(pack, self.layout(pack))[self.tensor(pack.paths[1])]
             require_close(self.logits(states), expected, self.dtype)
         except Exception:
-            self._language.set_attn_implementation(original)
+            self._language.set_attn_implementation(self._own_attention)
             raise

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.engine.continuation import Continuation, Extend, by_prompt
 from crucible_hydra.local.engine.model import BaseModel
 from crucible_hydra.local.engine.scoring import score_alone
@@ -51,7 +52,8 @@ class _Cohort:
             **{name: value for name, value in optional.items() if name in self._takes},
             **self._caches,
         )
-        output = self._model.network(**inputs)
+        with self._model.unpacked():
+            output = self._model.network(**inputs)
         self._caches = {name: value for name, value in output.items() if isinstance(value, Cache)}
         logits: Tensor = output.logits[:, -1]
         return logits
@@ -68,6 +70,11 @@ class PlainDecoder:
 
     def admit(self, row: Continuation) -> bool:
         """Only while no cohort runs. Else each row that ends would let in a cohort of one."""
+        if row.images:
+            raise RefusedError(
+                f"{self._model.name} failed its trial of packed sampling here, so it answers text only. "
+                "Upgrade torch and transformers, or use another device."
+            )
         if self._cohorts or len(self._admitted) >= MAX_ROWS:
             return False
         self._admitted.add(row)
