@@ -56,8 +56,8 @@ class Choice:
 class Generation:
     """Where a model puts a request's choices, and tells a stream that they have grown."""
 
-    def __init__(self, *, stream: bool, is_retry: bool) -> None:
-        self.stream, self.is_retry = stream, is_retry
+    def __init__(self, *, is_retry: bool) -> None:
+        self.is_retry = is_retry
         self.choices: list[Choice] = []
         self.prompt_tokens = 0
         self.changed, self._loop = asyncio.Event(), asyncio.get_running_loop()

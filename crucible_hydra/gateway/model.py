@@ -120,7 +120,7 @@ class ServedModel(Completer):
             first, asked = choices[0], self.longest_answer if body.longest is None else body.longest
             longest, stops = room if asked is None else min(asked, room), stops_of(first)
             params = SamplingParams(longest, body.temperature, body.top_p, body.top_k, body.seed, stops)
-            on_token = partial(generation.note, choices) if generation.stream else None
+            on_token = partial(generation.note, choices) if body.stream else None
             nothing = [SampledSequence([], [], "length")] * body.n
             answers = await self.sample(first.prompt, params, body.n, on_token) if longest else nothing
             await _together(map(finish, choices, answers))

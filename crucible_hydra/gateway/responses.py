@@ -9,31 +9,32 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from crucible_hydra.chat.encoder import pack
 from crucible_hydra.chat.reply import Reply
 from crucible_hydra.errors import ServiceError
 from crucible_hydra.gateway.choices import Choice, Generation, decode_after
-from crucible_hydra.gateway.requests import ChatCompletion, TextCompletion
+from crucible_hydra.gateway.requests import ChatCompletion, Completion, TextCompletion
 
 Json = dict[str, Any]
+B = TypeVar("B", bound=Completion, covariant=True)
 
 _IMPOSSIBLE = -9999.0
 """OpenAI's log-probability for minus infinity, which JSON lacks."""
 
 
-class Writer(ABC):
+class Writer(ABC, Generic[B]):
     """Remembers what it has sent of each choice, so a whole answer is simply a stream's only piece."""
 
     kinds: ClassVar[tuple[str, str]]
     """The names of a whole response and of a piece."""
 
-    def __init__(self, model: str, generation: Generation) -> None:
-        self._generation = generation
+    def __init__(self, body: B, model: str, generation: Generation) -> None:
+        self.body, self.generation = body, generation
         self._heading = {
             "id": f"cmpl-{uuid.uuid4().hex}",
-            "object": self.kinds[generation.stream],
+            "object": self.kinds[body.stream],
             "created": int(time.time()),
             "model": model,
         }
@@ -42,7 +43,7 @@ class Writer(ABC):
         self._ended: set[int] = set()
 
     def whole(self) -> Json:
-        return self.response(list(self._news())) | {"usage": self._generation.usage}
+        return self.response(list(self._news())) | {"usage": self.generation.usage}
 
     def pieces(self) -> list[Json]:
         """What has been written since the last call."""
@@ -56,7 +57,7 @@ class Writer(ABC):
         """None if there is nothing new."""
 
     def _news(self) -> Iterator[Json]:
-        for index, choice in enumerate(self._generation.choices):
+        for index, choice in enumerate(self.generation.choices):
             due = index not in self._ended and (choice.tokens or choice.sampled)
             if due and (fields := self._fields(index, choice)):
                 self._begun.add(index)
@@ -73,17 +74,15 @@ class Writer(ABC):
         return text.removeprefix(sent)
 
 
-class ChatWriter(Writer):
+class ChatWriter(Writer[ChatCompletion]):
     kinds = ("chat.completion", "chat.completion.chunk")
-
-    def __init__(self, body: ChatCompletion, model: str, generation: Generation) -> None:
-        super().__init__(model, generation)
-        self._body, self._owes_prompt = body, body.return_token_ids
+    _sent_prompt = False
 
     def response(self, choices: list[Json]) -> Json:
-        prompt = {"prompt_token_ids": list(self._generation.choices[0].prompt)} if self._owes_prompt else {}
-        self._owes_prompt = False
-        return super().response(choices) | prompt
+        response = super().response(choices)
+        if self.body.return_token_ids and not self._sent_prompt:
+            response["prompt_token_ids"], self._sent_prompt = list(self.generation.choices[0].prompt), True
+        return response
 
     def _fields(self, index: int, choice: Choice) -> Json | None:
         reply = choice.reply()
@@ -93,18 +92,18 @@ class ChatWriter(Writer):
             return None
         if choice.sampled and reply.calls:
             calls = _calls(choice, reply)
-            news["tool_calls"] = [{"index": at} | call for at, call in enumerate(calls)] if self._body.stream else calls
+            news["tool_calls"] = [{"index": at} | call for at, call in enumerate(calls)] if self.body.stream else calls
         if index not in self._begun:  # Clients join the pieces of every field, so the role comes once.
             news = {"role": "assistant", "content": None if "tool_calls" in news else ""} | news
-        return {"delta" if self._body.stream else "message": news} | self._ending(choice, reply)
+        return {"delta" if self.body.stream else "message": news} | self._ending(choice, reply)
 
     def _ending(self, choice: Choice, reply: Reply) -> Json:
         if not choice.sampled:
             return {}
         ending: Json = {"finish_reason": "tool_calls" if reply.calls and reply.finished else choice.sampled.stop_reason}
-        if self._body.return_token_ids:
+        if self.body.return_token_ids:
             ending["token_ids"] = choice.tokens
-        if self._body.logprobs:
+        if self.body.logprobs:
             ending["logprobs"] = {
                 "content": [
                     _entry(token.text, token.logprob) | {"top_logprobs": [_entry(*other) for other in token.top]}
@@ -114,15 +113,11 @@ class ChatWriter(Writer):
         return ending
 
 
-class TextWriter(Writer):
+class TextWriter(Writer[TextCompletion]):
     kinds = ("text_completion", "text_completion")
 
-    def __init__(self, body: TextCompletion, model: str, generation: Generation) -> None:
-        super().__init__(model, generation)
-        self._body = body
-
     def _fields(self, index: int, choice: Choice) -> Json | None:
-        body, given = self._body, self._body.prompts[index // self._body.n]
+        body, given = self.body, self.body.prompts[index // self.body.n]
         echoed = "" if not body.echo else given if isinstance(given, str) else choice.chat.decode(given)
         fields: Json = {"text": self._unsent(index, "text", echoed + choice.text())}
         if not choice.sampled:

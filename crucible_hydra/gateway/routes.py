@@ -42,16 +42,14 @@ def openai_routes(models: Models) -> ASGIApp:
 
     async def complete_chat(request: Request) -> Response:
         body = parse(content := await read_limited(request), ChatCompletion)
-        model, generation = await models.find(body.model, key_of(request)), _generation(request, body)
+        model, generation = await models.find(body.model, key_of(request)), _generation(request)
         model.check_size(len(_PICTURE.sub(b"", content)))
-        writer = ChatWriter(body, model.name, generation)
-        return await _respond(request, body, generation, writer, model.complete_chat(body, generation))
+        return await _respond(request, ChatWriter(body, model.name, generation), model.complete_chat(body, generation))
 
     async def complete_text(request: Request) -> Response:
         body = parse(await read_limited(request), TextCompletion)
-        model, generation = await models.find(body.model, key_of(request)), _generation(request, body)
-        writer = TextWriter(body, model.name, generation)
-        return await _respond(request, body, generation, writer, model.complete_text(body, generation))
+        model, generation = await models.find(body.model, key_of(request)), _generation(request)
+        return await _respond(request, TextWriter(body, model.name, generation), model.complete_text(body, generation))
 
     return _app(
         [
@@ -78,22 +76,20 @@ def _app(routes: list[Any]) -> Starlette:
     return Starlette(routes=routes, exception_handlers=dict.fromkeys(expected, explain))
 
 
-def _generation(request: Request, body: Completion) -> Generation:
-    return Generation(stream=body.stream, is_retry=request.headers.get("x-stainless-retry-count", "0") != "0")
+def _generation(request: Request) -> Generation:
+    return Generation(is_retry=request.headers.get("x-stainless-retry-count", "0") != "0")
 
 
-async def _respond(
-    request: Request, body: Completion, generation: Generation, writer: Writer, work: Coroutine[Any, Any, None]
-) -> Response:
+async def _respond(request: Request, writer: Writer[Completion], work: Coroutine[Any, Any, None]) -> Response:
     working, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
     leaving.add_done_callback(lambda _: working.cancel())  # After the body, all that can come is a disconnect.
     working.add_done_callback(lambda _: leaving.cancel())
-    working.add_done_callback(lambda _: generation.changed.set())
-    if not body.stream:
+    working.add_done_callback(lambda _: writer.generation.changed.set())
+    if not writer.body.stream:
         await asyncio.wait([working])
         _raise_failure(working)
         return json_response(writer.whole())
-    pieces = _pieces(generation, writer, working)
+    pieces = _pieces(writer, working)
     first = await anext(pieces)  # Until the headers are sent, a refusal can have its own status.
 
     async def events() -> AsyncIterator[str]:
@@ -102,8 +98,8 @@ async def _respond(
             async with aclosing(pieces):
                 async for piece in pieces:
                     yield _event(piece)
-            if body.stream_options.include_usage:
-                yield _event(writer.response([]) | {"usage": generation.usage})
+            if writer.body.stream_options.include_usage:
+                yield _event(writer.response([]) | {"usage": writer.generation.usage})
         except (CrucibleError, ClientDisconnect) as error:
             yield _event(error_body(error))
         yield "data: [DONE]\n\n"
@@ -111,11 +107,11 @@ async def _respond(
     return StreamingResponse(events(), media_type="text/event-stream")
 
 
-async def _pieces(generation: Generation, writer: Writer, working: asyncio.Task[None]) -> AsyncGenerator[Json, None]:
+async def _pieces(writer: Writer[Completion], working: asyncio.Task[None]) -> AsyncGenerator[Json, None]:
     try:
         while not working.done():
-            await generation.changed.wait()
-            generation.changed.clear()
+            await writer.generation.changed.wait()
+            writer.generation.changed.clear()
             for piece in writer.pieces():
                 yield piece
         _raise_failure(working)

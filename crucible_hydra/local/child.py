@@ -28,7 +28,7 @@ def main() -> None:
     from crucible_hydra.local.server.app import run_server
     from crucible_hydra.local.server.worker import Worker
 
-    worker = Worker(settings["models"], device=settings["device"], dtype=settings["dtype"], is_private=True)
+    worker = Worker(**settings["worker"], is_private=True)
     run_server(socket.socket(fileno=settings["listener"]), worker, store, settings["api_key"])
 
 

@@ -15,7 +15,6 @@ from typing import Self
 import httpx
 
 from crucible_hydra.errors import ConfigError, ServiceError
-from crucible_hydra.local.values import DEVICES, DTYPES
 
 SETTINGS_VARIABLE = "CRUCIBLE_LOCAL_SERVICE"
 _STDERR = 2
@@ -54,10 +53,7 @@ class LocalService:
     base_url: str
 
     def __init__(self, models: Sequence[str], weights_dir: Path, device: str = "auto", dtype: str = "auto") -> None:
-        for what, given, known in (("device", device, DEVICES), ("dtype", dtype, DTYPES)):
-            if given not in known:
-                raise ConfigError(f"Unknown {what} {given!r}. Choose one of: {', '.join(known)}.")
-        self._models, self._device, self._dtype = list(models), device, dtype
+        self._worker = {"models": list(models), "device": device, "dtype": dtype}
         self.weights_dir = weights_dir.absolute()
         self.api_key = f"tml-{secrets.token_hex(24)}"  # The official SDK insists on this prefix.
 
@@ -68,9 +64,7 @@ class LocalService:
         with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener:
             self.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             settings = {
-                "models": self._models,
-                "device": self._device,
-                "dtype": self._dtype,
+                "worker": self._worker,
                 "weights_dir": str(self.weights_dir),
                 "api_key": self.api_key,
                 "listener": listener.fileno(),

@@ -4,7 +4,7 @@ import logging
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -24,8 +24,6 @@ LOSS_SETTINGS = {
     "ppo": {"clip_low_threshold": 0.8, "clip_high_threshold": 1.2},
     "cispo": {"clip_low_threshold": 0.0, "clip_high_threshold": 4.0},
 }
-DEVICES = ("auto", "cpu", "cuda", "mps")
-DTYPES = ("auto", "float32", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -54,9 +52,9 @@ class SampleJob:
     weights: SamplerWeights
     prompt: NDArray[np.int32]
     params: SamplingParams
-    num_samples: int
-    prompt_logprobs: bool
-    future: Future[bytes]
+    num_samples: int = 1
+    prompt_logprobs: bool = False
+    future: Future[bytes] = field(default_factory=Future)
     on_token: Callable[[int, int], object] | None = None
     """Called on the engine's thread with a sample's index and each new token, before the future has its result."""
     top_logprobs: int = 0

@@ -1,6 +1,5 @@
 """Checkpoints on disk, as `<weights_dir>/<model id>/<kind>/<name>/`. Several processes may share the folder."""
 
-import hashlib
 import json
 import re
 import shutil
@@ -18,24 +17,20 @@ from filelock import FileLock, Timeout
 from crucible_hydra.errors import CheckpointError, RefusedError
 from crucible_hydra.files import sync, write_atomically
 from crucible_hydra.local.values import LoraShape
-from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG, ADAPTER_FILES
+from crucible_hydra.tinker.adapter_files import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS
+from crucible_hydra.tinker.paths import TinkerPath
 
 FORMAT_VERSION = 1
 RECORD_FILE = "checkpoint.json"
 CHECKPOINT_TYPES = {"weights": "training", "sampler_weights": "sampler", "external_weights": "external"}
 
-_IMPORT_TTL_S = 7 * 86_400
 _MODEL_ID = re.compile(r"[\w-][\w:-]{0,199}", re.ASCII)
 _NAME = re.compile(r"[\w-][\w.-]{0,254}", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Address:
-    """The parts of a `tinker://` path. Each is safe to use as a folder name, or the address is refused."""
-
-    model_id: str
-    kind: str
-    name: str
+class Address(TinkerPath):
+    """A `tinker://` path whose parts are safe to use as folder names. Any other is refused."""
 
     def __post_init__(self) -> None:
         if not _MODEL_ID.fullmatch(self.model_id):
@@ -54,9 +49,6 @@ class Address:
         if not path.startswith("tinker://") or len(parts) != 3:
             raise RefusedError(f"{path!r} does not have the form tinker://MODEL_ID/KIND/NAME.")
         return cls(*parts)
-
-    def __str__(self) -> str:
-        return f"tinker://{self.model_id}/{self.kind}/{self.name}"
 
 
 @dataclass(frozen=True)
@@ -121,7 +113,7 @@ class WeightStore:
             checkpoint = replace(checkpoint, size_bytes=sum(file.stat().st_size for file in staged.iterdir()))
             for file in staged.iterdir():
                 sync(file)
-            _write_record(staged, checkpoint)
+            _write_record(staged / RECORD_FILE, checkpoint)
             with self._locked():
                 if self.find(checkpoint.address) and not overwrite:
                     raise RefusedError(f"{checkpoint.address} already exists. Choose another name.", 409)
@@ -151,9 +143,7 @@ class WeightStore:
 
     def remember(self, origin: ModelOrigin) -> None:
         with suppress(OSError):  # A full or read-only disk must stop neither a deletion nor the use of a model.
-            file = self._origin_file(origin.model_id)
-            file.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(file, json.dumps({"version": FORMAT_VERSION, **asdict(origin)}))
+            _write_record(self._origin_file(origin.model_id), origin)
 
     def origin(self, model_id: str) -> ModelOrigin | None:
         """Release 1 kept none, and then the checkpoints tell what they can."""
@@ -172,7 +162,7 @@ class WeightStore:
 
     def set_ttl(self, address: Address, ttl_seconds: int | None) -> None:
         with self._locked():
-            _write_record(self.folder(address), self.get(address).expiring_in(ttl_seconds))
+            _write_record(self.folder(address) / RECORD_FILE, self.get(address).expiring_in(ttl_seconds))
 
     def sweep(self) -> None:
         """Frees the disk space of expired checkpoints and of what dead processes left behind."""
@@ -224,8 +214,8 @@ class WeightStore:
             yield
 
 
-def _write_record(folder: Path, checkpoint: StoredWeights) -> None:
-    write_atomically(folder / RECORD_FILE, json.dumps({"version": FORMAT_VERSION, **asdict(checkpoint)}, indent=2))
+def _write_record(file: Path, record: StoredWeights | ModelOrigin) -> None:
+    write_atomically(file, json.dumps({"version": FORMAT_VERSION, **asdict(record)}, indent=2))
 
 
 def _read_record(folder: Path) -> StoredWeights | None:
@@ -243,26 +233,18 @@ def _read_record(folder: Path) -> StoredWeights | None:
 
 
 def import_adapter(adapter_dir: Path, base_model: str, weights_dir: Path) -> str:
-    """Makes a PEFT folder available to every local service on `weights_dir`, and returns its sampler path."""
-    digest = hashlib.sha256(base_model.encode())
-    try:
-        rank = int(json.loads((adapter_dir / ADAPTER_CONFIG).read_bytes())["r"])
-        for name in ADAPTER_FILES:
-            with (adapter_dir / name).open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise CheckpointError(f"{adapter_dir} does not hold a LoRA adapter ({error}). Download it again.") from error
+    """Copies a PEFT folder into a temporary `weights_dir`, in place of any earlier one. Returns its sampler path."""
 
     def copy(folder: Path) -> None:
         for name in ADAPTER_FILES:
             shutil.copyfile(adapter_dir / name, folder / name)
 
-    # Named by content and left to expire, so that repeated imports do not pile up copies.
-    address = Address("imported", "sampler_weights", digest.hexdigest()[:32])
+    address = Address("imported", "sampler_weights", "adapter")
+    try:
+        shape = LoraShape(int(json.loads((adapter_dir / ADAPTER_CONFIG).read_bytes())["r"]))
+        (adapter_dir / ADAPTER_WEIGHTS).stat()  # Now, so that a full disk is not blamed on the download.
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise CheckpointError(f"{adapter_dir} does not hold a LoRA adapter ({error}). Download it again.") from error
     with closing(WeightStore(weights_dir)) as store:
-        try:
-            store.set_ttl(address, _IMPORT_TTL_S)
-        except RefusedError:
-            checkpoint = StoredWeights(address, base_model, LoraShape(rank))
-            store.save(checkpoint.expiring_in(_IMPORT_TTL_S), copy, overwrite=True)
+        store.save(StoredWeights(address, base_model, shape), copy, overwrite=True)
     return str(address)

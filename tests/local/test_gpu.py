@@ -87,7 +87,8 @@ def assert_samples_as_peft(engine, weights):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_fast_path_passes_its_trial_and_gives_pefts_results(engine, small_models, tmp_path, family):
-    model, decoders = engine._for_sampling(small_models(family))
+    decoders = engine.decoders(small_models(family))
+    model = decoders.model
     assert (model.dtype, model.packs, model.flash, model.deterministic) == (torch.bfloat16, True, True, True)
     assert (decoders._layout, decoders._steps) == (FlashStepLayout, steps.GraphSteps)
     assert (decoders._extend, decoders._seeded_rows) == (draws.extend_on_device, 64)
@@ -187,7 +188,8 @@ def test_kernels_that_compute_something_else_are_found_out(small_models, monkeyp
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", not_causal)
     use = steps.GraphSteps.use
     monkeypatch.setattr(steps.GraphSteps, "use", lambda self, x: len(self._by_shape) > 1 or use(self, x))
-    model, decoders = Engine("cpu", "bfloat16")._for_sampling(small_models("qwen3"))
+    decoders = Engine("cpu", "bfloat16").decoders(small_models("qwen3"))
+    model = decoders.model
     assert not model.flash and decoders._steps is steps.Steps
     assert capsys.readouterr().out.count("its results were off by") == 3
 
@@ -207,7 +209,7 @@ def test_a_model_that_trains_packed_but_fails_to_decode_so_is_sampled_by_its_own
 
 def test_a_new_base_model_gets_the_memory_that_idle_samplers_kept(engine, small_models, tmp_path):
     finish(engine, ask(engine, SamplerWeights(small_models("qwen3"), None), [5, 6], max_tokens=1))
-    cache = weakref.ref(engine._for_sampling(small_models("qwen3"))[1]._kept[1.0].cache)
+    cache = weakref.ref(engine.decoders(small_models("qwen3"))._kept[1.0].cache)
     with pytest.raises(RefusedError, match="no such folder"):
         engine.base_model(str(tmp_path / "absent"))
     assert cache() is None
@@ -216,7 +218,8 @@ def test_a_new_base_model_gets_the_memory_that_idle_samplers_kept(engine, small_
 def test_the_setting_gives_up_the_fixed_order_of_sums(small_models, monkeypatch):
     simulated_card.simulate(monkeypatch)
     monkeypatch.setenv(hardware.DETERMINISTIC_VARIABLE, "0")
-    model, decoders = Engine("cpu", "bfloat16")._for_sampling(small_models("qwen3"))
+    decoders = Engine("cpu", "bfloat16").decoders(small_models("qwen3"))
+    model = decoders.model
     assert (model.deterministic, decoders._seeded_rows) == (False, 0)
 
 

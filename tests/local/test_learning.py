@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from crucible_hydra import load_config
 from crucible_hydra.errors import ConfigError, RefusedError
 from crucible_hydra.local.engine import passes, products
 from crucible_hydra.local.engine.adapter import Adapter
@@ -13,7 +14,6 @@ from crucible_hydra.local.engine.engine import Engine
 from crucible_hydra.local.engine.hardware import choose_device
 from crucible_hydra.local.engine.learner import Learner
 from crucible_hydra.local.engine.model import BaseModel
-from crucible_hydra.local.launcher import LocalService
 from crucible_hydra.local.values import LoraShape, SampleJob, SamplerWeights
 from crucible_hydra.tinker.codec import LossRequest
 from crucible_hydra.tinker.values import GRADIENT_STATISTICS, TRAINED_LOGPROBS_ONLY, AdamParams, Datum, SamplingParams
@@ -310,9 +310,9 @@ def test_a_device_that_is_not_there_is_refused(small_models, monkeypatch, device
         Engine(device).base_model(small_models("llama"))
 
 
-def test_an_unknown_device_is_refused_before_the_service_starts(tmp_path):
-    with pytest.raises(ConfigError, match="auto, cpu, cuda, mps"):
-        LocalService([], tmp_path, device="gpu")
+def test_an_unknown_device_is_refused_before_the_service_starts():
+    with pytest.raises(ConfigError, match=r"auto\W+cpu\W+cuda\W+(or\W+)?mps"):
+        load_config("service.device=gpu")
 
 
 def test_a_models_own_code_is_never_run(small_models, tmp_path):

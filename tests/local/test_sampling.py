@@ -158,7 +158,7 @@ def test_128_long_answers_do_not_hold_up_a_short_one(
 ):
     name, written = small_models(architecture), []
     random_adapter(engine.base_model(name)).save(tmp_path)
-    engine.sampling = SamplingQueue(engine._for_sampling, clock=count().__next__)  # Every step takes equally long.
+    engine.sampling = SamplingQueue(engine.decoders, clock=count().__next__)  # Every step takes equally long.
     long = SamplingParams(max_tokens=80, stop=[])
     for _ in range(requests):
         job = SampleJob(SamplerWeights(name, None), np.array(PROMPT), long, 128 // requests, False, Future())

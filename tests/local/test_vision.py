@@ -178,7 +178,7 @@ def test_losses_and_gradients_match_peft(engine, vlm, tmp_path, family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_answers_and_prompts_have_pefts_logprobs(engine, vlm, tmp_path, family):
     assert_samples_as_peft(engine, trained_on_a_picture(engine, vlm(family), tmp_path), 1e-4)
-    assert engine._for_sampling(vlm(family))[1]._native == (family == "smolvlm")
+    assert engine.decoders(vlm(family))._native == (family == "smolvlm")
 
 
 def test_pictures_on_a_simulated_card(vlm, tmp_path, monkeypatch):

@@ -24,7 +24,7 @@ class Engine:
         self._base_models: dict[str, BaseModel] = {}
         self._decoders: dict[str, Decoders] = {}
         self._learners: dict[str, Learner] = {}
-        self.sampling = SamplingQueue(self._for_sampling)
+        self.sampling = SamplingQueue(self.decoders)
 
     def base_model(self, name: str) -> BaseModel:
         """On a card, every fast path has its trial now. A CPU puts off the sampler's, which many runs never use."""
@@ -37,11 +37,11 @@ class Engine:
             self._base_models[name] = model
         return self._base_models[name]
 
-    def _for_sampling(self, name: str) -> tuple[BaseModel, Decoders]:
+    def decoders(self, name: str) -> Decoders:
         model = self.base_model(name)
         if name not in self._decoders:
             self._decoders[name] = Decoders(model)
-        return model, self._decoders[name]
+        return self._decoders[name]
 
     def _free_memory(self) -> None:
         for decoders in self._decoders.values():

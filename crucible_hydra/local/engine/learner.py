@@ -29,7 +29,7 @@ class Learner:
         """`free_memory` drops what others keep on the device only for speed."""
         self.adapter, self._free_memory = adapter, free_memory
         self.optimizer = AdamW(adapter)
-        self._trained_logprobs_only = user_metadata.get(TRAINED_LOGPROBS_ONLY) == "1"
+        self._trained_only = user_metadata.get(TRAINED_LOGPROBS_ONLY) == "1"
         self._gradient_statistics = user_metadata.get(GRADIENT_STATISTICS) == "1"
         self._has_gradients = self._gradients_are_partial = False
         self._kept = KeptPasses()
@@ -70,9 +70,7 @@ class Learner:
         order = deterministic_algorithms() if model.deterministic else nullcontext()
         try:
             with order, model.adapted(self.adapter.factors), torch.set_grad_enabled(not request.forward_only):
-                logprobs, total = run_passes(
-                    model, request.data, loss, trained_only=self._trained_logprobs_only, kept=self._kept
-                )
+                logprobs, total = run_passes(model, request.data, loss, self._kept, trained_only=self._trained_only)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 return None

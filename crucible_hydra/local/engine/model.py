@@ -28,7 +28,7 @@ from crucible_hydra.local.engine.hardware import (
 from crucible_hydra.local.engine.lora import LoraFactors, attach_lora
 from crucible_hydra.local.engine.mixers import MODULE_NAMES, attach_mixers
 from crucible_hydra.local.engine.packing import Pack, TokenIds, pack_sequences
-from crucible_hydra.local.engine.trials import MismatchError, passes, require_close
+from crucible_hydra.local.engine.trials import MismatchError, passes, require_close, say
 from crucible_hydra.local.engine.vision import EncodedImage, Vision, pack_inputs
 from crucible_hydra.local.stored_model import VISION_FAMILIES, skeleton
 from crucible_hydra.local.values import ModelLimits
@@ -81,7 +81,7 @@ def _from_cache_or_hub(name: str, what: str, load: Callable[..., Any]) -> Any:
             return load(local_files_only=True)
         with suppress(OSError, ValueError):
             return load(local_files_only=True)
-        print(f"Downloading the {what} {name} ...", flush=True)
+        say(f"Downloading the {what} {name} ...")
         transformers_logging.enable_progress_bar()
         with redirect_stderr(sys.stdout):  # The launcher shows stdout, and keeps stderr for a report of a crash.
             return load(local_files_only=False)

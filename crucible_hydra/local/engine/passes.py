@@ -61,12 +61,7 @@ class KeptPasses:
 
 
 def run_passes(
-    model: BaseModel,
-    data: Sequence[Datum],
-    loss: Loss,
-    *,
-    trained_only: bool = False,
-    kept: KeptPasses | None = None,
+    model: BaseModel, data: Sequence[Datum], loss: Loss, kept: KeptPasses, *, trained_only: bool
 ) -> tuple[list[NDArray[np.float32]], float]:
     """Each datum's log-probabilities, and the summed loss. Gradients accumulate unless torch has them turned off.
 
@@ -96,7 +91,7 @@ def _trained_positions(datum: Datum) -> Indices:
 
 
 def _packed_states(
-    model: BaseModel, data: Sequence[Datum], scored: Sequence[Indices], kept: KeptPasses | None
+    model: BaseModel, data: Sequence[Datum], scored: Sequence[Indices], kept: KeptPasses
 ) -> Iterator[tuple[list[int], Tensor]]:
     """The data of each micro-batch, and the hidden states at their scored positions."""
     needed = [index for index, positions in enumerate(scored) if len(positions)]
@@ -110,7 +105,7 @@ def _packed_states(
         compute = partial(_wanted_states, model, pack, [data[index] for index in members], wanted)
         key = tuple(part.tobytes() for part in (pack.tokens, wanted, *pack.paths))
         with _within_memory(model, len(pack.tokens)):
-            states = kept.states(key, len(pack.tokens), room, compute) if kept else compute()
+            states = kept.states(key, len(pack.tokens), room, compute)
         yield members, states
 
 

@@ -13,12 +13,10 @@ from crucible_hydra.local.engine.adapter import Adapter
 from crucible_hydra.local.engine.continuation import Continuation
 from crucible_hydra.local.engine.decoders.choice import Decoders
 from crucible_hydra.local.engine.hardware import is_out_of_memory, too_large
-from crucible_hydra.local.engine.model import BaseModel
 from crucible_hydra.local.values import SampleJob, SamplerWeights, without_frames
 from crucible_hydra.tinker.codec import SampleOutput, encode_sample_output
 from crucible_hydra.tinker.values import SampledSequence
 
-Loaded = Callable[[str], tuple[BaseModel, Decoders]]
 EXPRESS_SHARE = 0.25
 """A small request asks for at most this share of a large one's tokens. Its lane has this share of a cache."""
 _PICTURES_A_STEP = 4
@@ -29,10 +27,9 @@ _CROWD = 16
 class _Batch:
     """The requests that are being answered with one set of weights. Their rows are admitted in order."""
 
-    def __init__(self, model: BaseModel, decoders: Decoders, weights: SamplerWeights, share: float) -> None:
-        self.weights, self.decoders = weights, decoders
-        self._model = model
-        self._factors = Adapter.load(model, weights.adapter_dir).for_sampling() if weights.adapter_dir else {}
+    def __init__(self, decoders: Decoders, weights: SamplerWeights, share: float) -> None:
+        self.weights, self.decoders, self._model = weights, decoders, decoders.model
+        self._factors = Adapter.load(self._model, weights.adapter_dir).for_sampling() if weights.adapter_dir else {}
         self._decoder = decoders.open(self._factors, share)
         self._waiting: deque[Continuation] = deque()
         self._unread: list[Continuation] = []
@@ -97,8 +94,8 @@ class _Batch:
 class _Lane:
     """Samplers take turns in order of arrival. New requests join the running batch unless another sampler waits."""
 
-    def __init__(self, loaded: Loaded, share: float) -> None:
-        self._loaded, self._share = loaded, share
+    def __init__(self, decoders_of: Callable[[str], Decoders], share: float) -> None:
+        self._decoders_of, self._share = decoders_of, share
         self._waiting: dict[SamplerWeights, list[SampleJob]] = {}
         self._batch: _Batch | None = None
         self._running: list[SampleJob] = []
@@ -122,7 +119,7 @@ class _Lane:
         joining = [job for job in joining if not job.future.done()]
         self._running += joining
         try:
-            self._batch = self._batch or _Batch(*self._loaded(weights.base_model), weights, self._share)
+            self._batch = self._batch or _Batch(self._decoders_of(weights.base_model), weights, self._share)
             for job in joining:
                 self._batch.add(job)
             self._batch.step()
@@ -139,8 +136,8 @@ class _Lane:
 class SamplingQueue:
     """A small request that large ones would hold up takes an express lane. The two lanes get equal time."""
 
-    def __init__(self, loaded: Loaded, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._main, self._express = _Lane(loaded, 1.0), _Lane(loaded, EXPRESS_SHARE)
+    def __init__(self, decoders_of: Callable[[str], Decoders], clock: Callable[[], float] = time.perf_counter) -> None:
+        self._main, self._express = _Lane(decoders_of, 1.0), _Lane(decoders_of, EXPRESS_SHARE)
         self._clock, self._express_lead_s = clock, 0.0
 
     @property

@@ -1,14 +1,14 @@
 """Refuses work that the model could not run, before it is queued."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from crucible_hydra.errors import RefusedError
-from crucible_hydra.local.server.messages import SamplingSettings
-from crucible_hydra.local.values import LOSS_INPUTS, LOSS_SETTINGS, ModelLimits
+from crucible_hydra.local.values import LOSS_INPUTS, LOSS_SETTINGS, ModelLimits, SampleJob, SamplerWeights, images_of
 from crucible_hydra.tinker.codec import LossRequest
 from crucible_hydra.tinker.values import Datum, Input, ModelInput, SamplingParams, TextChunk
 
@@ -47,21 +47,17 @@ def _check_datum(label: str, datum: Datum, needed: tuple[str, ...], limits: Mode
     _check_token_ids(f"{label}: target_tokens", datum.loss_inputs["target_tokens"], limits)
 
 
-def checked_sampling(
-    tokens: Input, given: SamplingSettings, limits: ModelLimits
-) -> tuple[NDArray[np.int32], SamplingParams]:
-    """The prompt and settings, with `max_tokens` cut to the room that the context leaves."""
+def checked_job(weights: SamplerWeights, tokens: Input, params: SamplingParams, limits: ModelLimits) -> SampleJob:
+    """A job for one answer, with `max_tokens` cut to the room that the context leaves."""
     model_input = ModelInput.of(tokens)
     _check_input("The prompt", model_input, limits.context - 1, limits)
     prompt = model_input.tokens.astype(np.int32)
     if prompt[-1] < 0:
         raise RefusedError("The prompt ends with a picture. It must end with text.")
-    room = limits.context - len(prompt)
-    stop = [given.stop] if isinstance(given.stop, str) else given.stop
-    if stop and "" in stop:
+    if params.stop and "" in params.stop:
         raise RefusedError("A stop string is empty. Remove it.")
-    max_tokens = min(given.max_tokens or room, room)
-    return prompt, SamplingParams(max_tokens, given.temperature, given.top_p, given.top_k, given.seed, stop)
+    params = replace(params, max_tokens=min(params.max_tokens, limits.context - len(prompt)))
+    return SampleJob(weights, prompt, params, images=images_of(model_input))
 
 
 def _check_input(label: str, model_input: ModelInput, longest: int, limits: ModelLimits) -> None:

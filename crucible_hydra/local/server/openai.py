@@ -3,8 +3,7 @@
 import asyncio
 import json
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
-from dataclasses import asdict
+from dataclasses import replace
 from datetime import date
 from typing import Any
 
@@ -13,14 +12,13 @@ from crucible_hydra.config.schema import ModelConfig
 from crucible_hydra.errors import RefusedError
 from crucible_hydra.gateway.model import Models, OnToken, ServedModel
 from crucible_hydra.gateway.requests import ChatCompletion
-from crucible_hydra.local.server.checks import checked_sampling
-from crucible_hydra.local.server.messages import SamplingSettings
+from crucible_hydra.local.server.checks import checked_job
 from crucible_hydra.local.server.sampling_routes import saved_for_sampling
 from crucible_hydra.local.server.worker import Worker
 from crucible_hydra.local.values import ModelLimits, SampleJob, SamplerWeights
 from crucible_hydra.local.weights import Address, WeightStore
 from crucible_hydra.tinker.codec import SampleOutput, decode_sample_output
-from crucible_hydra.tinker.images import images_in
+from crucible_hydra.tinker.interface import SCORING
 from crucible_hydra.tinker.values import CHAT_SETTINGS, SampledSequence, SamplingParams, TopLogprobs
 
 
@@ -71,14 +69,13 @@ class _LocalModel(ServedModel):
     async def sample(
         self, prompt: Sequence[int], params: SamplingParams, count: int, on_token: OnToken | None
     ) -> Sequence[SampledSequence]:
-        checked = checked_sampling(prompt, SamplingSettings(**asdict(params)), self._limits)
-        job = SampleJob(self._weights, *checked, count, False, Future(), on_token, images=images_in(prompt))
-        return (await self._run(job)).sequences
+        job = checked_job(self._weights, prompt, params, self._limits)
+        return (await self._run(replace(job, num_samples=count, on_token=on_token))).sequences
 
     async def score(self, tokens: Sequence[int], alternatives: int) -> TopLogprobs:
-        checked = checked_sampling(tokens, SamplingSettings(max_tokens=1), self._limits)
-        job = SampleJob(self._weights, *checked, 1, True, Future(), None, alternatives, images_in(tokens))
-        return (await self._run(job)).scores(len(tokens), alternatives)
+        job = checked_job(self._weights, tokens, SCORING, self._limits)
+        output = await self._run(replace(job, prompt_logprobs=True, top_logprobs=alternatives))
+        return output.scores(len(tokens), alternatives)
 
     async def _run(self, job: SampleJob) -> SampleOutput:
         self._worker.sample(job)

@@ -8,13 +8,13 @@ from fastapi import APIRouter, Request, Response
 from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.server import messages
 from crucible_hydra.local.server.bodies import read, reply
-from crucible_hydra.local.server.checks import checked_sampling
+from crucible_hydra.local.server.checks import checked_job
 from crucible_hydra.local.server.sessions import OpenSampler, Promise, Sessions
 from crucible_hydra.local.server.worker import Worker
-from crucible_hydra.local.values import SampleJob, SamplerWeights, images_of
+from crucible_hydra.local.values import SamplerWeights
 from crucible_hydra.local.weights import Address, WeightStore
 from crucible_hydra.tinker.images import ImageChunk
-from crucible_hydra.tinker.values import ModelInput, TextChunk
+from crucible_hydra.tinker.values import ModelInput, SamplingParams, TextChunk
 
 SEQ_IDS_PER_CLONE = 10**9
 """Each copy of the official SDK's sampler, such as one in another process, numbers its requests in its own block."""
@@ -52,18 +52,20 @@ class SamplingRoutes:
         body = await read(request, messages.Sample)
         sampler = self._sessions.sampler(body.sampling_session_id)
         limits = await self._worker.loaded_limits(sampler.weights.base_model)
-        model_input = ModelInput([_chunk(chunk) for chunk in body.prompt.chunks])
-        prompt, params = checked_sampling(model_input, body.sampling_params, limits)
+        prompt = ModelInput([_chunk(chunk) for chunk in body.prompt.chunks])
+        job = replace(
+            checked_job(sampler.weights, prompt, _params(body.sampling_params, limits.context), limits),
+            num_samples=body.num_samples,
+            prompt_logprobs=bool(body.prompt_logprobs),
+            top_logprobs=body.topk_prompt_logprobs,
+        )
         session = self._sessions.live(body.sampling_session_id)
         request_id = f"{body.sampling_session_id}:{body.seq_id}"
         if request_id not in session.results:
             feed = body.sampling_session_id, body.seq_id // SEQ_IDS_PER_CLONE
-            session.results[request_id] = result = Promise(sampler=sampler, feed=feed)
-            result.when_done(lambda: session.announce(result))
-            job = SampleJob(
-                sampler.weights, prompt, params, body.num_samples, bool(body.prompt_logprobs), result.future
-            )
-            self._worker.sample(replace(job, top_logprobs=body.topk_prompt_logprobs, images=images_of(model_input)))
+            session.results[request_id] = result = Promise(job.future, sampler=sampler, feed=feed)
+            result.ended.add_done_callback(lambda _: session.announce(result))
+            self._worker.sample(job)
         sequence_ids = [f"{request_id}:{index}" for index in range(body.num_samples)]
         return reply({"request_id": request_id, "sample_sequence_ids": sequence_ids})
 
@@ -82,6 +84,11 @@ def _chunk(given: messages.TextChunk | messages.ImageChunk) -> TextChunk | Image
     if isinstance(given, messages.TextChunk):
         return TextChunk(np.array(given.tokens, np.int32))
     return ImageChunk.of(given.data, given.expected_tokens)
+
+
+def _params(given: messages.SamplingSettings, context: int) -> SamplingParams:
+    stop = [given.stop] if isinstance(given.stop, str) else given.stop
+    return SamplingParams(given.max_tokens or context, given.temperature, given.top_p, given.top_k, given.seed, stop)
 
 
 def saved_for_sampling(store: WeightStore, path: str) -> SamplerWeights:

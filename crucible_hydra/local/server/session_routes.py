@@ -1,5 +1,7 @@
 """The handshake, the life of a session, and the polling of its futures."""
 
+import asyncio
+
 from fastapi import APIRouter, Request, Response
 
 from crucible_hydra.errors import RefusedError
@@ -73,7 +75,8 @@ class SessionRoutes:
         result = session.results.get(request_id) if session else None
         if result is None:
             raise RefusedError(f"{request_id!r} is unknown, acknowledged, or delivered over {GRACE_S} s ago.", 410)
-        if not await result.wait(LONG_POLL_S):
+        await asyncio.wait([result.ended], timeout=LONG_POLL_S)
+        if not result.future.done():
             return reply({"type": "try_again", "request_id": request_id, **_queue_state(result)}, 408)
         result.delivered_at = self._sessions.clock()
         return reply(_outcome(result))

@@ -14,6 +14,7 @@ from typing import Any
 from crucible_hydra.errors import RefusedError
 from crucible_hydra.local.server.worker import Work, Worker
 from crucible_hydra.local.values import LoraShape, SamplerWeights
+from crucible_hydra.tinker.threads import when_done
 
 GRACE_S = 300
 """How long a delivered result, a finished session and an unused old snapshot are kept."""
@@ -56,36 +57,23 @@ class OpenSampler:
 
 @dataclass
 class Promise:
+    """A request's result, which the client polls for."""
+
     future: Future[Any] = field(default_factory=Future)
     model: Model | None = None
     seq_id: int = 0
     sampler: OpenSampler | None = None
-    refused: bool = False
+    refusal: RefusedError | None = None
+    """Why the request was never queued."""
     delivered_at: float | None = None
     feed: tuple[str, int] | None = None
     """A sample's sampler id and clone number, by which `retrieve_futures` asks for it."""
     cursor: int = 0
     """A sample's place among those of its session that have ended, from 1."""
-    _done: asyncio.Event = field(default_factory=asyncio.Event)
 
     def __post_init__(self) -> None:
-        self.when_done(self._done.set)
-
-    def when_done(self, act: Callable[[], object]) -> None:
-        """`act` runs on the event loop."""
-        loop = asyncio.get_running_loop()
-
-        def wake(_: object) -> None:
-            with suppress(RuntimeError):  # The loop is closed when the server stops.
-                loop.call_soon_threadsafe(act)
-
-        self.future.add_done_callback(wake)
-
-    async def wait(self, timeout_s: float | None) -> bool:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                await self._done.wait()
-        return self.future.done()
+        self.ended = asyncio.wrap_future(when_done(self.future, lambda _: None))
+        """For the event loop. It succeeds however `future` ends."""
 
 
 @dataclass

@@ -107,11 +107,10 @@ class TrainingRoutes:
             except RefusedError as error:
                 model.queue(place.seq_id, None)
                 # A copy, since the original's traceback holds the whole body.
-                result.future.set_exception(RefusedError(str(error), error.status))
-                result.refused, result.delivered_at = True, self._sessions.clock()
-        first = results.get(request_id)
-        if first and first.refused and isinstance(refusal := first.future.exception(), RefusedError):
-            return reply({"detail": str(refusal)}, refusal.status)
+                result.refusal, result.delivered_at = RefusedError(str(error), error.status), self._sessions.clock()
+                result.future.set_exception(result.refusal)
+        if (first := results.get(request_id)) and first.refusal:
+            return reply({"detail": str(first.refusal)}, first.refusal.status)
         return reply({"request_id": request_id, "model_id": model.id})
 
     def _plan_save(self, kind: str, body: bytes, model: Model, _: ModelLimits) -> Work:

@@ -34,7 +34,7 @@ class Worker:
         *,
         is_private: bool = False,
     ) -> None:
-        self.models, self.is_private = list(models), is_private
+        self.is_private = is_private
         self._clock, self._device, self._dtype = clock, device, dtype
         self._engine: Engine | None = None
         self._loads: dict[str, Future[ModelLimits]] = {}
@@ -43,9 +43,13 @@ class Worker:
         self._wake = threading.Event()
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self.add_models(models)
+
+    @property
+    def models(self) -> list[str]:
+        return list(self._loads)
 
     def start(self) -> None:
-        self.add_models(self.models)
         self._thread.start()
 
     def stop(self) -> None:
@@ -59,7 +63,6 @@ class Worker:
         for name in names:
             if name not in self._loads:
                 self._load(name)
-        self.models = list(self._loads)
 
     def require_served(self, name: str) -> None:
         if name not in self.models:

@@ -1,8 +1,6 @@
 """Finds the fastest decoder that is right for a model, by trials, and keeps the memory that outlasts a batch."""
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
-from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -41,7 +39,7 @@ _TRIAL_TOKENS = 3
 
 class Decoders:
     def __init__(self, model: BaseModel) -> None:
-        self._model = model
+        self.model = model
         self._kept: dict[float, Steps] = {}
         self._layout: type[StepLayout] = RowByRowStepLayout if model.is_plain_cpu else StepLayout
         self._steps: type[Steps] = Steps
@@ -55,7 +53,7 @@ class Decoders:
     def open(self, factors: Factors, share: float) -> Decoder:
         """`share` is its part of the profile's memory. Only one decoder with that share may be in use at a time."""
         if self._native:
-            return NativeDecoder(NativeNetwork(self._model, factors), self._model.profile, share)
+            return NativeDecoder(NativeNetwork(self.model, factors), self.model.profile, share)
         return self._with_torch(factors, partial(self._steps_for, share), lambda: self._seeded_rows)
 
     def close(self, share: float) -> None:
@@ -69,18 +67,18 @@ class Decoders:
     def _with_torch(self, factors: Factors, steps_for: Callable[[int], Steps], seeded: Callable[[], int]) -> Decoder:
         if self._packed:
             return PackedDecoder(steps_for, factors, self._extend, seeded)
-        return PlainDecoder(self._model, self._extend, seeded, pads=self._pads)
+        return PlainDecoder(self.model, self._extend, seeded, pads=self._pads)
 
     def _steps_for(self, share: float, least_slots: int) -> Steps:
         if share not in self._kept or self._kept[share].cache.slots < least_slots:
             self._kept.pop(share, None)
-            cache = self._allocate(int(share * self._model.profile.cache_bytes), least_slots)
-            self._kept[share] = self._steps(self._model, cache, self._layout)
+            cache = self._allocate(int(share * self.model.profile.cache_bytes), least_slots)
+            self._kept[share] = self._steps(self.model, cache, self._layout)
         return self._kept[share]
 
     def _allocate(self, budget: int, least_slots: int) -> FixedCache:
         """Other models, or other programs, may hold the memory that the budget counts on."""
-        model, probe = self._model, self._probe
+        model, probe = self.model, self._probe
         while True:
             seats = max(1, min(model.profile.max_rows, budget // (2 * probe.seat_bytes or 1)))
             slots = min((budget - seats * probe.seat_bytes) // probe.slot_bytes, seats * model.limits.context)
@@ -97,31 +95,30 @@ class Decoders:
     @cached_property
     def _probe(self) -> FixedCache:
         """A small cache with every tensor that the model writes."""
-        model, cache = self._model, FixedCache(2, 1, {})
+        model, cache = self.model, FixedCache(2, 1, {})
         (pack,) = pack_sequences([np.array([5, 6], np.int32)], 2)
-        layout = PrefillLayout(pack, model.device, cache, [(0, 0)], flash=False)
-        model.hidden_states(pack, layout)
+        model.hidden_states(pack, PrefillLayout(pack, model.device, cache, [(0, 0)], flash=False))
         return cache
 
     def _try_packed(self) -> bool:
         return passes(
             partial(self._try_steps, Steps, self._layout),
-            f"{self._model.name} is sampled by its own code, in small batches, which is slow.",
+            f"{self.model.name} is sampled by its own code, in small batches, which is slow.",
         )
 
     def _try_padding(self) -> bool:
         def trial() -> None:
-            self._compare(lambda record: PlainDecoder(self._model, record, lambda: 0, pads=True), {})
+            self._compare(lambda record: PlainDecoder(self.model, record, lambda: 0, pads=True), {})
 
-        return passes(trial, f"{self._model.name} batches only prompts of one length, which is slow.")
+        return passes(trial, f"{self.model.name} batches only prompts of one length, which is slow.")
 
     def _try_cuda(self) -> None:
-        name = self._model.name
-        if passes(partial(try_drawing_on_device, self._model), f"{name} draws its tokens on the CPU, which is slower."):
+        name = self.model.name
+        if passes(partial(try_drawing_on_device, self.model), f"{name} draws its tokens on the CPU, which is slower."):
             self._extend = extend_on_device
         if self._packed:
             flash = partial(self._try_steps, Steps, FlashStepLayout)
-            if self._model.flash and passes(flash, f"{name} is sampled without flash attention, which is slower."):
+            if self.model.flash and passes(flash, f"{name} is sampled without flash attention, which is slower."):
                 self._layout = FlashStepLayout
             graphs = partial(self._try_steps, GraphSteps, self._layout)
             if passes(graphs, f"{name} is sampled without CUDA graphs, which is several times slower."):
@@ -130,7 +127,7 @@ class Decoders:
 
     def _try_steps(self, kind: type[Steps], layout: type[StepLayout]) -> None:
         """Graphs must also follow a change of adapter."""
-        steps = kind(self._model, FixedCache(64, len(_PROMPTS), self._probe.tensors), layout)
+        steps = kind(self.model, FixedCache(64, len(_PROMPTS), self._probe.tensors), layout)
         for seed in range(2 if kind is GraphSteps else 1):
             factors = self._trial_factors(seed)
             self._compare(partial(PackedDecoder, lambda _: steps, factors, seeded_rows=lambda: 0), factors)
@@ -145,35 +142,36 @@ class Decoders:
             extend(rows, logits)
 
         for row in self._generate(open_decoder(record), factors, _PROMPTS):
-            with self._model.adapted(factors):
-                states, logits = self._model.read_alone(np.array([*row.prompt, *row.tokens[:-1]], np.int32))
-                require_close(torch.stack(seen[row]), logits(states[-_TRIAL_TOKENS:]), self._model.dtype)
+            with self.model.adapted(factors):
+                states, logits = self.model.read_alone(np.array([*row.prompt, *row.tokens[:-1]], np.int32))
+                require_close(torch.stack(seen[row]), logits(states[-_TRIAL_TOKENS:]), self.model.dtype)
 
     @cached_property
     def _seeded_rows(self) -> int:
-        size = self._model.profile.seeded_rows
-        way_out = f" Set {DETERMINISTIC_VARIABLE}=0 to batch them all the same." if self._model.profile.cuda else ""
-        slow = f"Seeded answers of {self._model.name} are decoded one at a time, which is slow.{way_out}"
+        size = self.model.profile.seeded_rows
+        way_out = f" Set {DETERMINISTIC_VARIABLE}=0 to batch them all the same." if self.model.profile.cuda else ""
+        slow = f"Seeded answers of {self.model.name} are decoded one at a time, which is slow.{way_out}"
         return size if size == 0 or passes(partial(self._try_fixed_size, size), slow) else 1
 
     def _try_fixed_size(self, size: int) -> None:
         """A seeded row must get the same bits alone, and at every place in a batch of other rows."""
         factors, own = self._trial_factors(0), _PROMPTS[0]
-        long = [5 + index % 8 for index in range(min(_LONG_PROMPT, self._model.limits.context - _TRIAL_TOKENS))]
-        crowds = [own], [long, *_PROMPTS[1:], *[own] * size]
-        steps = partial(self._steps, self._model, layout=self._layout)
+        long = [5 + index % 8 for index in range(min(_LONG_PROMPT, self.model.limits.context - _TRIAL_TOKENS))]
+        crowd = [long, *_PROMPTS[1:], *[own] * size]
+
+        def steps_for(_: int) -> Steps:
+            slots = sum(len(prompt) + _TRIAL_TOKENS for prompt in crowd)
+            return self._steps(self.model, FixedCache(slots, len(crowd), self._probe.tensors), self._layout)
+
         seen = set()
-        for prompts in crowds:
-            slots = sum(len(prompt) + _TRIAL_TOKENS for prompt in prompts)
-            cache = FixedCache(slots, len(prompts), self._probe.tensors if self._packed else {})
-            decoder = self._with_torch(factors, partial(lambda made, _: made, steps(cache)), lambda: size)
-            rows = self._generate(decoder, factors, prompts)
+        for prompts in ([own], crowd):
+            rows = self._generate(self._with_torch(factors, steps_for, lambda: size), factors, prompts)
             seen |= {(*row.tokens, *row.logprobs) for row in rows if row.prompt.tolist() == own}
         if len(seen) > 1:
             raise MismatchError("in a trial, an answer depended on its batch")
 
     def _trial_factors(self, seed: int) -> Factors:
-        adapter = Adapter.create(self._model, LoraShape(8, True, True, False), seed)
+        adapter = Adapter.create(self.model, LoraShape(8, True, True, False), seed)
         generator = torch.Generator().manual_seed(seed)
         for each in adapter.factors.values():
             each.b.copy_(torch.randn(each.b.shape, generator=generator) * 0.02)
@@ -182,10 +180,10 @@ class Decoders:
     def _generate(self, decoder: Decoder, factors: Factors, prompts: Sequence[list[int]]) -> list[Continuation]:
         """Greedy answers to as many of the prompts as the decoder admits."""
         params = SamplingParams(_TRIAL_TOKENS, temperature=0, seed=0, stop=[])
-        job = SampleJob(SamplerWeights(self._model.name, None), np.empty(0, np.int32), params, 1, False, Future())
-        rows = [Continuation(self._model, replace(job, prompt=np.array(x, np.int32)), 0, lambda: None) for x in prompts]
+        jobs = [SampleJob(SamplerWeights(self.model.name, None), np.array(each, np.int32), params) for each in prompts]
+        rows = [Continuation(self.model, job, 0, lambda: None) for job in jobs]
         unread = rows = [row for row in rows if decoder.admit(row)]
-        with self._model.adapted(factors):
+        with self.model.adapted(factors):
             while unread:
                 ready = decoder.prefill(unread)
                 unread = [row for row in unread if row not in ready]

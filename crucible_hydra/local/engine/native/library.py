@@ -10,6 +10,8 @@ from ctypes import Structure, c_float, c_long, c_void_p
 from functools import cache
 from pathlib import Path
 
+from crucible_hydra.local.engine.trials import say
+
 _SOURCE = Path(__file__).with_name("kernel.c")
 # Left to itself, the compiler would fuse a multiplication and an addition in one loop and not in another.
 _FLAGS = ("-O3", "-march=native", "-ffp-contract=off", "-fno-math-errno", "-fopenmp", "-fPIC")
@@ -51,11 +53,10 @@ def load_library() -> ctypes.CDLL | None:
         library = ctypes.CDLL(str(_build()))
     except (OSError, RuntimeError, subprocess.CalledProcessError) as error:
         reason = error.stderr.decode(errors="replace") if isinstance(error, subprocess.CalledProcessError) else error
-        print(
+        say(
             "Sampling will be slower, since its kernel could not be built. That takes a CPU with AVX2, "
             "a cache folder that can be written (XDG_CACHE_HOME), "
-            f"and a C compiler with OpenMP, such as gcc, as `cc` or in CC. {str(reason).strip()[:300]}",
-            flush=True,
+            f"and a C compiler with OpenMP, such as gcc, as `cc` or in CC. {str(reason).strip()[:300]}"
         )
         return None
     library.hidden_states.argtypes = (ctypes.POINTER(CNetwork), ctypes.POINTER(CStep))

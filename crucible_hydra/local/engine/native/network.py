@@ -114,13 +114,9 @@ class NativeNetwork:
 
     def _extend_rotations(self, length: int) -> None:
         """In chunks of one size, since torch may round an element by its place in a tensor."""
-        chunks = [
-            torch.stack(self._body.rotary_emb(self._rotations, torch.arange(start, start + _ROTATION_CHUNK)[None]), 2)[
-                0
-            ]
-            for start in range(len(self._rotations), length, _ROTATION_CHUNK)
-        ]
-        if chunks:
+        starts = range(len(self._rotations), length, _ROTATION_CHUNK)
+        positions = (torch.arange(start, start + _ROTATION_CHUNK)[None] for start in starts)
+        if chunks := [torch.stack(self._body.rotary_emb(self._rotations, each), 2)[0] for each in positions]:
             self._rotations = torch.cat([self._rotations, *chunks])
 
     def _block(self, depth: int, block: Any) -> CBlock:
