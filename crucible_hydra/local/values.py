@@ -1,7 +1,6 @@
 """What the server and the engine hand to each other."""
 
 import logging
-import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -71,8 +70,5 @@ def without_frames(error: Exception) -> Exception:
     """Logs an unexpected error, and frees the tensors that its tracebacks would keep alive inside a future."""
     if not isinstance(error, RefusedError):
         logging.getLogger(__name__).error("A request failed.", exc_info=error)
-    cause: BaseException | None = error
-    while cause is not None:
-        traceback.clear_frames(cause.__traceback__)
-        cause = cause.__context__
-    return error
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)

@@ -2,13 +2,15 @@
 
 import weakref
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import LlamaConfig, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from crucible_hydra.errors import RefusedError
+from crucible_hydra.local import memory
 from crucible_hydra.local.engine import attention, hardware, passes
 from crucible_hydra.local.engine import model as loading
 from crucible_hydra.local.engine.adapter import Adapter
@@ -237,6 +239,14 @@ def test_torchs_own_operator_takes_our_arguments_and_has_a_gradient():
 def test_bfloat16_is_the_default_only_on_a_card_that_has_it(monkeypatch, device, has_it, chosen):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_it)
     assert hardware.choose_dtype("auto", torch.device(device)) == getattr(torch, chosen)
+
+
+def test_an_8b_download_is_found_to_fit_a_card_of_24_gb(tmp_path, monkeypatch):
+    LlamaConfig(vocab_size=128256, intermediate_size=14336, num_key_value_heads=8).save_pretrained(tmp_path)
+    monkeypatch.setattr(memory, "choose_device", lambda name: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=24 * 10**9))
+    assert 16e9 < memory.bytes_to_load(str(tmp_path)) < memory.available_bytes() == 24e9
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
