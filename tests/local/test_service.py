@@ -23,6 +23,7 @@ from crucible_hydra.tinker.download import fetch_adapter
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import GRADIENT_STATISTICS, TRAINED_LOGPROBS_ONLY, AdamParams, SamplingParams
 from tests.local.models import load_with_peft, random_batch, reference_logprobs, reference_loss
+from tests.tinker.helpers import held_by
 
 ADAM = AdamParams(learning_rate=2e-3, eps=1e-8, weight_decay=0.01)
 FAST = {TRAINED_LOGPROBS_ONLY: "1"}
@@ -101,11 +102,11 @@ def test_a_service_without_models_manages_checkpoints_without_torch(service, cli
         assert (info.base_model, info.lora_rank, info.train_attn, info.train_mlp) == (tiny_model, 3, True, False)
         rest.set_ttl(paths.state_path, None)
         model_id = Address.parse(paths.state_path).model_id
-        listed = {each.path: each for each in rest.list_checkpoints(model_id)}
+        listed = held_by(bare)
         assert listed[paths.state_path].size_bytes > listed[paths.sampler_path].size_bytes > 0
         assert (listed[paths.state_path].expires_at, bool(listed[paths.sampler_path].expires_at)) == (None, True)
         rest.delete_checkpoint(paths.state_path)
-        assert [each.path for each in client.list_checkpoints(model_id)] == [paths.sampler_path]
+        assert list(client.checkpoint_sizes(model_id)) == [paths.sampler_path]
         child = psutil.Process(bare.pid)
         assert bare.api_key not in " ".join(child.cmdline())
         if hasattr(child, "memory_maps"):
