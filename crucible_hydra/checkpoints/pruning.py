@@ -41,11 +41,11 @@ def plan_pruning(
     if keep < 0:
         raise ConfigError(f"Cannot keep {keep} checkpoints. Give 0 or more.")
     scope = store.scope(selection)
-    ranking, plan = Ranking(store, scope), PruningPlan(scope.label)
+    ranking, plan = Ranking(store, scope, store.runs_in(scope)), PruningPlan(scope.label)
     # In this order: only a run that had ended before its records were read cannot have offered one of them since.
     ended = {run.id: run for run in ranking.runs.values() if not is_alive(run)}
     if sum(map(store.deliver_waiting, ended.values())):
-        ranking = Ranking(store, scope)
+        ranking = Ranking(store, scope, store.runs_in(scope))
     records = list(store.records_in(scope))
     live = sorted(ranking.live(records), key=lambda checkpoint: checkpoint.step)
     hidden = [found for run in ended.values() for found in stranded(store, run, records)]

@@ -4,13 +4,12 @@ import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, islice, takewhile
+from itertools import chain, takewhile
 
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.errors import ConfigError, MetricNotFoundError, NoCheckpointsError
 from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.criterion import Criterion
-from crucible_hydra.tracking.reader import FIRST_PAGE, PAGE
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Scope, Store
 
@@ -77,13 +76,13 @@ class Ranking:
     """One query's view of a scope."""
 
     def __init__(self, store: Store, scope: Scope, runs: Iterable[Run] | None = None) -> None:
-        """`runs` are those to rank, if they are only some of the scope's."""
+        """`runs` are those to rank, if they have been read already or are only some of the scope's."""
         self._store, self._scope, self._runs = store, scope, runs
 
     @cached_property
     def runs(self) -> dict[str, Run]:
         """Those that are not deleted, by id."""
-        found = self._store.runs_in(self._scope) if self._runs is None else self._runs
+        found = self._store.runs_in(self._scope, "tags") if self._runs is None else self._runs
         return {run.id: run for run in found}
 
     def among(self, run_ids: Collection[str]) -> "Ranking":
@@ -156,9 +155,9 @@ class Ranking:
         return leaders
 
     def _ordered(self, objective: Criterion) -> Iterator[Checkpoint]:
-        """The store sorts again for each page. So past the first two, which nearly always do, all are read at once."""
+        """The store's best few nearly always do. Past those, all are read and sorted here."""
         seen = set()
-        for found in islice(self._store.records_in(self._scope, objective), FIRST_PAGE + PAGE):
+        for found in self._store.records_in(self._scope, objective):
             seen.add(found.record_id)
             yield found
         yield from rank(

@@ -150,7 +150,7 @@ class Retention:
         """Names the best live checkpoint on the run's page. `lasting` ends its expiry, and that of a run's latest."""
         runs, is_sweep = self._records.runs, Tag.SWEEP_NAME in run.tags
         ranker = runs.find(run.tags.get(Tag.LAST_STAGE_RUN, "")) or run
-        members = runs.listed([run.experiment_id], run.id) if is_sweep else [ranker]
+        members = runs.listed([run.experiment_id], run.id, detail="tags") if is_sweep else [ranker]
         found = self._records.search({run.experiment_id: ""}, [one.id for one in members if not one.deleted])
         live = [checkpoint for checkpoint in found if checkpoint.live]
         best, is_parent = best_of(live, ranker.objective), is_sweep or ranker is not run

@@ -161,7 +161,7 @@ class Resolver:
 
     def _newest_run(self) -> Run:
         scope = self.store.scope(self.selection)
-        for run in self.store.runs_in(scope):
+        for run in self.store.runs_in(scope, "tags"):
             if Tag.TRAIN_DATA in run.tags:
                 return self.store.runs.get(run.id)
         raise NoCheckpointsError(f"There is no run in {scope.label} to say which model `base` means. Train first.")

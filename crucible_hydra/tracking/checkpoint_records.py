@@ -104,7 +104,7 @@ class CheckpointRecords:
         name: str | None = None,
         order: Criterion | None = None,
     ) -> Iterator[Checkpoint]:
-        """Records in any state, newest first or best first, in experiments given as names by id."""
+        """Records in any state, newest first, in experiments given as names by id. `order` gives the best few."""
         if run_ids == [] or not experiments or (name is not None and not NAME.fullmatch(name)):
             return
         for model in self._reader.models(list(experiments), run_ids, name, order):

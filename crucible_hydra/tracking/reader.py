@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
+from typing import Any, Literal
 
 from crucible_hydra.tracking.connection import Connection, mlflow_key
 from crucible_hydra.tracking.criterion import Criterion
@@ -13,8 +14,14 @@ FIRST_PAGE = 2
 """Of a search whose first results usually do: the newest run, or the winner and the runner-up."""
 PAGE = 50
 """Databricks refuses more logged models at once."""
+MOST_ORDERED = FIRST_PAGE + PAGE
+"""A server sorts again for each page, so whoever needs more should read them all unordered."""
 MOST_FILTERED_IDS = 200
 """MLflow parses a long filter slowly, and refuses a very long one."""
+
+Detail = Literal["all", "brief", "tags"]
+"""What is needed of a run. `brief` may lack any param but `model.name` and the claims. `tags` may lack all params and
+metrics, and all outputs but one."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +35,7 @@ class RunQuery:
     id_prefix: str | None = None
     deleted: bool = False
     """Whether to add the deleted runs."""
-    brief: bool = False
-    """Whether `model.name` and the claims are all the params that are needed."""
+    detail: Detail = "all"
     few: bool = False
     """Whether the caller usually stops after the first run."""
 
@@ -71,7 +77,7 @@ class Reader:
     def models(
         self, experiment_ids: Sequence[str], run_ids: Sequence[str] | None, name: str | None, order: Criterion | None
     ) -> Iterator[Any]:
-        """Those not deleted, newest first or best first. With `order`, any that lack its metric may be left out."""
+        """Those that are not deleted, newest first. With `order`, only the best `MOST_ORDERED`, best first."""
         conditions = [f"name = '{name}'"] if name else []
         if run_ids and len(run_ids) <= MOST_FILTERED_IDS:
             conditions.append(f"source_run_id IN ({', '.join(map(repr, run_ids))})")
@@ -82,7 +88,8 @@ class Reader:
             size = FIRST_PAGE if order and not token else PAGE
             return api.search_logged_models(list(experiment_ids), text, None, size, order_by, token)
 
-        return (model for model in self._connection.pages(page) if not wanted or model.source_run_id in wanted)
+        found = (model for model in self._connection.pages(page) if not wanted or model.source_run_id in wanted)
+        return islice(found, MOST_ORDERED if order else None)
 
 
 def reader_of(connection: Connection) -> Reader:

@@ -19,7 +19,7 @@ from crucible_hydra.files import check_format
 from crucible_hydra.tracking.artifacts import Artifacts
 from crucible_hydra.tracking.connection import Connection, NotFoundError
 from crucible_hydra.tracking.criterion import Criterion
-from crucible_hydra.tracking.reader import CLAIM_PARAM, PARENT_TAG, RunQuery, reader_of
+from crucible_hydra.tracking.reader import CLAIM_PARAM, PARENT_TAG, Detail, RunQuery, reader_of
 
 FORMAT = 1
 LATEST = "latest"
@@ -225,13 +225,15 @@ class Runs:
         return self._search(RunQuery(experiment_ids, **query), {Tag.FORMAT})
 
     def listed(
-        self, experiment_ids: Sequence[str], parent_id: str | None = None, *, everything: bool = False
+        self,
+        experiment_ids: Sequence[str],
+        parent_id: str | None = None,
+        *,
+        everything: bool = False,
+        detail: Detail = "brief",
     ) -> list[Run]:
-        """Many runs at once, newest first. Of their params, only `model.name` is sure to be there.
-
-        `everything` adds the deleted ones, and the records of what commands spent.
-        """
-        query = RunQuery(experiment_ids, parent_id=parent_id, deleted=everything, brief=True)
+        """Many runs at once, newest first. `everything` adds deleted ones, and the records of what commands spent."""
+        query = RunQuery(experiment_ids, parent_id=parent_id, deleted=everything, detail=detail)
         return list(self._search(query, {Tag.FORMAT, Tag.COMMAND} if everything else {Tag.FORMAT}))
 
     def own(self, experiment_ids: Sequence[str]) -> Iterator[Run]:

@@ -21,6 +21,7 @@ from crucible_hydra.tracking.connection import Connection, tracking_uri
 from crucible_hydra.tracking.criterion import Criterion
 from crucible_hydra.tracking.delivery import Delivery
 from crucible_hydra.tracking.outbox import Outbox
+from crucible_hydra.tracking.reader import Detail
 from crucible_hydra.tracking.run_folder import folder_on_this_host, is_alive, ownership_tags, owning, run_folder
 from crucible_hydra.tracking.runs import TEMPLATE_FILE, Run, Runs, Tag, current_user
 from crucible_hydra.tracking.spending import Expense, expenses_of
@@ -130,10 +131,9 @@ class Store:
             return replace(self._children(f"pipeline {run.id}", run, experiment), decisive=decisive)
         return Scope(f"run {run.id}", run.experiment_id, experiment, [run.id], newest=run)
 
-    def runs_in(self, scope: Scope) -> list[Run]:
-        """As `Runs.listed` gives them."""
+    def runs_in(self, scope: Scope, detail: Detail = "brief") -> list[Run]:
         if scope.run_ids is None or scope.parent_id:
-            return self.runs.listed([scope.experiment_id], scope.parent_id)
+            return self.runs.listed([scope.experiment_id], scope.parent_id, detail=detail)
         return [run for run in map(self.runs.find, scope.run_ids) if run and not run.deleted]
 
     def records_in(self, scope: Scope, order: Criterion | None = None) -> Iterator[Checkpoint]:
@@ -219,7 +219,7 @@ class Store:
         return self.run_scope(parent).decisive if parent and reached_it else None
 
     def _children(self, label: str, parent: Run, experiment: str) -> Scope:
-        run_ids = [child.id for child in self.runs.listed([parent.experiment_id], parent.id)]
+        run_ids = [child.id for child in self.runs.listed([parent.experiment_id], parent.id, detail="tags")]
         return Scope(label, parent.experiment_id, experiment, run_ids, parent.id)
 
     def _sweep(self, name: str, experiment_ids: list[str]) -> Run:

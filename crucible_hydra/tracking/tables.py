@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from sqlalchemy import TableClause, column, exists, select, table
+from sqlalchemy import Label, TableClause, column, exists, false, func, select, table
 
 from crucible_hydra.tracking.connection import NotFoundError, mlflow_key
 from crucible_hydra.tracking.criterion import Criterion
-from crucible_hydra.tracking.reader import CLAIM_PARAM, FIRST_PAGE, PARENT_TAG, Reader, RunQuery
+from crucible_hydra.tracking.reader import CLAIM_PARAM, FIRST_PAGE, MOST_ORDERED, PARENT_TAG, Detail, Reader, RunQuery
 
 BATCH = 900
 """Older versions of SQLite take 999 values in a query."""
@@ -31,7 +31,7 @@ TAGS = _table("tags", "run_uuid key value")
 PARAMS = _table("params", "run_uuid key value")
 METRICS = _table("metrics", "run_uuid key value is_nan step timestamp")
 LATEST_METRICS = _table("latest_metrics", "run_uuid key value is_nan step")
-LINKS = _table("inputs", "source_id source_type destination_id step")
+LINKS = _table("inputs", "source_id source_type destination_id")
 MODELS = _table(
     "logged_models", "model_id name experiment_id source_run_id model_type status lifecycle_stage creation_timestamp_ms"
 )
@@ -50,7 +50,7 @@ class TableReader(Reader):
         return {str(key): name for key, name, stage in rows if deleted or stage == "active"}
 
     def run(self, run_id: str) -> Any:
-        for run in self._runs(select(RUNS).where(RUNS.c.run_uuid == run_id), brief=False):
+        for run in self._runs(select(RUNS).where(RUNS.c.run_uuid == run_id), "all"):
             return run
         raise NotFoundError(f"This store has no run {run_id!r}.")
 
@@ -65,7 +65,7 @@ class TableReader(Reader):
             found = found.where(RUNS.c.run_uuid.like(f"{query.id_prefix}%"))
         if not query.deleted:
             found = found.where(RUNS.c.lifecycle_stage == "active")
-        return self._runs(found.order_by(RUNS.c.start_time.desc(), RUNS.c.run_uuid), query.brief)
+        return self._runs(found.order_by(RUNS.c.start_time.desc(), RUNS.c.run_uuid), query.detail)
 
     def points(self, run_id: str, metric: str) -> list[tuple[int, int, float]]:
         query = select(METRICS).where(METRICS.c.run_uuid == run_id, METRICS.c.key == mlflow_key(metric))
@@ -83,47 +83,47 @@ class TableReader(Reader):
         if name:
             found = found.where(MODELS.c.name == name)
         if order:
-            found = _best_first(found, order)
-        for models, ids in self._batches(found.order_by(MODELS.c.creation_timestamp_ms.desc(), MODELS.c.model_id)):
-            tags, params, points = self._grouped(
-                _rows_of(MODEL_TAGS, ids).where(MODEL_TAGS.c.tag_key != "mlflow.note.content"),
-                _rows_of(MODEL_PARAMS, ids),
-                _rows_of(MODEL_METRICS, ids),
+            found = _best_first(found, order).limit(MOST_ORDERED)
+        for models in self._batches(found.order_by(MODELS.c.creation_timestamp_ms.desc(), MODELS.c.model_id)):
+            tags, params, points = self._details(
+                models,
+                select(MODEL_TAGS).where(MODEL_TAGS.c.tag_key != "mlflow.note.content"),
+                select(MODEL_PARAMS),
+                select(*map(Label, ("model_id", "key", "value", "step", "timestamp"), MODEL_METRICS.c)),
             )
-            for key, model in zip(ids, models, strict=True):
-                yield _model(model, tags[key], params[key], points[key])
+            yield from (_model(model, tags[model[0]], params[model[0]], points[model[0]]) for model in models)
 
-    def _runs(self, found: Any, brief: bool) -> Iterator[Any]:
-        needed = [(PARAMS.c.key == "model.name") | PARAMS.c.key.like(f"{CLAIM_PARAM}%")] if brief else []
-        for runs, ids in self._batches(found):
-            tags, params, metrics, outputs = self._grouped(
-                _rows_of(TAGS, ids),
-                _rows_of(PARAMS, ids).where(*needed),
-                _rows_of(LATEST_METRICS, ids),
-                _rows_of(LINKS, ids).where(LINKS.c.source_type == "RUN_OUTPUT"),
-            )
-            for key, run in zip(ids, runs, strict=True):
-                yield _run(run, tags[key], params[key], metrics[key], outputs[key])
+    def _runs(self, found: Any, detail: Detail) -> Iterator[Any]:
+        params, metrics = select(PARAMS), select(LATEST_METRICS)
+        outputs = select(LINKS.c.source_id, LINKS.c.destination_id.label("model_id"))
+        if detail == "brief":
+            params = params.where((PARAMS.c.key == "model.name") | PARAMS.c.key.like(f"{CLAIM_PARAM}%"))
+        elif detail == "tags":
+            params, metrics = params.where(false()), metrics.where(false())
+            outputs = select(LINKS.c.source_id, func.min(LINKS.c.destination_id).label("model_id"))
+            outputs = outputs.group_by(LINKS.c.source_id)
+        outputs = outputs.where(LINKS.c.source_type == "RUN_OUTPUT")
+        for runs in self._batches(found):
+            details = self._details(runs, select(TAGS), params, metrics, outputs)
+            yield from (_run(run, *(by_run[run[0]] for by_run in details)) for run in runs)
 
-    def _batches(self, query: Any) -> Iterator[tuple[Sequence[Any], list[str]]]:
-        """The query's rows with their ids. The first batch is small, since the caller may need no more."""
+    def _batches(self, query: Any) -> Iterator[Sequence[Any]]:
+        """The first batch of rows is small, since the caller may need no more."""
         [rows] = self._connection.rows(query)
         start, end = 0, FIRST_PAGE
         while batch := rows[start:end]:
-            yield batch, [row[0] for row in batch]
+            yield batch
             start, end = end, end + BATCH
 
-    def _grouped(self, *queries: Any) -> Iterator[defaultdict[str, list[Any]]]:
-        """Each query's rows by their first column, which they then lack."""
-        for rows in self._connection.rows(*queries):
-            groups = defaultdict(list)
+    def _details(self, owners: Sequence[Any], *queries: Any) -> list[defaultdict[str, list[Any]]]:
+        """Each query's rows about these runs or models, by id. The id is the first column of all of them."""
+        ids = [owner[0] for owner in owners]
+        results = self._connection.rows(*(query.where(query.selected_columns[0].in_(ids)) for query in queries))
+        groups: list[defaultdict[str, list[Any]]] = [defaultdict(list) for _ in queries]
+        for by_id, rows in zip(groups, results, strict=True):
             for row in rows:
-                groups[row[0]].append(row[1:])
-            yield groups
-
-
-def _rows_of(source: TableClause, ids: Sequence[str]) -> Any:
-    return select(source).where(source.c[0].in_(ids))
+                by_id[row[0]].append(row)
+        return groups
 
 
 def _best_first(models: Any, order: Criterion) -> Any:
@@ -140,21 +140,19 @@ def _best_first(models: Any, order: Criterion) -> Any:
 def _run(row: Any, tags: list[Any], params: list[Any], metrics: list[Any], outputs: list[Any]) -> Any:
     names = {"run_id": row.run_uuid, "run_name": row.name, "experiment_id": str(row.experiment_id)}
     data = SimpleNamespace(
-        tags=dict(tags),
-        params=dict(params),
-        metrics={name: math.nan if is_nan else value for name, value, is_nan, _ in metrics},
-        _metric_objs=(SimpleNamespace(key=name, step=step) for name, _, _, step in metrics),
+        tags={key: value for _, key, value in tags},
+        params={key: value for _, key, value in params},
+        metrics={key: math.nan if is_nan else value for _, key, value, is_nan, _ in metrics},
+        _metric_objs=metrics,
     )
-    models = [SimpleNamespace(model_id=model_id, step=step) for _, model_id, step in outputs]
-    return SimpleNamespace(
-        info=SimpleNamespace(**row._asdict() | names), data=data, outputs=SimpleNamespace(model_outputs=models)
-    )
+    info = SimpleNamespace(**row._asdict() | names)
+    return SimpleNamespace(info=info, data=data, outputs=SimpleNamespace(model_outputs=outputs))
 
 
 def _model(row: Any, tags: list[Any], params: list[Any], points: list[Any]) -> Any:
     return SimpleNamespace(
         **row._asdict() | {"experiment_id": str(row.experiment_id), "status": MODEL_STATUSES.get(row.status)},
-        tags=dict(tags),
-        params=dict(params),
-        metrics=[SimpleNamespace(key=name, value=value, step=step, timestamp=at) for name, value, step, at in points],
+        tags={key: value for _, key, value in tags},
+        params={key: value for _, key, value in params},
+        metrics=points,
     )

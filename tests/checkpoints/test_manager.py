@@ -15,12 +15,13 @@ from crucible_hydra import (
     Session,
     TrackingError,
 )
-from crucible_hydra.checkpoints import pruning, ranking
+from crucible_hydra.checkpoints import pruning
 from crucible_hydra.checkpoints.ranking import natural_mode
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.saving import save_outside_a_run
 from crucible_hydra.config.schema import LoraConfig
 from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS, SCORER_DIRECTIONS
+from crucible_hydra.tracking import tables
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Store
 from tests.lab import command, reported
@@ -71,7 +72,7 @@ def test_a_score_that_is_not_finite_is_left_out_before_it_reaches_the_store(lab,
 
 
 def test_more_ties_than_the_store_is_asked_to_sort(lab, new_run, monkeypatch):
-    monkeypatch.setattr(ranking, "PAGE", 1)
+    monkeypatch.setattr(tables, "MOST_ORDERED", 3)
     with new_run() as (_, save), lab.checkpoints() as manager:
         found = [save(step, {"eval/loss": 0.5}) for step in range(1, 6)]
         assert manager.best() == found[0]
