@@ -9,7 +9,7 @@ from itertools import chain, count, islice, repeat
 from pathlib import Path
 from typing import Any, TextIO
 
-from crucible_hydra.data.files.json_rows import WrittenNumber, written_json
+from crucible_hydra.data.files.json_text import WrittenNumber, written_json
 from crucible_hydra.data.files.sources import FileSource, Source
 from crucible_hydra.data.files.text_files import open_bytes
 from crucible_hydra.data.shapes.fields import is_null

@@ -9,12 +9,14 @@ import sys
 import tracemalloc
 from pathlib import Path
 
+import pandas
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data.files import json_rows
+from crucible_hydra.data.files.json_text import written_json
 from crucible_hydra.data.files.rows import MAX_ROW_CHARS
 from crucible_hydra.data.files.sources import missing_sources
 from crucible_hydra.data.files.table_rows import read_table
@@ -105,11 +107,11 @@ def test_the_rows_of_a_json_array_have_true_line_numbers():
 @pytest.mark.parametrize("odd", ['"\\ud83d"', "1.10", "[1.10]", "9" * 30, "NaN", '"a\tb"', '"\udce9"', '1}]\n[{"a": 2'])
 def test_a_long_array_is_streamed_to_the_same_rows(monkeypatch, odd):
     text = "[" + '{"a": "b"},\n' * 1000 + f'{{"a": {odd}}}, {{"a": 1}}]'
-    whole = [json_rows.written_json(row) for _, row in json_rows.read_json(io.StringIO(text), "file")]
+    whole = [written_json(row) for _, row in json_rows.read_json(io.StringIO(text), "file")]
     monkeypatch.setattr(json_rows, "MAX_ROW_CHARS", 100)
     records = json_rows.read_json(file := io.StringIO(text), "file")
     assert file.tell() < 1000
-    assert [json_rows.written_json(row) for _, row in records] == whole
+    assert [written_json(row) for _, row in records] == whole
 
 
 @pytest.mark.parametrize(
@@ -133,6 +135,26 @@ def test_a_long_array_is_read_in_flat_memory(monkeypatch):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("orient", ["split", "index", "columns", "table"])
+@pytest.mark.parametrize("indent", [0, 2])
+def test_a_large_object_gives_the_same_rows_as_a_small_one(monkeypatch, orient, indent):
+    frame = pandas.DataFrame({"prompt": [f"é{n}" for n in range(300)], "completion": 0.5, "more": [[{"a": 1}]] * 300})
+    text = frame.to_json(orient=orient, indent=indent)
+    whole = list(json_rows.read_json(io.StringIO(text), "file"))
+    monkeypatch.setattr(json_rows, "MAX_ROW_CHARS", 1000)
+    assert list(json_rows.read_json(io.StringIO(text), "file")) == whole and len(whole) == 300
+
+
+def test_wrapped_rows_have_no_limit_and_no_other_list_is_lost(monkeypatch):
+    monkeypatch.setattr(json_rows, "MAX_ROW_CHARS", 200)
+    monkeypatch.setattr(json_rows, "MAX_OBJECT_CHARS", 500)
+    wrapped = {"version": 1, "train": ROWS * 20, "notes": []}
+    assert [row for _, row in json_rows.read_json(io.StringIO(json.dumps(wrapped)), "file")] == ROWS * 20
+    for text in (json.dumps(wrapped | {"test": ROWS[:1]}), json.dumps(wrapped, indent=1) * 2):
+        with pytest.raises(DataError, match="save them as JSONL"):
+            list(json_rows.read_json(io.StringIO(text), "file"))
+
+
 def test_an_object_of_columns_may_be_larger_than_a_row():
     text = json.dumps({"a": ["b" * 1_000_000] * 5})
     assert len(list(json_rows.read_json(io.StringIO(text), "file"))) == 5
@@ -143,17 +165,14 @@ def test_an_object_of_columns_may_be_larger_than_a_row():
     [
         ("Café", "utf-8", 262_143),
         ("Café", "utf-16-le", 300),
-        ("Очень длинный вопрос, который клиент задал службе поддержки вчера вечером", "cp1251", 0),
         ('<meta charset="windows-1251"> Café', "utf-8", 0),
         ("1 +AOk- 2 ~{<:~}", "ascii", 0),
     ],
 )
-def test_the_encoding_is_found_however_late_it_shows(write, text, encoding, ascii_lines):
-    warnings, text = [], "a,b\n" * ascii_lines + text + "\n"
-    with open_text(Path(write(text.encode(encoding))), warnings.append) as file:
+def test_unicode_needs_no_setting(write, text, encoding, ascii_lines):
+    text = "a,b\n" * ascii_lines + text + "\n"
+    with open_text(Path(write(text.encode(encoding)))) as file:
         assert file.read() == text
-    assert len(warnings) == encoding.startswith("cp")
-    assert all("data.encoding" in warning and text.splitlines()[-1] in warning for warning in warnings)
 
 
 TEXTS = {
@@ -167,15 +186,12 @@ TEXTS = {
 
 @pytest.mark.parametrize("english_rows", [0, 300])
 @pytest.mark.parametrize("encoding", TEXTS)
-def test_a_code_page_is_read_rightly_or_refused(prepare, write, encoding, english_rows):
-    text = f'prompt,completion\n"{TEXTS[encoding]}",ok\n' + "Where is my order?,ok\n" * english_rows
-    path = write(text.encode(encoding), "a.csv")
-    try:
-        data = prepare(path)
-    except DataError as error:
-        assert "data.encoding=" in str(error)
-        data = prepare(path, encoding=encoding)
-    assert pairs(data.train)[0] == (TEXTS[encoding], "ok")
+def test_a_code_page_is_refused_until_it_is_named(prepare, write, encoding, english_rows):
+    text = "prompt,completion\n" + "Where is the order that was due?,ok\n" * english_rows
+    path = write(f'{text}"{TEXTS[encoding]}",ok\n'.encode(encoding), "a.csv")
+    with pytest.raises(DataError, match=r"a\.csv is not UTF-8.*data\.encoding=cp1252 reads"):
+        prepare(path)
+    assert pairs(prepare(path, encoding=encoding).train)[-1] == (TEXTS[encoding], "ok")
 
 
 @pytest.mark.parametrize("text", [*TEXTS.values(), "Café"])
@@ -184,14 +200,28 @@ def test_a_stray_byte_in_utf8_breaks_only_its_row(prepare, write, text, line):
     lines = [b"prompt,completion\n", f'"{text}",ok\n'.encode()]
     lines.insert(line - 1, b"It\x92s late,ok\n")
     path = write(b"".join(lines), "a.csv")
-    with pytest.raises(DataError, match=f"line {line}: the text holds invalid UTF-8"):
+    with pytest.raises(DataError, match=r"data\.encoding=utf-8 names their rows"):
         prepare(path)
-    assert pairs(prepare(path, skip_broken_rows=True).train) == [(text, "ok")]
+    with pytest.raises(DataError, match=f"line {line}: the text holds invalid UTF-8"):
+        prepare(path, encoding="utf-8")
+    assert pairs(prepare(path, encoding="utf-8", skip_broken_rows=True).train) == [(text, "ok")]
 
 
-def test_the_earlier_rules_still_take_an_unknown_code_page_for_cp1252(prepare, write):
-    path = write("prompt,completion\nprzesyłka,ok\n".encode("cp1250"), "a.csv")
-    assert pairs(prepare(path, rules=1).train) == [("przesy³ka", "ok")]
+@pytest.mark.parametrize(
+    ("text", "encoding", "read_as"),
+    [
+        ("przesyłka", "cp1250", "cp1252"),
+        ("Очень длинный вопрос, который клиент задал службе поддержки вчера вечером", "cp1251", "cp1251"),
+        (TEXTS["cp932"], "cp932", "cp932"),
+        ("Café", "utf-8", "utf-8"),
+        ("Café", "utf-16-be", "utf-16-be"),
+    ],
+)
+def test_a_stored_run_gets_the_encoding_that_was_guessed_for_it(prepare, write, text, encoding, read_as):
+    content = ("prompt,completion\n" + "".join(f"{n},ok\n" for n in range(50)) + f'"{text}",ok\n').encode(encoding)
+    data = prepare(write(content, "a.csv"), rules=1)
+    assert pairs(data.train)[-1] == (text.encode(encoding).decode(read_as), "ok")
+    assert ["data.encoding" in warning for warning in data.report.warnings] == [True] * encoding.startswith("cp")
 
 
 @pytest.mark.parametrize(
@@ -212,6 +242,26 @@ def test_json_past_the_limits_is_refused_before_it_is_held(monkeypatch, start, f
     assert file.tell() < 100_000
 
 
+@pytest.mark.parametrize(
+    ("start", "filling", "end"),
+    [
+        ('{"prompt": "a", "completion": [', "[],", "1]}"),
+        ('{"messages": [', '{"role": "user"},', "{}]}"),
+        ('{"data": [{"a": 1}, {"a": [', "1.5,", "1]}]}"),
+        ('{"prompt": ["a", [', "{},", "1]]}"),
+        ('{"input_ids": [', "1.5,", "1]}"),
+        ("{", '"key": 1,', '"a": 1}'),
+    ],
+)
+def test_a_row_past_the_limit_is_not_parsed_whole_for_being_in_a_lone_object(monkeypatch, start, filling, end):
+    monkeypatch.setattr(json_rows, "MAX_ROW_CHARS", 5_000)
+    monkeypatch.setattr(json_rows, "MAX_COLUMN_CELLS", 2_000)
+    file = io.StringIO(start + filling * 100_000 + end)
+    with pytest.raises(DataError, match="larger than the limit"):
+        list(json_rows._document(file, "file"))
+    assert file.tell() < 20_000
+
+
 LARGE, DEEP = "a" * (MAX_ROW_CHARS + 1), "[" * 100_000 + "]" * 100_000
 REFUSED = {
     "cut.jsonl": (GOOD + '{"prompt": "a"', "line 2: the line is not valid JSON (it ends too early"),
@@ -222,7 +272,9 @@ REFUSED = {
     "scalar.jsonl": (GOOD + "3\n", "line 2: the row must be an object"),
     "twice.jsonl": ('{"prompt": "a", "prompt": "b", "completion": "c"}', "line 1: the key 'prompt' appears twice"),
     "surrogate.jsonl": (GOOD + '{"prompt": "\\ud83d", "completion": "c"}', "line 2: the text holds invalid UTF-8"),
-    "bad-byte.jsonl": (JSONL.encode() + b'{"prompt": "\xe9", "completion": "c"}', "line 4: the text holds invalid"),
+    "bad-byte.jsonl": (JSONL.encode() + b'{"prompt": "\xe9", "completion": "c"}', "is not UTF-8"),
+    "cut-utf16.jsonl": (JSONL.encode("utf-16")[:-1], "cannot be decoded"),
+    "frame.feather": (b"ARROW1" + bytes(20), "an Arrow or Feather file"),
     "other-shape.jsonl": (
         '{"input": "a", "output": "b"}\n' * 30 + '{"instruction": "c", "input": "a", "output": "b"}',
         "line 31: the row has instruction, input, output, but the first rows have input, output",

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from crucible_hydra.config.data import DataConfig
-from crucible_hydra.data.files.json_rows import parse_json, written_json
+from crucible_hydra.data.files.json_text import parse_json, written_json
 from crucible_hydra.data.files.sources import idle_settings, open_sources, rows_source, source_problems
 from crucible_hydra.errors import DataError
 from tests.data.chats import assistant, call, pair, pairs, user

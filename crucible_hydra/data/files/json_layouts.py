@@ -16,13 +16,17 @@ def rows_inside(value: Any, recognises: Recognises | None) -> list[Any] | None:
     return _wrapped(value) or _split(value) or _keyed(value, recognises) or _lists_as_columns(value)
 
 
+def is_wrapper_key(key: str) -> bool:
+    return plain_name(key) in _WRAPPER_KEYS
+
+
 def _wrapped(value: dict[str, Any]) -> list[Any] | None:
     """`{"version": 1, "data": [ROW, ...]}`, which covers pandas' `table`."""
-    lists = {plain_name(key): item for key, item in value.items() if isinstance(item, list) and item}
+    lists = {key: item for key, item in value.items() if isinstance(item, list) and item}
     if len(lists) != 1:
         return None
     [(key, rows)] = lists.items()
-    return rows if key in _WRAPPER_KEYS and isinstance(rows[0], dict) else None
+    return rows if is_wrapper_key(key) and isinstance(rows[0], dict) else None
 
 
 def _split(value: dict[str, Any]) -> list[Any] | None:

@@ -1,101 +1,25 @@
-"""Reads JSON and JSONL. The content decides which it is, and lines and long arrays are never held whole."""
+"""Reads JSON and JSONL. The content decides which it is, and a row past the size limit is never parsed whole."""
 
 import json
 import re
 from collections.abc import Iterator
 from functools import partial
 from itertools import accumulate, chain, islice
-from typing import Any, Self, TextIO
+from typing import Any, TextIO
 
-from crucible_hydra.data.files.json_layouts import rows_inside
-from crucible_hydra.data.files.rows import IN_MARKDOWN, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Recognises, Record, numbered
+from crucible_hydra.data.files.json_layouts import is_wrapper_key, rows_inside
+from crucible_hydra.data.files.json_text import DECODER, checked_object, explain, parse_json
+from crucible_hydra.data.files.rows import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, Recognises, Record, numbered
 from crucible_hydra.data.files.text_files import bounded_lines
 from crucible_hydra.errors import BrokenRowError, DataError
 
+# Rows that are saved by column or by label must be held all at once.
 MAX_OBJECT_CHARS = 100_000_000
+MAX_COLUMN_CELLS = 2_000_000
 _PADDING = " \t\n\ufeff\x1a\x1e"
 _GAP = re.compile(f"[{_PADDING},]+")
+_LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
 _LIST_OF_MESSAGES = re.compile(r'\[\s*\{\s*"(role|from|content|value)"\s*:')
-
-
-class WrittenNumber(float):
-    """A JSON number that remembers its spelling, so that the answer `1.10` is not trained as `1.1`."""
-
-    text: str
-
-    def __new__(cls, text: str) -> Self:
-        number = super().__new__(cls, text)
-        number.text = text
-        return number
-
-
-def written_json(value: Any) -> str:
-    """A value as JSON in which each number is spelt as it was in its file."""
-    if isinstance(value, WrittenNumber):
-        return value.text
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(written_json, value))}]"
-    if isinstance(value, dict):
-        keys = (key if isinstance(key, str) else written_json(key) for key in value)
-        pairs = zip(map(written_json, keys), map(written_json, value.values()), strict=True)
-        return f"{{{', '.join(map(': '.join, pairs))}}}"
-    try:
-        return _ENCODER.encode(value)
-    except TypeError as error:
-        raise BrokenRowError(f"the row holds a value that is not JSON: {error}") from None
-
-
-class _CheckedObject(dict[str, Any]):
-    """Notes a key that is given two values. Raising would lose our place in an array; the row is refused when used."""
-
-    contradicted: str | None = None
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(result := dict(pairs)) < len(pairs):
-        result = _CheckedObject(result)
-        result.contradicted = next((key for key, value in pairs if result[key] != value), None)
-    return result
-
-
-def check_unique_keys(value: object) -> None:
-    if isinstance(value, _CheckedObject) and value.contradicted is not None:
-        raise BrokenRowError(f"the key {value.contradicted!r} appears twice with different values; keep one")
-
-
-_ENCODER = json.JSONEncoder(ensure_ascii=False)
-# NaN is how pandas writes a missing value.
-_DECODER = json.JSONDecoder(
-    parse_float=WrittenNumber, parse_constant=lambda _: None, object_pairs_hook=_object, strict=False
-)
-
-
-def parse_json(text: str, what: str) -> Any:
-    try:
-        return _DECODER.decode(text)
-    except RecursionError:
-        raise BrokenRowError(TOO_DEEP) from None
-    except ValueError as error:
-        raise BrokenRowError(f"{what} is not valid JSON ({_explain(error)})") from None
-
-
-def _explain(error: ValueError) -> str:
-    if not isinstance(error, json.JSONDecodeError):
-        return "a number is too long"
-    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 20]
-    if after.startswith("```"):
-        return IN_MARKDOWN
-    if after.startswith(("//", "/*", "#")):
-        return "JSON allows no comments"
-    if after.startswith(("'", "\u201c", "\u201d")):
-        return "JSON needs straight double quotes"
-    if before.endswith(",") and after.startswith(("]", "}")):
-        return f"JSON allows no comma before {after[0]}"
-    if error.msg.startswith("Invalid \\"):
-        return f"a backslash must be written twice, at {after!r}"
-    if not after.strip():
-        return "it ends too early: a closing bracket is missing, or it was cut off"
-    return f"{error.msg.removesuffix(' at')} at {after!r}"
 
 
 def read_json(file: TextIO, name: str, recognises: Recognises | None = None) -> Iterator[Record]:
@@ -136,34 +60,133 @@ def _lines(file: TextIO) -> Iterator[Record]:
                 yield Record(number, error)
 
 
+class _TooLargeError(DataError):
+    pass
+
+
+class _Parser:
+    """Reads JSON through a sliding window that is a little larger than a row may be."""
+
+    def __init__(self, file: TextIO, name: str) -> None:
+        file.seek(0)
+        self._file, self._name = file, name
+        self._text, self._start, self._ended = "", 0, False
+        self.line, self.offset = 1, 0
+
+    def peek(self) -> str:
+        """The next character after any spaces and commas. Empty at the file's end."""
+        while True:
+            if not self._ended and len(self._text) - self._start <= MAX_ROW_CHARS:
+                more = self._file.read(MAX_ROW_CHARS // 4)
+                self._text, self._start, self._ended = self._text[self._start :] + more, 0, not more
+            elif gap := _GAP.match(self._text, self._start):
+                self._move_to(gap.end())
+            else:
+                return self._text[self._start : self._start + 1]
+
+    def is_at_list_of_objects(self) -> bool:
+        return self.peek() == "[" and bool(_LIST_OF_OBJECTS.match(self._text, self._start))
+
+    def value(self) -> Any:
+        self.peek()
+        try:
+            value, end = DECODER.raw_decode(self._text, self._start)
+        except RecursionError:
+            raise DataError(self._describe(TOO_DEEP)) from None
+        except ValueError as error:
+            if not self._ended and _is_cut_off(error):
+                raise _TooLargeError(self._describe(TOO_LARGE)) from None
+            self._move_to(getattr(error, "pos", self._start))
+            raise DataError(self._describe(f"this is not valid JSON ({explain(error)})")) from None
+        self._move_to(end)
+        return value
+
+    def items(self) -> Iterator[Record]:
+        """Those of the array that starts here."""
+        self._skip("[")
+        while self.peek() != "]":
+            yield Record(self.line, self.value())
+        self._skip("]")
+
+    def names(self) -> Iterator[str]:
+        """The keys of the object that starts here. The caller reads the value after each."""
+        self._skip("{")
+        while self.peek() != "}":
+            key = str(self.value())
+            self._skip(":")
+            yield key
+        self._skip("}")
+
+    def _skip(self, mark: str) -> None:
+        if self.peek() != mark:
+            raise DataError(self._describe(f"this is not valid JSON ({mark!r} is missing)"))
+        self._move_to(self._start + 1)
+
+    def _move_to(self, end: int) -> None:
+        self.line += self._text.count("\n", self._start, end)
+        self.offset += end - self._start
+        self._start = end
+
+    def _describe(self, problem: str) -> str:
+        return f"{self._name}, line {self.line}: {problem}. Nothing after it can be read until that is fixed."
+
+
 def _document(file: TextIO, name: str) -> Iterator[Record]:
-    """The items of a file's top-level arrays, and its other top-level values, read through a sliding window."""
-    text, start, line, in_array, ended = "", 0, 1, False, False
-    while not ended or start < len(text) or in_array:
-        if not ended and len(text) - start <= MAX_ROW_CHARS:
-            more = file.read(MAX_ROW_CHARS + 1)
-            text, start, ended = text[start:] + more, 0, not more
+    """The items of a file's top-level arrays, and its other top-level values."""
+    parser = _Parser(file, name)
+    try:
+        if parser.peek() == "{":
+            yield Record(parser.line, parser.value())
+    except _TooLargeError:
+        yield from _large_object(file, name)
+        return
+    while mark := parser.peek():
+        yield from parser.items() if mark == "[" else [Record(parser.line, parser.value())]
+
+
+def _large_object(file: TextIO, name: str) -> Iterator[Record]:
+    """An object that is too large for a row may hold the rows. It is refused as soon as it shows that it does not."""
+    refusal = DataError(
+        f"{name} holds a JSON object that is larger than the limit of {MAX_ROW_CHARS:,} characters for a row. If it is "
+        "one row, split or remove it. If it holds the rows, save them as JSONL or as an array: by column or by label, "
+        f"only {MAX_OBJECT_CHARS:,} characters and {MAX_COLUMN_CELLS:,} rows are read."
+    )
+    file.seek(0)
+    may_hold = all(size <= MAX_OBJECT_CHARS for size in accumulate(map(len, iter(partial(file.read, 1 << 14), ""))))
+    parser, members, marks = _Parser(file, name), dict[str, Any](), set[str]()
+    for key in (keys := parser.names()):
+        marks.add(mark := parser.peek())
+        is_objects = parser.is_at_list_of_objects()
+        if is_objects and is_wrapper_key(key) and not any(map(_is_filled_list, members.values())):
+            yield from numbered(row for _, row in parser.items())
+            if any(_is_filled_list(parser.value()) for _ in keys) or parser.peek():
+                raise refusal
+            return
+        if may_hold and mark in ("[", "{") and not is_objects and (len(marks) == 1 or "columns" in members):
+            members[key] = _column(parser, refusal)
             continue
-        if gap := _GAP.match(text, start):
-            end = gap.end()
-        elif text.startswith("]" if in_array else "[", start):
-            in_array, end = not in_array, start + 1
-        else:
-            try:
-                value, end = _DECODER.raw_decode(text, start)
-            except (RecursionError, ValueError) as error:
-                cut_off = not ended and _is_cut_off(error)
-                if cut_off and not in_array:
-                    text, ended = text + _rest_of_object(file, name), True
-                    continue
-                line += text.count("\n", start, start if cut_off else getattr(error, "pos", start))
-                problem = f"this is not valid JSON ({_explain(error)})" if isinstance(error, ValueError) else TOO_DEEP
-                raise DataError(
-                    f"{name}, line {line}: {TOO_LARGE if cut_off else problem}. "
-                    "Nothing after it can be read until that is fixed."
-                ) from None
-            yield Record(line, value)
-        line, start = line + text.count("\n", start, end), end
+        try:
+            members[key] = parser.value()
+        except _TooLargeError:
+            raise refusal from None
+        if parser.offset > MAX_ROW_CHARS and not (may_hold and "columns" in members):
+            raise refusal
+    if parser.peek():
+        raise refusal
+    yield Record(1, members)
+
+
+def _column(parser: _Parser, refusal: DataError) -> list[Any] | dict[str, Any]:
+    is_list = parser.peek() == "["
+    cells = (cell for _, cell in parser.items()) if is_list else ((key, parser.value()) for key in parser.names())
+    column = list(islice(cells, MAX_COLUMN_CELLS + 1))
+    if len(column) > MAX_COLUMN_CELLS:
+        raise refusal
+    return column if is_list else checked_object(column)
+
+
+def _is_filled_list(value: Any) -> bool:
+    return isinstance(value, list) and bool(value)
 
 
 def _is_cut_off(error: Exception) -> bool:
@@ -171,16 +194,3 @@ def _is_cut_off(error: Exception) -> bool:
     return isinstance(error, json.JSONDecodeError) and (
         error.msg.startswith("Unterminated string") or error.pos > len(error.doc) - 12
     )
-
-
-def _rest_of_object(file: TextIO, name: str) -> str:
-    """An object that is too large for a row may hold the rows. It is measured before it is held in memory."""
-    position = file.tell()
-    sizes = accumulate(map(len, iter(partial(file.read, MAX_ROW_CHARS), "")))
-    if any(size > MAX_OBJECT_CHARS for size in sizes):
-        raise DataError(
-            f"{name} holds a JSON object that is larger than the limit of {MAX_OBJECT_CHARS:,} characters. "
-            "If it holds the rows, save them as JSONL or as an array. If it is one row, split or remove it."
-        )
-    file.seek(position)
-    return file.read()

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,7 +20,7 @@ from crucible_hydra.data.files.objects import arrow_row, frame_rows, is_instance
 from crucible_hydra.data.files.pictures import SUFFIXES
 from crucible_hydra.data.files.rows import Recognises, Record, Warn, check_limits, numbered
 from crucible_hydra.data.files.table_rows import delimiter_problems, delimiters_to_try, read_table
-from crucible_hydra.data.files.text_files import encoding_problems, open_bytes, open_text
+from crucible_hydra.data.files.text_files import earlier_encoding, encoding_problems, open_bytes, open_text
 from crucible_hydra.errors import BrokenRowError, ConfigError, CrucibleError, DataError, PluginError
 from crucible_hydra.plugins import load_plugin
 
@@ -47,6 +48,10 @@ class FileSource:
     def _suffix(self) -> str:
         return Path(self.path.name.lower().removesuffix(".gz")).suffix
 
+    @cached_property
+    def _encoding(self) -> str | None:
+        return self.encoding or (earlier_encoding(self.path) if self.rules == 1 else None)
+
     def digest(self) -> str:
         try:
             with self.path.open("rb") as file:
@@ -61,7 +66,7 @@ class FileSource:
                 return "parquet"
         if self._suffix in _JSON_SUFFIXES:
             return "json"
-        with self._reading(), open_text(self.path, lambda _: None, self.encoding, self.rules) as file:
+        with self._reading(), open_text(self.path, self._encoding) as file:
             return "json" if re.match(r'\ufeff?\s*(\[\s*)?\{\s*"', file.read(1000)) else "table"
 
     def records(self, recognises: Recognises | None, warn: Warn) -> Iterator[Record]:
@@ -69,7 +74,9 @@ class FileSource:
             if (kind := self.format()) == "parquet":
                 yield from self._parquet_records()
                 return
-            with open_text(self.path, warn, self.encoding, self.rules) as file:
+            with open_text(self.path, self._encoding) as file:
+                if not (self.encoding or file.encoding.startswith("utf")):
+                    warn(f"is not UTF-8 and was read as {file.encoding}. If that is wrong, set data.encoding.")
                 if kind == "json":
                     yield from read_json(file, self.name, recognises)
                 else:
@@ -81,9 +88,7 @@ class FileSource:
         try:
             yield
         except UnicodeError as error:
-            raise DataError(
-                f"Cannot read {self.path}: {error}. Name its encoding with data.encoding, or save it as UTF-8."
-            ) from None
+            raise DataError(f"{self.path} {_encoding_advice(error)}") from None
         except (OSError, EOFError, zlib.error) as error:
             raise DataError(f"Cannot read {self.path}, which may be damaged or cut off: {error}") from None
 
@@ -219,6 +224,17 @@ def idle_settings(data: DataConfig, sources: Sequence[Source]) -> list[str]:
         if getattr(data, key) is not None
         and not any(isinstance(source, FileSource) and source.format() in formats for source in sources)
     ]
+
+
+def _encoding_advice(error: UnicodeError) -> str:
+    advice = "Save it as UTF-8, or name its encoding with data.encoding"
+    if not isinstance(error, UnicodeDecodeError) or error.encoding != "utf-8":
+        return f"cannot be decoded ({error}). {advice}."
+    excerpt = error.object[max(error.start - 30, 0) : error.start + 30].decode("cp1252", "replace")
+    return (
+        f"is not UTF-8. {advice}. Excel's Western data.encoding=cp1252 reads {excerpt!r}. If only a few bytes are "
+        "damaged, data.encoding=utf-8 names their rows."
+    )
 
 
 def _is_folder(entry: str) -> bool:

@@ -1,29 +1,28 @@
-"""Opens a text file, gzipped or not, in the encoding that data.encoding names or that chardet finds."""
+"""Opens a text file, gzipped or not."""
 
-import codecs
 import gzip
 import io
-import re
+import json
 from collections.abc import Iterator
+from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
-from crucible_hydra.data.files.rows import MAX_ROW_CHARS, Warn
+from crucible_hydra.data.files.rows import MAX_ROW_CHARS
 from crucible_hydra.errors import DataError
 
-# The candidates under data.rules=1, which took whatever fitted none of them for cp1252.
-_EARLIER_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-_EARLIER_ENCODINGS = (*_EARLIER_UNICODE, "cp1252", "cp1251", "cp1253", "cp932", "cp949", "gb18030", "big5")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"\xfd7zXZ": "compressed with xz",
     b"BZh9": "compressed with bzip2",
+    b"ARROW1": "an Arrow or Feather file",
+    b"\xff\xff\xff\xff": "an Arrow stream, as `save_to_disk` writes",
     b"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches the data)",
 }
-_BLOCK = 1 << 20
-_SAMPLE = 1 << 14
+_EARLIER_ENCODINGS = ("utf-8", "cp1252", "cp1251", "cp1253", "cp932", "cp949", "gb18030", "big5")
 
 
 def open_bytes(path: Path) -> BinaryIO:
@@ -40,11 +39,18 @@ def encoding_problems(encoding: str | None) -> list[str]:
     return []
 
 
-def open_text(path: Path, warn: Warn, encoding: str | None = None, rules: int = 2) -> TextIO:
-    """Line endings become LF. Bytes that are invalid in the encoding become surrogates, which break only their row."""
-    encoding = codecs.lookup(encoding or _detect_encoding(path, warn, rules)).name
-    errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
-    return io.TextIOWrapper(open_bytes(path), encoding, errors)
+def open_text(path: Path, encoding: str | None = None) -> TextIO:
+    """Line endings become LF. With no `encoding` the file must be Unicode, as JSON must be.
+
+    In an encoding that is named, invalid bytes become surrogates, which break only their row.
+    """
+    with open_bytes(path) as file:
+        head = file.read(100)
+    for signature, description in _OTHER_FORMATS.items():
+        if head.startswith(signature):
+            raise DataError(f"{path} is {description}. Save the data as CSV, JSON, JSONL or Parquet.")
+    errors = "surrogateescape" if encoding else "strict"
+    return io.TextIOWrapper(open_bytes(path), encoding or json.detect_encoding(head), errors)
 
 
 def bounded_lines(file: TextIO) -> Iterator[str | None]:
@@ -55,44 +61,18 @@ def bounded_lines(file: TextIO) -> Iterator[str | None]:
             continue
         yield None
         while line and not line.endswith("\n"):
-            line = file.readline(_BLOCK)
+            line = file.readline(MAX_ROW_CHARS)
 
 
-def _detect_encoding(path: Path, warn: Warn, rules: int) -> str:
+def earlier_encoding(path: Path) -> str:
+    """The one that was guessed under data.rules=1, which a stored run needs to resume on the same rows."""
     import chardet
 
-    sample = _sample(path)[: 256 if rules == 1 else None]
-    found = chardet.detect(sample, include_encodings=_EARLIER_ENCODINGS if rules == 1 else None)
-    encoding = codecs.lookup(found["encoding"] or "utf-8").name
-    if encoding.startswith(("utf-8", "utf-16", "utf-32")):
-        return encoding
-    # chardet rules out UTF-8 for one damaged byte, and believes a charset that a row's HTML declares.
-    text = sample.decode(errors="replace")
-    if sample.isascii() or (rules > 1 and 2 * text.count("\ufffd") <= sum(not letter.isascii() for letter in text)):
-        return "utf-8"
-    line = next(line for line in sample.splitlines() if not line.isascii())[:200]
-    if found["confidence"] < chardet.MINIMUM_THRESHOLD:
-        if rules > 1:
-            names = ("cp1252", encoding)
-            readings = [f"  data.encoding={name} reads {line.decode(name, 'replace')!r}" for name in names]
-            problem = f"{path} is not UTF-8, and its encoding cannot be told. Name it, or save the file as UTF-8."
-            raise DataError("\n".join([problem, *dict.fromkeys(readings)]))
-        encoding = "cp1252"
-    excerpt = line.decode(encoding, "replace")
-    warn(f"is not UTF-8 and was read as {encoding}, as in {excerpt!r}. If that looks wrong, set data.encoding.")
-    return encoding
-
-
-def _sample(path: Path) -> bytes:
-    """The bytes around the first that is not ASCII, however late in the file that is."""
     with open_bytes(path) as file:
-        head = block = file.read(_BLOCK)
-        for signature, description in _OTHER_FORMATS.items():
-            if head.startswith(signature):
-                raise DataError(f"{path} is {description}. Save the data as plain or gzipped CSV, JSON or JSONL.")
-        while block and block.isascii():
-            block = file.read(_BLOCK)
-        if not (first := re.search(rb"[\x80-\xff]", block)):
-            return head[:_SAMPLE]
-        start = max(first.start() // 4 * 4 - 128, 0)  # Aligned, for UTF-16.
-        return (block + file.read(_SAMPLE))[start : start + _SAMPLE]
+        unicode = json.detect_encoding(file.read(4))
+        file.seek(0)
+        sample = next(filterfalse(bytes.isascii, iter(partial(file.read, 128), b"")), b"") + file.read(128)
+    if unicode != "utf-8" or not sample:
+        return unicode
+    found = chardet.detect(sample, include_encodings=_EARLIER_ENCODINGS)
+    return (found["confidence"] >= chardet.MINIMUM_THRESHOLD and found["encoding"]) or "cp1252"

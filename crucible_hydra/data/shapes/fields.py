@@ -12,7 +12,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from crucible_hydra.config.data import DataConfig
-from crucible_hydra.data.files.json_rows import WrittenNumber, check_unique_keys, parse_json, written_json
+from crucible_hydra.data.files.json_text import WrittenNumber, check_unique_keys, parse_json, written_json
 from crucible_hydra.data.files.rows import check_limits, plain_name
 from crucible_hydra.data.shapes import spellings
 from crucible_hydra.errors import BrokenRowError

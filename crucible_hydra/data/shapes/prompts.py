@@ -35,7 +35,7 @@ def with_context(messages: list[Message], data: DataConfig) -> list[Message]:
 
 def read_messages(path: Path, data: DataConfig) -> tuple[list[Message], list[Any] | None]:
     try:
-        with open_text(path, warn=lambda _: None) as file:
+        with open_text(path) as file:
             records = list(islice(read_json(file, str(path)), MAX_MESSAGES + 1))
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
