@@ -8,7 +8,7 @@ from fractions import Fraction
 from functools import cache
 from typing import Any
 
-from crucible_hydra.evaluation.numbers import final_number, marked_answer
+from crucible_hydra.evaluation.numbers import final_number, is_marked, marked_answer
 from crucible_hydra.plugins.host import Host, PluginTimeoutError
 
 TIMEOUT_S = 60.0
@@ -16,6 +16,9 @@ TIMEOUT_S = 60.0
 _PROSE = re.compile(r"(?<![\\\w])(?!and\b|sqrt|sin|cos|tan|log)[a-zA-Z]{3,}\b|\bis\b|(?<!\\)\$|\\[(\[]")
 _TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm|begin|end)\s*\{[^{}]*\}")
 _PERCENT = re.compile(r"%\D*\Z")
+_DECORATION = re.compile(r"\\(?:text\w*|mbox|mathrm|[!,;: ()])|[{}$~*]")
+_COLONS = re.compile(r"(?<![\d.])(?P<terms>\d{1,9}(?:(?::| : )\d{1,9})+) *(?:(?P<half>[apAP])\.? ?[mM]\b)?\.?(?!\d)")
+_TIME = re.compile(r"\d\d?(:[0-5]\d){1,2}")
 _BASE = re.compile(r"(?<=\d)_\{?(\d+)")
 
 
@@ -56,6 +59,8 @@ def _verify(answer: str, reference: str) -> bool | None:
     from math_verify import verify
     from math_verify.errors import TimeoutException
 
+    if (verdict := _same_time_or_ratio(answer, reference)) is not None:
+        return verdict
     answer, reference = marked_answer(answer), marked_answer(reference)
     if all(bases := [_BASE.findall(text) for text in (answer, reference)]) and bases[0][-1] != bases[1][-1]:
         return False  # Math-Verify drops the 2 of 101_2.
@@ -71,6 +76,39 @@ def _verify(answer: str, reference: str) -> bool | None:
         return None
     except Exception:  # SymPy fails in many ways on what is no formula.
         return False
+
+
+def _same_time_or_ratio(answer: str, reference: str) -> bool | None:
+    """None where Math-Verify may decide. It divides at each colon, so that 2:15 would be 4:30, and 1:2:3 be 1:3:2."""
+    if not (expected := _COLONS.fullmatch(_DECORATION.sub("", marked_answer(reference)).strip())):
+        return None
+    terms, is_time = _terms(expected), bool(_TIME.fullmatch(expected["terms"].replace(" ", "")))
+    if len(terms) == 2 and not is_time:
+        return None
+    if not (stated := list(_COLONS.finditer(_DECORATION.sub("", marked_answer(answer))))):
+        # 3:10 may also be a ratio, but that of 4:30 would have been written 2:15.
+        return None if len(terms) == 2 and math.gcd(*terms) == 1 and not expected["half"] else False
+    if len(stated) > 1 and is_marked(answer):
+        return False
+    found = stated[-1]
+    if not is_time:
+        return _in_lowest_terms(_terms(found)) == _in_lowest_terms(terms)
+    # Where only one says which half of the day, the other may be on either clock.
+    is_bare = not (found["half"] and expected["half"])
+    return _on_24_hours(found) == _on_24_hours(expected) or (is_bare and _terms(found) == terms)
+
+
+def _terms(stated: re.Match[str]) -> list[int]:
+    return [*map(int, stated["terms"].split(":"))]
+
+
+def _on_24_hours(time: re.Match[str]) -> list[int]:
+    hour, *rest = _terms(time)
+    return [hour % 12 + 12 * (time["half"] in "pP") if time["half"] else hour, *rest]
+
+
+def _in_lowest_terms(terms: list[int]) -> list[int]:
+    return [term // (math.gcd(*terms) or 1) for term in terms]
 
 
 def _parse(text: str) -> list[Any]:
