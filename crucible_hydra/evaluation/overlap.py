@@ -3,13 +3,10 @@
 import unicodedata
 from collections.abc import Sequence
 
-import regex
-from rapidfuzz.distance import Indel
-
 # These scripts put no space between words, so each character counts as one.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _SPACED = rf"[\p{{L}}\p{{M}}\p{{N}}--{_UNSPACED}]"
-_WORD = regex.compile(rf"{_UNSPACED}\p{{M}}*|(?!\p{{M}}){_SPACED}+", regex.V1)
+_WORD = rf"(?V1){_UNSPACED}\p{{M}}*|(?!\p{{M}}){_SPACED}+"
 
 
 def rouge_l(answer: str, reference: str) -> float:
@@ -24,9 +21,13 @@ def token_f1(answer: str, reference: str) -> float:
 
 def _words(text: str) -> list[str]:
     """A text with no word, such as "+", counts as one, so that it does not equal every other such text."""
+    import regex  # Most runs need neither this nor rapidfuzz.
+
     text = unicodedata.normalize("NFKC", text).casefold()
-    return _WORD.findall(text) or [text]
+    return regex.findall(_WORD, text) or [text]
 
 
 def _common_share(first: Sequence[str], second: Sequence[str]) -> float:
+    from rapidfuzz.distance import Indel
+
     return Indel.normalized_similarity(first, second)  # Twice the subsequence's length, over the sum of theirs.

@@ -1,10 +1,10 @@
 """The scorers, which give each generated answer a number. None of them sees the reasoning."""
 
+import operator
 import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,11 @@ from crucible_hydra.chat.reply import Reply, ToolCall, parse_text, without_reaso
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.config.schema import Config, TrainerConfig
 from crucible_hydra.data.split import Case
-from crucible_hydra.errors import ConfigError, DataError
+from crucible_hydra.errors import ConfigError
 from crucible_hydra.evaluation.judge import JUDGE, JudgeModel
 from crucible_hydra.evaluation.labels import Labels
 from crucible_hydra.evaluation.numbers import final_number, is_marked
+from crucible_hydra.evaluation.overlap import rouge_l, token_f1
 from crucible_hydra.evaluation.results import COLUMNS
 from crucible_hydra.evaluation.user_functions import ScoringFunction
 from crucible_hydra.plugins.functions import Spec, UserFunction
@@ -75,8 +76,6 @@ class Answer:
 
 @dataclass(frozen=True)
 class Scores:
-    value: float | None
-    """None if no answer has a score."""
     per_example: Sequence[float | None]
     """None where the scorer does not apply, or gave no verdict."""
     faults: Mapping[str, Sequence[int]] = field(default_factory=dict)
@@ -97,11 +96,13 @@ class Scorer(ABC):
         """The most that scoring any texts for these rows can use."""
         return Usage()
 
-    def score(self, answers: Sequence[Answer], session: Session | None = None, budget: Budget | None = None) -> Scores:
+    @abstractmethod
+    def score(self, answers: Sequence[Answer]) -> Scores:
+        """All that it can say for free."""
+
+    def score_on(self, session: Session, budget: Budget, answers: Sequence[Answer]) -> Scores:
         """A scorer that asks a model sends its requests to `session`, and pays for them from `budget`."""
-        if not answers:
-            raise DataError(f"There are no answers for {self.name} to score. Give rows that have an assistant turn.")
-        return self._score(answers)
+        return self.score(answers)
 
     def problem(self, references: Sequence[Answer]) -> str | None:
         """What it needs and these rows lack, as words that follow its name. No answer has to be generated for this."""
@@ -109,25 +110,18 @@ class Scorer(ABC):
             return f"needs a reference (data.completion_field names its column), but {bare[0].place} has none"
         return self._problem(references) if references else None
 
-    @abstractmethod
-    def _score(self, answers: Sequence[Answer]) -> Scores: ...
-
     def _problem(self, references: Sequence[Answer]) -> str | None:
         return None
 
 
-class ExactMatch(Scorer):
-    name = "exact_match"
+class TextScorer(Scorer):
+    """Measures the answer against each of its references, and takes the best."""
 
-    def _score(self, answers: Sequence[Answer]) -> Scores:
-        return _averaged([answer.text in answer.accepted for answer in answers])
+    def __init__(self, name: str, measure: Callable[[str, str], float]) -> None:
+        self.name, self._measure = name, measure
 
-
-class Contains(Scorer):
-    name = "contains"
-
-    def _score(self, answers: Sequence[Answer]) -> Scores:
-        return _best_of(answers, _contains)
+    def score(self, answers: Sequence[Answer]) -> Scores:
+        return _scores([max(self._measure(answer.text, text) for text in answer.accepted) for answer in answers])
 
 
 class Numeric(Scorer):
@@ -140,11 +134,11 @@ class Numeric(Scorer):
         # Runs were once allowed references such as 6+9i, and must still resume.
         return Numeric(skips_formulas=config.data.rules == 1)
 
-    def _score(self, answers: Sequence[Answer]) -> Scores:
+    def score(self, answers: Sequence[Answer]) -> Scores:
         pairs = [(final_number(_mathematics(a)), set(map(final_number, a.accepted)) - {None}) for a in answers]
         skipped = [index for index, (_, expected) in enumerate(pairs) if not expected]
         scores = [found in expected if expected else None for found, expected in pairs]
-        return _averaged(scores, **({"formula_references": skipped} if skipped else {}))
+        return _scores(scores, **({"formula_references": skipped} if skipped else {}))
 
     def _problem(self, references: Sequence[Answer]) -> str | None:
         def is_usable(text: str) -> bool:
@@ -157,12 +151,12 @@ class Numeric(Scorer):
 class Math(Scorer):
     name = "math"
 
-    def _score(self, answers: Sequence[Answer]) -> Scores:
+    def score(self, answers: Sequence[Answer]) -> Scores:
         from crucible_hydra.evaluation.formulas import are_equal
 
         found = iter(are_equal([(_mathematics(answer), text) for answer in answers for text in answer.accepted]))
         verdicts = [[next(found) for _ in answer.accepted] for answer in answers]
-        return _averaged([*map(any, verdicts)], math_timeouts=[at for at, each in enumerate(verdicts) if None in each])
+        return _scores([*map(any, verdicts)], math_timeouts=[at for at, each in enumerate(verdicts) if None in each])
 
     def _problem(self, references: Sequence[Answer]) -> str | None:
         return _lacking("an answer", references, lambda answer: any(answer.accepted))
@@ -171,7 +165,7 @@ class Math(Scorer):
 class JsonMatch(Scorer):
     name = "json_match"
 
-    def _score(self, answers: Sequence[Answer]) -> Scores:
+    def score(self, answers: Sequence[Answer]) -> Scores:
         valid = [_is_json(answer.whole_text) for answer in answers]
         matches = [
             parses
@@ -179,19 +173,20 @@ class JsonMatch(Scorer):
             and same_json(parse_json(answer.whole_text), parse_json(answer.reference))
             for answer, parses in zip(answers, valid, strict=True)
         ]
-        return _averaged(matches, invalid_json=[index for index, parses in enumerate(valid) if not parses])
+        return _scores(matches, invalid_json=[index for index, parses in enumerate(valid) if not parses])
 
     def _problem(self, references: Sequence[Answer]) -> str | None:
         return _lacking("JSON", references, lambda answer: _is_json(answer.reference))
 
 
 class MacroF1(Scorer):
+    """Says whether each label is right. The metric is no mean of that, and `results.statistic` computes it."""
+
     name = "macro_f1"
 
-    def _score(self, answers: Sequence[Answer]) -> Scores:
+    def score(self, answers: Sequence[Answer]) -> Scores:
         labels = Labels([answer.text for answer in answers], [answer.reference for answer in answers])
-        faults = {"invalid_labels": np.flatnonzero(labels.invalid).tolist()}
-        return Scores(labels.macro_f1(np.ones(len(answers))), labels.correct.astype(float).tolist(), faults)
+        return _scores(labels.correct.tolist(), invalid_labels=np.flatnonzero(labels.invalid).tolist())
 
     def _problem(self, references: Sequence[Answer]) -> str | None:
         lacking = _lacking("a single label", references, lambda answer: not answer.references)
@@ -201,24 +196,14 @@ class MacroF1(Scorer):
 class ToolCallMatch(Scorer):
     name = "tool_call_match"
 
-    def _score(self, answers: Sequence[Answer]) -> Scores:
+    def score(self, answers: Sequence[Answer]) -> Scores:
         matches = [not a.reply.errors and _same_calls(a.reply.calls, a.tool_calls) for a in answers]
-        return _averaged(matches, invalid_tool_calls=[index for index, a in enumerate(answers) if a.reply.errors])
+        return _scores(matches, invalid_tool_calls=[index for index, a in enumerate(answers) if a.reply.errors])
 
     def _problem(self, references: Sequence[Answer]) -> str | None:
         if any(reference.tool_calls for reference in references):
             return None
         return "needs rows whose last assistant turn calls a tool, and there are none"
-
-
-class WordOverlap(Scorer):
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def _score(self, answers: Sequence[Answer]) -> Scores:
-        from crucible_hydra.evaluation import overlap  # Most runs need not import its libraries.
-
-        return _best_of(answers, getattr(overlap, self.name))
 
 
 class Judge(Scorer):
@@ -238,16 +223,14 @@ class Judge(Scorer):
         assert model
         return sum((model.usage(model.rubric(a.columns), a.prompt, a.reference) for a in answers), Usage())
 
-    def score(self, answers: Sequence[Answer], session: Session | None = None, budget: Budget | None = None) -> Scores:
-        if session is None or budget is None:
-            return super().score(answers)
+    def score_on(self, session: Session, budget: Budget, answers: Sequence[Answer]) -> Scores:
         assert self._model
         texts = [(self._model.rubric(a.columns), a.prompt, a.reference, a.whole_text) for a in answers]
         verdicts = self._model.grade(session, budget, texts)
-        return _averaged(verdicts, **{UNREADABLE: [index for index, found in enumerate(verdicts) if found is None]})
+        return _scores(verdicts, **{UNREADABLE: [index for index, found in enumerate(verdicts) if found is None]})
 
-    def _score(self, answers: Sequence[Answer]) -> Scores:
-        return _averaged([None] * len(answers))
+    def score(self, answers: Sequence[Answer]) -> Scores:
+        return _scores([None] * len(answers))
 
     def _problem(self, references: Sequence[Answer]) -> str | None:
         for answer in references:
@@ -274,15 +257,21 @@ class FunctionScorer(Scorer):
     def configured(self, config: Config, max_tokens: int) -> Scorer:
         return FunctionScorer(self._function, config.trainer.plugin_timeout_s)
 
-    def _score(self, answers: Sequence[Answer]) -> Scores:
-        return _averaged([self._function.score(answer, self._timeout_s) for answer in answers])
+    def score(self, answers: Sequence[Answer]) -> Scores:
+        return _scores([self._function.score(answer, self._timeout_s) for answer in answers])
+
+
+def _contains(text: str, reference: str) -> bool:
+    # Every text contains the empty one, which must not earn a point.
+    return reference.casefold() in text.casefold() if reference else not text
 
 
 _BUILT_IN = {
     scorer.name: scorer
     for scorer in (
-        *(ExactMatch(), Contains(), Numeric(), Math(), JsonMatch(), MacroF1(), ToolCallMatch()),
-        *(WordOverlap("rouge_l"), WordOverlap("token_f1"), Judge()),
+        *(TextScorer("exact_match", operator.eq), TextScorer("contains", _contains)),
+        *(Numeric(), Math(), JsonMatch(), MacroF1(), ToolCallMatch()),
+        *(TextScorer("rouge_l", rouge_l), TextScorer("token_f1", token_f1), Judge()),
     )
 }
 BUILT_IN_SCORERS = tuple(_BUILT_IN)
@@ -322,15 +311,6 @@ def _load_scorer(spec: Spec | UserFunction) -> Scorer:
     return scorer
 
 
-def _best_of(answers: Sequence[Answer], measure: Callable[[str, str], float]) -> Scores:
-    return _averaged([max(measure(answer.text, text) for text in answer.accepted) for answer in answers])
-
-
-def _contains(text: str, reference: str) -> bool:
-    # Every text contains the empty one, which must not earn a point.
-    return reference.casefold() in text.casefold() if reference else not text
-
-
 def _mathematics(answer: Answer) -> str:
     """A number in a begun turn is not the model's, but a box that the turn opens is where the model answers."""
     return answer.whole_text if is_marked(answer.whole_text) and not is_marked(answer.reply.begun) else answer.text
@@ -355,9 +335,8 @@ def _is_call(call: ToolCall, wanted: Mapping[str, Any]) -> bool:
     )
 
 
-def _averaged(values: Sequence[float | None], **faults: Sequence[int]) -> Scores:
-    given = [value for value in values if value is not None]
-    return Scores(fmean(given) if given else None, [None if x is None else float(x) for x in values], faults)
+def _scores(values: Sequence[float | None], **faults: Sequence[int]) -> Scores:
+    return Scores([None if value is None else float(value) for value in values], faults)
 
 
 def _lacking(needed: str, references: Sequence[Answer], has: Callable[[Answer], bool]) -> str | None:

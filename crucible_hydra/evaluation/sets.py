@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from crucible_hydra.data.split import Case, Split
 from crucible_hydra.evaluation.scorers import Answer, Scorer, Scores
@@ -52,8 +51,9 @@ class AppliedScorer:
         """With an entry for every answer: None where it does not apply."""
         places = [place for place, answer in enumerate(answers) if self.judges(self._sets.get(answer.row))]
         if not places:
-            return Scores(None, [None] * len(answers))
-        scores = self._scorer.score([answers[place] for place in places], session, budget)
+            return Scores([None] * len(answers))
+        judged = [answers[place] for place in places]
+        scores = self._scorer.score_on(session, budget, judged) if session and budget else self._scorer.score(judged)
         values = dict(zip(places, scores.per_example, strict=True))
         faults = {name: [places[index] for index in found] for name, found in scores.faults.items()}
-        return replace(scores, per_example=[values.get(place) for place in range(len(answers))], faults=faults)
+        return Scores([values.get(place) for place in range(len(answers))], faults)

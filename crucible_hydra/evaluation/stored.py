@@ -32,7 +32,8 @@ def store_examples(recorder: Recorder, prefix: str, step: int, evaluation: Evalu
 def store_tables(recorder: Recorder, prefix: str, step: int, tables: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
     for name, rows in tables.items():
         stepped = [{"step": step, **row} for row in rows]
-        table = {"columns": list(stepped[0]), "data": [list(row.values()) for row in stepped]}
+        columns = list(dict.fromkeys(column for row in stepped for column in row))
+        table = {"columns": columns, "data": [[row.get(column) for column in columns] for row in stepped]}
         recorder.table(_path(f"{prefix}/{name}", step), table)
 
 

@@ -6,11 +6,11 @@ from dataclasses import asdict, replace
 import numpy as np
 import pytest
 from scipy import stats
+from sklearn.metrics import f1_score
 
 from crucible_hydra.errors import DataError, MetricNotFoundError, TrackingError
 from crucible_hydra.evaluation.comparison import compare_results, metrics_of
 from crucible_hydra.evaluation.results import ExampleResult, from_table, to_table
-from crucible_hydra.evaluation.scorers import Answer, load_scorers
 
 
 def scored(values):
@@ -91,8 +91,8 @@ def test_macro_f1_is_recomputed_from_the_labels():
     references = ["common"] * 90 + ["rare"] * 10
     a, b = ["common"] * 100, ["common"] * 80 + ["rare"] * 20  # Equally accurate.
     result = compare_results(labelled(a, references), labelled(b, references), "macro_f1")
-    [scorer] = load_scorers(["macro_f1"])
-    assert [result.a, result.b] == [scorer.score(list(map(Answer, side, references))).value for side in (a, b)]
+    expected = [f1_score(references, side, average="macro") for side in (a, b)]
+    assert [result.a, result.b] == pytest.approx(expected)
     assert 0 < result.low < result.difference < result.high
     assert result.changed == list(range(80, 100))
 

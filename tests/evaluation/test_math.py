@@ -18,6 +18,8 @@ EQUAL = [
     (r"Halve it: $\boxed{\left( 3, \frac{\pi}{2} \right)}.$", r"\boxed{(3, \pi/2)}"),
     (r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}", r"\boxed{\begin{pmatrix}1\\4/2\end{pmatrix}}"),
     ("2 * 625 = <<2*625=1250>>1250\n#### 1,250", "It costs $1250."),
+    *(("4:30", "It ends at 04:30."), (r"\text{4:30 p.m.}", r"\boxed{16:30}"), ("4:30 PM", "4:30"), ("4:00", "4:00")),
+    *(("2:3", r"\boxed{4 : 6}"), ("3:10", r"\frac{3}{10}"), ("1:2:3", "2:4:6"), (r"05\!:\!00", "5:00 am")),
 ]
 UNEQUAL = [
     *(("t^2 - 1", r"\boxed{1}"), ("1", "t^2 - 1"), ("1", "It is t^2 - 1."), ("6", r"\boxed{6n}"), ("6", r"\boxed{6m}")),
@@ -30,6 +32,9 @@ UNEQUAL = [
         ("10", "0.1"),
         ("0.5", "5% off leaves 50"),
     ),
+    *(("4:30", "2:15"), ("4:30", r"\frac{2}{15}"), ("4:00", "5:00"), ("4:30 pm", "4:30 am"), ("1:2:3", "1:3:2")),
+    *(("0:15", "0:45"), ("1:02:03", "1:6"), ("4:30", r"\boxed{4:30 \text{ or } 5:30}")),
+    *(("4:30", r"\boxed{5:30} or \boxed{4:30}"), ("1:2", r"\boxed{1:2x}")),
 ]
 
 
@@ -48,8 +53,10 @@ def test_the_known_failures_of_numeric_are_right_or_sent_to_math(shared_data):
     for path in (shared_data.parent / "cases").glob("numeric_*.jsonl"):
         for row in map(json.loads, path.read_text().splitlines()):
             answers = [Answer(row["reply"], row["answer"])]
-            assert MATH.score(answers).value == row["right"], row
-            assert "math" in (numeric.problem(answers) or "") or numeric.score(answers).value == row["right"], row
+            assert MATH.score(answers).per_example == [row["right"]], row
+            assert "math" in (numeric.problem(answers) or "") or numeric.score(answers).per_example == [row["right"]], (
+                row
+            )
 
 
 def test_a_check_that_never_ends_is_wrong_and_counted(monkeypatch):

@@ -3,6 +3,7 @@ import json
 import math
 import sys
 import threading
+from statistics import fmean
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ from sklearn.metrics import f1_score
 from crucible_hydra.chat.reply import Reply
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.split import Case
-from crucible_hydra.errors import ConfigError, CrucibleError, DataError
+from crucible_hydra.errors import ConfigError, CrucibleError
 from crucible_hydra.evaluation.labels import Labels
+from crucible_hydra.evaluation.results import row_scores
 from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS, Answer, load_scorers
 from tests.chat.templates import load, turn_ids
 
@@ -31,6 +33,10 @@ CLOCK = {"name": "clock", "arguments": {}}
 
 def answer(reply, reference, calls=(), **case):
     return Answer.of(Case(0, [], "", reference, calls, **case), reply)
+
+
+def mean(scores):
+    return fmean(scores.per_example)
 
 
 def score(spec, *answers):
@@ -86,7 +92,7 @@ def test_one_answer(scorer, text, reference, expected):
     ],
 )
 def test_reasoning_is_ignored_on_either_side(scorer, reasoning):
-    assert score(scorer, answer(reasoning + "7", "7"), answer("7", reasoning + "7")).value == 1
+    assert mean(score(scorer, answer(reasoning + "7", "7"), answer("7", reasoning + "7"))) == 1
 
 
 @pytest.mark.parametrize("scorer", ["exact_match", "contains", "numeric", "math", "rouge_l", "token_f1"])
@@ -94,12 +100,12 @@ def test_any_of_a_list_of_references_is_right(scorer):
     answers = [answer(text, '["12", "13"]', references=["12", " 13"]) for text in ("12", "13", "14", '["12"]')]
     assert score(scorer, *answers[:3]).per_example == [1, 1, 0]
     assert load_scorers([scorer])[0].problem(answers) is None
-    assert score(scorer, answers[3]).value < 1
+    assert mean(score(scorer, answers[3])) < 1
 
 
 def test_an_answer_that_is_a_list_is_held_to_the_whole_list():
     whole = answer('["a", "b"]', '["a", "b"]', references=["a", "b"])
-    assert [score(name, whole).value for name in ("exact_match", "json_match", "token_f1")] == [1, 1, 1]
+    assert [mean(score(name, whole)) for name in ("exact_match", "json_match", "token_f1")] == [1, 1, 1]
     assert "exact_match accepts any" in load_scorers(["macro_f1"])[0].problem([whole])
 
 
@@ -115,7 +121,7 @@ def test_an_answer_that_is_a_list_is_held_to_the_whole_list():
     ],
 )
 def test_only_what_the_model_adds_to_a_begun_turn_earns_a_score(scorer, begun, written, reference, expected):
-    assert score(scorer, answer(Reply(begun + written, begun=begun), reference)).value == expected
+    assert mean(score(scorer, answer(Reply(begun + written, begun=begun), reference))) == expected
 
 
 def test_a_stored_run_goes_on_without_its_formula_references():
@@ -129,7 +135,7 @@ def test_a_stored_run_goes_on_without_its_formula_references():
 
 def test_invalid_json_is_counted():
     scores = score("json_match", *(Answer(text, "[]") for text in ("[]", "[1]", "NaN", "[" * 100_000)))
-    assert (scores.value, scores.faults) == (0.25, {"invalid_json": [2, 3]})
+    assert (mean(scores), scores.faults) == (0.25, {"invalid_json": [2, 3]})
 
 
 def test_numeric_reads_every_gsm8k_answer(shared_data):
@@ -137,7 +143,7 @@ def test_numeric_reads_every_gsm8k_answer(shared_data):
     results = [int(solution.rpartition("####")[2].replace(",", "")) for solution in solutions]
     for error, expected in ((0, 1), (1, 0)):
         answers = [Answer(f"So it is {n + error}.", text) for n, text in zip(results, solutions, strict=True)]
-        assert score("numeric", *answers).value == expected
+        assert mean(score("numeric", *answers)) == expected
 
 
 def test_macro_f1_agrees_with_scikit_learn():
@@ -147,7 +153,7 @@ def test_macro_f1_agrees_with_scikit_learn():
     scores = score("macro_f1", *map(Answer, texts, references))
 
     per_class = f1_score(references, texts, labels=list("abcd"), average=None)
-    assert scores.value == pytest.approx(per_class.mean())
+    assert Labels(texts, references).macro_f1(np.ones(200)) == pytest.approx(per_class.mean())
     table = Labels(texts, references).table()
     assert [row["f1"] for row in table] == pytest.approx(sorted(per_class))
     assert table[0] == {"label": "d", "precision": None, "recall": 0, "f1": 0, "support": references.count("d")}
@@ -196,7 +202,7 @@ def test_parallel_calls_match_in_any_order(template):
 )
 def test_a_malformed_call_is_wrong_and_counted(body):
     scores = score("tool_call_match", answer(f"<tool_call>{body}", "", [CLOCK]), answer(f"<tool_call>{body}", ""))
-    assert (scores.value, scores.faults) == (0, {"invalid_tool_calls": [0, 1]})
+    assert (mean(scores), scores.faults) == (0, {"invalid_tool_calls": [0, 1]})
 
 
 def length_ratio(answer, reference):
@@ -207,7 +213,7 @@ def length_ratio(answer, reference):
 def test_own_function(spec):
     [scorer] = load_scorers([spec])
     scores = scorer.score([answer("<think>Hm.</think>a", "ab"), Answer("ab", "ab")])
-    assert (scorer.name, scores.value, scores.per_example) == ("length_ratio", 0.75, [0.5, 1])
+    assert (scorer.name, mean(scores), scores.per_example) == ("length_ratio", 0.75, [0.5, 1])
     with pytest.raises(CrucibleError, match=r"length_ratio raised ZeroDivisionError.* row 41 \('Why\?'\)"):
         scorer.score([Answer("a", "a", row=7), Answer("a", "", row=41, prompt="Why?")])
 
@@ -242,14 +248,14 @@ def test_own_function_gets_what_its_parameters_ask_for(function, given):
         return function(*arguments, **keywords) == given
 
     [scorer] = load_scorers([gets_them])
-    assert scorer.score([Answer("text", "gold", prompt="Why?", columns={"id": 3})]).value == 1
+    assert mean(scorer.score([Answer("text", "gold", prompt="Why?", columns={"id": 3})])) == 1
     assert bool(scorer.problem([Answer("", "", has_reference=False)])) == ("gold" in given)
 
 
 def test_none_means_that_a_scorer_does_not_apply():
     scores = score(lambda answer: len(answer) or None, Answer("abc", ""), Answer("", ""), Answer("a", ""))
-    assert (scores.value, scores.per_example) == (2, [3, None, 1])
-    assert score(lambda answer: None, Answer("a", "")).value is None
+    assert scores.per_example == [3, None, 1] and row_scores("own", scores.per_example, 1) == {"own": 2}
+    assert score(lambda answer: None, Answer("a", "")).per_example == [None]
 
 
 def test_a_scorer_that_hangs_or_exits_is_an_error():
@@ -279,7 +285,7 @@ def test_a_scorer_that_hangs_or_exits_is_an_error():
     ],
 )
 def test_word_overlap(text, reference, rouge_l, token_f1):
-    found = [score(name, Answer(text, reference)).value for name in ("rouge_l", "token_f1")]
+    found = [mean(score(name, Answer(text, reference))) for name in ("rouge_l", "token_f1")]
     assert found == pytest.approx([rouge_l, token_f1])
 
 
@@ -315,8 +321,3 @@ def test_unusable_references_are_found_up_front(name, good, message):
     [scorer] = load_scorers([name])
     assert scorer.problem([good]) is None
     assert message in scorer.problem([Answer("", "prose")] * 2)
-
-
-def test_no_answers_give_no_score():
-    with pytest.raises(DataError, match="no answers"):
-        score("exact_match")
