@@ -27,10 +27,10 @@ _SEARCHED_ROWS = 100_000  # Files are often sorted by label.
 @dataclass(frozen=True)
 class Guess:
     kind: RowKind
-    prompt_field: str | None
-    completion_field: str | None
+    prompt_field: str | None = None
+    completion_field: str | None = None
     """Both are None where the rows need no more settings than were given."""
-    labels: tuple[str, ...]
+    labels: tuple[str, ...] = ()
     """Empty unless the answers look like class labels."""
     image_field: str | None = None
     """Likewise None where no setting is needed."""
@@ -51,7 +51,7 @@ def guess_rows(source: str, data: DataConfig) -> Guess:
 
 def _picture_column(source: Source, data: DataConfig) -> str | None:
     """A column of pictures under a name that does not say so, such as `file_name`."""
-    _, row = next(source.records(None, lambda _: None), (0, None))
+    _, row = next(source.records(), (0, None))
     cells = {plain_name(name): value for name, value in row.items()} if isinstance(row, Mapping) else {}
     unused = (
         cells.keys() - set(map(plain_name, data.ignore_fields)) - set(PromptTemplate(data.prompt_template or "").fields)
@@ -64,15 +64,15 @@ def _guess(first: Source, data: DataConfig) -> Guess:
     if data.completion_field is None:
         with suppress(DataError, ConfigError), closing(_rows(first, data, PAIRS)) as rows:
             if (found := list(islice(rows, _FIRST_ROWS))) and not _are_items(found):
-                return Guess(PAIRS, None, None, ())
+                return Guess(PAIRS)
     try:
         return _guess_answers(first, data)
     except UnwantedPairsError:
-        return Guess(PAIRS, None, None, ())
+        return Guess(PAIRS)
     except UnknownShapeError as error:
         prompt, completion = error.suggestion or (None, None)
         if completion not in (*spellings.REFERENCES, "answers", *spellings.LABELS) and _fits(first, data, PROMPTS):
-            return Guess(PROMPTS, None, None, ())
+            return Guess(PROMPTS)
         if completion is None:
             raise
     suggested = data.model_copy(update={"prompt_field": prompt, "completion_field": completion})
@@ -89,24 +89,24 @@ def _guess_answers(source: Source, data: DataConfig) -> Guess:
     if not (data.completion_field or "").startswith(spellings.LABELS):
         with suppress(DataError), closing(_rows(source, data, LABELLED)) as rows:
             if {row.label for row in islice(rows, _SEARCHED_ROWS)} == {0, 1}:
-                return Guess(LABELLED, None, None, ())
+                return Guess(LABELLED)
     with closing(_rows(source, data, ANSWERS)) as rows:
         first = list(islice(rows, _FIRST_ROWS))
         if first and not any(row.text is not None or trained_turns(row.messages) for row in first):
-            return Guess(PROMPTS, None, None, ())
-        return Guess(ANSWERS, None, None, _classes(chain(first, islice(rows, _SEARCHED_ROWS))))
+            return Guess(PROMPTS)
+        return Guess(ANSWERS, labels=_classes(chain(first, islice(rows, _SEARCHED_ROWS))))
 
 
 def _fits(source: Source, data: DataConfig, kind: RowKind) -> bool:
     try:
-        next(SourceReader(source, data, kind).conversations(lambda _: None))
+        next(SourceReader(source, data, kind).conversations())
     except (UnknownShapeError, ConfigError):
         return False
     return True
 
 
 def _rows(source: Source, data: DataConfig, kind: RowKind) -> Generator[Conversation, None, None]:
-    for position, row in SourceReader(source, data, kind).conversations(lambda _: None):
+    for position, row in SourceReader(source, data, kind).conversations():
         if isinstance(row, Conversation):
             yield row
         elif not data.skip_broken_rows:

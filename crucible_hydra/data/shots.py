@@ -9,11 +9,11 @@ from crucible_hydra.config.data import DataConfig, Shot, Sources
 from crucible_hydra.data.classes import are_classes, as_label
 from crucible_hydra.data.kinds import PROMPTS, verdict
 from crucible_hydra.data.shapes import spellings
-from crucible_hydra.data.shapes.columns import COLUMN_SETTINGS, UnknownShapeError
+from crucible_hydra.data.shapes.columns import UnknownShapeError
 from crucible_hydra.data.shapes.conversations import Conversation
 from crucible_hydra.data.shapes.fields import cached_plain_name
 from crucible_hydra.data.shapes.reading import SourceReader
-from crucible_hydra.data.tokens.loading import open_group
+from crucible_hydra.data.tokens.loading import open_group, optional_settings
 from crucible_hydra.data.tokens.rows import prompt_hash
 from crucible_hydra.errors import ConfigError
 
@@ -52,15 +52,15 @@ def _rows(sources: Sources, data: DataConfig) -> Iterator[Conversation]:
     """As prompts with references, which every kind of row can be. Broken rows are reported when they are prepared."""
     for source in open_group("data.shots", sources, data):
         own = data.for_source(source.config)
+        unset = [(), *(() if sources is data.train else optional_settings(source, own))]
         for file in source.files:
-            for settings in (own, own.model_copy(update=dict.fromkeys((*COLUMN_SETTINGS, "label_field")))):
-                records = SourceReader(file, settings, PROMPTS).conversations(lambda _: None)
+            for keys in unset:
+                records = SourceReader(file, own.model_copy(update=dict.fromkeys(keys)), PROMPTS).conversations()
                 try:
                     yield from (row for _, row in records if isinstance(row, Conversation) and row.messages)
                     break
                 except UnknownShapeError:
-                    # Held-out files may have a usual shape of their own.
-                    if settings is not own or sources is data.train:
+                    if keys == unset[-1]:
                         raise
 
 

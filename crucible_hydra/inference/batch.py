@@ -16,7 +16,7 @@ from crucible_hydra.inference.questions import Question
 from crucible_hydra.run.signals import handling_signals
 from crucible_hydra.spending.prices import Usage
 from crucible_hydra.tinker.failures import is_refusal
-from crucible_hydra.tinker.threads import in_thread
+from crucible_hydra.tinker.threads import Workers
 
 AT_ONCE = 64
 """Also the most answers that a kill can lose."""
@@ -130,6 +130,7 @@ class _OpenRequests:
     def __init__(self, predictor: Predictor, journal: Journal) -> None:
         self._predictor, self._model, self._journal = predictor, predictor.model, journal
         self._open: dict[Future[Prediction], _Request] = {}
+        self._workers = Workers("predict", AT_ONCE)
         self.keys: set[bytes] = set()
 
     def __enter__(self) -> "_OpenRequests":
@@ -151,7 +152,8 @@ class _OpenRequests:
         assert item.question.case
         model, case = self._model.counted_apart(), replace(item.question.case, prompt_tokens=prompt)
         params = replace(self._predictor.params, seed=int.from_bytes(item.key[:4]) // 2)
-        self._open[in_thread(lambda: self._predictor(model, case, params))] = _Request(item.key, most, model, reported)
+        sent = self._workers.submit(lambda: self._predictor(model, case, params))
+        self._open[sent] = _Request(item.key, most, model, reported)
         self.keys.add(item.key)
         return True
 

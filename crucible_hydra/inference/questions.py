@@ -7,7 +7,8 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, islice
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from crucible_hydra.chat.chat_format import ChatFormat
@@ -15,18 +16,18 @@ from crucible_hydra.chat.messages import Message
 from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data.files.rows import Record, check_limits, plain_name
 from crucible_hydra.data.files.sources import Source, locate
-from crucible_hydra.data.kinds import PROMPTS
+from crucible_hydra.data.kinds import PROMPTS, RowKind
 from crucible_hydra.data.shapes.columns import Shape, UnknownShapeError, find_shape
-from crucible_hydra.data.shapes.conversations import Conversation, read_row
-from crucible_hydra.data.shapes.fields import Fields, as_text
-from crucible_hydra.data.shapes.messages import is_messages, pictures_in, place_pictures
+from crucible_hydra.data.shapes.conversations import Conversation
+from crucible_hydra.data.shapes.fields import as_text
+from crucible_hydra.data.shapes.messages import pictures_in, place_pictures
 from crucible_hydra.data.shapes.prompts import messages_for_prompt
+from crucible_hydra.data.shapes.reading import SourceReader
 from crucible_hydra.data.shots import with_chosen_shots
 from crucible_hydra.data.split import Case, case_of
 from crucible_hydra.data.tokens.rows import RowTokenizer
 from crucible_hydra.errors import BrokenRowError, DataError
 
-_ROWS_THAT_DECIDE_THE_SHAPE = 20
 _LEADING_PICTURES = re.compile(r"(?:data:image/[\w.+-]+;base64,[A-Za-z0-9+/=]+(?:\s+|\Z))+")
 
 log = logging.getLogger(__name__)
@@ -50,31 +51,29 @@ class Question(NamedTuple):
 
 def questions_in(source: Source, data: DataConfig, chat: ChatFormat) -> Iterator[Question]:
     """One for every row. Raises if the first rows have no column that could be the prompt."""
-
-    def warn(text: str) -> None:
-        log.warning("%s %s", source.name, text)
-
-    records = (
-        Record(position, {"messages": value} if is_messages(value) else value)
-        for position, value in source.records(lambda columns: _shape(columns, data) is not None, warn)
-    )
-    first = list(islice(records, _ROWS_THAT_DECIDE_THE_SHAPE))
-    shape = _usual_shape(source, first, data) if first else None
-    tokenizer = replace(_tokenizer(data, chat), folder=source.folder)
-    for number, (position, value) in enumerate(chain(first, records)):
-        assert shape
-        row: Mapping[Any, Any] = {}
+    reader = SourceReader(source, data, PROMPTS, _find_shape)
+    records = reader.records(partial(log.warning, "%s %s", source.name))
+    wanted = data.prompt_field or data.prompt_template
+    if wanted and reader.first_columns and not (usual := reader.usual_shape).picked:
+        log.warning(
+            "The run was trained on %r, which %s lacks. The prompts are its %r.", wanted, source.name, usual.prompt
+        )
+    tokenizer = _tokenizer(data, chat, source.folder)
+    for number, (position, value) in enumerate(records):
+        row = value if isinstance(value, Mapping) else {}
         try:
-            if isinstance(value, BrokenRowError):
-                raise BrokenRowError(f"{'line' if position > 0 else 'row'} {abs(position)}: {value}")
-            check_limits(value)
-            row = value if isinstance(value, Mapping) else {}
-            conversation = _conversation(shape, value, data)
+            shape, conversation = reader.read(value)
+            if data.prompt_template and not shape.template and not conversation.conversational:
+                asked = next(message for message in reversed(conversation.messages) if message["role"] == "user")
+                asked["content"] = _messages(asked["content"], data)[-1]["content"]
             column = None if conversation.conversational else _answer_column(row, shape, data)
             image = next((name for name in row if plain_name(name) == shape.image), None)
             yield _question(number, row, conversation, tokenizer)._replace(answer_column=column, image_column=image)
         except BrokenRowError as error:
-            yield Question(row, [], str(error))
+            if not reader.first_columns:
+                raise DataError(f"{locate(source, position)}: {error}.") from None
+            place = f"{'line' if position > 0 else 'row'} {abs(position)}: " if error is value else ""
+            yield Question(row, [], f"{place}{error}")
 
 
 def questions_for(texts: Iterable[Any], data: DataConfig, chat: ChatFormat) -> Iterator[Question]:
@@ -87,9 +86,9 @@ def questions_for(texts: Iterable[Any], data: DataConfig, chat: ChatFormat) -> I
             yield Question({}, [], str(error))
 
 
-def _tokenizer(data: DataConfig, chat: ChatFormat) -> RowTokenizer:
+def _tokenizer(data: DataConfig, chat: ChatFormat, folder: Path | None = None) -> RowTokenizer:
     """The limit on training rows does not bind answers. The service refuses what its model cannot hold."""
-    return RowTokenizer(with_chosen_shots(data), chat, sys.maxsize // 1024, PROMPTS)
+    return RowTokenizer(with_chosen_shots(data), chat, sys.maxsize // 1024, PROMPTS, folder)
 
 
 def _question(number: int, row: Mapping[Any, Any], conversation: Conversation, tokenizer: RowTokenizer) -> Question:
@@ -122,45 +121,22 @@ def _with_leading_pictures(value: Any, data: DataConfig) -> list[Any]:
     return place_pictures(_messages(question, data) if question else [{"role": "user", "content": ""}], urls[0].split())
 
 
-def _conversation(shape: Shape, value: Any, data: DataConfig) -> Conversation:
-    row = Fields(value, "the row")
-    for name in data.ignore_fields:
-        row.pop(plain_name(name), None)
-    conversation = read_row(shape, row, PROMPTS)
-    if data.prompt_template and not shape.template and not conversation.conversational:
-        asked = next(message for message in reversed(conversation.messages) if message["role"] == "user")
-        asked["content"] = _messages(asked["content"], data)[-1]["content"]
-    return conversation
-
-
-def _shape(columns: Sequence[str], data: DataConfig) -> Shape | None:
-    """By the run's settings, or else by the usual names. The columns that held its answers need not be there."""
-    answer = [data.completion_field] if data.completion_field and data.completion_field not in columns else []
+def _find_shape(columns: Sequence[str], data: DataConfig, kind: RowKind) -> Shape:
+    """By the run's settings, or else by the usual names. The column that held its answers need not be there."""
     own = data.model_copy(update={"chosen_field": None, "rejected_field": None, "label_field": None})
     with suppress(UnknownShapeError):
-        return find_shape([*columns, *answer], own, PROMPTS)
+        shape = find_shape([*columns, *_absent_answer(columns, data)], own, kind)
+        return replace(shape, needs_answer=bool(shape.rejected))
     with suppress(UnknownShapeError):
-        return find_shape(columns, DataConfig(ignore_fields=data.ignore_fields, rules=data.rules), PROMPTS)
-    return None
+        return find_shape(columns, DataConfig(ignore_fields=data.ignore_fields, rules=data.rules), kind)
+    wanted = data.prompt_field or data.prompt_template
+    raise UnknownShapeError(
+        f"has the columns {', '.join(repr(str(name)[:40]) for name in columns[:20])}"
+        f"{f', and the run was trained on {wanted!r}' if wanted else ''}. "
+        "Say which holds the prompt with data.prompt_field=COLUMN."
+    )
 
 
-def _usual_shape(source: Source, first: Sequence[Record], data: DataConfig) -> Shape:
-    rows = [value for _, value in first if isinstance(value, Mapping)]
-    if not rows:
-        position, value = first[0]
-        cause = value if isinstance(value, BrokenRowError) else "the row must be an object with named fields"
-        raise DataError(f"{locate(source, position)}: {cause}.")
-    shapes = [shape for row in rows if (shape := _shape(list(row), data))]
-    if not shapes:
-        wanted = data.prompt_field or data.prompt_template
-        raise DataError(
-            f"{source.name} has the columns {', '.join(repr(str(name)[:40]) for name in list(rows[0])[:20])}"
-            f"{f', and the run was trained on {wanted!r}' if wanted else ''}. "
-            "Say which holds the prompt with data.prompt_field=COLUMN."
-        )
-    shape = max(shapes, key=lambda one: [other.columns for other in shapes].count(one.columns))
-    if not shape.picked and (wanted := data.prompt_field or data.prompt_template):
-        log.warning(
-            "The run was trained on %r, which %s lacks. The prompts are its %r.", wanted, source.name, shape.prompt
-        )
-    return shape
+def _absent_answer(columns: Sequence[str], data: DataConfig) -> list[str]:
+    name = plain_name(data.completion_field or "")
+    return [name] if name and {name, name.partition(".")[0]}.isdisjoint(map(plain_name, columns)) else []

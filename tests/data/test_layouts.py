@@ -6,10 +6,12 @@ import logging
 import pytest
 
 from crucible_hydra.config.data import DataConfig
+from crucible_hydra.data.files.sources import rows_source
 from crucible_hydra.data.guess import guess_rows
 from crucible_hydra.data.kinds import ANSWERS, PAIRS, PROMPTS
 from crucible_hydra.data.tokens import writing
 from crucible_hydra.errors import DataError
+from crucible_hydra.inference.questions import questions_in
 from tests.data.chats import TOOLS, all_tokens, assistant, pair, pairs, trained_text, user
 
 GOOD, BAD = "It is blue.", "It is green."
@@ -101,6 +103,19 @@ def test_a_reference_may_lie_inside_a_column(prepare, kind, field):
     assert case.reference == "24" and case.columns["reward_model"] == VERL["reward_model"]
 
 
+@pytest.mark.parametrize(
+    ("row", "field", "reference"),
+    [
+        (VERL, "extra_info.answer", "24"),
+        ({"prompt": ASKED}, "extra_info.answer", ""),
+        ({"messages": ASKED}, "team", ""),
+    ],
+)
+def test_a_row_to_answer_has_its_reference_or_needs_none(chat, row, field, reference):
+    [question] = questions_in(rows_source("rows", [row]), DataConfig(completion_field=field), chat)
+    assert (question.prompt, question.case.reference) == (chat.prompt_tokens(ASKED), reference)
+
+
 def test_a_dotted_name_reaches_into_a_cell_of_json(prepare, write):
     path = write('q,a.b\n"{""text"": ""Sky""}",Blue.\n{},Red.\n', "a.csv")
     settings = {"prompt_template": "{q.text}?", "completion_field": "a.b"}
@@ -158,7 +173,7 @@ def test_only_the_rest_of_a_begun_answer_is_trained(prepare, chat):
 def test_a_lost_backslash_is_named(prepare, write, text, expected):
     with pytest.raises(DataError, match=f"line 1: .*{expected}"):
         prepare(write(f'{{"prompt": "a", "completion": "{text}"}}\n'))
-    assert pairs(prepare([pair("\text = 1\fpage", text)]).train)[0][1] == text
+    assert pairs(prepare([pair("\text = 1\fpage\nablation", text)]).train)[0][1] == text
 
 
 def test_a_long_read_shows_its_progress(prepare, monkeypatch, caplog):

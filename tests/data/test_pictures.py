@@ -86,6 +86,12 @@ def test_training_evaluation_and_use_give_one_prompt(prepare, write, vlm):
     assert vlm.prompt_tokens(cases[1].messages) == expected
 
 
+def test_a_question_keeps_a_picture_that_the_first_rows_lack(write, vlm):
+    path = write([pair("Colour?")] * 30 + [ROW])
+    *_, last = questions_in(open_sources("FILE", path)[0], DataConfig(), vlm)
+    assert [image.read() for image in images_in(last.prompt)] == [RED]
+
+
 def test_both_answers_of_a_pair_see_its_pictures(prepare, vlm):
     row = {"images": ["red.png", "blue.png"], "prompt": "<image> or <image>?", "chosen": "red", "rejected": "no"}
     split = prepare([row], vlm, kind=PAIRS).train

@@ -35,6 +35,14 @@ def test_no_held_out_test_or_bad_row_is_shown(prepare, write):
         chosen(path, shots=len(allowed) + 1, **settings)
 
 
+def test_held_out_rows_need_no_label(write):
+    rows = [{"body": row["prompt"], "team": row["completion"]} for row in ROWS]
+    settings = {"prompt_field": "body", "completion_field": "team", "label_field": "fine", "eval": write(rows[1:])}
+    assert [shot.prompt for shot in chosen(write([row | {"fine": 1} for row in rows]), shots=1, **settings)] == [
+        "Ticket 0"
+    ]
+
+
 @pytest.mark.parametrize("kind", [ANSWERS, PROMPTS])
 def test_training_and_use_show_the_same_shots_and_train_none(prepare, write, chat, kind):
     settings = {"shots": 3, "system": "Route.", "prompt_template": "Q: {prompt}", "eval_fraction": 0.2}

@@ -26,6 +26,10 @@ class Record(NamedTuple):
     """A BrokenRowError if the row could not be parsed."""
 
 
+def quietly(_: str) -> None:
+    """The `Warn` of a reading whose warnings another one gives."""
+
+
 def numbered(rows: Iterable[Any]) -> Iterator[Record]:
     return (Record(-number, row) for number, row in enumerate(rows, 1))
 

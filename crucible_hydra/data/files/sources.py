@@ -18,7 +18,7 @@ from crucible_hydra.config.fields import Paths
 from crucible_hydra.data.files.json_rows import read_json
 from crucible_hydra.data.files.objects import arrow_row, frame_rows, is_instance, picture_bytes, python_row
 from crucible_hydra.data.files.pictures import SUFFIXES
-from crucible_hydra.data.files.rows import Recognises, Record, Warn, check_limits, numbered
+from crucible_hydra.data.files.rows import Recognises, Record, Warn, check_limits, numbered, quietly
 from crucible_hydra.data.files.table_rows import delimiter_problems, delimiters_to_try, read_table
 from crucible_hydra.data.files.text_files import earlier_encoding, encoding_problems, open_bytes, open_text
 from crucible_hydra.errors import BrokenRowError, ConfigError, CrucibleError, DataError, PluginError
@@ -69,7 +69,7 @@ class FileSource:
         with self._reading(), open_text(self.path, self._encoding) as file:
             return "json" if re.match(r'\ufeff?\s*(\[\s*)?\{\s*"', file.read(1000)) else "table"
 
-    def records(self, recognises: Recognises | None, warn: Warn) -> Iterator[Record]:
+    def records(self, recognises: Recognises | None = None, warn: Warn = quietly) -> Iterator[Record]:
         with self._reading():
             if (kind := self.format()) == "parquet":
                 yield from self._parquet_records()
@@ -119,7 +119,7 @@ class RowsSource:
 
     def digest(self) -> str:
         digest = hashlib.sha256()
-        for _, row in self.records(None, lambda _: None):
+        for _, row in self.records():
             try:
                 check_limits(row)
                 digest.update(json.dumps(row, default=_describe, skipkeys=True).encode())
@@ -127,7 +127,7 @@ class RowsSource:
                 digest.update(str(error).encode())
         return digest.hexdigest()
 
-    def records(self, recognises: Recognises | None, warn: Warn) -> Iterator[Record]:
+    def records(self, recognises: Recognises | None = None, warn: Warn = quietly) -> Iterator[Record]:
         features = self.features
         return numbered(self.rows if features is None else (arrow_row(row, features) for row in self.rows))
 

@@ -1,15 +1,14 @@
-"""Turns a row of a known shape into a conversation, and keeps account of the fields that it did not read."""
+"""Turns a row of a known shape into a conversation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from crucible_hydra.chat.messages import Message
 from crucible_hydra.config.data import DataConfig
-from crucible_hydra.data.classes import as_label
-from crucible_hydra.data.kinds import ANSWERS, RowKind, good_or_bad
+from crucible_hydra.data.kinds import RowKind
 from crucible_hydra.data.shapes import cells, spellings
-from crucible_hydra.data.shapes.columns import TWO_ANSWERS, Shape, content_columns
+from crucible_hydra.data.shapes.columns import Shape
 from crucible_hydra.data.shapes.fields import (
     MEDIA,
     Fields,
@@ -18,14 +17,11 @@ from crucible_hydra.data.shapes.fields import (
     as_text,
     cached_plain_name,
     is_media,
-    is_null,
 )
 from crucible_hydra.data.shapes.messages import (
     is_messages,
     normalize_messages,
     normalize_tools,
-    pictures_in,
-    place_pictures,
     written_messages,
 )
 from crucible_hydra.errors import BrokenRowError
@@ -34,7 +30,6 @@ _BEGUN = (
     "The chat's last message is taken for a begun answer, which the model continues\n"
     "If it is the whole answer, name the reference's column in data.ignore_fields."
 )
-_FIRST_ANSWER = "Of a list of answers only the first is trained\nTo train the others, give each pair a row of its own."
 
 
 @dataclass
@@ -65,64 +60,7 @@ class Conversation:
     unread: list[UnreadField] = field(default_factory=list)
 
 
-def read_row(shape: Shape, row: Fields, kind: RowKind = ANSWERS) -> Conversation:
-    """Takes from `row` what it uses. Where rewards receive the other columns, those do not count as unread."""
-    parents = _lift_nested(shape, row) if shape.nested else ()
-    if missing := [column for column in shape.columns if column not in row]:
-        raise BrokenRowError(f"{missing[0]!r} is missing or null; the row has {', '.join(row) or 'no values'}")
-    label = row.pop(shape.label, None) if shape.label else None
-    pictures = cells.pictures(row.pop(shape.image, None)) if shape.image else []
-    chat = _RowReader(shape, row, kind).read()
-    if pictures or pictures_in(chat.messages):
-        chat.messages = place_pictures(chat.messages, pictures)
-    for parent in parents:
-        row.pop(parent, None)
-    if kind.label:
-        chat.label = kind.label(label)
-        chat.messages = [*_as_context(chat.messages[:-1]), *chat.messages[-1:]]
-    elif label is not None and not good_or_bad(label):
-        chat.marked_bad_by = shape.label
-    if not row and len(row.written) == 1 and shape.prompt:
-        return chat
-    in_prompt = {shape.prompt, shape.image, *(spellings.INSTRUCTION_EXTRAS if "input" in shape.extras else ())}
-    in_prompt |= spellings.CONTEXT - {*row, shape.answer, *(shape.template.fields if shape.template else ())}
-    chat.columns = {
-        str(name): None if is_null(value) else value
-        for name, value in row.written.items()
-        if cached_plain_name(name) not in in_prompt
-    }
-    for name in list(row):
-        if _repeats(name, row[name], chat) or (not kind.answers and name not in spellings.MEDIA | spellings.CONTEXT):
-            del row[name]
-        elif shape.rules > 1 and (objection := cells.objection(name, row, shape, chat.messages)):
-            row.report(name, chat.unread, objection)
-    # Beside columns that the user picked from a table, a picture is just another column.
-    picked = shape.picked and not chat.conversational
-    row.close(chat.unread, "the row", () if picked else spellings.ROW_MASKS, refuses_media=not picked)
-    return chat
-
-
-def _lift_nested(shape: Shape, row: Fields) -> set[str]:
-    """Makes a column of each dotted name in the shape, and returns the columns that held them."""
-    if shape.ranks_answers and len(cells.alternatives(row.get("output")) or ()) != 2:
-        raise BrokenRowError(f"'output' is no list of a better and a worse answer. {TWO_ANSWERS[:-1]}")
-    for name in shape.nested:
-        if (value := cells.nested(row, name)) is not None:
-            row[name] = value
-    return {name.partition(".")[0] for name in shape.nested}
-
-
-def _repeats(column: str, value: Any, chat: Conversation) -> bool:
-    """Many datasets hold the prompt, the answer or the whole chat a second time."""
-    if column in spellings.CHATS and is_messages(value):
-        return _as_context(normalize_messages(value, chat.unread)) == _as_context(chat.messages)
-    if column in spellings.ANSWERS and chat.rejected:
-        return True  # What the pair was made from.
-    usual = column in spellings.PROMPTS or column in spellings.ANSWERS or column in spellings.SYSTEMS
-    return usual and any(message["content"] == value for message in chat.messages)
-
-
-class _RowReader:
+class RowReader:
     """Takes each column out as it uses it, so that a column has one use and what is left was not read."""
 
     def __init__(self, shape: Shape, row: Fields, kind: RowKind) -> None:
@@ -133,21 +71,21 @@ class _RowReader:
         self._chat = Conversation()
 
     def read(self) -> Conversation:
-        shape, chat = self._shape, self._chat
-        if shape.form == "document":
+        chat = self._chat
+        if self._shape.form == "document":
             chat.text = self._take_text("text")
             return chat
-        if shape.rejected:
-            self._read_pair()
-        else:
-            answer = self._left.get(shape.answer or "")
-            chat.messages = self._prompt()
-            if answer is not None:
-                self._add_answer(answer)
+        self._read_messages()
         if self._left:
             self._add_context()
             self._read_verdict()
         return chat
+
+    def _read_messages(self) -> None:
+        answer = self._left.get(self._shape.answer or "")
+        self._chat.messages = self._prompt()
+        if answer is not None:
+            self._add_answer(answer)
 
     def _prompt(self) -> list[Message]:
         shape = self._shape
@@ -175,7 +113,7 @@ class _RowReader:
             self._chat.begun = question.pop()["content"] or None
         if any(extras):
             question[-1]["content"] = "\n\n".join(text for text in (question[-1]["content"], *extras) if text.strip())
-        return [*self._history(), *_as_context(question)]
+        return [*self._history(), *as_context(question)]
 
     def _transcript(self, value: Any) -> list[Message] | None:
         """A transcript that ends in an answer is a text to ask about, except in a pair, where it is cut anywhere."""
@@ -237,75 +175,6 @@ class _RowReader:
                 del self._left[column]
                 self._chat.marked_bad_by = column if word in words[::2] else self._chat.marked_bad_by
 
-    def _read_pair(self) -> None:
-        shape, chat = self._shape, self._chat
-        chosen, rejected = self._two_answers()
-        if shape.form == "shared start" and len(chosen) == len(rejected) == 1:
-            chosen, rejected = self._split_texts(chosen[0]["content"], rejected[0]["content"])
-        else:
-            chat.conversational = not shape.template
-        if shape.form == "shared start" or all(_has_question(answer) for answer in (chosen, rejected)):
-            shared = _shared_length(chosen[:-1], rejected[:-1])
-            prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
-        elif shape.answer is None:
-            prompt, chosen = chosen[:-1], chosen[-1:]
-        else:
-            prompt = self._prompt()
-            if shape.form == "chat" and prompt[-1:] == chosen:
-                prompt.pop()
-        chat.messages = [*_as_context(prompt), *self._after_prompt(chosen)]
-        chat.rejected, chat.chosen_length = self._after_prompt(rejected), len(chosen)
-
-    def _two_answers(self) -> list[list[Message]]:
-        """Each may still start with its prompt. Without a chosen column, the chat ends with the chosen answer."""
-        shape = self._shape
-        names = [shape.answer or shape.prompt or "", shape.rejected or ""]
-        values = [self._left.pop(name) for name in names]
-        if shape.answer is None:
-            values[0] = normalize_messages(values[0], self._chat.unread)
-            if not values[0] or values[0][-1]["role"] != "assistant":
-                raise BrokenRowError("the chat does not end with the chosen answer; name it in data.chosen_field")
-        if shape.rules > 1:
-            values = self._first_texts(values)
-            values = _without_prompt(values, self._left.get(shape.prompt or ""))
-            if all(chats := [cells.transcript(value) or self._request(value) or [] for value in values]):
-                return chats
-        return list(map(self._answer, names, values))
-
-    def _first_texts(self, values: list[Any]) -> list[Any]:
-        """Lists of texts are several answers, unless they are short enough to be one answer's items."""
-        lists = [value for value in values if isinstance(value, list) and value]
-        if not (lists := [value for value in lists if all(isinstance(item, str) for item in value)]):
-            return values
-        if all(as_label(text) and text.strip()[-1] not in ".!?" for texts in lists for text in texts):
-            if self._shape.picked:
-                return values
-            raise BrokenRowError(
-                f"the answers are lists; to take the first text of each, set data.chosen_field={self._shape.answer}.0 "
-                f"data.rejected_field={self._shape.rejected}.0, and to train the lists as JSON, leave out the .0"
-            )
-        if any(len(texts) > 1 for texts in lists):
-            self._chat.notes[_FIRST_ANSWER] = ""
-        return [value[0] if value in lists else value for value in values]
-
-    def _split_texts(self, *texts: str) -> list[list[Message]]:
-        """Two texts that start with their prompt, as chats. The prompt ends between words."""
-        if all(chats := [cells.transcript(text) or [] for text in texts]):
-            return chats
-        for name in content_columns(self._left):
-            if isinstance(value := self._left[name], str) or (self._shape.rules > 1 and is_messages(value)):
-                raise BrokenRowError(
-                    f"the pair has no prompt column; if {name!r} is that, name it in data.prompt_field, and if both "
-                    "answers start with the prompt, name it in data.ignore_fields"
-                )
-        start = texts[0][: _shared_length(*texts)]
-        end = max(start.rfind(" "), start.rfind("\n"))
-        end = len(start) if end < 0 and not start.isascii() else max(end, 0)  # Some scripts have no spaces.
-        are_messages = any(self._messages(self._left.written.get(name), "assistant") for name in self._shape.columns)
-        if self._shape.rules > 1 and (are_messages or not start[:end].strip()):
-            raise BrokenRowError("the pair has no prompt column, and its answers do not start with one; add 'prompt'")
-        return [[{"role": "user", "content": start[:end]}, {"role": "assistant", "content": t[end:]}] for t in texts]
-
     def _answer(self, column: str, value: Any) -> list[Message]:
         return self._messages(value, "assistant") or [{"role": "assistant", "content": as_text(value, repr(column))}]
 
@@ -364,28 +233,9 @@ class _RowReader:
         return as_text(self._left.pop(column, ""), repr(column))
 
 
-def _as_context(messages: list[Message]) -> list[Message]:
+def as_context(messages: list[Message]) -> list[Message]:
+    """With no answer among them trained."""
     return [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
-
-
-def _has_question(messages: list[Message]) -> bool:
-    return messages[0]["role"] in ("system", "user") and len(messages) > 1
-
-
-def _shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differences, min(len(one), len(other)))
-
-
-def _without_prompt(answers: list[Any], prompt: Any) -> list[Any]:
-    """Some files write the prompt again at the start of both answers."""
-    if not isinstance(prompt, str) or not prompt.strip():
-        return answers
-    rests = [answer.removeprefix(prompt) for answer in answers if isinstance(answer, str) and answer.startswith(prompt)]
-    inside_a_word = prompt[-1].isalnum() and prompt[-1].isascii() and not all(rest[:1].isspace() for rest in rests)
-    if len(rests) < len(answers) or inside_a_word or not all(map(str.strip, rests)):
-        return answers
-    return rests if cells.transcript(prompt) else [rest.lstrip() for rest in rests]
 
 
 def with_shots(messages: list[Message], data: DataConfig) -> list[Message]:

@@ -13,9 +13,10 @@ from crucible_hydra.data.files.pictures import Picture
 from crucible_hydra.data.files.rows import MAX_MESSAGES, check_limits
 from crucible_hydra.data.files.text_files import open_text
 from crucible_hydra.data.shapes.columns import PromptTemplate, UnknownShapeError, find_shape
-from crucible_hydra.data.shapes.conversations import Conversation, read_row, with_shots, with_system
+from crucible_hydra.data.shapes.conversations import Conversation, with_shots, with_system
 from crucible_hydra.data.shapes.fields import Fields
 from crucible_hydra.data.shapes.messages import normalize_messages, with_pictures
+from crucible_hydra.data.shapes.reading import read_row
 from crucible_hydra.data.shots import with_chosen_shots
 from crucible_hydra.errors import BrokenRowError, DataError
 

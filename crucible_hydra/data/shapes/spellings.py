@@ -93,7 +93,8 @@ IMAGE_TAG = "<image>"
 TRANSCRIPT_ROLE = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 # As JSON writes the text: a backspace, form feed, tab or line end, and then the rest of a LaTeX command.
 LOST_BACKSLASH = re.compile(
-    r"\\(?<!\\\\)(boxed|begin\{|beta|binom|bar\{|frac|forall|times|theta|tfrac|text(bf|it)?\{|right[)\]|\\]|nabla)"
+    r"\\(?<!\\\\)(begin\{|bar\{|text(bf|it)?\{|right[)\]|\\]|"
+    r"(boxed|beta|binom|frac|forall|times|theta|tfrac|nabla)(?![a-z]))"
 )
 TEMPLATED = re.compile(r"<\|(im_start|start_header_id|user|start)\|>|<start_of_turn>|\[INST\]|<\uff5cUser\uff5c>")
 

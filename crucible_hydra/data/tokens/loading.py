@@ -81,6 +81,15 @@ def open_rows(name: str, rows: Iterable[Mapping[str, Any]]) -> list[OpenSource]:
     return [OpenSource(SourceConfig(path=name), [rows_source(name, rows)])]
 
 
+def optional_settings(source: OpenSource, data: DataConfig) -> Iterator[tuple[str, ...]]:
+    """The field names of `data` describe the training files. Others may do without these, tried in this order."""
+    own = _own(source.config)
+    if label := ("label_field",) * bool(data.label_field and not own.label_field):
+        yield label
+    if column_settings(data) and not column_settings(own) and data.prompt_template is None:
+        yield (*COLUMN_SETTINGS, *label)
+
+
 def _own(source: SourceConfig) -> DataConfig:
     return DataConfig(**source.own_settings())
 
@@ -140,12 +149,11 @@ class Loader:
         raise DataError("\n".join([*(line for line in part.warnings if line.startswith("Dropped")), problem]))
 
     def _tokenize_source(self, source: OpenSource, held_out: bool) -> _Tokenized:
-        """The field names of `data` describe the training files; others may do without them by having a known shape."""
         data = self.data.for_source(source.config)
         try:
             part = self._tokenize(source.files, data)
         except UnknownShapeError:
-            for keys in self._optional_settings(source, data) if held_out else ():
+            for keys in optional_settings(source, data) if held_out else ():
                 with suppress(UnknownShapeError):
                     part = self._tokenize(source.files, data.model_copy(update=dict.fromkeys(keys)))
                     unused = " and ".join(f"data.{key}" for key in keys if getattr(data, key) is not None)
@@ -159,14 +167,6 @@ class Loader:
                 "plain text. Remove one or the other."
             )
         return part
-
-    @staticmethod
-    def _optional_settings(source: OpenSource, data: DataConfig) -> Iterator[tuple[str, ...]]:
-        own = _own(source.config)
-        if label := ("label_field",) * bool(data.label_field and not own.label_field):
-            yield label
-        if column_settings(data) and not column_settings(own) and data.prompt_template is None:
-            yield (*COLUMN_SETTINGS, *label)
 
     def _tokenize(self, files: list[Source], data: DataConfig) -> _Tokenized:
         digests, folders = [file.digest() for file in files], [str(file.folder) for file in files]
@@ -194,7 +194,7 @@ class Loader:
 
     def _embedded(self, files: list[Source], data: DataConfig) -> Iterator[bytes]:
         for file in files:
-            for _, row in SourceReader(file, data, self.kind).conversations(lambda _: None):
+            for _, row in SourceReader(file, data, self.kind).conversations():
                 for value in pictures_in(row.messages) if isinstance(row, Conversation) else ():
                     with suppress(BrokenRowError):  # Its row was skipped, or `Picture.read` reports it.
                         if not picture_path(value, file.folder):
