@@ -10,6 +10,7 @@ import tracemalloc
 from pathlib import Path
 
 import pandas
+import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -354,9 +355,6 @@ def test_missing_sources(write, tmp_path):
 
 
 def test_parquet_reads_like_json_although_it_pads_objects_with_nulls(prepare, family, tmp_path):
-    import pyarrow
-    import pyarrow.parquet
-
     other = {"type": "function", "function": {"name": "clock", "parameters": {"properties": {"zone": {"type": "x"}}}}}
     rows = [
         {"messages": [user("Weather?"), call({"city": "Bern"})], "tools": TOOLS},
@@ -365,6 +363,32 @@ def test_parquet_reads_like_json_although_it_pads_objects_with_nulls(prepare, fa
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
     chat = family("qwen3")
     assert all_tokens(prepare(str(tmp_path / "rows.parquet"), chat).train) == all_tokens(prepare(rows, chat).train)
+
+
+CHAT = [user("a"), assistant("b")]
+MAPS = pyarrow.list_(pyarrow.map_(pyarrow.string(), pyarrow.string()))
+
+
+@pytest.mark.parametrize(
+    ("columns", "answer"),
+    [
+        ({"prompt": ["a"], "completion": pyarrow.array([3.8], "float32")}, "3.8"),
+        ({"prompt": ["a"], "completion": pyarrow.array([{"k": "v"}], MAPS.value_type)}, '{"k": "v"}'),
+        ({"messages": pyarrow.array([CHAT], MAPS)}, "b"),
+        ({"messages": [{"role": ["user", "assistant"], "content": ["a", "b"]}]}, "b"),
+        ({"messages": [[*map(json.dumps, CHAT)]]}, "b"),
+    ],
+)
+def test_parquets_own_types_read_as_json_would_have_them(prepare, tmp_path, columns, answer):
+    pyarrow.parquet.write_table(pyarrow.table(columns), path := str(tmp_path / "rows.parquet"))
+    assert pairs(prepare(path).train) == [("a", answer)]
+
+
+def test_parquet_that_repeats_a_column_is_refused(prepare, tmp_path):
+    table = pyarrow.table([["a"], ["b"], ["c"]], ["prompt", "completion", "prompt"])
+    pyarrow.parquet.write_table(table, path := str(tmp_path / "rows.parquet"))
+    with pytest.raises(DataError, match="two columns are called 'prompt'"):
+        prepare(path)
 
 
 def test_a_dataset_is_loaded_by_id_subset_and_split(prepare, tmp_path, monkeypatch):

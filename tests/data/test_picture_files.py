@@ -56,11 +56,14 @@ def test_a_photo_is_turned_upright_and_fitted(kind):
     assert upright.getpixel((10, 5)) == pytest.approx((255, 0, 0), abs=4)
 
 
-def test_a_picture_is_its_content_wherever_it_comes_from(tmp_path):
+def test_a_picture_is_its_content_wherever_it_comes_from(tmp_path, monkeypatch):
     (tmp_path / "a").mkdir()
     (tmp_path / "a" / "red.png").write_bytes(RED)
     text = base64.b64encode(RED).decode()
     values = ["a/red.png", "a\\red.png", {"bytes": RED, "path": "x"}, f"data:image/png;base64,{text}", {"data": text}]
+    (tmp_path / "my red.png").write_bytes(RED)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    values += [text, "~/my red.png", (tmp_path / "my red.png").as_uri()]
     assert {Picture.of(value, 100, tmp_path) for value in values} == {Picture.of(RED, 100)}
     assert Picture.of(RED, 100).read() == RED and Picture.of(RED, 10).digest != Picture.of(RED, 100).digest
     assert sent(Picture.of(Image.new("RGB", (3, 2)), 100)).size == (3, 2)

@@ -182,6 +182,34 @@ def test_init_and_plan_take_a_folder_for_each_class_or_a_column_of_paths(tmp_pat
     assert (plan["images"]["count"], set(plan["classes"])) == (20, {"dark", "light"})
 
 
+def folder_of(tmp_path, *names):
+    for name in names:
+        (path := tmp_path / "pictures" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"ftypheic" if name.endswith(".HEIC") else RED)
+    return str(tmp_path / "pictures")
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (("cat/1.png", "dog/1.png", "dog/2.HEIC"), r"2\.HEIC is none of PNG"),
+        (("cat/1.png", "dog/1.png", "dog/more/2.png"), "more than one folder down, such as dog/more/2.png"),
+        (("train/1.png", "test/2.png"), "Pictures need answers"),
+        (("1.png", "2.png"), "Pictures need answers"),
+    ],
+)
+def test_a_folder_loses_no_picture_and_invents_no_class(prepare, vlm, tmp_path, names, expected):
+    with pytest.raises(DataError, match=expected):
+        prepare(folder_of(tmp_path, *names), vlm)
+
+
+def test_pictures_may_be_named_one_by_one_or_by_a_pattern(prepare, vlm, tmp_path):
+    folder = folder_of(tmp_path, "a/cat/1.png", "b/c/train/1.png")
+    assert pairs(prepare(f"{folder}/**/*.png", vlm).train) == [("", "cat"), ("", "train")]
+    [question] = questions_in(open_sources("FILE", f"{folder}/a/cat/1.png")[0], DataConfig(), vlm)
+    assert list(question.row) == ["image"] and [image.read() for image in images_in(question.prompt)] == [RED]
+
+
 def test_a_run_on_a_folder_answers_for_new_pictures(lab, tiny_vlm):
     import pyarrow.parquet
 

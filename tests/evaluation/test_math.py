@@ -52,11 +52,9 @@ def test_the_known_failures_of_numeric_are_right_or_sent_to_math(shared_data):
     [numeric] = load_scorers(["numeric"])
     for path in (shared_data.parent / "cases").glob("numeric_*.jsonl"):
         for row in map(json.loads, path.read_text().splitlines()):
-            answers = [Answer(row["reply"], row["answer"])]
-            assert MATH.score(answers).per_example == [row["right"]], row
-            assert "math" in (numeric.problem(answers) or "") or numeric.score(answers).per_example == [row["right"]], (
-                row
-            )
+            answers, right = [Answer(row["reply"], row["answer"])], [row["right"]]
+            assert MATH.score(answers).per_example == right, row
+            assert "math" in (numeric.problem(answers) or "") or numeric.score(answers).per_example == right, row
 
 
 def test_a_check_that_never_ends_is_wrong_and_counted(monkeypatch):

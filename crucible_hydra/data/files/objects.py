@@ -16,6 +16,14 @@ def arrow_row(row: Mapping[str, Any], features: Mapping[str, Any]) -> dict[str, 
     return {column: _named(_unpadded(value), features.get(column)) for column, value in row.items()}
 
 
+def batch_rows(batch: Any) -> list[dict[str, Any]]:
+    """Arrow's rows with a map as an object, and with a 32-bit 0.1 as 0.1 and not as 0.10000000149."""
+    for index, column in enumerate(batch.schema):
+        if column.type == "float32":
+            batch = batch.set_column(index, column.name, batch[index].cast("string").cast("float64"))
+    return list(batch.to_pylist(maps_as_pydicts="lossy"))
+
+
 def frame_rows(frame: Any) -> Iterator[dict[Any, Any]]:
     """The rows of a pandas DataFrame. An index that has a name is a column."""
     if names := [name for name in frame.index.names if name is not None and name not in frame.columns]:

@@ -4,6 +4,7 @@ import base64
 import binascii
 import hashlib
 import io
+import os
 import tempfile
 import threading
 import warnings
@@ -13,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
 from crucible_hydra.data.files.objects import picture_bytes
 from crucible_hydra.errors import BrokenRowError, DataError
@@ -22,8 +24,8 @@ if TYPE_CHECKING:
 
 MAX_BYTES = 50_000_000
 MAX_PIXELS = 64_000_000
-SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff")
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF")
+_BASE64_STARTS = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")  # PNG, JPEG, GIF and WebP.
 _ORIENTATION = 0x0112
 _SIDEWAYS = (5, 6, 7, 8)
 
@@ -47,7 +49,7 @@ class Picture:
             content = file_content(path) if path else embedded_content(value, fetch=fetch)
             size = _checked_size(content, max_side)
         except BrokenRowError as error:
-            raise BrokenRowError(f"the picture {f'{path} ' if path else ''}{error}") from None
+            raise BrokenRowError(f"the picture {f'{path!s:.300} ' if path else ''}{error}") from None
         source = partial(file_content, path) if path else partial(bytes, content)
         return cls(hashlib.sha256(content).digest(), size, source, path)
 
@@ -83,7 +85,9 @@ def picture_path(value: Any, folder: Path | None) -> Path | None:
     value = _inner(value)
     if folder is None or not isinstance(value, str | Path) or _scheme(value) in ("data", "http", "https"):
         return None
-    path = folder / (written := str(value).strip().removeprefix("file://"))
+    written = str(value).strip()
+    written = unquote(written.removeprefix("file://")) if _scheme(written) == "file" else written
+    path = folder / os.path.expanduser(written)  # noqa: PTH111  Path's raises for a name like ~old.png.
     return folder / written.replace("\\", "/") if "\\" in written and file_stamp(path) is None else path
 
 
@@ -163,7 +167,8 @@ def _inner(value: Any) -> Any:
         if isinstance(data := value.get("bytes"), str):
             return f"data:,{data}"
         value = next((value[key] for key in ("bytes", "data", "source", "url", "path") if value.get(key)), None)
-    return value
+    is_base64 = isinstance(value, str) and value.startswith(_BASE64_STARTS) and "." not in value
+    return f"data:,{value}" if is_base64 else value
 
 
 def _scheme(value: Any) -> str:

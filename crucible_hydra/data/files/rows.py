@@ -1,10 +1,11 @@
 """What every reader yields, and the limits on one row."""
 
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from crucible_hydra.errors import BrokenRowError
+from crucible_hydra.errors import BrokenRowError, DataError
 
 MAX_ROW_CHARS = 4_000_000
 MAX_DEPTH = 64
@@ -37,6 +38,11 @@ def numbered(rows: Iterable[Any]) -> Iterator[Record]:
 def plain_name(name: object) -> str:
     """A column, key or role name without the differences of case and spacing that people type."""
     return "_".join(unicodedata.normalize("NFKC", str(name)).translate(_NAME_NOISE).casefold().split())
+
+
+def check_unique_columns(place: str, names: Iterable[object]) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise DataError(f"{place}: two columns are called {repeated[0]!r}. Rename one.")
 
 
 def check_limits(row: Any) -> None:

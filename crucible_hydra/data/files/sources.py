@@ -10,15 +10,24 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
 from crucible_hydra.config.data import DataConfig, SourceConfig, source_list
 from crucible_hydra.config.fields import Paths
 from crucible_hydra.data.files.json_rows import read_json
-from crucible_hydra.data.files.objects import arrow_row, frame_rows, is_instance, picture_bytes, python_row
-from crucible_hydra.data.files.pictures import SUFFIXES
-from crucible_hydra.data.files.rows import Recognises, Record, Warn, check_limits, numbered, quietly
+from crucible_hydra.data.files.objects import arrow_row, batch_rows, frame_rows, is_instance, picture_bytes, python_row
+from crucible_hydra.data.files.picture_folders import folder_problems, folder_rows, is_picture, picture_rows
+from crucible_hydra.data.files.rows import (
+    Recognises,
+    Record,
+    Warn,
+    check_limits,
+    check_unique_columns,
+    numbered,
+    quietly,
+)
 from crucible_hydra.data.files.table_rows import delimiter_problems, delimiters_to_try, read_table
 from crucible_hydra.data.files.text_files import earlier_encoding, encoding_problems, open_bytes, open_text
 from crucible_hydra.errors import BrokenRowError, ConfigError, CrucibleError, DataError, PluginError
@@ -102,9 +111,11 @@ class FileSource:
                 # The datasets library keeps the names of classes here.
                 described = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
                 features = described.get("info", {}).get("features") or {}
+                check_unique_columns(self.name, table.schema_arrow.names)
                 batches = table.iter_batches(batch_size=64)
-                yield from numbered(arrow_row(row, features) for batch in batches for row in batch.to_pylist())
-        except (pyarrow.ArrowException, json.JSONDecodeError) as error:
+                rows = (batch_rows(batch) if self.rules > 1 else batch.to_pylist() for batch in batches)
+                yield from numbered(arrow_row(row, features) for row in chain.from_iterable(rows))
+        except (pyarrow.ArrowException, ValueError, OverflowError) as error:
             raise DataError(f"Cannot read {self.path} as Parquet; it may be damaged or cut off: {error}") from None
 
 
@@ -145,10 +156,10 @@ def rows_source(name: str, rows: Any) -> RowsSource:
         features = rows.features.to_dict() if rows.features else {}
         return RowsSource(name, plain if hasattr(plain, "__len__") else list(plain), features)
     if is_instance(rows, "pyarrow", "Table"):
+        check_unique_columns(name, rows.column_names)
         return RowsSource(name, rows.to_pylist(), {})
     if is_instance(rows, "pandas", "DataFrame"):
-        if repeated := list(rows.columns[rows.columns.duplicated()]):
-            raise DataError(f"{name}: two columns are called {repeated[0]!r}. Rename one.")
+        check_unique_columns(name, list(rows.columns))
         rows = frame_rows(rows)
     if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
         raise DataError(
@@ -185,11 +196,7 @@ def source_problems(key: str, sources: Paths, data: DataConfig | None = None) ->
         elif entry.startswith("python:"):
             continue
         elif _is_folder(entry):
-            if not _folder_rows(Path(entry)):
-                problems.append(
-                    f"{key}: {entry} is a folder. Name its files, such as {Path(entry, '*.jsonl')}, or a folder that "
-                    "holds a folder of pictures for each class."
-                )
+            problems += [f"{key}: {entry} {problem}" for problem in folder_problems(Path(entry))]
         elif not _files(entry):
             problems.append(f"{key}: no file matches {entry}. Check the path.")
     if data is not None:
@@ -209,9 +216,11 @@ def open_sources(key: str, sources: Paths, data: DataConfig | None = None) -> li
         elif entry.startswith("python:"):
             found.append(_generated(key, entry))
         elif _is_folder(entry):
-            found.append(RowsSource(entry, _folder_rows(Path(entry)), folder=Path(entry).absolute()))
+            found.append(RowsSource(entry, folder_rows(Path(entry)), folder=Path(entry).absolute()))
+        elif all(map(is_picture, paths := _files(entry))):
+            found.append(RowsSource(entry, picture_rows(paths)))
         else:
-            found += [FileSource(path, *settings) for path in _files(entry)]
+            found += [FileSource(path, *settings) for path in paths]
     return found
 
 
@@ -239,16 +248,6 @@ def _encoding_advice(error: UnicodeError) -> str:
 
 def _is_folder(entry: str) -> bool:
     return os.path.isdir(entry)  # noqa: PTH112  Unlike Path.is_dir, it never raises.
-
-
-def _folder_rows(folder: Path) -> list[dict[str, str]]:
-    """The pictures in a folder, and those one level down, which their own folder's name labels."""
-    paths = sorted(path.relative_to(folder) for pattern in ("*", "*/*") for path in folder.glob(pattern))
-    return [
-        {"image": path.as_posix()} | ({"label": path.parent.name} if path.parent.name else {})
-        for path in paths
-        if path.suffix.lower() in SUFFIXES and not any(part.startswith(".") for part in path.parts)
-    ]
 
 
 def _files(entry: str) -> list[Path]:

@@ -8,7 +8,16 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import TextIO
 
-from crucible_hydra.data.files.rows import IN_MARKDOWN, MAX_ROW_CHARS, TOO_LARGE, Recognises, Record, Warn, plain_name
+from crucible_hydra.data.files.rows import (
+    IN_MARKDOWN,
+    MAX_ROW_CHARS,
+    TOO_LARGE,
+    Recognises,
+    Record,
+    Warn,
+    check_unique_columns,
+    plain_name,
+)
 from crucible_hydra.data.files.text_files import bounded_lines
 from crucible_hydra.errors import BrokenRowError, DataError
 
@@ -66,10 +75,8 @@ def read_table(file: TextIO, name: str, delimiters: str, recognises: Recognises 
     header = _find_header(top, delimiters, recognises)
     if header is None:
         return
-    named = [plain_name(cell) for cell in header.names if cell]
-    if repeated := next((column for column in named if named.count(column) > 1), None):
-        raise DataError(f"{name}, line {header.line}: two columns are called {repeated!r}. Rename one.")
-    if any(line.strip(_DELIMITERS + ' "\n') and not _SEPARATOR_HINT.fullmatch(line) for line in top[: header.line - 1]):
+    check_unique_columns(f"{name}, line {header.line}", (plain_name(cell) for cell in header.names if cell))
+    if any(map(_has_text, top[: header.line - 1])):
         warn(f"has its header on line {header.line}; the text above it was not read.")
     file.seek(0)
     yield from _records(islice(_lines(file, name), header.line, None), header)
@@ -83,11 +90,15 @@ def _lines(file: TextIO, name: str) -> Iterator[str]:
         yield line.lstrip("\ufeff").removesuffix("\x1a")
 
 
+def _has_text(line: str) -> bool:
+    return bool(line.strip(_DELIMITERS + ' "\n')) and not _SEPARATOR_HINT.fullmatch(line)
+
+
 def _find_header(top: list[str], delimiters: str, recognises: Recognises | None) -> _Header | None:
     candidates = [
         _Header(number, delimiter, _header_cells(line, delimiter))
         for number, line in enumerate(top, 1)
-        if line.strip(_DELIMITERS + ' "\n') and not _SEPARATOR_HINT.fullmatch(line)
+        if _has_text(line)
         for delimiter in delimiters
     ]
     if recognises is None:

@@ -92,6 +92,11 @@ def find_shape(written_columns: Collection[str], data: DataConfig, kind: RowKind
         label = _label_column(columns, data, kind)
         image = _image_column(columns, data)
         others = [column for column in columns if column not in (label, image)]
+        if image and not others and kind.answers:
+            raise UnknownShapeError(
+                "Pictures need answers. Give a folder that holds a folder of pictures for each class, or a file with "
+                "a column of their paths and one of answers, such as a metadata.csv with data.image_field=file_name."
+            )
         if image and data.prompt_field is None and kind.answers < 2:
             data = _for_pictures(others, data)
         shape = _preference_shape(others, data, kind)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from datetime import date, time
 from decimal import Decimal
 from functools import lru_cache
+from itertools import zip_longest
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -142,7 +143,11 @@ def parsed(value: Any, what: str) -> Any:
 
 
 def as_list(value: Any, what: str) -> Sequence[Any]:
+    """The datasets library may store a list of objects as an object of lists, or each object as JSON text."""
     value = parsed(value, what)
+    if isinstance(value, Mapping) and value and all(isinstance(column, list) for column in value.values()):
+        return [dict(zip(value, cells, strict=True)) for cells in zip_longest(*value.values())]
     if not isinstance(value, list | tuple):
         raise BrokenRowError(f"{what} must be a list, but is {repr(value)[:40]}")
-    return value
+    is_text = value and isinstance(value[0], str) and value[0].startswith("{")
+    return [parsed(item, f"an item of {what}") for item in value] if is_text else value
