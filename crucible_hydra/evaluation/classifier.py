@@ -43,10 +43,13 @@ def confidence(chat: ChatFormat, prompt: Sequence[int], sequence: SampledSequenc
     """The probability of the answer's own tokens and the one that ends it. A thought is taken as given."""
     if sequence.logprobs is None or not reply.finished:
         return None
-    tokens, start = sequence.tokens, 0
-    if reply.reasoning:
-        start = bisect_left(range(1, len(tokens)), True, key=lambda n: bool(chat.reply(prompt, tokens[:n]).content))
+    start = answer_start(chat, prompt, sequence.tokens) if reply.reasoning else 0
     return round(math.exp(math.fsum(sequence.logprobs[start:])), 4)
+
+
+def answer_start(chat: ChatFormat, prompt: Sequence[int], tokens: Sequence[int]) -> int:
+    """The index of the first token after the reasoning, or of the last token if no answer follows."""
+    return bisect_left(range(1, len(tokens)), True, key=lambda end: bool(chat.reply(prompt, tokens[:end]).content))
 
 
 def _automation(confidences: Sequence[float | None], correct: Sequence[bool]) -> list[dict[str, Any]]:

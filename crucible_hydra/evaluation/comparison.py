@@ -14,6 +14,7 @@ from crucible_hydra.evaluation.results import (
     ExampleResult,
     Floats,
     label_of,
+    metric_value,
     scorer_names,
     sets_in,
     statistic,
@@ -74,8 +75,7 @@ def compare_results(a: Sequence[ExampleResult], b: Sequence[ExampleResult], metr
     low, high = np.quantile(differences, [tail, 1 - tail]).tolist()
     if len(changed) < FEWEST_TELLING_CHANGES:
         low, high = min(low, 0.0), max(high, 0.0)
-    each_once = np.ones((1, len(a)))
-    value_a, value_b = statistic_a(each_once).item(), statistic_b(each_once).item()
+    value_a, value_b = metric_value(a, bare), metric_value(b, bare)
     return Difference(metric, value_a, value_b, value_b - value_a, low, high, len(a), changed)
 
 

@@ -8,12 +8,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
-import numpy as np
-
 from crucible_hydra.chat.reply import Reply
 from crucible_hydra.data.split import Case, Split
 from crucible_hydra.evaluation.classifier import classifier_tables, confidence
-from crucible_hydra.evaluation.results import PASS_AT, Evaluation, ExampleResult, row_scores, score_means, statistic
+from crucible_hydra.evaluation.results import PASS_AT, Evaluation, ExampleResult, metric_value, row_scores, score_means
 from crucible_hydra.evaluation.sampling import sample_each
 from crucible_hydra.evaluation.scorers import Answer
 from crucible_hydra.evaluation.sets import AppliedScorer, sets_by_row
@@ -176,9 +174,8 @@ class Evaluator:
                 confidence=(confidences or {}).get(row),
             )
         metrics = {"cut_off": float(sum(bool(example.cut_off) for example in examples)), **score_means(examples)}
-        if labelled := [example for example in examples if "macro_f1" in example.scores]:
-            # It is no mean over rows, and comparisons compute it again from each row's stored answer.
-            metrics["macro_f1"] = statistic(labelled, "macro_f1")(np.ones((1, len(labelled)))).item()
+        if "macro_f1" in metrics:  # It is no mean over rows.
+            metrics["macro_f1"] = metric_value(examples, "macro_f1")
         for name, found in scores.items():
             for fault, faulty in found.faults.items():
                 counts = Counter(self.sets.get(answers[index].row) for index in faulty)
@@ -200,9 +197,7 @@ class Evaluator:
     def _seeded(self, number: int) -> SamplingParams:
         """The same seeds serve every step, so that a difference between two is the weights'."""
         digest = hashlib.sha256(f"evaluation {self.config.seed} {number}".encode()).digest()
-        return (
-            replace(self.sampling, seed=int.from_bytes(digest[:4]) >> 1) if self.sampling.temperature else self.sampling
-        )
+        return replace(self.sampling, seed=int.from_bytes(digest[:4]) >> 1 if self.sampling.temperature else None)
 
     def _plain_text_sets(self) -> list[str]:
         asked = {self.sets.get(case.row) for case in self.cases} if self.scorers else self.split.sets

@@ -66,8 +66,8 @@ class Evaluation:
             for metric in self.metrics:
                 if metric == "cut_off" and any(row.cut_off is not None for row in rows):
                     figures[f"{name}/{metric}"] = float(sum(bool(row.cut_off) for row in rows))
-                elif measured := [row for row in rows if row.value(metric) is not None]:
-                    figures[f"{name}/{metric}"] = statistic(measured, metric)(np.ones((1, len(measured)))).item()
+                elif any(row.value(metric) is not None for row in rows):
+                    figures[f"{name}/{metric}"] = metric_value(rows, metric)
         return {f"{prefix}/{name}": value for name, value in figures.items()}
 
     def joined(self, other: "Evaluation") -> "Evaluation":
@@ -131,6 +131,12 @@ def statistic(results: Sequence[ExampleResult], metric: str) -> Statistic:
     if metric == "perplexity":
         return lambda counts: np.exp(np.minimum(mean(counts), LARGEST_EXPONENT))
     return mean
+
+
+def metric_value(results: Sequence[ExampleResult], metric: str) -> float:
+    """Over the results that have it."""
+    measured = [result for result in results if result.value(metric) is not None]
+    return float(statistic(measured, metric)(np.ones((1, len(measured))))[0])
 
 
 def to_table(results: Sequence[ExampleResult], step: int | None = None) -> dict[str, Any]:

@@ -16,10 +16,9 @@ if TYPE_CHECKING:
     from crucible_hydra.evaluation.scorers import Answer
 
 BY_NAME = ("prompt", "row")
+# By parameter, which of `_values` it gets.
 VERL = {"solution_str": "response", "ground_truth": "ground_truth", "data_source": "data_source", "extra_info": "extra"}
-VERIFIERS = {"prompt": "chat", "completion": "completion", "answer": "reference", "info": "info", "task": "task"}
-VERIFIERS |= {"state": "state"}
-"""Like `VERL`: by parameter, which of the values in `_values` it gets."""
+VERIFIERS = {"prompt": "chat", "answer": "reference"} | {name: name for name in ("completion", "info", "task", "state")}
 
 
 @dataclass(frozen=True)
@@ -84,15 +83,13 @@ def _values(answer: "Answer", function: UserFunction) -> dict[str, Any]:
     completion = (list(answer.turns) or [reply.message | {"content": response}]) if as_messages else response
     stored = columns.get("reward_model")
     truth = stored.get("ground_truth") if isinstance(stored, Mapping) else columns.get("ground_truth")
+    if truth is None and answer.has_reference:
+        truth = list(answer.references) or answer.reference
+    ours = {"answer": answer.text, "reference": answer.reference, "prompt": answer.prompt, "row": dict(columns)}
+    verl = {"response": response, "data_source": columns.get("data_source"), "extra": columns.get("extra_info") or {}}
     verifiers = {"info": columns.get("info") or {}, "task": columns.get("task", "default"), "completion": completion}
-    return {
-        **{"answer": answer.text, "reference": answer.reference, "prompt": answer.prompt, "row": dict(columns)},
-        **{"response": response, "data_source": columns.get("data_source"), "extra": columns.get("extra_info") or {}},
-        "ground_truth": (list(answer.references) or answer.reference)
-        if truth is None and answer.has_reference
-        else truth,
-        **{"chat": chat, **verifiers, "state": {"prompt": chat, "answer": answer.reference, **verifiers}},
-    }
+    state = {"prompt": chat, "answer": answer.reference, **verifiers}
+    return ours | verl | verifiers | {"ground_truth": truth, "chat": chat, "state": state}
 
 
 def _by_name(signature: inspect.Signature) -> dict[str, str]:

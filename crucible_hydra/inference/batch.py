@@ -141,16 +141,16 @@ class _OpenRequests:
 
     def send(self, item: _Item, stopping: threading.Event) -> bool:
         """False when stopping, or if the budget cannot cover it even after the others have returned."""
-        budget, prompt = self._model.budget, item.question.prompt
-        most, reported = self._predictor.most(prompt), budget.reported
+        budget, case = self._model.budget, item.question.case
+        assert case
+        most, reported = self._predictor.most(case.prompt_tokens), budget.reported
         while stopping.is_set() or len(self._open) >= AT_ONCE or not budget.hold_within_limit(most):
             if stopping.is_set() or not self._open:
                 return False
             self.collect()
         if budget.reported is not reported:
             self._journal.note_recorded()
-        assert item.question.case
-        model, case = self._model.counted_apart(), replace(item.question.case, prompt_tokens=prompt)
+        model = self._model.counted_apart()
         params = replace(self._predictor.params, seed=int.from_bytes(item.key[:4]) // 2)
         sent = self._workers.submit(lambda: self._predictor(model, case, params))
         self._open[sent] = _Request(item.key, most, model, reported)

@@ -1,7 +1,6 @@
 """One prompt's prediction: a free answer or the likeliest of some choices, and its probability."""
 
 import math
-from bisect import bisect_left
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -11,6 +10,7 @@ from crucible_hydra.config.predict import PredictOptions
 from crucible_hydra.data.prepare import prepare_data
 from crucible_hydra.data.split import Case
 from crucible_hydra.errors import ConfigError, PluginError
+from crucible_hydra.evaluation.classifier import answer_start
 from crucible_hydra.inference.model import Model
 from crucible_hydra.methods.catalog import method_of
 from crucible_hydra.spending.prices import Usage
@@ -76,9 +76,8 @@ class Predictor:
         if not self._scores or found.cut_off:
             return found
         # A thought is taken as given: only the answer's own tokens count, with the one that ends it.
-        before, ids, chat = answer.prompt_ids, answer.token_ids, model.chat
-        start = bisect_left(range(len(ids)), True, key=lambda n: bool(chat.reply(before, ids[: n + 1]).content))
-        start = min(start, len(ids) - 1) if answer.reasoning else 0
+        before, ids = answer.prompt_ids, answer.token_ids
+        start = answer_start(model.chat, before, ids) if answer.reasoning else 0
         return found._replace(confidence=math.exp(_log_probability(model.score([*before, *ids]), len(ids) - start)))
 
     def _likeliest(self, model: Model, prompt: Sequence[int], params: SamplingParams) -> Prediction:

@@ -36,17 +36,21 @@ log = logging.getLogger(__name__)
 class Question(NamedTuple):
     row: Mapping[Any, Any]
     """As written; empty if it could not be read."""
-    prompt: list[int]
-    problem: str | None = None
-    """Why it has no prompt."""
-    number: int = 0
     case: Case | None = None
-    """What a scorer needs of the row."""
+    """Its prompt, and what a scorer needs of the row."""
+    problem: str | None = None
+    """Why it has no case."""
+    number: int = 0
+    """Its place among all the rows of a batch."""
     messages: Sequence[Message] = ()
     """The chat up to the answer, as the file has it."""
     answer_column: Any = None
     """Where a row to train on has its answer. None for a chat, whose last message that is."""
     image_column: Any = None
+
+    @property
+    def prompt(self) -> Sequence[int]:
+        return self.case.prompt_tokens if self.case else []
 
 
 def questions_in(source: Source, data: DataConfig, chat: ChatFormat) -> Iterator[Question]:
@@ -73,7 +77,7 @@ def questions_in(source: Source, data: DataConfig, chat: ChatFormat) -> Iterator
             if not reader.first_columns:
                 raise DataError(f"{locate(source, position)}: {error}.") from None
             place = f"{'line' if position > 0 else 'row'} {abs(position)}: " if error is value else ""
-            yield Question(row, [], f"{place}{error}")
+            yield Question(row, problem=f"{place}{error}")
 
 
 def questions_for(texts: Iterable[Any], data: DataConfig, chat: ChatFormat) -> Iterator[Question]:
@@ -83,7 +87,7 @@ def questions_for(texts: Iterable[Any], data: DataConfig, chat: ChatFormat) -> I
             check_limits(text)
             yield _question(number, {}, Conversation(_with_leading_pictures(text, data)), tokenizer)
         except BrokenRowError as error:
-            yield Question({}, [], str(error))
+            yield Question({}, problem=str(error))
 
 
 def _tokenizer(data: DataConfig, chat: ChatFormat, folder: Path | None = None) -> RowTokenizer:
@@ -95,10 +99,10 @@ def _question(number: int, row: Mapping[Any, Any], conversation: Conversation, t
     messages = conversation.messages
     outcome = tokenizer(Record(0, conversation))
     if outcome.stored is None:
-        return Question(row, [], outcome.detail or outcome.drop_reason)
+        return Question(row, problem=outcome.detail or outcome.drop_reason)
     case = case_of(number, json.loads(outcome.stored.layout), outcome.stored.tokens, pictures_in(conversation.messages))
     asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
-    return Question(row, list(case.prompt_tokens), None, number, replace(case, prompt_tokens=()), asked)
+    return Question(row, case, messages=asked)
 
 
 def _answer_column(row: Mapping[Any, Any], shape: Shape, data: DataConfig) -> Any:

@@ -49,10 +49,9 @@ class TableWriter:
             if self._suffix == ".parquet":
                 self._write_parquet(partial, names, pairs)
             else:
+                write = self._write_delimited if self._suffix in (".csv", ".tsv") else self._write_json
                 with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-                    (self._write_delimited if self._suffix in (".csv", ".tsv") else self._write_json)(
-                        file, names, pairs
-                    )
+                    write(file, names, pairs)
         return next(counter)
 
     def _write_json(self, file: TextIO, _: Collection[str], pairs: Iterable[tuple[AnyRow, Cells]]) -> None:
@@ -92,9 +91,9 @@ class TableWriter:
 def _arrow_schema(rows: Iterable[AnyRow], columns: Sequence[Any]) -> Any:
     import pyarrow
 
-    schema = pyarrow.schema([])
+    schema, remaining = pyarrow.schema([]), iter(rows)
     try:
-        for group in _groups(rows):
+        while group := list(islice(remaining, _ROWS_A_GROUP)):
             found = pyarrow.table({name: [row.get(name) for row in group] for name in columns}).schema
             schema = pyarrow.unify_schemas([schema, found], promote_options="permissive")
     except (pyarrow.ArrowException, ValueError, OverflowError) as error:
@@ -102,12 +101,6 @@ def _arrow_schema(rows: Iterable[AnyRow], columns: Sequence[Any]) -> Any:
             f"Parquet cannot hold these rows ({error}). Give --output a name that ends in .jsonl."
         ) from None
     return schema
-
-
-def _groups(rows: Iterable[AnyRow]) -> Iterator[list[AnyRow]]:
-    remaining = iter(rows)
-    while group := list(islice(remaining, _ROWS_A_GROUP)):
-        yield group
 
 
 def _json(value: Any) -> str:
@@ -122,13 +115,9 @@ def _as_text(value: Any) -> str:
 
 
 def _cell(value: Any) -> str:
-    return (
-        ""
-        if is_null(value)
-        else _json(value)
-        if isinstance(value, WrittenNumber | bool | list | dict)
-        else _as_text(value)
-    )
+    if is_null(value):
+        return ""
+    return _json(value) if isinstance(value, WrittenNumber | bool | list | dict) else _as_text(value)
 
 
 def _inert(text: Any) -> Any:

@@ -21,7 +21,6 @@ from crucible_hydra.errors import DataError
 FORMAT_VERSION = 3
 _FOOTER = struct.Struct("<QQI")  # Rows, summary bytes, format version. A CRC-32 of all that came before ends the file.
 _CHECKSUM_BYTES = 4
-_INDEX_ROW = struct.Struct("<QIqqQQQd16s")
 _INDEX = np.dtype(
     [
         ("offset", "<u8"),
@@ -58,13 +57,13 @@ class EntryWriter:
         self._index = bytearray()
 
     def add(self, row: StoredRow) -> None:
-        self._index += _INDEX_ROW.pack(self._offset, len(row.layout), *row[2:])
+        self._index += np.array((self._offset, len(row.layout), *row[2:]), _INDEX).tobytes()
         self._write(row.layout + row.tokens)
 
     def finish(self, summary: Any) -> None:
         encoded = json.dumps(summary).encode()
         self._write(bytes(self._index))
-        self._write(encoded + _FOOTER.pack(len(self._index) // _INDEX_ROW.size, len(encoded), FORMAT_VERSION))
+        self._write(encoded + _FOOTER.pack(len(self._index) // _INDEX.itemsize, len(encoded), FORMAT_VERSION))
         self._file.write(self._checksum.to_bytes(_CHECKSUM_BYTES, "little"))
 
     def _write(self, content: bytes) -> None:
