@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from crucible_hydra.config.data import DataConfig
-from crucible_hydra.data.files import json_rows
+from crucible_hydra.data.files import json_rows, text_files
 from crucible_hydra.data.files.json_text import written_json
 from crucible_hydra.data.files.rows import MAX_ROW_CHARS
 from crucible_hydra.data.files.sources import missing_sources
@@ -142,7 +142,8 @@ def test_a_large_object_gives_the_same_rows_as_a_small_one(monkeypatch, orient, 
     frame = pandas.DataFrame({"prompt": [f"é{n}" for n in range(300)], "completion": 0.5, "more": [[{"a": 1}]] * 300})
     text = frame.to_json(orient=orient, indent=indent)
     whole = list(json_rows.read_json(io.StringIO(text), "file"))
-    monkeypatch.setattr(json_rows, "MAX_ROW_CHARS", 1000)
+    for module in (json_rows, text_files):
+        monkeypatch.setattr(module, "MAX_ROW_CHARS", 1000)
     assert list(json_rows.read_json(io.StringIO(text), "file")) == whole and len(whole) == 300
 
 
@@ -150,8 +151,8 @@ def test_wrapped_rows_have_no_limit_and_no_other_list_is_lost(monkeypatch):
     monkeypatch.setattr(json_rows, "MAX_ROW_CHARS", 200)
     monkeypatch.setattr(json_rows, "MAX_OBJECT_CHARS", 500)
     wrapped = {"version": 1, "train": ROWS * 20, "notes": []}
-    assert [row for _, row in json_rows.read_json(io.StringIO(json.dumps(wrapped)), "file")] == ROWS * 20
-    for text in (json.dumps(wrapped | {"test": ROWS[:1]}), json.dumps(wrapped, indent=1) * 2):
+    assert [row for _, row in json_rows.read_json(io.StringIO(json.dumps(wrapped, indent=1)), "file")] == ROWS * 20
+    for text in (json.dumps(wrapped | {"test": ROWS[:1]}, indent=1), json.dumps(wrapped, indent=1) * 2):
         with pytest.raises(DataError, match="save them as JSONL"):
             list(json_rows.read_json(io.StringIO(text), "file"))
 
@@ -297,6 +298,8 @@ REFUSED = {
     "empty.jsonl": ("", "has no rows"),
     "book.xlsx": (b"PK\x03\x04" + bytes(20), "an Excel workbook"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "damaged or cut off"),
+    "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    "paths.csv": ("file_name,label\na.png,cat\n", "data.image_field=file_name"),
     "fake.parquet": (b"PAR1 and no more", "as Parquet"),
     "large.jsonl": (GOOD + json.dumps(pair(LARGE)), "line 2: the row is larger than the limit"),
     "large.json": (json.dumps([pair(LARGE * 3)]), "line 1: the row is larger than the limit"),

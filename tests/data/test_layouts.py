@@ -70,6 +70,14 @@ def test_lists_in_a_pair_are_answers_or_need_a_choice(prepare, chat):
         assert trained_text(data.train, chat)[0] == [trained + "<|im_end|>"]
 
 
+def test_lists_that_pandas_printed_into_a_table_need_a_choice(prepare, write):
+    path = write(f'prompt,chosen,rejected\nSky?,{[GOOD]},"{[BAD, "No."]}"\n', "a.csv")
+    with pytest.raises(DataError, match=r"data\.chosen_field=chosen\.0"):
+        prepare(path, kind=PAIRS)
+    data = prepare(path, kind=PAIRS, chosen_field="chosen.0", rejected_field="rejected.0")
+    assert all_tokens(data.train) == all_tokens(prepare([PAIR], kind=PAIRS).train)
+
+
 @pytest.mark.parametrize(
     ("row", "expected"),
     [

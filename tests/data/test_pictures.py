@@ -62,6 +62,7 @@ def sent(split, row=0):
         (chat_with({"type": "image", "image": "red.png"}), {}),
         (chat_with({"type": "image"}) | {"images": ["red.png"]}, {}),
         ({"messages": [user("<image>Colour?"), assistant("red")], "images": ["red.png"]}, {}),
+        (ROW | {"image": "{'bytes': None, 'path': 'red.png'}"}, {}),
         ({"Photo": URL, "question": "Colour?", "answer": "red"}, {}),
         ({"scan": "red.png", **pair("Colour?", "red")}, {"image_field": "scan"}),
         ({"image": "red.png", "label": "red"}, {"prompt_template": "Colour?"}),

@@ -15,7 +15,7 @@ from crucible_hydra.errors import BrokenRowError, DataError
 
 # Rows that are saved by column or by label must be held all at once.
 MAX_OBJECT_CHARS = 100_000_000
-MAX_COLUMN_CELLS = 2_000_000
+MAX_COLUMN_CELLS = 1_000_000
 _PADDING = " \t\n\ufeff\x1a\x1e"
 _GAP = re.compile(f"[{_PADDING},]+")
 _LIST_OF_OBJECTS = re.compile(r"\[\s*\{")

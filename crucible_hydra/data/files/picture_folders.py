@@ -21,10 +21,10 @@ def folder_problems(folder: Path) -> list[str]:
         ]
     if folder_rows(folder):
         return []
-    suffix = ".parquet" if any(folder.glob("*.parquet")) else ".jsonl"
+    files = next((pattern for pattern in ("*.parquet", "*/*.parquet") if any(folder.glob(pattern))), "*.jsonl")
     return [
-        f"is a folder. Name its files, such as {folder / f'*{suffix}'}, or a folder that holds a folder of pictures "
-        "for each class."
+        f"is a folder. Name its files, such as {folder / files}, or a folder that holds a folder of pictures for each "
+        "class."
     ]
 
 

@@ -71,7 +71,7 @@ class FileSource:
 
     def format(self) -> Literal["parquet", "json", "table"]:
         with self._reading(), open_bytes(self.path) as raw:
-            if self._suffix == ".parquet" or raw.read(4) == b"PAR1":
+            if raw.read(4) == b"PAR1":
                 return "parquet"
         if self._suffix in _JSON_SUFFIXES:
             return "json"

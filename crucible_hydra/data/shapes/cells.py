@@ -41,7 +41,7 @@ def alternatives(value: Any) -> list[str] | None:
 
 def pictures(value: Any) -> list[Any]:
     """A cell holds none, one or a list, which a table writes as text."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(BrokenRowError):
             value = parsed(value, "the pictures")
     found = value if isinstance(value, list) else [value]

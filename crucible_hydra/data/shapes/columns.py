@@ -244,9 +244,11 @@ def _detected_shape(columns: list[str], data: DataConfig, kind: RowKind) -> Shap
     if not answered and not pairs and (prompt := "text" if only_text else _first(columns, spellings.PROMPTS)):
         return Shape("question", prompt, _first(columns, _references(data)), needs_answer=False)
     prompt, completion = (suggestion := _suggest_columns(columns)) or ("COLUMN", "COLUMN")
+    pictures = f"If {prompt!r} names pictures, give {_override('image_field', prompt)} in place of data.prompt_field. "
     raise UnknownShapeError(
         f"Say which is the prompt and which the answer{'' if answered else ', if there is one'}, for example: "
         f"{_override('prompt_field', prompt)} {_override('completion_field', completion)}\n"
+        f"{pictures if spellings.FILE_COLUMN.fullmatch(prompt) else ''}"
         "data.prompt_template joins several columns. A table needs a header line that names its columns.",
         suggestion,
     )

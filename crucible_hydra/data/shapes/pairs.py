@@ -1,5 +1,6 @@
 """Turns a preference pair into a conversation with a chosen and a rejected answer."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from crucible_hydra.data.shapes.messages import (
 )
 from crucible_hydra.errors import BrokenRowError
 
+_PRINTED_LIST = re.compile(r"\['.*['\"]\]", re.DOTALL)
 _FIRST_ANSWER = "Of a list of answers only the first is trained\nTo train the others, give each pair a row of its own."
 
 
@@ -56,14 +58,15 @@ class PairReader(RowReader):
     def _first_texts(self, values: list[Any]) -> list[Any]:
         """Lists of texts are several answers, unless they are short enough to be one answer's items."""
         lists = [value for value in values if isinstance(value, list) and value]
-        if not (lists := [value for value in lists if all(isinstance(item, str) for item in value)]):
-            return values
-        if all(as_label(text) and text.strip()[-1] not in ".!?" for texts in lists for text in texts):
+        lists = [value for value in lists if all(isinstance(item, str) for item in value)]
+        are_items = lists and all(as_label(text) and text.strip()[-1] not in ".!?" for texts in lists for text in texts)
+        # pandas writes a list into a CSV cell as Python prints it.
+        if are_items or all(isinstance(value, str) and _PRINTED_LIST.fullmatch(value) for value in values):
             if self._shape.picked:
                 return values
             raise BrokenRowError(
                 f"the answers are lists; to take the first text of each, set data.chosen_field={self._shape.answer}.0 "
-                f"data.rejected_field={self._shape.rejected}.0, and to train the lists as JSON, leave out the .0"
+                f"data.rejected_field={self._shape.rejected}.0, and to train the whole lists, leave out the .0"
             )
         if any(len(texts) > 1 for texts in lists):
             self._chat.notes[_FIRST_ANSWER] = ""
