@@ -112,6 +112,8 @@ def write_bad_rows(folder: Path) -> dict[str, Path]:
     contents = {
         "oversized JSONL row": ("large.jsonl", json.dumps({"prompt": "a " * 10 * MAX_ROW_CHARS, "completion": "b"})),
         "oversized JSON row": ("large.json", json.dumps([{"prompt": "a " * 25 * MAX_ROW_CHARS, "completion": "b"}])),
+        "oversized lone row": ("lone.json", '{"prompt": "a", "completion": [' + "[]," * 30_000_000 + "1]}"),
+        "overlong JSON column": ("column.json", '{"a": [' + "[]," * 30_000_000 + "1]}"),
         "17 MB of [": ("open.json", "[" * 17_000_000),
         "oversized CSV row": ("large.csv", "prompt,completion\n" + "a " * 10 * MAX_ROW_CHARS + ",b\n"),
         "over-nested row": ("deep.jsonl", '{"prompt": "a", "completion": ' + "[" * 10**6 + "]" * 10**6 + "}"),

@@ -62,7 +62,10 @@ def test_a_killed_predict_ends_with_the_same_file_and_does_not_pay_again(router)
     assert killed("inference.journal:Journal.put", kept, "after", *words, "killed.csv")
     assert not (router.folder / "killed.csv").exists()
     router.proxy.calls.clear()
-    assert command(*words, "killed.csv").status == 0 and len(asked(router)) == count - kept
+    assert command(*words, "killed.csv").status == 0
+    # What the killed process had sent may still arrive, some of it without its body.
+    senders = [call.json["sampling_session_id"] for call in router.proxy.seen("asample") if call.body]
+    assert senders.count(senders[-1]) == count - kept
     assert (router.folder / "killed.csv").read_bytes() == (router.folder / "unbroken.csv").read_bytes()
     assert len({row["prediction"] for row in read_table(router.folder / "killed.csv")}) > 1
     assert not list(router.folder.glob(".*.csv*"))

@@ -290,6 +290,7 @@ REFUSED = {
     "cut.json": (ARRAY[:-2], "line 13: this is not valid JSON (it ends too early"),
     "long.csv": ('prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: the row has 3 cells but the header names 2"),
     "shifted.csv": ("prompt,completion,id\na,b,1\nc,d,2\nHi, you,e,\n", "line 4: the row has 4 cells"),
+    "one-column.csv": ("text\nHello\nHi, you\nBye\n", "name another with data.delimiter"),
     "short.csv": ("prompt,completion\na,b\nc\n", "line 3: the row has 1 of the header's 2 cells"),
     "quote.csv": ('prompt,completion\n"a,b\nc,d\n', "line 2: a quote is not closed"),
     "columns.csv": ("prompt,Prompt,completion\na,b,c\n", "two columns are called 'prompt'"),

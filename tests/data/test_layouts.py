@@ -53,6 +53,10 @@ def test_every_layout_gives_the_same_pair(prepare, write, row, settings):
     assert guess_rows(write([row]), DataConfig(**settings)).kind == PAIRS
 
 
+def test_a_repeated_prompt_is_found_despite_spaces_around_it(prepare):
+    assert pairs(prepare([{"prompt": " Sky? ", **both("Sky?\n{}".format)}], kind=PAIRS).train) == [(" Sky? ", GOOD)]
+
+
 def test_the_tools_of_whole_requests_are_read(prepare, family):
     row = both(lambda text: {"messages": [*ASKED, assistant(text)], "tools": TOOLS})
     data = prepare([row], family("qwen3"), kind=PAIRS)

@@ -150,8 +150,9 @@ def _cells(lines: Iterable[str], header: _Header) -> Iterator[Record]:
 def _row(names: list[str], cells: list[str], widest: int) -> dict[str, str] | BrokenRowError:
     named = max(number for number, name in enumerate(names, 1) if name)
     if len(cells) > widest or any(cell.strip() for cell in cells[named:]):
+        fix = _QUOTING + ", or name another with data.delimiter" * (len(names) == 1)
         return BrokenRowError(
-            f"the row has {len(cells)} cells but the header names {named}; if a cell holds the delimiter, {_QUOTING}"
+            f"the row has {len(cells)} cells but the header names {named}; if a cell holds the delimiter, {fix}"
         )
     if len(cells) < named:
         problem = f"the row has {len(cells)} of the header's {named} cells; if a cell holds a line break, {_QUOTING}"

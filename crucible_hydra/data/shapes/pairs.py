@@ -104,7 +104,10 @@ def _without_prompt(answers: list[Any], prompt: Any) -> list[Any]:
     """Some files write the prompt again at the start of both answers."""
     if not isinstance(prompt, str) or not prompt.strip():
         return answers
-    rests = [answer.removeprefix(prompt) for answer in answers if isinstance(answer, str) and answer.startswith(prompt)]
+    texts = [answer for answer in answers if isinstance(answer, str)]
+    if not all(text.startswith(prompt) for text in texts):
+        prompt, texts = prompt.strip(), [text.lstrip() for text in texts]
+    rests = [text.removeprefix(prompt) for text in texts if text.startswith(prompt)]
     inside_a_word = prompt[-1].isalnum() and prompt[-1].isascii() and not all(rest[:1].isspace() for rest in rests)
     if len(rests) < len(answers) or inside_a_word or not all(map(str.strip, rests)):
         return answers
