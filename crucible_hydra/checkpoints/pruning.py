@@ -58,13 +58,13 @@ def plan_pruning(
         return store.records.protection(checkpoint, registered) or ("needed to resume its run" if resumes else None)
 
     if metric and live:
-        ranking.standard(metric, mode)  # Refuses a metric that none has.
-    for contest, members in _contests(ranking, live):
+        ranking.reference(metric, mode)  # Refuses a metric that none has.
+    for group, members in _groups(ranking, live):
         if metric and all(found.metric(metric) is None for found in members):
             plan.spared.update({found.name: f"has no {metric}" for found in members})
             continue
-        latest, criterion = contest.standard(metric, mode)
-        unlike = {} if keep == 0 or (mixed_data and criterion) else contest.unlike(latest.run_id, criterion)
+        latest, criterion = group.reference(metric, mode)
+        unlike = {} if keep == 0 or (mixed_data and criterion) else group.unlike(latest.run_id, criterion)
         for found in members:
             if reason := unlike.get(found.run_id):
                 plan.spared[found.name] = f"its run has {reason} than the newest; prune it with --run"
@@ -88,7 +88,7 @@ def stranded(store: Store, run: Run, records: Iterable[Checkpoint]) -> list[Chec
     return [one for one in found if one and one.run_id == run.id and one.live]
 
 
-def _contests(ranking: Ranking, live: list[Checkpoint]) -> list[tuple[Ranking, list[Checkpoint]]]:
+def _groups(ranking: Ranking, live: list[Checkpoint]) -> list[tuple[Ranking, list[Checkpoint]]]:
     """The groups that are ranked among themselves: each stage of a pipeline, and all the rest."""
     groups: defaultdict[str | None, list[Checkpoint]] = defaultdict(list)
     for checkpoint in live:
@@ -110,11 +110,13 @@ def _add_leftovers(
     plan: PruningPlan, store: Store, ranking: Ranking, records: list[Checkpoint], ended: Mapping[str, Run]
 ) -> None:
     for checkpoint in records:
-        run = ranking.runs.get(checkpoint.run_id) or store.runs.get(checkpoint.run_id)
+        run = ranking.runs.get(checkpoint.run_id) or store.runs.find(checkpoint.run_id)  # `mlflow gc` leaves none.
         if checkpoint.state != "offered":
-            if (run.id in ended or run.deleted) and not is_alive(run):
+            if run is None or ((run.id in ended or run.deleted) and not is_alive(run)):
                 plan.leftovers.append(checkpoint)
         elif checkpoint.expired:
             plan.leftovers.append(checkpoint)
+        elif run is None:
+            plan.spared[checkpoint.name] = "its run was purged from the store; delete it by name"
         elif run.deleted:
             plan.spared[checkpoint.name] = "its run is deleted but can be restored; delete it by name"

@@ -94,7 +94,7 @@ class Ranking:
         records = self._store.records_in(self._scope) if checkpoints is None else checkpoints
         return (found for found in records if found.live and found.run_id in self.runs)
 
-    def standard(self, metric: str | None, mode: Mode | None) -> tuple[Checkpoint, Criterion | None]:
+    def reference(self, metric: str | None, mode: Mode | None) -> tuple[Checkpoint, Criterion | None]:
         """The newest run's latest checkpoint that can be ranked, and what ranks it. Others must be like that run."""
         newest = self._store.records_in(
             replace(self._scope, run_ids=[self._scope.newest.id] if self._scope.newest else [])
@@ -128,7 +128,7 @@ class Ranking:
     def verdict(self, metric: str | None = None, mode: Mode | None = None) -> Verdict:
         if self._scope.decisive:
             return Ranking(self._store, self._scope.decisive).verdict(metric, mode)
-        latest, objective = self.standard(metric, mode)
+        latest, objective = self.reference(metric, mode)
         if unlike := self.unlike(latest.run_id, objective):
             log.warning(
                 "Left out %s of %s, with %s than the newest, %s. --run chooses one, and `compare --data FILE` "

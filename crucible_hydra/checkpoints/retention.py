@@ -4,6 +4,7 @@ import logging
 import socket
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
@@ -14,8 +15,8 @@ from crucible_hydra.config.schema import CheckpointConfig
 from crucible_hydra.errors import CheckpointError, CheckpointNotFoundError, CrucibleError
 from crucible_hydra.events import CheckpointChanged, EventStream
 from crucible_hydra.tinker.paths import parse_path
-from crucible_hydra.tracking.checkpoint_records import LOCAL, Checkpoint, CheckpointRecords
-from crucible_hydra.tracking.connection import UnreachableError
+from crucible_hydra.tracking.checkpoint_records import HOLD, LASTING, LOCAL, Checkpoint, CheckpointRecords
+from crucible_hydra.tracking.connection import NotFoundError, UnreachableError
 from crucible_hydra.tracking.criterion import Criterion
 from crucible_hydra.tracking.runs import Run, Tag
 
@@ -29,6 +30,7 @@ class HeldElsewhereError(CheckpointError):
 class Retention:
     def __init__(self, records: CheckpointRecords, services: Services, events: EventStream) -> None:
         self._records, self._services, self._events = records, services, events
+        self._runs = records.runs
         self._known_models: set[tuple[str, str]] = set()
 
     def apply(
@@ -48,7 +50,7 @@ class Retention:
             elif not self.remove(checkpoint, "pruned"):
                 left.append(self.set_lifetime(checkpoint, None))
         if best := best_of([checkpoint for checkpoint in left if not checkpoint.awaits_scores], objective):
-            self._records.mark_best(self._records.runs.get(best.run_id), best, left)
+            self._records.mark_best(self._runs.get(best.run_id), best, left)
         return left
 
     def prune(self, plan: PruningPlan) -> list[Checkpoint]:
@@ -91,18 +93,18 @@ class Retention:
         Deleting the run ends either. Safe to repeat.
         """
         if not checkpoint.record_id:  # As a run saved it.
-            records = self._records.search(self._records.runs.experiments(), name=checkpoint.name)
+            records = self._records.search(self._runs.experiments(), name=checkpoint.name)
             if not (found := next((record for record in records if record.state == "offered"), None)):
                 raise CheckpointError(
                     f"The record of {checkpoint.name} has not reached MLflow. Run `sync`, and try again."
                 )
             checkpoint = found
-        self._records.hold(checkpoint, run_id, lasting=lasting)
+        self._records.update(checkpoint.record_id, **{HOLD + run_id: LASTING if lasting else "while unfinished"})
         return self.secure(checkpoint)
 
     def release(self, checkpoint: Checkpoint, run_id: str) -> None:
         """It can be pruned again, but gets no new expiry."""
-        self._records.release(checkpoint, run_id)
+        self._records.update(checkpoint.record_id, **{HOLD + run_id: None})
 
     def secure(self, checkpoint: Checkpoint) -> Checkpoint:
         """Clears the expiry of one that has just been protected, and fails if a prune got there first."""
@@ -121,8 +123,8 @@ class Retention:
 
     def tidy(self) -> None:
         """Catches up with what was registered or deleted in the UI, and with what has expired, across the store."""
-        experiments = self._records.runs.experiments()
-        runs = self._records.runs.listed(list(experiments))  # First: a run names a checkpoint only once it is offered.
+        experiments = self._runs.experiments()
+        runs = self._runs.listed(list(experiments))  # First: a run names a checkpoint only once it is offered.
         offered = [found for found in self._records.search(experiments) if found.state == "offered"]
         for found in offered:
             if found.expired and not found.marked_expired:
@@ -137,10 +139,10 @@ class Retention:
 
     def replace_best(self, removed: Sequence[Checkpoint]) -> None:
         """Updates the runs that have lost these, and then their sweeps and pipelines."""
-        runs = {run_id: self._records.runs.get(run_id) for run_id in {found.run_id for found in removed}}
-        parents = map(self._records.runs.find, {run.tags.get(Tag.PARENT_RUN, "") for run in runs.values()})
+        runs = [run for run in map(self._runs.find, {found.run_id for found in removed}) if run]
+        parents = map(self._runs.find, {run.tags.get(Tag.PARENT_RUN, "") for run in runs})
         lasted = {found.run_id for found in removed if found.expires_at is None}
-        for run in runs.values():
+        for run in runs:
             self.name_best(run, lasting=run.id in lasted)
         for parent in parents:
             if parent and parent.named_best in {found.name for found in removed}:
@@ -148,9 +150,9 @@ class Retention:
 
     def name_best(self, run: Run, *, lasting: bool) -> None:
         """Names the best live checkpoint on the run's page. `lasting` ends its expiry, and that of a run's latest."""
-        runs, is_sweep = self._records.runs, Tag.SWEEP_NAME in run.tags
-        ranker = runs.find(run.tags.get(Tag.LAST_STAGE_RUN, "")) or run
-        members = runs.listed([run.experiment_id], run.id, detail="tags") if is_sweep else [ranker]
+        is_sweep = Tag.SWEEP_NAME in run.tags
+        ranker = self._runs.find(run.tags.get(Tag.LAST_STAGE_RUN, "")) or run
+        members = self._runs.listed([run.experiment_id], run.id, detail="tags") if is_sweep else [ranker]
         found = self._records.search({run.experiment_id: ""}, [one.id for one in members if not one.deleted])
         live = [checkpoint for checkpoint in found if checkpoint.live]
         best, is_parent = best_of(live, ranker.objective), is_sweep or ranker is not run
@@ -213,7 +215,8 @@ class Retention:
 
     def _delete_learner_state(self, checkpoint: Checkpoint) -> None:
         try:
-            self._records.delete_learner_state(checkpoint)
+            with suppress(NotFoundError):  # `mlflow gc` has purged the run, files and all.
+                self._records.delete_learner_state(checkpoint)
         except UnreachableError:
             raise
         except Exception as error:  # A bucket that forbids deleting raises its own library's error.
@@ -240,7 +243,8 @@ class Retention:
         sure = not checkpoint.live
         where = f"{checkpoint.service} does not show it to this API key"
         if checkpoint.service == LOCAL:
-            host = self._records.runs.get(checkpoint.run_id).tags.get(Tag.HOST, socket.gethostname())
+            run = self._runs.find(checkpoint.run_id)
+            host = run.tags.get(Tag.HOST, socket.gethostname()) if run else socket.gethostname()
             same_folder = str(self._services.weights_dir_of(checkpoint)) == checkpoint.weights_dir
             sure = host == socket.gethostname() and (sure or same_folder)
             where = f"its weights are in {checkpoint.weights_dir} on {host}"

@@ -53,9 +53,8 @@ class Conclusion:
             self.store.deliver_waiting(run)
         self._runs = trial_runs(self.store, self.parent)
         accounts = Ledger(self.folder).read()
-        mode = self.objective.mode if self.objective else "min"
-        self._rows = leaderboard([self._row(trial, accounts) for trial in self.trials], mode)
-        self._settings = ranked_settings(self._rows, mode)
+        self._rows = leaderboard([self._row(trial, accounts) for trial in self.trials])
+        self._settings = ranked_settings(self._rows)
         self._winner = self._settings[0].trials[0] if self._settings else None
         self._checkpoint = self._winner and self._best_checkpoint(self._winner)
         self._test = TestScores.stored(self.store.runs, self.parent)
@@ -141,7 +140,7 @@ class Conclusion:
             settings=self.space.settings(trial.params),
             state=STATES.get(trial.state, "failed" if failed else "unfinished"),
             value=trial.user_attrs.get("value", trial.value) if self.objective and trial.value is not None else None,
-            scalar=trial.value or 0.0,
+            sort_key=self.objective.sign * (trial.value or 0.0) if self.objective else 0.0,
             run_id=run.id if run else None,
             train_tokens=account.train_tokens,
             cost_usd=account.cost,

@@ -184,7 +184,7 @@ class Design:
             for dimension in self.space.dimensions
             if dimension.name == "name" or has_trait(dimension.name, Trait.SHARED_BY_TRIALS)
         ]
-        if sweep.method == "grid" and self.space.size == float("inf"):
+        if sweep.method == "grid" and not all(dimension.is_listable for dimension in self.space.dimensions):
             problems.append("A grid cannot cover an interval. List the values, or add sweep=tpe or sweep=asha.")
         if sweep.method != "asha" and "sweep.reduction_factor" in self.first.overridden:
             problems.append("sweep.reduction_factor has no effect on this sweep. Add sweep=asha.")

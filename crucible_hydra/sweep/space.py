@@ -36,6 +36,10 @@ class Dimension:
     def is_numeric(self) -> bool:
         return not isinstance(self.distribution, CategoricalDistribution)
 
+    @property
+    def is_listable(self) -> bool:
+        return 0 < len(self.values() or ()) <= MOST_CHOICES
+
     def values(self) -> Sequence[Any] | None:
         """Every value, or None for an interval of real numbers."""
         if isinstance(self.distribution, IntDistribution):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-from crucible_hydra.config.fields import Mode
 from crucible_hydra.sweep.space import Point
 
 
@@ -21,11 +20,11 @@ class TrialRow:
     run_id: str | None
     train_tokens: int
     cost_usd: float | None
-    scalar: float = 0.0
-    """What it is ranked by: the value, with ties broken."""
+    sort_key: float = 0.0
+    """The value with ties broken, and signed so that lower is better."""
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("point", "scalar")}
+        return {name: value for name, value in vars(self).items() if name not in ("point", "sort_key")}
 
 
 @dataclass(frozen=True)
@@ -42,24 +41,20 @@ class Setting:
         return {"settings": _without_seed(self.trials[0]), "mean": fmean(values), "std": spread, "seeds": len(values)}
 
 
-def leaderboard(rows: Sequence[TrialRow], mode: Mode) -> list[TrialRow]:
-    sign = 1 if mode == "min" else -1
-    return sorted(rows, key=lambda row: (row.state != "finished", row.value is None, sign * row.scalar, row.number))
+def leaderboard(rows: Sequence[TrialRow]) -> list[TrialRow]:
+    return sorted(rows, key=lambda row: (row.state != "finished", row.value is None, row.sort_key, row.number))
 
 
-def ranked_settings(rows: Sequence[TrialRow], mode: Mode) -> list[Setting]:
+def ranked_settings(rows: Sequence[TrialRow]) -> list[Setting]:
     groups: dict[tuple[str, ...], list[TrialRow]] = {}
-    for row in leaderboard(rows, mode):
+    for row in leaderboard(rows):
         groups.setdefault(tuple(_without_seed(row).values()), []).append(row)
     settings = [
         Setting(finished, all(row.state not in ("pruned", "failed") for row in group))
         for group in groups.values()
         if (finished := [row for row in group if row.state == "finished" and row.value is not None])
     ]
-    sign = 1 if mode == "min" else -1
-    return sorted(
-        settings, key=lambda setting: (not setting.complete, sign * fmean(row.scalar for row in setting.trials))
-    )
+    return sorted(settings, key=lambda setting: (not setting.complete, fmean(row.sort_key for row in setting.trials)))
 
 
 def _without_seed(row: TrialRow) -> dict[str, str]:

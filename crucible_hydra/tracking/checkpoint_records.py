@@ -129,13 +129,6 @@ class CheckpointRecords:
         registered = self.registry.addresses([checkpoint]) if registered is None else registered
         return f"registered as {registered[checkpoint.record_id]}" if checkpoint.record_id in registered else None
 
-    def hold(self, checkpoint: Checkpoint, run_id: str, *, lasting: bool = False) -> None:
-        """Only the record. `Retention.hold` also clears the expiry."""
-        self.update(checkpoint.record_id, **{HOLD + run_id: LASTING if lasting else "while unfinished"})
-
-    def release(self, checkpoint: Checkpoint, run_id: str) -> None:
-        self.update(checkpoint.record_id, **{HOLD + run_id: None})
-
     def mark_best(self, run: Run, best: Checkpoint | None, others: Sequence[Checkpoint] = ()) -> None:
         """Says so in the descriptions of the run and of `others`, since the UI shows no tags of a checkpoint."""
         old, new = run.named_best, best.name if best else ""

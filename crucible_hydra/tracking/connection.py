@@ -99,7 +99,7 @@ class Connection:
             )
         for name, value in MLFLOW_DEFAULTS.items():
             os.environ.setdefault(name, value)
-        if create or not (self.file and self.rows(_has_logged_models())[0]):
+        if create or not (self.file and self._has_logged_models()):
             self.open()
 
     def open(self) -> "MlflowClient":
@@ -167,7 +167,12 @@ class Connection:
             yield
         except ImportError as error:
             raise TrackingError(f"MLflow needs {error.name} for this tracking URI. Install it.") from error
-        except _store_errors() as error:
+        except Exception as error:
+            from mlflow.exceptions import MlflowException
+            from sqlalchemy.exc import SQLAlchemyError
+
+            if not isinstance(error, MlflowException | SQLAlchemyError | sqlite3.Error | OSError):
+                raise
             where = redacted(f"MLflow at {self.uri}")
             if self._is_outage(error):
                 fix = "Start the server, or correct the tracking URI."
@@ -182,6 +187,13 @@ class Connection:
         if not self.file:  # MLflow's engine has the user's settings for TLS and pooling.
             return self.open()._tracking_client.store.engine
         return create_engine(self.backend_uri, poolclass=NullPool, connect_args={"timeout": SQLITE_BUSY_S})
+
+    def _has_logged_models(self) -> bool:
+        """Of the tables that `rows` is asked for, MLflow added these last."""
+        from sqlalchemy import inspect
+
+        with self.translated_errors():
+            return bool(inspect(self._engine).has_table("logged_model_metrics"))
 
     def _new_client(self) -> "MlflowClient":
         from mlflow import MlflowClient
@@ -237,20 +249,6 @@ class _Forwarder:
 
     def __getattr__(self, name: str) -> Any:
         return partial(self._call, getattr(self._client, name))
-
-
-def _store_errors() -> tuple[type[Exception], ...]:
-    from mlflow.exceptions import MlflowException
-    from sqlalchemy.exc import SQLAlchemyError
-
-    return MlflowException, SQLAlchemyError, sqlite3.Error, OSError
-
-
-def _has_logged_models() -> Any:
-    """A query for SQLite. Logged models came last of all the tables that `rows` is asked for."""
-    from sqlalchemy import text
-
-    return text("SELECT 1 FROM sqlite_master WHERE name = 'logged_model_metrics'")
 
 
 def _has_all_tables(uri: str) -> bool:

@@ -36,6 +36,7 @@ class Registry:
 
     def addresses(self, checkpoints: Sequence["Checkpoint"]) -> dict[str, str]:
         """A `models:/` address of each of these that is registered, by record id."""
+        self._connection.open()  # A store that will not open must not pass for one with nothing registered.
         try:
             found = {self._reference(version): _address(version) for version in self._candidates(checkpoints)}
         except UnreachableError:

@@ -1,3 +1,4 @@
+import shutil
 import time
 from dataclasses import replace
 
@@ -219,3 +220,16 @@ def test_a_run_answers_to_a_unique_start_of_its_id_and_to_latest(lab):
     with pytest.raises(TrackingError, match="Several runs"):
         runs.get(max(starts, key=starts.count))
     assert [runs.find(text) for text in ("", "%", "a' OR '1'='1", "0" * 31)] == [None] * 4
+
+
+def test_a_run_that_was_purged_stops_no_prune_and_its_checkpoint_can_be_deleted(lab, new_run, caplog):
+    with new_run() as (purged, save):
+        orphan = save(1, {"eval/loss": 0.1})
+    with new_run() as (_, save):
+        winner, _ = (save(step, {"eval/loss": step}) for step in (1, 2))
+    lab.store.connection.backend._hard_delete_run(purged)  # As `mlflow gc` does.
+    shutil.rmtree(lab.outputs / "artifacts" / purged)
+    with lab.checkpoints(experiment="default") as manager:
+        assert manager.prune(1) == 1 and manager.list() == [winner]
+        assert manager.delete(orphan.name).name == orphan.name
+    assert not lab.on_service(purged) and "learner state" not in caplog.text

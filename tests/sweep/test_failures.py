@@ -60,3 +60,8 @@ def test_a_launched_trial_keeps_what_the_user_overrode(lab):
     assert Launching(Here()).run(trial).outcome == "completed"
     stored = lab.store.runs.config(lab.all_runs()[0])
     assert stored.data.system is None and stored.overridden == config.overridden
+
+
+def test_a_grid_refuses_an_interval_of_too_many_whole_numbers(lab):
+    printed = command("-m", *lab.base, "seed=int(interval(0,100000))", "sweep.trials=1", "trainer.max_steps=1")
+    assert printed.status == 2 and "A grid cannot cover an interval" in printed.err

@@ -182,7 +182,7 @@ def test_a_setting_that_lost_a_seed_ranks_after_the_whole_ones():
         TrialRow(seed, {}, {"seed": str(seed), "x": name}, state, value, None, 0, None, value)
         for seed, (name, state, value) in enumerate(results)
     ]
-    assert [setting.trials[0].settings["x"] for setting in ranked_settings(rows, "min")] == ["b", "a"]
+    assert [setting.trials[0].settings["x"] for setting in ranked_settings(rows)] == ["b", "a"]
 
 
 @pytest.mark.peers
