@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from crucible_hydra.errors import CrucibleError, ServiceError
 from crucible_hydra.events import Status
@@ -14,20 +14,14 @@ from crucible_hydra.tinker.retries import Waits
 from crucible_hydra.tinker.threads import resolved
 
 T = TypeVar("T")
-
-
-@dataclass(eq=False)
-class Task(Generic[T]):
-    start: Callable[[], Future[T]]
-    status: Status
-    report: Callable[[T | None, BaseException | None], object] = lambda result, error: None
-    """Hears the result or the error just before the caller does."""
+Report = Callable[[T | None, BaseException | None], object]
+"""Hears the result or the error just before the caller does."""
 
 
 @dataclass(eq=False)
 class _Entry:
     status: Status
-    report: Callable[[Any, BaseException | None], object]
+    report: Report[Any] | None
     future: Future[Any] = field(default_factory=Future)
     outcome: tuple[Any, BaseException | None] | None = None
 
@@ -54,20 +48,22 @@ class Backlog:
         self._thread.start()
 
     @property
-    def activity(self) -> Status:
-        """What the service is working on now."""
+    def status(self) -> Status:
+        """What the service is working on now, unless ordered work has failed."""
         with self._changed:
             entry = self._ordered[0] if self._ordered else next(iter(self._loose), None)
-            return entry.status if entry else "ready"
+            return "failed" if self.failure else entry.status if entry else "ready"
 
-    def add(self, work: Task[T], *, ordered: bool) -> Future[T]:
+    def add(
+        self, start: Callable[[], Future[T]], status: Status, report: Report[T] | None = None, *, ordered: bool = True
+    ) -> Future[T]:
         """Ordered work succeeds only after all earlier ordered work has."""
-        entry = _Entry(work.status, work.report)
+        entry = _Entry(status, report)
         entry.future.set_running_or_notify_cancel()  # Work that may have been sent cannot be cancelled.
         with self._changed:
             ended = self._ended
             if ended is None:
-                self._begin(work, entry, ordered)
+                self._begin(start, entry, ordered)
         if ended is not None:
             self._settle(entry, None, ended)
         return entry.future
@@ -82,9 +78,9 @@ class Backlog:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _begin(self, work: Task[T], entry: _Entry, ordered: bool) -> None:
+    def _begin(self, start: Callable[[], Future[Any]], entry: _Entry, ordered: bool) -> None:
         skipped = ordered and self.failure is not None
-        remote: Future[Any] = resolved(None) if skipped else work.start()
+        remote: Future[Any] = resolved(None) if skipped else start()
         if not self._ordered and not self._loose:
             self._progress_at = time.monotonic()
             self._changed.notify()
@@ -151,7 +147,8 @@ class Backlog:
     def _settle(self, entry: _Entry, result: Any, error: BaseException | None) -> None:
         if error is not None:
             self._on_change()
-        entry.report(result, error)
+        if entry.report:
+            entry.report(result, error)
         self._on_change()
         if error is None:
             entry.future.set_result(result)

@@ -9,10 +9,10 @@ from crucible_hydra.errors import ConfigError
 from crucible_hydra.events import EventStream
 from crucible_hydra.tinker.credentials import fits_a_header
 from crucible_hydra.tinker.http.client import HttpClient
-from crucible_hydra.tinker.interface import Client, RemoteCheckpoint, WeightsInfo
+from crucible_hydra.tinker.interface import Client
 from crucible_hydra.tinker.retries import Waits
 
-__all__ = ["Client", "RemoteCheckpoint", "WeightsInfo", "open_client", "require_client"]
+__all__ = ["Client", "open_client", "require_client"]
 
 _DEFAULT_SERVICE = ServiceConfig()
 

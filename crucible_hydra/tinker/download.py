@@ -19,7 +19,7 @@ from crucible_hydra.tinker.http import skyrl
 from crucible_hydra.tinker.http.transport import USER_AGENT
 from crucible_hydra.tinker.interface import Client
 from crucible_hydra.tinker.paths import check_file_name
-from crucible_hydra.tinker.retries import Fault, Retries, connection_fault, is_loopback, requested_delay
+from crucible_hydra.tinker.retries import Fault, connection_fault, is_loopback, requested_delay, retry
 from crucible_hydra.tinker.session import Session
 from crucible_hydra.tinker.values import CheckpointPaths
 
@@ -121,7 +121,7 @@ class _Transfer:
             return True
 
         service = httpx.URL(self._client.base_url)
-        while not Retries(service, self._client.waits, PATIENCE_S, threading.Event()).run(attempt):
+        while not retry(attempt, service, self._client.waits, PATIENCE_S, threading.Event()):
             pass
 
     def _request(self, name: str, on_progress: Progress) -> None:

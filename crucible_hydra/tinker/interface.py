@@ -4,55 +4,36 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from crucible_hydra.config.schema import Config, LoraConfig
 from crucible_hydra.errors import ServiceError
+from crucible_hydra.tinker.codec import CodecError, SampleOutput
 from crucible_hydra.tinker.failures import quote
 from crucible_hydra.tinker.paths import TinkerPath
+from crucible_hydra.tinker.replies import ServedModel, WeightsInfo
 from crucible_hydra.tinker.retries import Waits
-from crucible_hydra.tinker.values import (
-    AdamParams,
-    Datum,
-    LossOutput,
-    ModelInput,
-    OptimOutput,
-    SampledSequence,
-    SamplingParams,
-    TopLogprobs,
-)
+from crucible_hydra.tinker.values import AdamParams, Datum, LossOutput, ModelInput, OptimOutput, SamplingParams
 
 GRAD_NORM = "unclipped_grad_l2:mean"
-SCORING = SamplingParams(max_tokens=1, temperature=1.0, top_p=1.0)
-"""The protocol scores a prompt only while it samples from it."""
 LossConfig = Mapping[str, float | str]
 
 
 @dataclass(frozen=True)
-class RemoteCheckpoint:
-    path: str
-    size_bytes: int | None
-    expires_at: float | None
-    """In seconds since the epoch."""
+class SampleRequest:
+    prompt: ModelInput
+    params: SamplingParams
+    samples: int = 1
+    top_k: int | None = None
+    """With a number, even 0, the prompt is scored, with that many alternatives in each place."""
 
-
-@dataclass(frozen=True)
-class ServedModel:
-    """None is what the service does not say."""
-
-    context_length: int | None
-    trainable: bool | None
-    sampleable: bool | None
-
-
-@dataclass(frozen=True)
-class WeightsInfo:
-    base_model: str
-    lora_rank: int | None = None
-    train_attn: bool | None = None
-    train_mlp: bool | None = None
-    train_unembed: bool | None = None
+    def checked(self, output: SampleOutput) -> SampleOutput:
+        """Raises `CodecError` unless the output holds all that was asked for."""
+        if len(output.sequences) != self.samples:
+            raise CodecError(f"{len(output.sequences)} sequences for {self.samples} samples")
+        if self.top_k is not None:
+            output.scores(len(self.prompt), self.top_k)
+        return output
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +42,7 @@ class Sampler:
 
     model: str
     """The checkpoint's path, or else the base model's name."""
-    submit: Callable[[ModelInput, SamplingParams, int], Future[list[SampledSequence]]] = field(repr=False)
-    score: Callable[[ModelInput, int], Future[TopLogprobs]] = field(repr=False)
+    submit: Callable[[SampleRequest], Future[SampleOutput]] = field(repr=False)
     free: Callable[[], object] = field(default=lambda: None, repr=False)
     """Gives the weights back where the service allows it. Never waits and never raises."""
 
@@ -118,7 +98,7 @@ class Client(ABC):
     def __init__(self, base_url: str, waits: Waits) -> None:
         self.base_url = base_url
         self.waits = waits
-        self._served: Mapping[str, ServedModel] = {}
+        self._served: dict[str, ServedModel] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -133,7 +113,7 @@ class Client(ABC):
             return model is not None and (model.trainable if use == "train" else model.sampleable) is not False
 
         if not suits(self._served.get(name)):
-            self._served = self.served_models()
+            self._refresh_served()
         if not suits(self._served.get(name)):
             others = ", ".join(quote(each, "") for each in sorted(self._served) if suits(self._served[each])) or "none"
             fault = f"cannot {use}" if name in self._served else "does not serve"
@@ -141,33 +121,29 @@ class Client(ABC):
 
     def context_length(self, model: str) -> int | None:
         """None when the service does not say. The local one says only once the model has loaded."""
-        if model not in self._served or self._served[model].context_length is None:
-            self._served = self.served_models()
-        return self._served[model].context_length if model in self._served else None
+        if model not in self._served or self._served[model].max_context_length is None:
+            self._refresh_served()
+        return self._served[model].max_context_length if model in self._served else None
 
-    def delete_checkpoint(self, path: str) -> None:
-        """One that is already gone, or was never written, counts as deleted."""
-        self.delete_if_found(path)
-
-    def checkpoint_sizes(self, model_id: str) -> dict[str, int | None]:
-        """A model's checkpoints by path, each with its size in bytes where the service says it."""
-        return {found.path: found.size_bytes for found in self.list_checkpoints(model_id)}
+    def _refresh_served(self) -> None:
+        self._served = {model.model_name: model for model in self.served_models() if model.model_name}
 
     @abstractmethod
-    def served_models(self) -> Mapping[str, ServedModel]: ...
+    def served_models(self) -> Sequence[ServedModel]: ...
 
     @abstractmethod
     def open_session(self, run_id: str | None) -> RemoteSession: ...
 
     @abstractmethod
-    def list_checkpoints(self, model_id: str | None = None) -> list[RemoteCheckpoint]:
-        """One model's, or all that this key owns."""
+    def checkpoint_sizes(self, model_id: str) -> dict[str, int | None]:
+        """A model's checkpoints by path, each with its size in bytes where the service says it."""
 
     @abstractmethod
     def weights_info(self, path: str) -> WeightsInfo: ...
 
     @abstractmethod
-    def delete_if_found(self, path: str) -> bool: ...
+    def delete_checkpoint(self, path: str) -> None:
+        """One that is already gone, or was never written, counts as deleted."""
 
     @abstractmethod
     def knows_run(self, model_id: str) -> bool: ...
@@ -194,19 +170,6 @@ class Client(ABC):
     def close(self) -> None: ...
 
 
-def served_by_name(capabilities: Any) -> dict[str, ServedModel]:
-    """From the reply to `get_server_capabilities`, as either client reads it."""
-    return {
-        model.model_name: ServedModel(model.max_context_length, model.trainable, model.sampleable)
-        for model in capabilities.supported_models
-        if model.model_name
-    }
-
-
 def session_metadata(run_id: str | None) -> dict[str, str]:
     """Lets a bill be traced to its run."""
     return {"mlflow_run_id": run_id} if run_id else {}
-
-
-def epoch_seconds(moment: datetime | None) -> float | None:
-    return None if moment is None else moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Literal
+from urllib.parse import quote
 
 from crucible_hydra.errors import CheckpointError
 
@@ -25,6 +26,10 @@ class TinkerPath:
     def __str__(self) -> str:
         return f"tinker://{self.model_id}/{self.kind}/{self.name}"
 
+    @property
+    def route(self) -> str:
+        return f"training_runs/{segment(self.model_id)}/checkpoints/{self.kind}/{segment(self.name)}"
+
 
 def parse_path(path: str, expect: Literal["weights", "sampler_weights"] | None = None) -> TinkerPath:
     match = _PATH.fullmatch(path)
@@ -39,6 +44,11 @@ def parse_path(path: str, expect: Literal["weights", "sampler_weights"] | None =
             f"Use the checkpoint's other path, usually {TinkerPath(parsed.model_id, expect, parsed.name)}."
         )
     return parsed
+
+
+def segment(text: str) -> str:
+    """Keeps `text` one part of a URL's path."""
+    return quote(text, safe=":") if text.strip(".") else text.replace(".", "%2E")
 
 
 def check_name(name: str) -> None:

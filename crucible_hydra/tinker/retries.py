@@ -11,7 +11,6 @@ from email.utils import parsedate_to_datetime
 from typing import Literal, TypeVar
 
 import httpx
-import tenacity
 
 from crucible_hydra.errors import ServiceError, StalledError
 from crucible_hydra.events import EventStream, Waiting
@@ -76,59 +75,34 @@ class Waits:
         )
 
 
-class Retries:
-    """One request's tries. An outage is borne for `patience_s`, and a pause until the stall timeout."""
-
-    def __init__(self, url: httpx.URL, waits: Waits, patience_s: float, stopped: threading.Event) -> None:
-        self._url = url
-        self._waits = waits
-        self._stopped = stopped
-        refused_s = REFUSED_LOCALLY_S if is_loopback(url) else REFUSED_REMOTELY_S
-        self._limits = {"pause": math.inf, "refused": min(refused_s, patience_s), "outage": patience_s}
-        self._began = self._streak_began = time.monotonic()
-        self._streak = 0
-        self._fault = Fault("outage", "")
-
-    def run(self, attempt: Callable[[], T]) -> T:
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(Fault), after=self._judge, wait=self._delay, sleep=self._sleep
-        )
-        return retrying(lambda: self._unless_stopped(attempt))
-
-    def _unless_stopped(self, attempt: Callable[[], T]) -> T:
-        if self._stopped.is_set():
-            raise ServiceError("The connection was closed before this request finished.")
-        return attempt()
-
-    def _judge(self, state: tenacity.RetryCallState) -> None:
-        fault = state.outcome and state.outcome.exception()
-        assert isinstance(fault, Fault)
-        now = time.monotonic()
-        if self._streak == 0 or fault.kind != self._fault.kind:
-            self._streak, self._streak_began = 0, now
-        self._streak += 1
-        self._fault = fault
-
-        if now - self._began >= self._waits.stall_timeout_s:
-            raise self._waits.stalled(str(fault))
-        if self._streak >= BRIEF_ATTEMPTS if fault.kind == "doubtful" else self._time_left() <= 0:
-            raise fault.error or ServiceError(
-                f"Gave up on {self._url.host} after {state.attempt_number} tries: {fault}. "
-                "Check that the service is running and that its address is right."
-            )
-        if fault.kind == "pause" or state.attempt_number > 2:
-            self._waits.report(str(fault), now - self._began)
-
-    def _time_left(self) -> float:
-        stall = self._began + self._waits.stall_timeout_s
-        return min(stall, self._streak_began + self._limits.get(self._fault.kind, math.inf)) - time.monotonic()
-
-    def _delay(self, state: tenacity.RetryCallState) -> float:
-        backoff = min(FIRST_DELAY_S * 2.0 ** min(state.attempt_number - 1, 20), LONGEST_DELAY_S)
-        return self._fault.delay_s or backoff * random.uniform(0.75, 1)
-
-    def _sleep(self, seconds: float) -> None:
-        self._stopped.wait(min(seconds, max(self._time_left(), 0)))
+def retry(attempt: Callable[[], T], url: httpx.URL, waits: Waits, patience_s: float, stopped: threading.Event) -> T:
+    """Repeats `attempt` while it raises a `Fault`. An outage may last `patience_s`, and a pause the stall timeout."""
+    refused_s = REFUSED_LOCALLY_S if is_loopback(url) else REFUSED_REMOTELY_S
+    limits = {"pause": math.inf, "doubtful": math.inf, "refused": min(refused_s, patience_s), "outage": patience_s}
+    began, tries = time.monotonic(), 0
+    kind, streak, streak_began = None, 0, began  # Faults of one kind in a row.
+    while not stopped.is_set():
+        tries += 1
+        try:
+            return attempt()
+        except Fault as fault:
+            now, stall_at = time.monotonic(), began + waits.stall_timeout_s
+            if fault.kind != kind:
+                kind, streak, streak_began = fault.kind, 0, now
+            streak += 1
+            give_up_at = streak_began + limits[fault.kind]
+            if now >= stall_at:
+                raise waits.stalled(str(fault)) from None
+            if now >= give_up_at or (kind == "doubtful" and streak >= BRIEF_ATTEMPTS):
+                raise fault.error or ServiceError(
+                    f"Gave up on {url.host} after {tries} tries: {fault}. "
+                    "Check that the service is running and that its address is right."
+                ) from None
+            if kind == "pause" or tries > 2:
+                waits.report(str(fault), now - began)
+            backoff_s = min(FIRST_DELAY_S * 2 ** min(tries - 1, 20), LONGEST_DELAY_S) * random.uniform(0.75, 1)
+            stopped.wait(min(fault.delay_s or backoff_s, stall_at - now, give_up_at - now))
+    raise ServiceError("The connection was closed before this request finished.")
 
 
 def is_loopback(url: httpx.URL) -> bool:

@@ -2,17 +2,14 @@
 
 import threading
 import weakref
-from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from crucible_hydra.errors import NoSamplerError
+from crucible_hydra.tinker.codec import SampleOutput
 from crucible_hydra.tinker.failures import ResultLostError
-from crucible_hydra.tinker.interface import Sampler
+from crucible_hydra.tinker.interface import Sampler, SampleRequest
 from crucible_hydra.tinker.threads import flatten, gather, resolved, then, when_done
-
-T = TypeVar("T")
 
 RESUBMISSIONS = 3
 
@@ -32,8 +29,8 @@ class SamplerUses:
             raise NoSamplerError("This sampler was released. Call create_sampler() for a new one.")
         return source
 
-    def use(self, source: Future[Sampler], start: Callable[[Sampler], Future[T]]) -> Future[T]:
-        request = then(source, lambda sampler: _again_if_lost(partial(start, sampler), RESUBMISSIONS))
+    def use(self, source: Future[Sampler], asked: SampleRequest) -> Future[SampleOutput]:
+        request = then(source, lambda sampler: _submit(sampler, asked, RESUBMISSIONS))
         with self._lock:
             self._open[request] = source
         request.add_done_callback(self._forget)
@@ -52,15 +49,15 @@ class SamplerUses:
             del self._open[request]
 
 
-def _again_if_lost(start: Callable[[], Future[T]], times: int) -> Future[T]:
-    """Sampling changes nothing, so it can safely run again."""
+def _submit(sampler: Sampler, asked: SampleRequest, resubmissions: int) -> Future[SampleOutput]:
+    """Sampling changes nothing, so a request whose result was lost can safely run again."""
 
-    def follow(done: Future[T]) -> Future[T]:
-        if times and isinstance(done.exception(), ResultLostError):
-            return _again_if_lost(start, times - 1)
+    def follow(done: Future[SampleOutput]) -> Future[SampleOutput]:
+        if resubmissions and isinstance(done.exception(), ResultLostError):
+            return _submit(sampler, asked, resubmissions - 1)
         return resolved(done.result())  # `done` itself would make a cycle, which keeps the answer in memory.
 
-    return flatten(when_done(start(), follow))
+    return flatten(when_done(sampler.submit(asked), follow))
 
 
 def _ready(source: Future[Sampler]) -> Sampler | None:

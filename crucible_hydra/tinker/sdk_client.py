@@ -7,7 +7,6 @@ from concurrent.futures import CancelledError, Future, wait
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cache, partial
-from operator import methodcaller
 from typing import Any
 
 import httpx
@@ -26,23 +25,18 @@ from crucible_hydra.tinker.failures import (
     quote,
     refusal,
 )
-from crucible_hydra.tinker.http.rest import PAGE_SIZE, segment
 from crucible_hydra.tinker.interface import (
     GRAD_NORM,
-    SCORING,
     Client,
     LossConfig,
-    RemoteCheckpoint,
     RemoteModel,
     RemoteSession,
     Sampler,
-    ServedModel,
-    WeightsInfo,
-    epoch_seconds,
-    served_by_name,
+    SampleRequest,
     session_metadata,
 )
-from crucible_hydra.tinker.paths import TinkerPath, parse_path
+from crucible_hydra.tinker.paths import TinkerPath, parse_path, segment
+from crucible_hydra.tinker.replies import Capabilities, ServedModel, WeightsInfo
 from crucible_hydra.tinker.retries import Waits
 from crucible_hydra.tinker.threads import Workers, flatten, transform, when_done
 from crucible_hydra.tinker.values import (
@@ -52,9 +46,7 @@ from crucible_hydra.tinker.values import (
     ModelInput,
     OptimOutput,
     SampledSequence,
-    SamplingParams,
     TextChunk,
-    TopLogprobs,
 )
 
 FAREWELL_S = 3.0
@@ -103,37 +95,27 @@ class SdkClient(Client):
         with self.translating():
             return future.result()
 
-    def served_models(self) -> Mapping[str, ServedModel]:
-        return served_by_name(self._rest(lambda rest: rest.get_server_capabilities()))
+    def served_models(self) -> Sequence[ServedModel]:
+        return Capabilities.model_validate(self._rest(lambda rest: rest.get_server_capabilities())).supported_models
 
     def open_session(self, run_id: str | None) -> RemoteSession:
         service = tinker.ServiceClient(session_metadata(run_id), base_url=self.base_url, api_key=self._api_key or None)
         return _SdkSession(self, service)
 
-    def list_checkpoints(self, model_id: str | None = None) -> list[RemoteCheckpoint]:
-        listed: list[Any] = []
-        if model_id is not None:
-            with ignoring(404):
-                listed = self._rest(lambda rest: rest.list_checkpoints(segment(model_id))).checkpoints
-        while model_id is None:
-            page = self._rest(methodcaller("list_user_checkpoints", PAGE_SIZE, len(listed)))
-            listed += page.checkpoints
-            if not page.checkpoints or page.cursor is None or len(listed) >= page.cursor.total_count:
-                break
-        found = (RemoteCheckpoint(each.tinker_path, each.size_bytes, epoch_seconds(each.expires_at)) for each in listed)
-        return list(dict.fromkeys(found))
+    def checkpoint_sizes(self, model_id: str) -> dict[str, int | None]:
+        with ignoring(404):
+            listed = self._rest(lambda rest: rest.list_checkpoints(segment(model_id)))
+            return {checkpoint.tinker_path: checkpoint.size_bytes for checkpoint in listed.checkpoints}
+        return {}
 
     def weights_info(self, path: str) -> WeightsInfo:
         parse_path(path)
         with looking_for(path):
-            info = self._rest(lambda rest: rest.get_weights_info_by_tinker_path(path))
-        return WeightsInfo(info.base_model, info.lora_rank, info.train_attn, info.train_mlp, info.train_unembed)
+            return WeightsInfo.model_validate(self._rest(lambda rest: rest.get_weights_info_by_tinker_path(path)))
 
-    def delete_if_found(self, path: str) -> bool:
+    def delete_checkpoint(self, path: str) -> None:
         with ignoring(404):
             self._rest(lambda rest: rest.delete_checkpoint_from_tinker_path(_escaped(path)))
-            return True
-        return False
 
     def knows_run(self, model_id: str) -> bool:
         with ignoring(404):
@@ -194,18 +176,15 @@ class _SdkSession(RemoteSession):
         return self.sampler(path or base_model, sampling)
 
     def sampler(self, model: str, sampling: Any) -> Sampler:
-        def ask(prompt: ModelInput, params: SamplingParams, samples: int, **options: Any) -> Future[Any]:
-            settings = partial(tinker.SamplingParams, **asdict(params))
-            return self.follow(lambda: sampling.sample(_sdk_input(prompt), samples, settings(), **options))
+        def start(asked: SampleRequest) -> Any:
+            scoring = {"include_prompt_logprobs": asked.top_k is not None, "topk_prompt_logprobs": asked.top_k or 0}
+            params = tinker.SamplingParams(**asdict(asked.params))
+            return sampling.sample(_sdk_input(asked.prompt), asked.samples, params, **scoring)
 
-        def submit(prompt: ModelInput, params: SamplingParams, samples: int) -> Future[list[SampledSequence]]:
-            return transform(ask(prompt, params, samples), _read_samples)
+        def submit(asked: SampleRequest) -> Future[SampleOutput]:
+            return transform(self.follow(partial(start, asked)), partial(_read_samples, asked))
 
-        def score(tokens: ModelInput, k: int) -> Future[TopLogprobs]:
-            scored = ask(tokens, SCORING, 1, include_prompt_logprobs=True, topk_prompt_logprobs=k)
-            return transform(scored, partial(_read_scores, len(tokens), k))
-
-        return Sampler(model, submit, score)
+        return Sampler(model, submit)
 
     def abandon(self) -> None:
         for future in self._open.copy():
@@ -255,8 +234,7 @@ class _SdkModel(RemoteModel):
         try:
             saved.result()
         except StatusError as error:
-            listed = self._session.client.list_checkpoints(self.model_id) if error.status == 409 else []
-            if str(path) not in [checkpoint.path for checkpoint in listed]:
+            if error.status != 409 or str(path) not in self._session.client.checkpoint_sizes(self.model_id):
                 raise
 
 
@@ -304,14 +282,12 @@ def _read_loss(output: Any) -> LossOutput:
     return LossOutput(outputs, dict(output.metrics))
 
 
-def _read_samples(response: Any) -> list[SampledSequence]:
+def _read_samples(asked: SampleRequest, response: Any) -> SampleOutput:
     sequences = [SampledSequence(each.tokens, each.logprobs, each.stop_reason) for each in response.sequences]
-    return with_cached_tokens(sequences, response.prompt_cache_hit_tokens)
-
-
-def _read_scores(length: int, k: int, response: Any) -> TopLogprobs:
+    sequences = with_cached_tokens(sequences, response.prompt_cache_hit_tokens)
     top = response.topk_prompt_logprobs_np
+    output = SampleOutput(sequences, response.prompt_logprobs_np, top and (top.token_ids, top.logprobs))
     try:
-        return SampleOutput([], response.prompt_logprobs_np, top and (top.token_ids, top.logprobs)).scores(length, k)
+        return asked.checked(output)
     except CodecError as error:
         raise ServiceError(f"The service sent a malformed reply: {error}.") from None

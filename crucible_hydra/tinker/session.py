@@ -12,18 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crucible_hydra.config.schema import LoraConfig
-from crucible_hydra.errors import (
-    CheckpointError,
-    CheckpointNotFoundError,
-    ConfigError,
-    DataError,
-    ServiceError,
-)
+from crucible_hydra.errors import CheckpointError, CheckpointNotFoundError, ConfigError, DataError, ServiceError
 from crucible_hydra.events import EventStream, Operation, Sampled, SamplerCreated, SessionEnded, SessionStarted, Status
 from crucible_hydra.redaction import redacted
-from crucible_hydra.tinker.backlog import Backlog, Task
+from crucible_hydra.tinker.backlog import Backlog, Report
 from crucible_hydra.tinker.failures import RequestFailedError, StatusError
-from crucible_hydra.tinker.interface import Client, LossConfig, RemoteModel, RemoteSession, Sampler
+from crucible_hydra.tinker.interface import Client, LossConfig, RemoteModel, RemoteSession, Sampler, SampleRequest
 from crucible_hydra.tinker.paths import TinkerPath, check_name, parse_path
 from crucible_hydra.tinker.samplers import SamplerUses
 from crucible_hydra.tinker.threads import Workers, resolved, then, transform
@@ -46,6 +40,8 @@ T = TypeVar("T")
 
 _DEFAULT_LORA = LoraConfig()
 _DEFAULT_SAMPLING = SamplingParams()
+_SCORING = SamplingParams(max_tokens=1, temperature=1.0, top_p=1.0)
+"""The protocol scores a prompt only while it samples from it."""
 
 
 class Session:
@@ -82,7 +78,8 @@ class Session:
         self._metadata = dict(user_metadata) if user_metadata else None
         self._events = events or EventStream()
         self._phase: Status | None = "initializing"  # None while open, when the backlog knows the status.
-        self._opened: tuple[RemoteSession, Backlog] | None = None
+        self._remote: RemoteSession  # Set with the backlog, on entering.
+        self._backlog: Backlog | None = None
         self._model: RemoteModel | None = None
         self._saves: dict[str, Future[CheckpointPaths]] = {}
         self._samplers = SamplerUses()
@@ -97,7 +94,7 @@ class Session:
     def status(self) -> Status:
         if self._phase is not None:
             return self._phase
-        return "failed" if self._backlog.failure else self._backlog.activity
+        return self._open_backlog().status
 
     def __enter__(self) -> Self:
         if self._phase != "initializing":
@@ -106,10 +103,9 @@ class Session:
         self._events.emit(SessionStarted(model=self.base_model))
         try:
             self._client.require_model(self.base_model, "train" if self._lora or self._state_path else "sample")
-            remote = self._client.open_session(self._events.run_id)
-            self._opened = remote, Backlog(self._client.waits, self._publish_status, remote.abandon)
-            opening = Task(lambda: self._openers.submit(self._open_model), "initializing")
-            self._model = self._backlog.add(opening, ordered=True).result()
+            self._remote = self._client.open_session(self._events.run_id)
+            self._backlog = Backlog(self._client.waits, self._publish_status, self._remote.abandon)
+            self._model = self._queue(lambda: self._openers.submit(self._open_model), "initializing").result()
         except BaseException as error:
             self.__exit__(type(error), error, error.__traceback__)
             raise
@@ -120,7 +116,7 @@ class Session:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if self._opened is not None:
+        if self._backlog is not None:
             error = error or self._backlog.failure
             self._backlog.close()
             self._remote.abandon()
@@ -164,7 +160,7 @@ class Session:
     def forward(
         self, data: Sequence[Datum], loss_fn: str = "cross_entropy", loss_fn_config: LossConfig | None = None
     ) -> Future[LossOutput]:
-        return self._queue(Task(self._loss(data, loss_fn, loss_fn_config, forward_only=True), "evaluating"))
+        return self._queue(self._loss(data, loss_fn, loss_fn_config, forward_only=True), "evaluating")
 
     def optim_step(self, params: AdamParams) -> Future[OptimOutput]:
         model, self._has_stepped = self._trained_model, True
@@ -197,11 +193,11 @@ class Session:
                 self._events.emit(SamplerCreated(model=sampler.model))
 
         if checkpoint is None and self._model is not None:
-            work, ordered = Task(self._model.snapshot_sampler, "evaluating", report), True
+            future = self._queue(self._model.snapshot_sampler, "evaluating", report)
         else:
             saved = self._sampler_path(checkpoint)
-            work, ordered = Task(lambda: then(saved, self._open_sampler), "evaluating", report), False
-        self._samplers.latest = future = self._queue(work, ordered=ordered)
+            future = self._queue(lambda: then(saved, self._open_sampler), "evaluating", report, ordered=False)
+        self._samplers.latest = future
         return future
 
     def shared_sampler(self, checkpoint: str | None = None) -> Sampler:
@@ -220,19 +216,19 @@ class Session:
         sampler: Sampler | None = None,
     ) -> Future[list[SampledSequence]]:
         """Uses the sampler that was created last, unless one is given."""
-        source = self._samplers.choose(sampler)
-        tokens, plain, began = ModelInput.of(prompt), _with_plain_stops(params), time.monotonic()
+        source, began = self._samplers.choose(sampler), time.monotonic()
+        asked = SampleRequest(ModelInput.of(prompt), _with_plain_stops(params), num_samples)
 
         def start() -> Future[list[SampledSequence]]:
-            return self._samplers.use(source, lambda ready: ready.submit(tokens, plain, num_samples))
+            return transform(self._samplers.use(source, asked), lambda output: list(output.sequences))
 
         def report(sequences: list[SampledSequence] | None, _: BaseException | None) -> None:
             if sequences is not None:
                 model, seconds = source.result().model, time.monotonic() - began
-                generated = sum(len(sequence.tokens) for sequence in sequences)
-                self._events.emit(Sampled(model=model, seconds=seconds, prompt_tokens=len(tokens), tokens=generated))
+                read, generated = len(asked.prompt), sum(len(sequence.tokens) for sequence in sequences)
+                self._events.emit(Sampled(model=model, seconds=seconds, prompt_tokens=read, tokens=generated))
 
-        return self._queue(Task(start, "evaluating", report), ordered=False)
+        return self._queue(start, "evaluating", report, ordered=False)
 
     def logprobs(self, tokens: Input, *, sampler: Sampler | None = None) -> Future[NDArray[np.float32]]:
         """The sampler's log-probability of each token given those before it. The first is NaN."""
@@ -240,9 +236,12 @@ class Session:
 
     def top_logprobs(self, tokens: Input, k: int, *, sampler: Sampler | None = None) -> Future[TopLogprobs]:
         """As `logprobs`, and the `k` likeliest tokens in each place."""
-        source, plain = self._samplers.choose(sampler), ModelInput.of(tokens)
-        work = Task(lambda: self._samplers.use(source, lambda ready: ready.score(plain, k)), "evaluating")
-        return self._queue(work, ordered=False)
+        source, asked = self._samplers.choose(sampler), SampleRequest(ModelInput.of(tokens), _SCORING, top_k=k)
+
+        def start() -> Future[TopLogprobs]:
+            return transform(self._samplers.use(source, asked), lambda output: output.scores(len(asked.prompt), k))
+
+        return self._queue(start, "evaluating", ordered=False)
 
     def release(self, sampler: Sampler) -> None:
         """Frees a sampler once its open requests have ended. A saved checkpoint stays. Never waits or raises."""
@@ -250,25 +249,17 @@ class Session:
 
     def drain(self) -> None:
         """Waits until all queued training work has succeeded or failed."""
-        if self._opened is not None:
+        if self._backlog is not None:
             self._backlog.drain()
 
-    @property
-    def _remote(self) -> RemoteSession:
-        return self._parts()[0]
-
-    @property
-    def _backlog(self) -> Backlog:
-        return self._parts()[1]
-
-    def _parts(self) -> tuple[RemoteSession, Backlog]:
-        if self._opened is None:
+    def _open_backlog(self) -> Backlog:
+        if self._backlog is None:
             raise ServiceError("The session is not open. Use it as `with Session(...) as session:`.")
-        return self._opened
+        return self._backlog
 
     @property
     def _trained_model(self) -> RemoteModel:
-        self._parts()
+        self._open_backlog()
         if self._model is None:
             raise ServiceError("This session only samples. Give it a LoRA config or a state path to train.")
         return self._model
@@ -309,7 +300,7 @@ class Session:
 
     def _save(self, path: TinkerPath, ttl_seconds: int | None, result: T) -> Future[T]:
         model = self._trained_model
-        return self._queue(Task(lambda: transform(model.save(path, ttl_seconds), lambda _: result), "training"))
+        return self._queue(lambda: transform(model.save(path, ttl_seconds), lambda _: result), "training")
 
     def _loss(
         self, data: Sequence[Datum], loss_fn: str, config: LossConfig | None, *, forward_only: bool
@@ -328,10 +319,12 @@ class Session:
 
         self._publish_status(starting="training")
         self._events.emit(Operation(name=name, phase="start"))
-        return self._queue(Task(start, "training", report))
+        return self._queue(start, "training", report)
 
-    def _queue(self, work: Task[T], *, ordered: bool = True) -> Future[T]:
-        future = self._backlog.add(work, ordered=ordered)
+    def _queue(
+        self, start: Callable[[], Future[T]], status: Status, report: Report[T] | None = None, *, ordered: bool = True
+    ) -> Future[T]:
+        future = self._open_backlog().add(start, status, report, ordered=ordered)
         self._publish_status()
         return future
 

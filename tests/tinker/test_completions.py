@@ -79,4 +79,4 @@ def test_a_burst_leaves_few_connections_open(client, start, proxy):
     with start(client, None) as session:
         session.create_sampler().result()
         assert all(future.result(30) for future in [session.sample(PROMPT, GREEDY) for _ in range(32)])
-        wait_until(lambda: len(proxy.connections) <= 2 * IDLE_CONNECTIONS + 2)
+        wait_until(lambda: len(proxy.connections) <= IDLE_CONNECTIONS + 2)

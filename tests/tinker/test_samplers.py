@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from crucible_hydra.errors import NoSamplerError, ServiceError
+from crucible_hydra.tinker.interface import Sampler
 from crucible_hydra.tinker.samplers import SamplerUses
 from crucible_hydra.tinker.threads import resolved
 from crucible_hydra.tinker.values import SampledSequence
@@ -68,7 +69,7 @@ def test_an_answer_is_freed_without_a_collection():
     pending, uses = [Future()], SamplerUses()
     gc.disable()
     try:
-        request = uses.use(resolved(None), lambda _: pending[0])
+        request = uses.use(resolved(Sampler("model", lambda _: pending[0])), None)
         pending.pop().set_result(SampledSequence([1], None, "stop"))
         answer = weakref.ref(request.result())
         del request

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 import httpx
 
 from crucible_hydra.errors import CrucibleError
-from crucible_hydra.tinker.http import replies
+from crucible_hydra.tinker import replies
 from crucible_hydra.tinker.http.polling import Channel
 from crucible_hydra.tinker.http.transport import Request, without_nulls
 

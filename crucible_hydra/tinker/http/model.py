@@ -13,15 +13,14 @@ import httpx
 import zstandard
 
 from crucible_hydra.errors import ServiceError
+from crucible_hydra.tinker import replies
 from crucible_hydra.tinker.codec import LossRequest, decode_loss_output, encode_loss_request
 from crucible_hydra.tinker.failures import StatusError, ignoring
-from crucible_hydra.tinker.http import replies
 from crucible_hydra.tinker.http.chunks import join_outputs, split_batch
-from crucible_hydra.tinker.http.polling import Channel, Submission, protobuf_of
-from crucible_hydra.tinker.http.rest import Rest
+from crucible_hydra.tinker.http.polling import Channel, protobuf_of
 from crucible_hydra.tinker.http.sampling import Sampling
-from crucible_hydra.tinker.http.transport import PROTOBUF, Request, without_nulls
-from crucible_hydra.tinker.interface import GRAD_NORM, LossConfig, RemoteModel, Sampler
+from crucible_hydra.tinker.http.transport import JSON, PROTOBUF, Request, without_nulls
+from crucible_hydra.tinker.interface import GRAD_NORM, Client, LossConfig, RemoteModel, Sampler
 from crucible_hydra.tinker.paths import TinkerPath
 from crucible_hydra.tinker.retries import PATIENCE_S
 from crucible_hydra.tinker.threads import Workers, flatten, gather, resolved, transform
@@ -43,12 +42,12 @@ class HttpModel(RemoteModel):
 
     grad_norm_name = GRAD_NORM
 
-    def __init__(self, model_id: str, base_model: str, channel: Channel, rest: Rest, sampling: Sampling) -> None:
+    def __init__(self, model_id: str, base_model: str, channel: Channel, client: Client, sampling: Sampling) -> None:
         self.model_id = model_id
         self.base_model = base_model
         self._channel = channel
         self._config = channel.transport.config
-        self._rest = rest
+        self._client = client
         self._sampling = sampling
         self._sender = Workers("tinker-send", 1)
         self._uploaders = Workers("tinker-upload", 8)
@@ -79,7 +78,7 @@ class HttpModel(RemoteModel):
 
     def optim_step(self, params: AdamParams) -> Future[OptimOutput]:
         fields = {name: float(value) for name, value in asdict(params).items()}
-        return self._enqueue(lambda: self._send_json("optim_step", self._read_step, adam_params=fields))
+        return self._enqueue(lambda: self._submit(self._numbered("optim_step", adam_params=fields), self._read_step))
 
     def save(self, path: TinkerPath, ttl_seconds: int | None) -> Future[None]:
         route, fields = _SAVES[path.kind]
@@ -87,9 +86,9 @@ class HttpModel(RemoteModel):
 
         def send() -> Future[None]:
             request = self._numbered(route, path=path.name, ttl_seconds=ttl_seconds, **fields)
-            save = Submission(replace(request, names_a_checkpoint=True), _read_save)
+            save = replace(request, names_a_checkpoint=True)
             try:
-                return self._collect(self._channel.submit(save))
+                return self._submit(save, _read_save)
             except StatusError as error:
                 if error.status != 409:
                     raise
@@ -98,10 +97,10 @@ class HttpModel(RemoteModel):
         return self._enqueue(send)
 
     def snapshot_sampler(self) -> Future[Sampler]:
-        read = replies.reader(replies.SamplerOpened)
+        read = replies.text_field("sampling_session_id")
         fields = {"kind": "snapshot", "sampling_session_seq_id": next(self._sampling.numbers)}
-        saved = self._enqueue(lambda: self._send_json("save_weights_for_sampler", read, **fields))
-        return transform(saved, lambda opened: self._sampling.sampler(opened.sampling_session_id, self.base_model))
+        saved = self._enqueue(lambda: self._submit(self._numbered("save_weights_for_sampler", **fields), read))
+        return transform(saved, lambda sampler_id: self._sampling.sampler(sampler_id, self.base_model))
 
     def _enqueue(self, send: Callable[[], Future[T]]) -> Future[T]:
         def send_unless_failed() -> Future[T]:
@@ -122,8 +121,8 @@ class HttpModel(RemoteModel):
             self._failed = True
             raise
 
-    def _send_json(self, route: str, read: Callable[[httpx.Response], T], **fields: Any) -> Future[T]:
-        return self._collect(self._channel.submit(Submission(self._numbered(route, **fields), read)))
+    def _submit(self, request: Request, read: Callable[[httpx.Response], T], accept: str = JSON) -> Future[T]:
+        return self._collect(self._channel.submit(request, read, accept).wait)
 
     def _numbered(self, route: str, **fields: Any) -> Request:
         body = without_nulls(type=route, model_id=self.model_id, seq_id=next(self._seq_ids), **fields)
@@ -134,7 +133,7 @@ class HttpModel(RemoteModel):
         if self._config.proto_compress_fwdbwd:
             content, headers["Content-Encoding"] = zstandard.compress(content, level=1), "zstd"
         request = Request("POST", "forward_backward", content, headers)
-        return self._collect(self._channel.submit(Submission(request, partial(_read_loss, len(chunk.data)), PROTOBUF)))
+        return self._submit(request, partial(_read_loss, len(chunk.data)), PROTOBUF)
 
     def _read_step(self, response: httpx.Response) -> OptimOutput:
         reported = replies.reader(replies.Stepped)(response).metrics or {}
@@ -142,13 +141,11 @@ class HttpModel(RemoteModel):
         metrics = {name: math.nan if value is None else value for name, value in reported.items()}
         return OptimOutput(metrics.get(self.grad_norm_name), metrics)
 
-    def _settle_conflict(
-        self, path: TinkerPath, save: Submission[None], earlier: Future[Any], conflict: StatusError
-    ) -> None:
+    def _settle_conflict(self, path: TinkerPath, save: Request, earlier: Future[Any], conflict: StatusError) -> None:
         """A 409 either passes, or comes from the save's own first try, which is listed once the server gets to it."""
         wait([earlier])
         began = time.monotonic()
-        while str(path) not in [checkpoint.path for checkpoint in self._rest.checkpoints_of(self.model_id)]:
+        while str(path) not in self._client.checkpoint_sizes(self.model_id):
             waited = time.monotonic() - began
             if (
                 self._failed
@@ -157,7 +154,7 @@ class HttpModel(RemoteModel):
             ):
                 raise conflict
             with ignoring(409):
-                self._channel.submit(save)()
+                self._channel.submit(save, _read_save).wait()
                 return
 
 
@@ -169,4 +166,4 @@ def _read_loss(datums: int, response: httpx.Response) -> LossOutput:
 
 
 def _read_save(response: httpx.Response) -> None:
-    replies.reader(replies.Saved)(response)
+    replies.text_field("path")(response)

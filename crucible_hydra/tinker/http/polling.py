@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import httpx
 
 from crucible_hydra.tinker.failures import RequestFailedError, ResultLostError
-from crucible_hydra.tinker.http.transport import PROTOBUF, Request, Transport
+from crucible_hydra.tinker.http.transport import JSON, PROTOBUF, Pool, Request, Transport
 
 T = TypeVar("T")
 
@@ -18,21 +18,10 @@ _PAUSES = {"paused_capacity": "queued, the service is short of capacity", "pause
 
 
 @dataclass(frozen=True)
-class Submission(Generic[T]):
-    request: Request
-    read: Callable[[httpx.Response], T]
-    accept: str = "application/json"
-
-
-@dataclass(frozen=True)
 class Receipt(Generic[T]):
-    """Calling it waits for the result. It has no id when the server answered with the result itself."""
-
     request_id: str | None
+    """None when the server answered with the result itself."""
     wait: Callable[[], T]
-
-    def __call__(self) -> T:
-        return self.wait()
 
 
 @dataclass(frozen=True)
@@ -41,20 +30,19 @@ class _Result(Generic[T]):
 
 
 class Channel:
-    """Submits jobs on one pool of connections and polls them on another, so that neither waits for the other."""
+    """A session's requests, which are repeated until the stall timeout or until the channel is closed."""
 
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
-        self._submissions = transport.pool(transport.waits.stall_timeout_s)
-        self._polls = transport.pool(transport.waits.stall_timeout_s)
-        self.closed = self._polls.closed
+        self._pool = Pool(transport.connect)
+        self.closed, self.close = self._pool.closed, self._pool.close
 
     def call(self, request: Request, read: Callable[[httpx.Response], T]) -> T:
-        return self.transport.call(self._submissions, request, read)
+        return self.transport.call(request, read, self.transport.waits.stall_timeout_s, self._pool)
 
-    def submit(self, job: Submission[T]) -> Receipt[T]:
-        """Returns once the server has the job."""
-        route, read, accept = job.request.route, job.read, job.accept  # The wait must not keep the request's bytes.
+    def submit(self, request: Request, read: Callable[[httpx.Response], T], accept: str = JSON) -> Receipt[T]:
+        """Returns once the server has the job. `read` and `accept` are for its result."""
+        route = request.route  # The wait must not keep the request's bytes.
 
         def read_receipt(response: httpx.Response) -> Receipt[T]:
             body = self._json(route, response)
@@ -65,11 +53,7 @@ class Channel:
             value = read(response)
             return Receipt(None, lambda: value)
 
-        return self.call(job.request, read_receipt)
-
-    def close(self) -> None:
-        self._submissions.close()
-        self._polls.close()
+        return self.call(request, read_receipt)
 
     def _poll(self, route: str, request_id: str, read: Callable[[httpx.Response], T], accept: str) -> T:
         def read_poll(response: httpx.Response) -> _Result[T] | dict[str, Any]:
@@ -90,7 +74,7 @@ class Channel:
             request = Request.json(
                 "retrieve_future", query, headers={"Accept": accept}, timeout_s=45, answers=(404, 408, 410)
             )
-            outcome = self.transport.call(self._polls, request, read_poll)
+            outcome = self.call(request, read_poll)
             if isinstance(outcome, _Result):
                 return outcome.value
             if outcome.get("status") == "complete_metadata" and query["allow_metadata_only"]:

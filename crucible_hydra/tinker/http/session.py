@@ -7,14 +7,14 @@ import time
 from itertools import count
 
 from crucible_hydra.config.schema import LoraConfig
+from crucible_hydra.tinker import replies
 from crucible_hydra.tinker.failures import looking_for
-from crucible_hydra.tinker.http import replies
 from crucible_hydra.tinker.http.model import HttpModel
-from crucible_hydra.tinker.http.polling import Channel, Submission
-from crucible_hydra.tinker.http.rest import Rest, segment
+from crucible_hydra.tinker.http.polling import Channel
 from crucible_hydra.tinker.http.sampling import Sampling
-from crucible_hydra.tinker.http.transport import Request, without_nulls
-from crucible_hydra.tinker.interface import RemoteModel, RemoteSession, Sampler, session_metadata
+from crucible_hydra.tinker.http.transport import Request, Transport, without_nulls
+from crucible_hydra.tinker.interface import Client, RemoteModel, RemoteSession, Sampler, session_metadata
+from crucible_hydra.tinker.paths import segment
 
 HEARTBEAT_S = 10.0
 SILENCE_WARNING_S = 120.0
@@ -24,11 +24,12 @@ log = logging.getLogger(__name__)
 
 
 class HttpSession(RemoteSession):
-    def __init__(self, rest: Rest, run_id: str | None) -> None:
-        self.rest = rest
+    def __init__(self, client: Client, transport: Transport, run_id: str | None) -> None:
+        self.client = client
+        self.transport = transport
         self.session_id = self._create(run_id)
-        self.channel = Channel(rest.transport)
-        self.sampling = Sampling(rest.transport)
+        self.channel = Channel(transport)
+        self.sampling = Sampling(transport)
         self._model_numbers = count()
         threading.Thread(target=self._beat, name="tinker-heartbeat", daemon=True).start()
 
@@ -44,10 +45,8 @@ class HttpSession(RemoteSession):
             optimizer_config={"type": "adamw"},
             user_metadata=metadata,
         )
-        created = self.channel.submit(
-            Submission(Request.json("create_model", body), replies.reader(replies.ModelCreated))
-        )()
-        return self.attach(created.model_id, base_model)
+        model_id = self.channel.submit(Request.json("create_model", body), replies.text_field("model_id")).wait()
+        return self.attach(model_id, base_model)
 
     def load_model(
         self, base_model: str, path: str, with_optimizer: bool, metadata: dict[str, str] | None
@@ -62,11 +61,11 @@ class HttpSession(RemoteSession):
             optimizer=with_optimizer,
             user_metadata=metadata,
         )
-        self.channel.submit(Submission(Request.json("load_weights", body), replies.ignore))()
+        self.channel.submit(Request.json("load_weights", body), replies.ignore).wait()
         return self.attach(f"{self.session_id}:train:{number}", base_model)
 
     def attach(self, model_id: str, base_model: str) -> RemoteModel:
-        return HttpModel(model_id, base_model, self.channel, self.rest, self.sampling)
+        return HttpModel(model_id, base_model, self.channel, self.client, self.sampling)
 
     def open_sampler(self, base_model: str, path: str | None) -> Sampler:
         body = {
@@ -77,8 +76,8 @@ class HttpSession(RemoteSession):
         }
         request = Request.json("create_sampling_session", body)
         with looking_for(path):
-            opened = self.sampling.channel.submit(Submission(request, replies.reader(replies.SamplerOpened)))()
-        return self.sampling.sampler(opened.sampling_session_id, path or base_model)
+            sampler_id = self.sampling.channel.submit(request, replies.text_field("sampling_session_id")).wait()
+        return self.sampling.sampler(sampler_id, path or base_model)
 
     def abandon(self) -> None:
         self.channel.close()
@@ -90,13 +89,11 @@ class HttpSession(RemoteSession):
 
     def farewell(self, request: Request) -> None:
         """The user is waiting to leave, so this neither backs off nor outlasts its request's timeout by much."""
-        pool = self.rest.transport.pool(0)
         deadline = time.monotonic() + request.timeout_s
         for _ in range(FAREWELL_ATTEMPTS):
-            status = self.rest.transport.try_once(pool, request)
+            status = self.transport.try_once(request)
             if (status is not None and status < 429) or time.monotonic() >= deadline:
                 break
-        pool.close()
 
     def _create(self, run_id: str | None) -> str:
         tags = [*os.environ.get("TINKER_TAGS", "").split(","), run_id]
@@ -104,10 +101,10 @@ class HttpSession(RemoteSession):
             type="create_session",
             tags=list(dict.fromkeys(filter(None, tags))),
             user_metadata=session_metadata(run_id),
-            sdk_version=self.rest.transport.protocol_version,
+            sdk_version=self.transport.protocol_version,
             project_id=os.environ.get("TINKER_PROJECT_ID") or None,
         )
-        created = self.rest.call(Request.json("create_session", body), replies.reader(replies.SessionCreated))
+        created = self.transport.call(Request.json("create_session", body), replies.reader(replies.SessionCreated))
         notes = {
             logging.INFO: created.info_message,
             logging.WARNING: created.warning_message,
@@ -115,15 +112,14 @@ class HttpSession(RemoteSession):
         }
         for level, note in notes.items():
             if note:
-                log.log(level, "The service says: %s", self.rest.transport.quote(note))
+                log.log(level, "The service says: %s", self.transport.quote(note))
         return created.session_id
 
     def _beat(self) -> None:
-        pool = self.rest.transport.pool(0)
         body = {"type": "session_heartbeat", "session_id": self.session_id}
         quiet_since = time.monotonic()
         while not self.channel.closed.wait(HEARTBEAT_S):
-            status = self.rest.transport.try_once(pool, Request.json("session_heartbeat", body, timeout_s=10))
+            status = self.transport.try_once(Request.json("session_heartbeat", body, timeout_s=10))
             if status == 410:
                 break
             if status is not None and status < 300:
@@ -131,4 +127,3 @@ class HttpSession(RemoteSession):
             elif time.monotonic() - quiet_since > SILENCE_WARNING_S:
                 log.warning("The service has missed our heartbeats for minutes, and may end this session.")
                 quiet_since = time.monotonic()
-        pool.close()

@@ -1,4 +1,4 @@
-"""Everything that SkyRL 0.4.0 needs done differently. No other module knows its habits."""
+"""Everything that SkyRL 0.4.0 needs done differently."""
 
 import gc
 import queue
@@ -6,7 +6,7 @@ import shutil
 import tarfile
 import uuid
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
@@ -18,37 +18,32 @@ import httpx
 from crucible_hydra.config.schema import Config, LoraConfig
 from crucible_hydra.config.stored import is_stated
 from crucible_hydra.errors import CheckpointError, ConfigError, ServiceError
-from crucible_hydra.tinker.failures import ignoring, looking_for, not_found
-from crucible_hydra.tinker.http import replies
+from crucible_hydra.tinker import replies
+from crucible_hydra.tinker.failures import not_found
 from crucible_hydra.tinker.http.model import HttpModel
-from crucible_hydra.tinker.http.polling import Submission
-from crucible_hydra.tinker.http.rest import PAGE_SIZE, Rest, segment
 from crucible_hydra.tinker.http.session import HttpSession
-from crucible_hydra.tinker.http.transport import FIRST_CONTACT_PATIENCE_S, Pool, Request, Transport
-from crucible_hydra.tinker.interface import LossConfig, RemoteCheckpoint, RemoteModel, Sampler, WeightsInfo
-from crucible_hydra.tinker.paths import TinkerPath, check_file_name, parse_path
+from crucible_hydra.tinker.http.transport import FIRST_CONTACT_PATIENCE_S, Request, Transport
+from crucible_hydra.tinker.interface import Client, LossConfig, RemoteModel, Sampler
+from crucible_hydra.tinker.paths import TinkerPath, check_file_name, parse_path, segment
 from crucible_hydra.tinker.threads import Workers, then
 from crucible_hydra.tinker.values import NO_CLIPPING, AdamParams, Datum, LossOutput, OptimOutput
 
 ARCHIVE = "checkpoint.tar.gz"
+FOREIGN_ID_STATUS = 422
+"""Its answer to a model id that it could not have issued."""
 _FRONT_PAGE_NAME = b'"Tinker API Mock"'
 
 
-class _RunPage(replies.JsonReply):
-    training_runs: list[replies.TrainingRun]
-    cursor: replies.Cursor
-
-
-def is_skyrl(transport: Transport, pool: Pool) -> bool:
+def is_skyrl(transport: Transport) -> bool:
     """Its front page is the one place where it differs before anything has been created."""
     front_page = Request("GET", "/", answers=(200,))
     try:
-        return transport.call(pool, front_page, lambda page: _FRONT_PAGE_NAME in page.content, FIRST_CONTACT_PATIENCE_S)
+        return transport.call(front_page, lambda page: _FRONT_PAGE_NAME in page.content, FIRST_CONTACT_PATIENCE_S)
     except ServiceError:  # Other servers need not have one.
         return False
 
 
-def skyrl_problems(config: Config) -> list[str]:
+def setting_problems(config: Config) -> list[str]:
     problems = []
     if config.optimizer.weight_decay:
         problems.append("SkyRL would decay every adapter that it holds, not only ours. Set optimizer.weight_decay=0.")
@@ -57,40 +52,18 @@ def skyrl_problems(config: Config) -> list[str]:
     return problems
 
 
-class SkyRLRest(Rest):
-    supports_ttl = False
-    supports_export = False
+def weights_info(client: Client, transport: Transport, path: str) -> replies.WeightsInfo:
+    """Its own route describes training state only, but it knows the same facts of the model that wrote a checkpoint."""
+    model_id = parse_path(path).model_id
+    if path not in client.checkpoint_sizes(model_id):
+        raise not_found(path)
+    return transport.call(Request("GET", f"training_runs/{segment(model_id)}"), replies.reader(replies.WeightsInfo))
 
-    def all_checkpoints(self) -> list[RemoteCheckpoint]:
-        runs: list[replies.TrainingRun] = []
-        while True:
-            page = self.get(f"training_runs?limit={PAGE_SIZE}&offset={len(runs)}", _RunPage)
-            runs += page.training_runs
-            if not page.training_runs or len(runs) >= page.cursor.total_count:
-                return [checkpoint for run in runs for checkpoint in self.checkpoints_of(run.training_run_id)]
 
-    def checkpoints_of(self, model_id: str) -> list[RemoteCheckpoint]:
-        with ignoring(422):  # Its answer to an id that it could not have issued.
-            return super().checkpoints_of(model_id)
-        return []
-
-    def knows_run(self, model_id: str) -> bool:
-        with ignoring(422):
-            return super().knows_run(model_id)
-        return False
-
-    def weights_info(self, path: str) -> WeightsInfo:
-        """It describes training state only, but knows the same facts of the model that wrote a checkpoint."""
-        model_id = parse_path(path).model_id
-        if path not in [checkpoint.path for checkpoint in self.checkpoints_of(model_id)]:
-            raise not_found(path)
-        return WeightsInfo(**self.get(f"training_runs/{segment(model_id)}", replies.Weights).model_dump())
-
-    def download_urls(self, path: str) -> Mapping[str, str]:
-        parsed = parse_path(path, "sampler_weights")
-        route = f"training_runs/{segment(parsed.model_id)}/checkpoints/{segment(parsed.name)}/archive"
-        with looking_for(path):
-            return {ARCHIVE: self.call(Request("GET", route, answers=(302,)), _read_location)}
+def archive_url(transport: Transport, path: str) -> str:
+    parsed = parse_path(path, "sampler_weights")
+    route = f"training_runs/{segment(parsed.model_id)}/checkpoints/{segment(parsed.name)}/archive"
+    return transport.call(Request("GET", route, answers=(302,)), _read_location)
 
 
 class SkyRLSession(HttpSession):
@@ -101,8 +74,8 @@ class SkyRLSession(HttpSession):
     of its own, loaded from the training state, until the sampler is released or nothing refers to it.
     """
 
-    def __init__(self, rest: Rest, run_id: str | None) -> None:
-        super().__init__(rest, run_id)
+    def __init__(self, client: Client, transport: Transport, run_id: str | None) -> None:
+        super().__init__(client, transport, run_id)
         self._loaded: set[str] = set()
         self._copies: set[TinkerPath] = set()
         self._unused: queue.SimpleQueue[TinkerPath] = queue.SimpleQueue()  # Safe to fill during garbage collection.
@@ -126,10 +99,10 @@ class SkyRLSession(HttpSession):
         self, base_model: str, path: str, with_optimizer: bool, metadata: dict[str, str] | None
     ) -> RemoteModel:
         """The older form: create a model of the same shape, then load into it."""
-        rank = self.rest.weights_info(path).lora_rank
+        rank = self.client.weights_info(path).lora_rank
         model = self.create_model(base_model, LoraConfig(rank=rank or 1), None, metadata)
         body = {"type": "load_weights", "model_id": model.model_id, "path": path, "optimizer": with_optimizer}
-        self.channel.submit(Submission(Request.json("load_weights", body), replies.ignore))()
+        self.channel.submit(Request.json("load_weights", body), replies.ignore).wait()
         return model
 
     def open_sampler(self, base_model: str, path: str | None) -> Sampler:
@@ -144,15 +117,14 @@ class SkyRLSession(HttpSession):
             try:
                 return self._sample_a_copy(model.base_model, state, model.base_model)
             finally:
-                self.rest.delete_if_found(str(state))
+                self.client.delete_checkpoint(str(state))
 
         return then(model.save(state, None), lambda _: self._copier.submit(copy))
 
     def finish(self, reason: str) -> None:
         """It has no such route, and would hold our adapter slots until the session timed out."""
         for copy in list(self._copies):
-            route = f"training_runs/{segment(copy.model_id)}/checkpoints/{copy.kind}/{copy.name}"
-            self.farewell(Request("DELETE", route, timeout_s=3))
+            self.farewell(Request("DELETE", copy.route, timeout_s=3))
         for model_id in list(self._loaded):
             self.farewell(_unload(model_id))
 
@@ -173,8 +145,8 @@ class SkyRLSession(HttpSession):
             while True:
                 if (copy := self._unused.get_nowait()) not in self._copies:
                     continue
-                self.rest.delete_if_found(str(copy))
-                self.rest.call(_unload(copy.model_id), replies.ignore)
+                self.client.delete_checkpoint(str(copy))
+                self.transport.call(_unload(copy.model_id), replies.ignore)
                 self._copies.discard(copy)
                 self._loaded.discard(copy.model_id)
 
@@ -183,7 +155,7 @@ class _SkyRLModel(HttpModel):
     grad_norm_name = "skyrl.ai/grad_norm"
 
     def __init__(self, session: SkyRLSession, model_id: str, base_model: str) -> None:
-        super().__init__(model_id, base_model, session.channel, session.rest, session.sampling)
+        super().__init__(model_id, base_model, session.channel, session.client, session.sampling)
         self._session = session
 
     def compute_loss(

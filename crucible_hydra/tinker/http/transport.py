@@ -15,21 +15,30 @@ from typing import Any, Self, TypeVar
 import httpx
 
 from crucible_hydra.errors import CrucibleError, ServiceError
+from crucible_hydra.tinker import replies
 from crucible_hydra.tinker.credentials import FROM_COMMAND, fits_a_header, run_credential_command
 from crucible_hydra.tinker.failures import describe, is_html, quote, refusal
-from crucible_hydra.tinker.http import replies
 from crucible_hydra.tinker.http.auth import AccessTokens
-from crucible_hydra.tinker.retries import Fault, Retries, Waits, connection_fault, is_loopback, requested_delay
+from crucible_hydra.tinker.retries import (
+    PATIENCE_S,
+    Fault,
+    Waits,
+    connection_fault,
+    is_loopback,
+    requested_delay,
+    retry,
+)
 
 T = TypeVar("T")
 
 PROTOCOL_VERSION = "0.43.0"
 """The release of the official SDK that the parity test passes on."""
 USER_AGENT = "crucible-hydra/" + next((found.version for found in distributions(name="crucible-hydra")), "source")
+JSON = "application/json"
 PROTOBUF = "application/x-protobuf"
 BILLING_DELAY_S = 5.0
 FIRST_CONTACT_PATIENCE_S = 8.0
-IDLE_CONNECTIONS = 8
+IDLE_CONNECTIONS = 16
 _BLOCK_BYTES = 256 * 1024
 
 log = logging.getLogger(__name__)
@@ -50,7 +59,7 @@ class Request:
 
     @classmethod
     def json(cls, route: str, body: Mapping[str, Any], method: str = "POST", **options: Any) -> Self:
-        headers = {"Content-Type": "application/json", **options.pop("headers", {})}
+        headers = {"Content-Type": JSON, **options.pop("headers", {})}
         return cls(method, route, json.dumps(body, separators=(",", ":")).encode(), headers, **options)
 
 
@@ -59,13 +68,12 @@ def without_nulls(**fields: Any) -> dict[str, Any]:
 
 
 class Pool:
-    """Keeps a few idle connections for one kind of traffic, and opens another whenever all are busy.
+    """Keeps a few idle connections, and opens another whenever all are busy.
 
     Each is a client of its own, because httpx's shared pool looks at every connection on every request.
     """
 
-    def __init__(self, connect: Callable[[], httpx.Client], patience_s: float) -> None:
-        self.patience_s = patience_s
+    def __init__(self, connect: Callable[[], httpx.Client]) -> None:
         self.closed = threading.Event()
         self._connect = connect
         self._idle: list[httpx.Client] = []
@@ -94,6 +102,8 @@ class Pool:
 
 
 class Transport:
+    """Requests use its own pool, unless they bring one that can be closed apart."""
+
     def __init__(self, base_url: str, api_key: str, protocol_version: str | None, waits: Waits) -> None:
         self.base_url = base_url
         self.protocol_version = protocol_version or PROTOCOL_VERSION
@@ -107,34 +117,39 @@ class Transport:
         # Loading the root certificates takes longer than a request, so it is done once, and only when needed.
         secure = self._url.scheme == "https"
         self._tls = httpx.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self.pool = Pool(self.connect)
 
-    def greet(self, pool: Pool) -> None:
+    def greet(self) -> None:
         """Learns the server's wishes. A wrong address shows here, so an outage is not borne for long."""
         self._tokens = None
         self._refresh_key()
         request = Request.json("client/config", {"sdk_version": self.protocol_version})
-        self.config = self.call(pool, request, replies.reader(replies.ClientConfig), FIRST_CONTACT_PATIENCE_S)
+        self.config = self.call(request, replies.reader(replies.ClientConfig), FIRST_CONTACT_PATIENCE_S)
         if self.config.pjwt_auth_enabled:
             self._runs_command |= (
                 self.config.credential_default_source == "credential_cmd" and FROM_COMMAND in os.environ
             )
-            self._tokens = AccessTokens(lambda: self._exchange_key(pool))
-
-    def pool(self, patience_s: float) -> Pool:
-        return Pool(self._connect, patience_s)
+            self._tokens = AccessTokens(self._exchange_key)
 
     def call(
-        self, pool: Pool, request: Request, read: Callable[[httpx.Response], T], patience_s: float | None = None
+        self,
+        request: Request,
+        read: Callable[[httpx.Response], T],
+        patience_s: float = PATIENCE_S,
+        pool: Pool | None = None,
     ) -> T:
         """Repeats the same bytes until `read` accepts a reply. It raises ValueError for a malformed one."""
-        headers = _identify(request)
-        retries = Retries(self._url, self.waits, patience_s or pool.patience_s, pool.closed)
-        return retries.run(lambda: self._read(request, self._send_authorized(pool, request, headers), read))
+        headers, pool = _identify(request), pool or self.pool
 
-    def try_once(self, pool: Pool, request: Request) -> int | None:
+        def attempt() -> T:
+            return self._read(request, self._send_authorized(pool, request, headers), read)
+
+        return retry(attempt, self._url, self.waits, patience_s, pool.closed)
+
+    def try_once(self, request: Request) -> int | None:
         """For a request that nothing waits on. Returns the status, if a reply came."""
         try:
-            return self._send_authorized(pool, request, _identify(request)).status_code
+            return self._send_authorized(self.pool, request, _identify(request)).status_code
         except (Fault, CrucibleError) as error:
             log.debug("%s failed: %s", request.route, error)
             return None
@@ -142,8 +157,8 @@ class Transport:
     def quote(self, text: object) -> str:
         return quote(text, self._api_key)
 
-    def _connect(self) -> httpx.Client:
-        headers = {"User-Agent": USER_AGENT, "x-sdk-version": self.protocol_version, "Accept": "application/json"}
+    def connect(self) -> httpx.Client:
+        headers = {"User-Agent": USER_AGENT, "x-sdk-version": self.protocol_version, "Accept": JSON}
         local = is_loopback(self._url)
         for part in ("Id", "Secret"):
             if fits_a_header(value := os.environ.get(f"CLOUDFLARE_ACCESS_CLIENT_{part.upper()}", "")):
@@ -155,11 +170,11 @@ class Transport:
         if self._runs_command:
             self._api_key = run_credential_command()
 
-    def _exchange_key(self, pool: Pool) -> str:
+    def _exchange_key(self) -> str:
         self._refresh_key()
         request = Request.json("auth/token", {})
-        response = self._send(pool, request, _identify(request), self._api_key)
-        jwt = self._read(request, response, replies.reader(replies.Token)).jwt
+        response = self._send(self.pool, request, _identify(request), self._api_key)
+        jwt = self._read(request, response, replies.text_field("jwt"))
         if not fits_a_header(jwt):
             raise ServiceError(f"{self.base_url} issued a malformed token. Try service.client=sdk.")
         return jwt

@@ -1,7 +1,6 @@
-"""The fields that we read from the service's JSON replies. Others are ignored."""
+"""The fields that we read from the service's JSON replies, or from the SDK's objects. Others are ignored."""
 
 from collections.abc import Callable
-from datetime import datetime
 from typing import TypeVar
 
 import httpx
@@ -9,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 
 class JsonReply(BaseModel):
-    model_config = ConfigDict(protected_namespaces=(), defer_build=True)
+    model_config = ConfigDict(protected_namespaces=(), defer_build=True, from_attributes=True)
 
 
 AnyReply = TypeVar("AnyReply", bound=JsonReply)
@@ -22,6 +21,18 @@ def reader(shape: type[AnyReply]) -> Callable[[httpx.Response], AnyReply]:
         except ValidationError as error:
             problem = error.errors()[0]
             raise ValueError(" ".join([*map(str, problem["loc"]), problem["msg"]])) from None
+
+    return read
+
+
+def text_field(name: str) -> Callable[[httpx.Response], str]:
+    """A reader for a reply of which one field matters."""
+
+    def read(response: httpx.Response) -> str:
+        body = response.json()
+        if not isinstance(body, dict) or not isinstance(text := body.get(name), str):
+            raise ValueError(f"it has no {name}")
+        return text
 
     return read
 
@@ -44,11 +55,9 @@ class ClientConfig(JsonReply):
     """Our local service's own route, `DELETE samplers/{id}`. The protocol has no way to give a sampler back."""
 
 
-class Token(JsonReply):
-    jwt: str
-
-
 class ServedModel(JsonReply):
+    """None is what the service does not say."""
+
     model_name: str | None = None
     max_context_length: int | None = None
     trainable: bool | None = None
@@ -66,20 +75,8 @@ class SessionCreated(JsonReply):
     error_message: str | None = None
 
 
-class ModelCreated(JsonReply):
-    model_id: str
-
-
 class Stepped(JsonReply):
     metrics: dict[str, float | None] | None = None
-
-
-class Saved(JsonReply):
-    path: str
-
-
-class SamplerOpened(JsonReply):
-    sampling_session_id: str
 
 
 class Completion(JsonReply):
@@ -91,26 +88,16 @@ class Completions(JsonReply):
     cursor: int
 
 
-class TrainingRun(JsonReply):
-    training_run_id: str
-
-
 class ListedCheckpoint(JsonReply):
     tinker_path: str
     size_bytes: int | None = None
-    expires_at: datetime | None = None
 
 
-class Cursor(JsonReply):
-    total_count: int
-
-
-class CheckpointPage(JsonReply):
+class Checkpoints(JsonReply):
     checkpoints: list[ListedCheckpoint]
-    cursor: Cursor | None = None
 
 
-class Weights(JsonReply):
+class WeightsInfo(JsonReply):
     base_model: str
     lora_rank: int | None = None
     train_attn: bool | None = None
