@@ -11,12 +11,14 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from crucible_hydra.chat import kimi
 from crucible_hydra.errors import ConfigError
+from crucible_hydra.tinker.adapter_files import published_name
 
 _USUAL_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json")
 _OPTIONAL_FILES = ("special_tokens_map.json", "chat_template.jinja")
 _IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")
-_FILES = (*_USUAL_FILES, *_OPTIONAL_FILES, "chat_template.json")
+_FILES = (*_USUAL_FILES, *_OPTIONAL_FILES, "chat_template.json", kimi.RANKS_FILE)
 _SLOW_TOKENIZER_FILES = ("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
 _NAMED_TOKENS = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
@@ -37,11 +39,8 @@ class ModelFiles:
 def load_model_files(name: str, key: str = "model.name") -> ModelFiles:
     """`name` is a folder or a model on the hub, and `key` the setting that gave it."""
     try:
-        if os.path.isdir(name):  # noqa: PTH112  Unlike Path.is_dir, it never raises.
-            folder = Path(name)
-        else:
-            name = name.partition(":")[0]  # Tinker names a variant with a suffix, such as `:peft:262144`.
-            folder = _fetch(name, _FILES, _USUAL_FILES, _OPTIONAL_FILES)
+        name = published_name(name)
+        folder = _folder_of(name, _FILES, _USUAL_FILES, _OPTIONAL_FILES)
         stamps = [(file.name, file.stat().st_mtime_ns) for file in map(folder.joinpath, _FILES) if file.exists()]
         return _load(name, folder, (folder.absolute(), *stamps))
     except ConfigError as error:
@@ -50,7 +49,7 @@ def load_model_files(name: str, key: str = "model.name") -> ModelFiles:
 
 def load_image_settings(name: str) -> dict[str, Any]:
     """Those of the model's processor and image processor. Only rows with pictures need these files."""
-    folder = Path(name) if os.path.isdir(name) else _fetch(name, _IMAGE_FILES, (), _IMAGE_FILES)  # noqa: PTH112
+    folder = _folder_of(name, _IMAGE_FILES, (), _IMAGE_FILES)
     older, processor = (_read_json(folder / file) for file in _IMAGE_FILES)
     if not (settings := processor.get("image_processor") or older):
         raise ConfigError(f"{folder} has no {_IMAGE_FILES[0]}, so pictures cannot be sized. Save its processor there.")
@@ -62,7 +61,7 @@ def _load(name: str, folder: Path, version: object) -> ModelFiles:
     """Reads a model's files. The result is kept until `version` changes, since a sweep asks for each trial."""
     settings = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
     model_settings = _read_json(folder / "config.json") | _read_json(folder / "generation_config.json")
-    tokenizer, definition = _load_tokenizer(name, folder)
+    tokenizer, definition = _load_tokenizer(name, folder, settings)
     tokenizer.no_truncation()
     tokenizer.no_padding()
     added = _add_configured_tokens(tokenizer, settings)
@@ -79,8 +78,10 @@ def _load(name: str, folder: Path, version: object) -> ModelFiles:
     )
 
 
-def _fetch(name: str, files: tuple[str, ...], usual: tuple[str, ...], optional: tuple[str, ...]) -> Path:
-    """The model's folder in the hub's cache. The hub is asked only if the cache is not known to be complete."""
+def _folder_of(name: str, files: tuple[str, ...], usual: tuple[str, ...], optional: tuple[str, ...]) -> Path:
+    """A local folder, or the model's in the hub's cache. The hub is asked only if that is not known to be complete."""
+    if os.path.isdir(name):  # noqa: PTH112  Unlike Path.is_dir, it never raises.
+        return Path(name)
     from huggingface_hub import errors, snapshot_download
 
     snapshot = partial(snapshot_download, name, allow_patterns=list(files))
@@ -123,10 +124,12 @@ def _unaccounted(name: str, files: tuple[str, ...]) -> list[str]:
     return [file for file in files if try_to_load_from_cache(name, file) is None]
 
 
-def _load_tokenizer(name: str, folder: Path) -> tuple[Tokenizer, bytes]:
+def _load_tokenizer(name: str, folder: Path, settings: dict[str, Any]) -> tuple[Tokenizer, bytes]:
     try:
         if (folder / "tokenizer.json").is_file():
             definition = (folder / "tokenizer.json").read_bytes()
+        elif settings.get("tokenizer_class") == kimi.TOKENIZER_CLASS:
+            definition = kimi.kimi_tokenizer(folder, settings.get("added_tokens_decoder", {})).to_str().encode()
         else:
             definition = _convert_with_transformers(name, folder)
         return Tokenizer.from_buffer(definition), definition

@@ -1,6 +1,6 @@
 """The files of an adapter, named as PEFT and every service name them, and where its base model's are."""
 
-from pathlib import Path
+import os
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -9,4 +9,4 @@ ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 
 def published_name(base_model: str) -> str:
     """Where a service's model has its files: a folder, or a Hub id without a variant such as `:peft:262144`."""
-    return base_model if Path(base_model).is_dir() else base_model.partition(":")[0]
+    return base_model if os.path.isdir(base_model) else base_model.partition(":")[0]  # noqa: PTH112
