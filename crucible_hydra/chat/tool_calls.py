@@ -22,7 +22,8 @@ _GEMMA_CALL = re.compile(r"call:([^{]+)(\{.*)", re.DOTALL)
 _GEMMA_KEY = re.compile(r"(?<=[{,])([^{}\[\],:]+):")
 _PYTHON_NAME = re.compile(r"[\s,]*([\w.:-]+)\(")
 _PYTHON_KEY = re.compile(r"[\s,]*([\w.-]+)\s*=")
-_PYTHON_VALUE_END = re.compile(r",\s*[\w.-]+\s*=|\)")
+_PYTHON_VALUE_END = re.compile(r",\s*(?:[\w.-]+\s*=|\))|\)")
+_PYTHON_CLOSE = re.compile(r"[\s,]*\)")
 _DEEPSEEK = "<\uff5ctool\u2581{}\uff5c>".format
 _DSML = "\uff5cDSML\uff5c"
 _LLAMA_TAG = "<|python_tag|>"
@@ -187,11 +188,11 @@ def _parse_python(body: str) -> list[ToolCall]:
     while at < len(body):
         name = _matched(_PYTHON_NAME.match(body, at))
         arguments, at = {}, name.end()
-        while not body.startswith(")", at):
+        while not (close := _PYTHON_CLOSE.match(body, at)):
             key = _matched(_PYTHON_KEY.match(body, at))
             arguments[key[1]], at = _python_value(body, key.end())
         calls.append(ToolCall(name[1], arguments))
-        at += 1
+        at = close.end()
     return calls
 
 

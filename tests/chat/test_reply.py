@@ -118,6 +118,15 @@ def test_text_around_calls(text, content, items, errors):
     assert (len(reply.errors), reply.text) == (errors, text)
 
 
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [("take(count=3,)", {"count": 3}), ("take(\n  item='fig',\n)", {"item": "fig"}), ("take( )", {})],
+)
+def test_a_python_call_may_end_in_a_comma_or_a_space(written, arguments):
+    reply = parse_text(f"<function_calls>{written}\ntake(shelves=(1,))</function_calls>", [])
+    assert reply.calls == (ToolCall("take", arguments), ToolCall("take", {"shelves": [1]}))
+
+
 def test_without_tools_a_call_is_text():
     assert read("qwen3", tagged() + "<|im_end|>", None).message == {"role": "assistant", "content": tagged()}
 
