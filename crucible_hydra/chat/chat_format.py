@@ -2,25 +2,24 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import contextmanager
 from datetime import date
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from crucible_hydra.chat.dialect import ANSWER, CALL, QUESTION, RESULT, USE_ANOTHER_TEMPLATE, Dialect
+from crucible_hydra.chat.dialect import ANSWER, CALL, QUESTION, USE_ANOTHER_TEMPLATE, calling
 from crucible_hydra.chat.encoder import Encoder, escape_token, pack, unpack
 from crucible_hydra.chat.images import ImageLayout, image_layout
 from crucible_hydra.chat.messages import Message, split_reasoning, to_json
 from crucible_hydra.chat.model_files import ModelFiles, load_model_files
-from crucible_hydra.chat.reply import THOUGHT_MARK, Reply, ReplyParser
-from crucible_hydra.chat.template import PICTURE, Template, read_template, refuse_unused
+from crucible_hydra.chat.reply import Reply, ReplyParser
+from crucible_hydra.chat.template import PICTURE, Template, read_template, refuse_unused, with_tool_list
+from crucible_hydra.chat.turns import OPEN_THOUGHT, Chat, Turns
 from crucible_hydra.config.schema import ModelConfig
-from crucible_hydra.errors import BrokenRowError, ConfigError
+from crucible_hydra.errors import BrokenRowError
 from crucible_hydra.tinker.images import ImageChunk
 
 PLAIN_TEMPLATE = (
@@ -30,23 +29,7 @@ PLAIN_TEMPLATE = (
 )
 ANSWER_TOKENS = 256
 THINKING_TOKENS = 4096
-_OPEN_THOUGHT = re.compile(r"<think>(\n?)\Z")
 _USUAL_OPENING_TOKENS = 32
-
-
-@dataclass(frozen=True)
-class Chat:
-    """A conversation made safe for the template, in our form and in the template's."""
-
-    messages: list[Message]
-    adapted: list[Message]
-    tools: list[Any] | None
-    control_tokens: list[str] = field(default_factory=list)
-    """The control tokens that its text spells, which are trained as text."""
-
-    @property
-    def pictures(self) -> list[Any]:
-        return [picture for message in self.messages for picture in message.get("images", ())]
 
 
 class ChatFormat:
@@ -62,12 +45,13 @@ class ChatFormat:
         bos = files.special_tokens.get("bos_token", "")
         self.start_of_text = bos if bos and files.tokenizer.encode("a").tokens[:1] == [bos] else ""
         self.template = template or ("{{ bos_token }}" if self.start_of_text else "") + PLAIN_TEMPLATE
-        self._template = Template(self.template, files.special_tokens | arguments, today)
-        self.variables = self._template.names
+        self.full_template = self.template
+        """With the list of tools, if we add one: what another program needs to write the same prompts."""
+        self._turns = Turns(Template(self.template, files.special_tokens | arguments, today))
+        self.variables = self._turns.template.names
         refuse_unused(arguments, self.variables)
         self._splits_at_thought = "</think>" in self.template
-        self._dialect = Dialect.of(self._template)
-        self._end_of_turn, self._end_of_call = self._find_endings(files.end_tokens)
+        self._end_of_turn, self._end_of_call = self._turns.endings(self.encoder, files.end_tokens, self.end_of_text)
         endings = [self.encoder.control_ids[token] for token in (self._end_of_turn, self._end_of_call)]
         self.stop_tokens: Sequence[int] = tuple(dict.fromkeys([*endings, *files.end_tokens]))
         self._stop_texts = [self.decode([token]) for token in self.stop_tokens]
@@ -75,10 +59,12 @@ class ChatFormat:
         self.tokenizer_fingerprint = files.fingerprint
         pinned_date = today if "strftime_now" in self.variables else None
         identity = [files.fingerprint, self.template, arguments, pinned_date, self.stop_tokens]
-        if list_tools and self._dialect.call_style and "tools" not in self.variables:
-            call = self._probe(_calling("tool_name", {"parameter": "value"}))
-            self._template.example_call = call.rpartition("</think>")[2].removesuffix(self._end_of_call).strip()
-            identity.append(self._template.example_call)
+        if list_tools and self._turns.dialect.call_style and "tools" not in self.variables:
+            call = self._turns.probe(calling("tool_name", {"parameter": "value"}))
+            example = call.rpartition("</think>")[2].removesuffix(self._end_of_call).strip()
+            self.full_template = with_tool_list(self.template, example, as_parts=self._turns.template.needs_parts)
+            self._turns = Turns(Template(self.full_template, files.special_tokens | arguments, today))
+            identity.append(example)
         self.fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -87,10 +73,9 @@ class ChatFormat:
     @cached_property
     def thinks(self) -> bool:
         """Whether the prompt leaves the model to reason before it answers."""
-        prompt, answer = self._open_turn(
-            self.prepare([QUESTION, ANSWER | {"reasoning_content": "probe thought"}], None), 1
-        )
-        return "probe thought" in answer or bool(_OPEN_THOUGHT.search(prompt))
+        chat = self._turns.chat([QUESTION, ANSWER | {"reasoning_content": "probe thought"}])
+        prompt, answer = self._turns.split(chat, 1)
+        return "probe thought" in answer or bool(OPEN_THOUGHT.search(prompt))
 
     def max_tokens(self, configured: int | None) -> int:
         """The longest answer to sample: as configured, or else what fits this model."""
@@ -107,9 +92,9 @@ class ChatFormat:
                     self.turn(chat, index)  # Raises if the template drops a call.
             last = chat.messages[-1] if len(chat.messages) > 1 else QUESTION
             if continue_last and last["role"] == "assistant" and "tool_calls" not in last:
-                text = self._left_open(chat)
+                text = self._turns.left_open(chat)
             else:
-                text = self._template.render(chat.adapted, chat.tools, prompt=True)
+                text = self._turns.prompt(chat)
             text.encode()
         return self._with_pictures(unpack(self.encoder.encode(text)), chat)
 
@@ -164,14 +149,14 @@ class ChatFormat:
                 call = calls[number] if number < len(calls) else None
                 result.setdefault("name", call.name if call else "unknown")
                 result["tool_call_id"] = (call and call.id) or result.get("tool_call_id", f"call{number:05d}")
-            calling = bool(new) and new[0]["role"] == "tool"
-            stand_in = _calling(new[0]["name"], call_id=new[0]["tool_call_id"]) if calling else ANSWER
+            has_results = bool(new) and new[0]["role"] == "tool"
+            stand_in = calling(new[0]["name"], call_id=new[0]["tool_call_id"]) if has_results else ANSWER
             chat = self.prepare([QUESTION, stand_in, *new], list(tools) if tools else None)
-            mark = "probe value" if calling else ANSWER["content"]
+            mark = "probe value" if has_results else ANSWER["content"]
             opening, own = self.turn(chat, 1)
             own_end = own.rpartition(mark)[2]
             expected = next(filter(own_end.endswith, self._stop_texts))
-            rest = self._template.render(chat.adapted, chat.tools, prompt=True).split(mark, opening.count(mark) + 1)[-1]
+            rest = self._turns.prompt(chat).split(mark, opening.count(mark) + 1)[-1]
             rest = rest.removeprefix(own_end.removesuffix(expected))
             texts = [text.strip() for message in chat.messages[2:] for text in message["content"].split(PICTURE)]
             if any(text not in rest and to_json(text)[1:-1] not in rest for text in texts):
@@ -184,7 +169,7 @@ class ChatFormat:
 
     def begin_call(self, prompt: Sequence[int], name: str | None = None) -> list[int]:
         """The prompt, followed by the start of a call to the tool `name` or to any tool."""
-        pair = (_calling(name), _calling(name, {})) if name else (_calling("first"), _calling("second"))
+        pair = (calling(name), calling(name, {})) if name else (calling("first"), calling("second"))
         with _writing_prompt():
             turns = [self.turn(self.prepare([QUESTION, call], None), 1)[1] for call in pair]
         pairs = zip(*(unpack(self.encoder.encode_continuation(turn)) for turn in turns), strict=False)
@@ -214,16 +199,16 @@ class ChatFormat:
         if self._splits_at_thought:
             messages = [_hide_mention(message) for message in messages]
         tools = escape(tools, found)
-        chat = Chat(messages, self._dialect.adapt_all(messages), tools, found)
+        chat = self._turns.chat(messages, tools, found)
         if pictures := chat.pictures:
             token = self._layout.token
-            if self._template.render(chat.adapted, tools, prompt=False).count(token) != len(pictures):
+            if self._turns.template.render(chat.adapted, tools, prompt=False).count(token) != len(pictures):
                 raise BrokenRowError("the chat template leaves out a picture; put it in a user's message")
         return chat
 
     def turn(self, chat: Chat, index: int) -> tuple[str, str]:
         """The prompt that sampling would use before an assistant message, and what the model should write then."""
-        prompt, answer = self._open_turn(chat, index)
+        prompt, answer = self._turns.split(chat, index)
         calls = [call["function"]["name"] for call in chat.messages[index].get("tool_calls", ())]
         if dropped := [name for name in calls if answer.count(name) < calls.count(name)]:
             raise BrokenRowError(
@@ -247,20 +232,11 @@ class ChatFormat:
 
     @cached_property
     def _parser(self) -> ReplyParser:
-        return ReplyParser(self.template, self._probe(CALL))
+        return ReplyParser(self.template, self._turns.probe(CALL))
 
     @cached_property
     def _turn_openers(self) -> set[str]:
-        """The text that comes before an assistant's turn, after a question and after a tool's result."""
-        openers = set()
-        for messages in ([QUESTION], [QUESTION, CALL, RESULT]):
-            with suppress(BrokenRowError):
-                chat = self.prepare(messages, None).adapted
-                closed, opened = (self._template.render(chat, None, prompt=prompt) for prompt in (False, True))
-                closed, opened = (text.rpartition(messages[-1]["content"])[2] for text in (closed, opened))
-                opener = THOUGHT_MARK.split(opened.removeprefix(closed))[0].strip()
-                openers.add(opener or THOUGHT_MARK.split(opened)[0].strip())
-        return openers - {""}
+        return self._turns.openers()
 
     def _begun_turn(self, prompt: Sequence[int]) -> str:
         """What the prompt holds of the assistant's turn: an opened thought, a forced call or a begun answer."""
@@ -270,107 +246,7 @@ class ChatFormat:
                 if not any(stop in text[max(starts) :] for stop in self._stop_texts):
                     return text[max(starts) :].lstrip()
                 break
-        return opened[0] if (opened := _OPEN_THOUGHT.search(text)) else ""
-
-    def _left_open(self, chat: Chat) -> str:
-        last, index = chat.messages[-1], len(chat.messages) - 1
-        prompt = self._template.render(chat.adapted[:index], chat.tools, prompt=True)
-        key = "content" if last["content"] or not last.get("reasoning_content") else "reasoning_content"
-        if not last[key] or (last[key].startswith("<think>") and "</think>" not in last[key]):
-            return prompt + str(
-                last[key].removeprefix("<think>").lstrip() if _OPEN_THOUGHT.search(prompt) else last[key]
-            )
-        # The mark shows where the text ends, and keeps the template from trimming it.
-        marked = [*chat.messages[:index], last | {key: last[key] + "probe end"}]
-        answer = self._open_turn(Chat(marked, self._dialect.adapt_all(marked), chat.tools), index)[1]
-        if "probe end" not in answer:
-            raise BrokenRowError("the chat template has no place for the begun reasoning; give it as the content")
-        return prompt + answer.rpartition("probe end")[0]
-
-    def _open_turn(self, chat: Chat, index: int) -> tuple[str, str]:
-        history = chat.adapted[:index]
-
-        def render(last: Message) -> str:
-            return self._template.render([*history, last], chat.tools, prompt=False)
-
-        prompt = self._template.render(history, chat.tools, prompt=True)
-        opened = _OPEN_THOUGHT.search(prompt)
-
-        def follows_prompt(whole: str) -> bool:
-            # Nemotron Nano v2 opens a thought, then pastes the message, which has no thought or opens its own.
-            rest = whole[len(prompt) :]
-            unclosed = opened and ("</think>" not in rest or rest.lstrip().startswith("<think>"))
-            return whole.startswith(prompt) and not unclosed
-
-        if follows_prompt(whole := render(chat.adapted[index])):
-            return prompt, whole[len(prompt) :]
-        # With thinking off, the prompt has already closed the reasoning.
-        reasoning, content = split_reasoning(chat.messages[index])
-        bare = {key: value for key, value in chat.messages[index].items() if key != "reasoning_content"}
-        if reasoning and follows_prompt(
-            whole := render(self._dialect.adapt_all([*chat.messages[:index], bare | {"content": content}])[-1])
-        ):
-            return prompt, whole[len(prompt) :]
-        # The template writes the context differently once it is answered: take only the answer from that version.
-        context = render(ANSWER).rpartition(ANSWER["content"])[0]
-        if not context or not whole.startswith(context):
-            raise BrokenRowError(
-                "the chat template's prompt does not lead to its answer, so the tokens to train cannot be found; "
-                "give another template with model.chat_template=FILE"
-            )
-        answer = whole[len(context) :]
-        if opened:
-            answer = f"{reasoning}{opened[1]}</think>{opened[1] * 2}{answer}"
-        return prompt, answer
-
-    def _find_endings(self, declared: Sequence[int]) -> tuple[str, str]:
-        """The control tokens that end an answer and a tool call. `declared` are the model's own end tokens."""
-        controls = self.encoder.control_pattern.findall
-        closing = controls(self._after_probe_answer())
-        closing = [token for token in closing if self.encoder.control_ids[token] in declared] or closing
-        # Some templates close a turn only by opening the next.
-        end = next(iter(closing or self._openers(ANSWER, QUESTION)), self.end_of_text)
-        if end not in self.encoder.control_ids:
-            raise ConfigError(
-                "Neither the chat template nor the tokenizer has a token that ends an answer, so the model could not "
-                "learn to stop. Set eos_token in the model's tokenizer_config.json."
-            )
-        call = self._probe(CALL).rstrip()
-        if not call or end in call:
-            return end, end
-        if not closing:
-            return end, next(iter(self._openers(CALL, RESULT)), end)
-        # A token that closes each of several calls does not close the turn.
-        twice = self._probe(CALL | {"tool_calls": CALL["tool_calls"] * 2})
-        return end, next((token for token in controls(call) if call.endswith(token) and twice.count(token) < 2), end)
-
-    def _after_probe_answer(self) -> str:
-        try:
-            _, found, tail = self._open_turn(self.prepare([QUESTION, ANSWER], None), 1)[1].partition(ANSWER["content"])
-            if not found:
-                raise BrokenRowError("it does not write the answer")
-        except BrokenRowError as error:
-            raise ConfigError(
-                f"The chat template fails on one question and answer: {error}. "
-                "Check model.template_args, or give a working one with model.chat_template=FILE."
-            ) from None
-        return tail
-
-    def _probe(self, answer: Message) -> str:
-        with suppress(BrokenRowError):
-            return self._open_turn(self.prepare([QUESTION, answer], None), 1)[1]
-        return ""
-
-    def _openers(self, answer: Message, following: Message) -> list[str]:
-        """The control tokens that appear between two messages once the second is added."""
-        with suppress(BrokenRowError):
-            chat = self.prepare([QUESTION, answer, following], None).adapted
-            before, after = (self._template.render(part, None, prompt=False) for part in (chat[:2], chat))
-            closed, opened = (
-                text.rpartition("probe")[2] for text in (before, after.rpartition(following["content"])[0])
-            )
-            return [token for token in self.encoder.control_pattern.findall(opened) if token not in closed]
-        return []
+        return opened[0] if (opened := OPEN_THOUGHT.search(text)) else ""
 
 
 def load_chat_format(model: ModelConfig) -> ChatFormat:
@@ -388,11 +264,6 @@ def _writing_prompt() -> Iterator[None]:
         raise BrokenRowError("The prompt is not valid Unicode text. Save or type it as UTF-8.") from None
     except BrokenRowError as error:
         raise BrokenRowError(f"Cannot write the prompt: {error}.") from None
-
-
-def _calling(name: str, arguments: dict[str, Any] | None = None, call_id: str = "probe0001") -> Message:
-    function = {"name": name, "arguments": {"key": "probe value"} if arguments is None else arguments}
-    return CALL | {"tool_calls": [{"id": call_id, "type": "function", "function": function}]}
 
 
 def _hide_mention(message: Message) -> Message:

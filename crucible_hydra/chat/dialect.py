@@ -10,15 +10,20 @@ from crucible_hydra.chat.messages import Message, split_reasoning, to_json
 from crucible_hydra.chat.template import Template
 from crucible_hydra.errors import BrokenRowError
 
+
+def calling(name: str, arguments: dict[str, Any] | None = None, call_id: str = "probe0001") -> Message:
+    """An assistant's message that only calls a tool."""
+    function = {"name": name, "arguments": {"key": "probe value"} if arguments is None else arguments}
+    return {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": call_id, "type": "function", "function": function}],
+    }
+
+
 QUESTION: Message = {"role": "user", "content": "probe question"}
 ANSWER: Message = {"role": "assistant", "content": "probe answer"}
-CALL: Message = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [
-        {"id": "probe0001", "type": "function", "function": {"name": "probe_call", "arguments": {"key": "probe value"}}}
-    ],
-}
+CALL = calling("probe_call")
 RESULT: Message = {"role": "tool", "name": "probe_call", "tool_call_id": "probe0001", "content": "probe result"}
 USE_ANOTHER_TEMPLATE = "choose a model whose template supports tools, or give one with model.chat_template=FILE"
 _NAMED_ID = re.compile(r"functions\..+:\d+")

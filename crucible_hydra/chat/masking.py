@@ -1,13 +1,13 @@
 """Turns a conversation into token sequences, and marks the tokens that carry loss."""
 
-from array import array
 from dataclasses import dataclass, field
 from typing import Any
 
-from crucible_hydra.chat.chat_format import Chat, ChatFormat
-from crucible_hydra.chat.encoder import TOKEN_BYTES
+from crucible_hydra.chat.chat_format import ChatFormat
+from crucible_hydra.chat.encoder import TOKEN_BYTES, pack
 from crucible_hydra.chat.messages import Message, split_reasoning, to_json
 from crucible_hydra.chat.template import PICTURE
+from crucible_hydra.chat.turns import Chat
 
 CONTROL_TOKENS = "Text that spells a control token of the model is trained as ordinary text"
 REASONING_LEFT_OUT = (
@@ -101,10 +101,10 @@ def mask_prompt(
     tokens = chat_format.prompt_tokens(messages, tools)
     if len(tokens) >= max_length:
         return MaskedRow(overlong=True)
-    row = MaskedRow([TokenSequence(array("i", tokens).tobytes())])
+    row = MaskedRow([TokenSequence(pack(tokens))])
     if control_tokens := chat_format.prepare(messages, tools).control_tokens:
         row.notes[CONTROL_TOKENS] = control_tokens[0]
-    if tools and any(tool["function"]["name"] not in chat_format.decode(tokens) for tool in tools):
+    if tools and not _lists_tools(chat_format.decode(tokens), tools):
         row.notes[TOOLS_LEFT_OUT] = ""
     return row
 
@@ -130,8 +130,12 @@ def _note_omissions(row: MaskedRow, chat: Chat, index: int, prompt: str, answer:
         message = chat.messages[number]
         if message["role"] != "assistant" and not _shows(prompt, message):
             row.notes[TEXT_LEFT_OUT] = f"message {number + 1}"
-    if any(tool["function"]["name"] not in prompt for tool in chat.tools or ()):
+    if chat.tools and not _lists_tools(prompt, chat.tools):
         row.notes[TOOLS_LEFT_OUT] = ""
+
+
+def _lists_tools(prompt: str, tools: list[Any]) -> bool:
+    return all(tool["function"]["name"] in prompt for tool in tools)
 
 
 def _shows(prompt: str, message: Message) -> bool:

@@ -12,12 +12,28 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from crucible_hydra.chat.messages import Message, to_json
+from crucible_hydra.chat.messages import Message
 from crucible_hydra.errors import BrokenRowError, ConfigError
 
 PICTURE = "\ufffc"
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
+THINKING_SWITCHES = ("enable_thinking", "thinking")
 _SET_BY_US = ("messages", "tools", "add_generation_prompt")
+_TOOL_LIST = r"""{%- if tools %}
+    {%- set own_system = messages[:1] | selectattr('role', 'equalto', 'system') | list %}
+    {%- set system_with_tools %}
+        {%- for own in own_system %}
+            {{- own.content if own.content is string else own.content | map(attribute='text') | join }}{{ '\n\n' }}
+        {%- endfor %}
+        {{- '## Tools\nYou have access to the following tools:\n\n' }}
+        {%- for tool in tools | map(attribute='function') %}
+            {{- '### ' ~ tool.name ~ '\nDescription: ' ~ tool.get('description', '') ~ '\n\nParameters: ' }}
+            {{- tool.get('parameters', {}) | tojson }}{{ '\n\n' }}
+        {%- endfor %}
+        {{- "Write a call exactly in this form, with arguments that follow the tool's parameters:\n" ~ EXAMPLE }}
+    {%- endset %}
+    {%- set messages = [{'role': 'system', 'content': CONTENT}] + messages[own_system | length:] %}
+{%- endif %}
+"""
 
 
 class _GenerationTag(Extension):
@@ -45,17 +61,10 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _with_tool_list(messages: Sequence[Message], tools: Sequence[Any], example_call: str) -> list[Message]:
-    """Under the headings that DeepSeek's models were trained with."""
-    entries = [
-        f"### {tool['name']}\nDescription: {tool.get('description', '')}\n\n"
-        f"Parameters: {to_json(tool.get('parameters', {}))}"
-        for tool in (wrapped["function"] for wrapped in tools)
-    ]
-    own = [first["content"] for first in messages[:1] if first["role"] == "system"]
-    usage = f"Write a call exactly in this form, with arguments that follow the tool's parameters:\n{example_call}"
-    parts = [*own, "## Tools\nYou have access to the following tools:", *entries, usage]
-    return [{"role": "system", "content": "\n\n".join(parts)}, *messages[len(own) :]]
+def with_tool_list(source: str, example_call: str, *, as_parts: bool) -> str:
+    """A template that has no place for tools, made to list them in its system prompt under DeepSeek's headings."""
+    content = "[{'type': 'text', 'text': system_with_tools}]" if as_parts else "system_with_tools"
+    return _TOOL_LIST.replace("CONTENT", content).replace("EXAMPLE", _tojson(example_call)) + source
 
 
 def _as_parts(message: Message) -> Message:
@@ -79,8 +88,6 @@ class Template:
                 f"The chat template is not valid Jinja, at line {error.lineno}: {error.message} "
                 "Give a working one with model.chat_template=FILE."
             ) from None
-        self.example_call: str | None = None
-        """If set, the system prompt lists the tools with this example, for a template that has no place for them."""
         self.needs_parts = False
         """Whether it reads a message's content only as a list of parts."""
         self._template.globals = {
@@ -92,8 +99,6 @@ class Template:
         }
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] | None, *, prompt: bool) -> str:
-        if tools and self.example_call:
-            messages = _with_tool_list(messages, tools, self.example_call)
         messages = [_as_parts(m) if self.needs_parts or "images" in m else m for m in messages]
         try:
             return self._template.render(messages=messages, tools=tools, add_generation_prompt=prompt)
@@ -116,7 +121,7 @@ def read_template(path: Path) -> str:
 def refuse_unused(arguments: dict[str, Any], names: set[str]) -> None:
     for name, value in arguments.items():
         # A template that has no thinking switch at all already does what "off" asks for.
-        already_off = name in _THINKING_SWITCHES and value is False and names.isdisjoint(_THINKING_SWITCHES)
+        already_off = name in THINKING_SWITCHES and value is False and names.isdisjoint(THINKING_SWITCHES)
         if name in _SET_BY_US or (name not in names and not already_off):
             raise ConfigError(
                 f"model.template_args.{name} can have no effect on this model's chat template. "

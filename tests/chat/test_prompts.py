@@ -3,6 +3,7 @@
 import pickle
 
 import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from crucible_hydra.chat.reply import ToolCall
 from crucible_hydra.errors import BrokenRowError
@@ -55,6 +56,26 @@ def test_tools_go_into_the_system_prompt_of_a_template_that_lists_none(system):
     assert unlisted.prompt_tokens([*system, QUESTION], TOOLS) == chat.prompt_tokens([*system, QUESTION])
     assert pickle.loads(pickle.dumps(unlisted)).fingerprint == unlisted.fingerprint != chat.fingerprint
     assert load("qwen3", list_tools=False).fingerprint == load("qwen3").fingerprint
+
+
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])
+@pytest.mark.parametrize("tools", [None, TOOLS])
+def test_the_full_template_gives_another_program_our_list_of_tools(system, tools):
+    chat, messages = load("deepseekv3_v5"), [*system, QUESTION]
+    [text], _ = render_jinja_template(
+        [messages], tools, chat_template=chat.full_template, add_generation_prompt=True, bos_token="<s>"
+    )
+    assert text == chat.decode(chat.prompt_tokens(messages, tools))
+    assert format_of(chat.full_template).prompt_tokens(messages, tools) == chat.prompt_tokens(messages, tools)
+    assert load("qwen3").full_template == load("qwen3").template
+
+
+def test_tools_are_listed_for_a_template_that_reads_only_parts():
+    bare = KIMI.partition("{% endif %}")[2]
+    plain, by_parts = format_of(bare), format_of(bare.replace("{{ m.content }}", "{{ m.content[0].text }}"))
+    messages = [{"role": "system", "content": "Be brief."}, QUESTION]
+    assert "Be brief.\n\n## Tools" in plain.decode(plain.prompt_tokens(messages, TOOLS))
+    assert by_parts.prompt_tokens(messages, TOOLS) == plain.prompt_tokens(messages, TOOLS)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_think", "gptoss"])
