@@ -19,19 +19,21 @@ PICTURE = "\ufffc"
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 _SET_BY_US = ("messages", "tools", "add_generation_prompt")
 _TOOL_LIST = r"""{%- if tools %}
-    {%- set own_system = messages[:1] | selectattr('role', 'equalto', 'system') | list %}
+    {%- set own_system_prompt = messages and messages[0]['role'] == 'system' %}
     {%- set system_with_tools %}
-        {%- for own in own_system %}
-            {{- own.content if own.content is string else own.content | map(attribute='text') | join }}{{ '\n\n' }}
-        {%- endfor %}
+        {%- if own_system_prompt %}
+            {%- set own = messages[0]['content'] %}
+            {{- own if own is string else own | map(attribute='text') | join }}{{ '\n\n' }}
+        {%- endif %}
         {{- '## Tools\nYou have access to the following tools:\n\n' }}
-        {%- for tool in tools | map(attribute='function') %}
-            {{- '### ' ~ tool.name ~ '\nDescription: ' ~ tool.get('description', '') ~ '\n\nParameters: ' }}
-            {{- tool.get('parameters', {}) | tojson }}{{ '\n\n' }}
+        {%- for wrapped in tools %}
+            {%- set tool = wrapped['function'] %}
+            {{- '### ' ~ tool['name'] ~ '\nDescription: ' ~ tool['description'] | default('') ~ '\n\nParameters: ' }}
+            {{- tool['parameters'] | default({}) | tojson }}{{ '\n\n' }}
         {%- endfor %}
         {{- "Write a call exactly in this form, with arguments that follow the tool's parameters:\n" ~ EXAMPLE }}
     {%- endset %}
-    {%- set messages = [{'role': 'system', 'content': CONTENT}] + messages[own_system | length:] %}
+    {%- set messages = [{'role': 'system', 'content': CONTENT}] + (messages[1:] if own_system_prompt else messages) %}
 {%- endif %}
 """
 
