@@ -217,7 +217,7 @@ class Session:
     ) -> Future[list[SampledSequence]]:
         """Uses the sampler that was created last, unless one is given."""
         source, began = self._samplers.choose(sampler), time.monotonic()
-        asked = SampleRequest(ModelInput.of(prompt), _with_plain_stops(params), num_samples)
+        asked = SampleRequest(ModelInput.of(prompt), _with_listed_stops(params), num_samples)
 
         def start() -> Future[list[SampledSequence]]:
             return transform(self._samplers.use(source, asked), lambda output: list(output.sequences))
@@ -334,11 +334,9 @@ class Session:
             self._events.status = starting if status == "ready" else status
 
 
-def _with_plain_stops(params: SamplingParams) -> SamplingParams:
-    """A lone string is one stop, not one per letter, and numpy's integers are not JSON."""
+def _with_listed_stops(params: SamplingParams) -> SamplingParams:
+    """A lone string is one stop, not one per letter."""
     if params.stop is None:
         return params
-    if isinstance(params.stop, str):
-        return replace(params, stop=[params.stop])
-    stops: list[Any] = [stop if isinstance(stop, str) else int(stop) for stop in params.stop]
+    stops: Any = [params.stop] if isinstance(params.stop, str) else list(params.stop)
     return replace(params, stop=stops)

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from crucible_hydra import load_config
-from crucible_hydra.errors import AuthenticationError, ServiceError, StalledError
+from crucible_hydra.errors import AuthenticationError, CheckpointNotFoundError, ServiceError, StalledError
 from crucible_hydra.tinker import retries
 from crucible_hydra.tinker.client import open_client
 from crucible_hydra.tinker.codec import decode_loss_request
@@ -360,6 +360,25 @@ def test_skyrl_refuses_the_settings_that_it_would_misapply(connect, proxy):
     proxy.on("", lambda call: answer({"name": "Tinker API Mock"}) if call.route == "/" else call.deliver())
     decay, expiry = connect().setting_problems(config)
     assert "weight_decay=0" in decay and "ttl_seconds" in expiry and connect().setting_problems(load_config()) == []
+
+
+def test_skyrl_is_asked_about_checkpoints_by_its_own_routes(client, proxy):
+    path = "tinker://m/sampler_weights/a"
+    replies = {
+        "/": answer({"name": "Tinker API Mock"}),
+        "training_runs/m": answer({"training_run_id": "m", "base_model": "base", "lora_rank": 4}),
+        "training_runs/m/checkpoints": answer({"checkpoints": [{"tinker_path": path}]}),
+        "training_runs/m/checkpoints/a/archive": Reply(302, headers={"location": "/files/a"}),
+    }
+    proxy.on("client/config", answer({}))
+    proxy.on("", lambda call: replies.get(call.route, answer({"detail": "not an id"}, 422)))
+    assert (client.knows_run("m"), client.knows_run("x"), client.checkpoint_sizes("x")) == (True, False, {})
+    assert client.weights_info(path).lora_rank == 4
+    assert client.download_urls(path) == {skyrl.ARCHIVE: f"{proxy.base_url}/files/a"}
+    with pytest.raises(CheckpointNotFoundError):
+        client.weights_info(path + "b")
+    client.set_ttl(path, 3600)
+    assert not (client.supports_ttl() or client.supports_export() or proxy.seen("ttl"))
 
 
 def test_a_rejected_token_is_replaced_once_and_never_shown(client, proxy, service):

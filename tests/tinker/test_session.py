@@ -246,6 +246,14 @@ def test_hundreds_of_waiting_samples_all_reach_the_service_and_training_goes_on(
     assert sorted(call.json["seq_id"] for call in proxy.seen("asample")) == list(range(200))
 
 
+def test_numpys_numbers_serve_as_settings(either_client, start):
+    plain = SamplingParams(max_tokens=4, temperature=0.5, seed=7, stop=[2])
+    given = SamplingParams(np.int64(4), np.float32(0.5), seed=np.int64(7), stop=np.array([2]))
+    with start(either_client, None) as session:
+        session.create_sampler()
+        assert session.sample(PROMPT, given).result() == session.sample(PROMPT, plain).result()
+
+
 def test_any_loss_and_its_config_pass_through(either_client, start, proxy):
     proxy.on("forward_backward", answer({"detail": "unknown loss"}, 400))
     with start(either_client) as session, pytest.raises(ServiceError, match="unknown loss"):

@@ -13,6 +13,7 @@ from importlib.metadata import distributions
 from typing import Any, Self, TypeVar
 
 import httpx
+import numpy as np
 
 from crucible_hydra.errors import CrucibleError, ServiceError
 from crucible_hydra.tinker import replies
@@ -60,7 +61,8 @@ class Request:
     @classmethod
     def json(cls, route: str, body: Mapping[str, Any], method: str = "POST", **options: Any) -> Self:
         headers = {"Content-Type": JSON, **options.pop("headers", {})}
-        return cls(method, route, json.dumps(body, separators=(",", ":")).encode(), headers, **options)
+        text = json.dumps(body, separators=(",", ":"), default=np.generic.item)  # A user's numbers may be numpy's.
+        return cls(method, route, text.encode(), headers, **options)
 
 
 def without_nulls(**fields: Any) -> dict[str, Any]:
