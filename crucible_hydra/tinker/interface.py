@@ -16,6 +16,8 @@ from crucible_hydra.tinker.retries import Waits
 from crucible_hydra.tinker.values import AdamParams, Datum, LossOutput, ModelInput, OptimOutput, SamplingParams
 
 GRAD_NORM = "unclipped_grad_l2:mean"
+SCORING = SamplingParams(max_tokens=1, temperature=1.0, top_p=1.0)
+"""The protocol scores a prompt only while it samples from it."""
 LossConfig = Mapping[str, float | str]
 
 

@@ -17,7 +17,15 @@ from crucible_hydra.events import EventStream, Operation, Sampled, SamplerCreate
 from crucible_hydra.redaction import redacted
 from crucible_hydra.tinker.backlog import Backlog, Report
 from crucible_hydra.tinker.failures import RequestFailedError, StatusError
-from crucible_hydra.tinker.interface import Client, LossConfig, RemoteModel, RemoteSession, Sampler, SampleRequest
+from crucible_hydra.tinker.interface import (
+    SCORING,
+    Client,
+    LossConfig,
+    RemoteModel,
+    RemoteSession,
+    Sampler,
+    SampleRequest,
+)
 from crucible_hydra.tinker.paths import TinkerPath, check_name, parse_path
 from crucible_hydra.tinker.samplers import SamplerUses
 from crucible_hydra.tinker.threads import Workers, resolved, then, transform
@@ -40,8 +48,6 @@ T = TypeVar("T")
 
 _DEFAULT_LORA = LoraConfig()
 _DEFAULT_SAMPLING = SamplingParams()
-_SCORING = SamplingParams(max_tokens=1, temperature=1.0, top_p=1.0)
-"""The protocol scores a prompt only while it samples from it."""
 
 
 class Session:
@@ -236,7 +242,7 @@ class Session:
 
     def top_logprobs(self, tokens: Input, k: int, *, sampler: Sampler | None = None) -> Future[TopLogprobs]:
         """As `logprobs`, and the `k` likeliest tokens in each place."""
-        source, asked = self._samplers.choose(sampler), SampleRequest(ModelInput.of(tokens), _SCORING, top_k=k)
+        source, asked = self._samplers.choose(sampler), SampleRequest(ModelInput.of(tokens), SCORING, top_k=k)
 
         def start() -> Future[TopLogprobs]:
             return transform(self._samplers.use(source, asked), lambda output: output.scores(len(asked.prompt), k))
