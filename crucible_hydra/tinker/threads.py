@@ -76,13 +76,6 @@ def resolved(value: T) -> Future[T]:
     return future
 
 
-def in_thread(compute: Callable[[], T]) -> Future[T]:
-    """On a thread of its own, which does not keep the process alive."""
-    future: Future[T] = Future()
-    threading.Thread(target=_settle, args=(future, compute), daemon=True).start()
-    return future
-
-
 def when_done(first: Future[T], read: Callable[[Future[T]], U]) -> Future[U]:
     """The future of `read(first)`, called once `first` has succeeded or failed."""
     future: Future[U] = Future()
