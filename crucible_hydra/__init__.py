@@ -4,13 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from crucible_hydra.commands.checkpoints import CheckpointManager
+    from crucible_hydra.commands.checkpoints import CheckpointManager, open_checkpoints
     from crucible_hydra.commands.compare import compare
     from crucible_hydra.commands.configure import load_config
-    from crucible_hydra.commands.connect import connect, open_checkpoints
     from crucible_hydra.commands.evaluate import evaluate
+    from crucible_hydra.commands.own_loop import connect, prepare
     from crucible_hydra.commands.predict import predict
-    from crucible_hydra.commands.prepare import prepare
     from crucible_hydra.commands.train import Trainer, train
     from crucible_hydra.config.schema import Config
     from crucible_hydra.errors import (
@@ -78,7 +77,7 @@ __all__ = [
 _MODULES = (
     *("errors", "config.schema", "tinker.values", "tinker.session", "tracking.collector"),
     *("tracking.checkpoint_records", "training.callbacks", "commands.configure"),
-    *("commands.checkpoints", "commands.connect", "commands.train", "commands.predict", "commands.prepare"),
+    *("commands.checkpoints", "commands.train", "commands.predict", "commands.own_loop"),
     *("commands.evaluate", "commands.compare", "pipeline.results", "pipeline.procedure"),
 )
 

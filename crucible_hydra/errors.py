@@ -1,5 +1,8 @@
 """Every error that we raise on purpose. A message names the cause and the fix."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from crucible_hydra.redaction import redacted
 
 
@@ -95,6 +98,15 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal_number: int, message: str = "Interrupted.") -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+@contextmanager
+def noting_problems(problems: list[str], prefix: str = "") -> Iterator[None]:
+    """Adds an error in the config or the data to `problems`, so that the other checks still run."""
+    try:
+        yield
+    except (ConfigError, DataError) as error:
+        problems.append(f"{prefix}{error}")
 
 
 def raise_problems(problems: list[str]) -> None:

@@ -14,9 +14,10 @@ class CheckpointModel:
         with crucible_hydra.open_checkpoints(**self._place) as manager:
             manager.get(self._name)  # One that is gone fails the load, and not the first request.
 
-    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[str | None]:
+    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[Any]:
         """MLflow has checked the input against the signature, and made it a DataFrame of one column."""
-        return list(crucible_hydra.predict(self._name, model_input.iloc[:, 0].tolist(), **self._place))
+        options = {name: value for name, value in (params or {}).items() if value}  # 0 tokens is the run's own limit.
+        return list(crucible_hydra.predict(self._name, model_input.iloc[:, 0].tolist(), **self._place, **options))
 
 
 def _load_pyfunc(path: str) -> CheckpointModel:

@@ -60,23 +60,18 @@ def predict(arguments: Namespace) -> None:
     given = {name: vars(arguments)[name] for name in PredictOptions.model_fields}
     if arguments.choices not in (None, "auto"):
         given["choices"] = next(csv.reader([arguments.choices], skipinitialspace=True), [])
-    options, output = PredictOptions.checked(**given), Path(arguments.output).expanduser()
+    options, output = PredictOptions.checked(**given), Path(arguments.output)
     check_output(output, selecting=options.selects)
     with metered_model(arguments, "predict") as model, row_progress() as on_progress:
         predictor, place = Predictor(model, options), {"column": arguments.column, "overwrite": arguments.overwrite}
         with batch_of(predictor, arguments.file, output) as (batch, sources):
             done = predict_file(batch, sources, output, on_progress=on_progress, **place)
-    kept = f"Kept {done['kept']:,} of {done['rows']:,} answers" if options.selects else None
-    summary = f"{kept or 'Answered {answered:,} of {rows:,} rows'.format(**done)} in {shlex.quote(str(output))}."
-    report(arguments.json, done, lambda _: say(summary))
+    summary = "Kept {kept:,} of {rows:,} answers" if options.selects else "Answered {answered:,} of {rows:,} rows"
+    report(arguments.json, done, lambda _: say(f"{summary.format(**done)} in {shlex.quote(str(output))}."))
     where = "They are left out" if options.selects else f"The column {arguments.column}_error says which"
     if cut := done["cut_off"]:
-        log.warning(
-            "%d answers were cut off at %d tokens. %s. Raise --max-tokens for more.",
-            cut,
-            predictor.params.max_tokens,
-            where,
-        )
+        longest = predictor.params.max_tokens
+        log.warning("%d answers were cut off at %d tokens. %s. Raise --max-tokens for more.", cut, longest, where)
     if missing := done["unreadable"] + done["refused"]:
         log.warning("%d rows could not be answered. %s.", missing, where)
     if done["over_budget"]:
@@ -105,9 +100,8 @@ def _params(model: Model, arguments: Namespace) -> SamplingParams:
 @contextmanager
 def metered_model(arguments: Namespace, command: str) -> Iterator[Model]:
     """Says what was spent, however the block ends."""
-    overrides, budget_usd = vars(arguments).get("overrides", ()), vars(arguments).get("budget_usd")
     with resolver_of(arguments) as resolver:
-        model = Model(resolver, arguments.ckpt, command, overrides, budget_usd)
+        model = Model(resolver, arguments.ckpt, command, arguments.overrides, arguments.budget_usd)
         try:
             yield model
         finally:

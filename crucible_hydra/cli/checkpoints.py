@@ -1,21 +1,19 @@
-"""`best` and the `checkpoints` commands."""
+"""The `checkpoints` commands, and `sync`."""
 
 import logging
 from argparse import Namespace
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from crucible_hydra.checkpoints.export.download import download_bare_adapter, read_manifest
 from crucible_hydra.checkpoints.pruning import plan_pruning
-from crucible_hydra.checkpoints.retention import Retention
-from crucible_hydra.cli.flags import judging_of, resolver_of, selection_of, store_of
-from crucible_hydra.cli.output import Shown, report, say, size, table
+from crucible_hydra.cli.flags import judging_of, resolver_of
+from crucible_hydra.cli.output import main_metrics, print_json, report, say, size, table
 from crucible_hydra.cli.progress import download_progress
-from crucible_hydra.commands import queries
+from crucible_hydra.cli.runs import show_checkpoint
 from crucible_hydra.commands.checkpoints import CheckpointManager
-from crucible_hydra.commands.connect import open_events
+from crucible_hydra.commands.sync import sync as deliver
 from crucible_hydra.errors import CheckpointNotFoundError, ConfigError
 from crucible_hydra.spending.money import money
 from crucible_hydra.spending.prices import PRICE_DATE, storage_cost
@@ -25,162 +23,117 @@ from crucible_hydra.tracking.checkpoint_records import Checkpoint
 log = logging.getLogger(__name__)
 
 
-def best(arguments: Namespace) -> None:
-    store = store_of(arguments)
-    scope = store.scope(selection_of(arguments))
-    scope = scope.decisive or scope
-    found = queries.best(store, scope, arguments.metric, arguments.mode)
-    report(arguments.json, found, lambda _: _show_checkpoint(found, f"The best of {scope.label}:"))
-
-
 def listing(arguments: Namespace) -> None:
-    def show(found: Sequence[Checkpoint]) -> None:
-        label = store_of(arguments).scope(selection_of(arguments)).label
-        say(f"Live checkpoints of {label}: {len(found):,}. --run, --sweep and --experiment choose another scope.")
-        _show_checkpoints(found)
-        _show_storage(found, label)
-
-    _manage(arguments, lambda manager: manager.list(), show)
+    with resolver_of(arguments) as resolver:
+        found = CheckpointManager(resolver).list()
+    if arguments.json:
+        print_json(found)
+        return
+    label = resolver.store.scope(resolver.selection).label
+    say(f"Live checkpoints of {label}: {len(found):,}. --run, --sweep and --experiment choose another scope.")
+    _show_checkpoints(found)
+    _show_storage(found, label)
 
 
 def register(arguments: Namespace) -> None:
-    def add(manager: CheckpointManager) -> dict[str, Any]:
-        name, replaced = manager.get(arguments.ckpt).name, None
+    alias, replaced = arguments.alias, None
+    with resolver_of(arguments) as resolver:
+        manager = CheckpointManager(resolver)
+        name = manager.get(arguments.ckpt).name
         with suppress(CheckpointNotFoundError):
-            replaced = arguments.alias and manager.aliased(arguments.name, arguments.alias)
-        address = manager.register(
-            name, arguments.name, arguments.alias, if_better=arguments.if_better, **judging_of(arguments)
-        )
-        return {
-            "checkpoint": name,
-            "address": address,
-            "alias": arguments.alias,
-            "replaced": replaced and replaced.name,
-        }
-
-    def show(found: Mapping[str, Any]) -> None:
-        alias = f" and models:/{arguments.name}@{arguments.alias}" if arguments.alias else ""
-        say(f"Registered {found['checkpoint']} as {found['address']}{alias}. It is never pruned and does not expire.")
-        if found["replaced"] not in (None, found["checkpoint"]):
-            say(f"Until now {arguments.alias} meant {found['replaced']}, which stays registered.")
-
-    _manage(arguments, add, show)
+            if alias and (current := manager.aliased(arguments.name, alias)):
+                replaced = current.name
+        address = manager.register(name, arguments.name, alias, if_better=arguments.if_better, **judging_of(arguments))
+    also = f" and models:/{arguments.name}@{alias}" if alias else ""
+    lines = [f"Registered {name} as {address}{also}. It is never pruned and does not expire."]
+    if replaced not in (None, name):
+        lines.append(f"Until now {alias} meant {replaced}, which stays registered.")
+    found = {"checkpoint": name, "address": address, "alias": alias, "replaced": replaced}
+    report(arguments.json, found, lambda _: say(*lines))
 
 
 def details(arguments: Namespace) -> None:
-    _manage(arguments, lambda manager: manager.get(arguments.ckpt), _show_checkpoint)
+    with resolver_of(arguments) as resolver:
+        found = CheckpointManager(resolver).get(arguments.ckpt)
+    report(arguments.json, found, show_checkpoint)
 
 
 def pin(arguments: Namespace) -> None:
-    _manage(arguments, lambda manager: manager.pin(arguments.ckpt), lambda found: say(f"Pinned {found.name}."))
+    with resolver_of(arguments) as resolver:
+        found = CheckpointManager(resolver).pin(arguments.ckpt)
+    report(arguments.json, found, lambda _: say(f"Pinned {found.name}."))
 
 
 def unpin(arguments: Namespace) -> None:
-    def show(found: Checkpoint) -> None:
-        kept = f" It is still kept, until {found.registered} is deleted from the registry." if found.registered else ""
-        say(f"Unpinned {found.name}.{kept}")
-
-    _manage(arguments, lambda manager: manager.unpin(arguments.ckpt), show)
+    with resolver_of(arguments) as resolver:
+        found = CheckpointManager(resolver).unpin(arguments.ckpt)
+    kept = f" It is still kept, until {found.registered} is deleted from the registry." if found.registered else ""
+    report(arguments.json, found, lambda _: say(f"Unpinned {found.name}.{kept}"))
 
 
 def delete(arguments: Namespace) -> None:
-    _manage(
-        arguments,
-        lambda manager: manager.delete(arguments.ckpt, local=arguments.local),
-        lambda found: say(f"Deleted {found.name}."),
-    )
+    with resolver_of(arguments) as resolver:
+        found = CheckpointManager(resolver).delete(arguments.ckpt, local=arguments.local)
+    report(arguments.json, found, lambda _: say(f"Deleted {found.name}."))
 
 
 def prune(arguments: Namespace) -> None:
     with resolver_of(arguments) as resolver:
-        store, ranking = resolver.store, (arguments.keep, arguments.metric, arguments.mode)
-        plan = plan_pruning(store, resolver.selection, *ranking, mixed_data=arguments.mixed_data)
-        retention = Retention(store.records, resolver.services, open_events(store))
-        removed = plan.losers if arguments.dry_run else retention.prune(plan)
-
-    def show(_: object) -> None:
-        verb, freed = ("Would remove", "free") if arguments.dry_run else ("Removed", "freed")
-        say(f"{verb} {len(removed)} from {plan.scope}, and {freed} {size(plan.freed_bytes(removed))}.")
-        _show_checkpoints(removed)
-        _show_storage(removed, "these")
-        for found in plan.stranded:
-            say(f"{verb} the weights of {found.name}, whose record was deleted in the MLflow UI.")
-        for name, reason in plan.spared.items():
-            say(f"Spared {name}: {reason}.")
-
-    report(arguments.json, removed, show)
+        ranking = arguments.keep, arguments.metric, arguments.mode
+        plan = plan_pruning(resolver.store, resolver.selection, *ranking, mixed_data=arguments.mixed_data)
+        removed = plan.losers if arguments.dry_run else CheckpointManager(resolver).retention.prune(plan)
+    if arguments.json:
+        print_json(removed)
+        return
+    verb, freed = ("Would remove", "free") if arguments.dry_run else ("Removed", "freed")
+    say(f"{verb} {len(removed)} from {plan.scope}, and {freed} {size(plan.freed_bytes(removed))}.")
+    _show_checkpoints(removed)
+    _show_storage(removed, "these")
+    for found in plan.stranded:
+        say(f"{verb} the weights of {found.name}, whose record was deleted in the MLflow UI.")
+    for name, reason in plan.spared.items():
+        say(f"Spared {name}: {reason}.")
 
 
 def download(arguments: Namespace) -> None:
-    with resolver_of(arguments) as resolver:
-        foreign = resolver.is_foreign(arguments.ckpt)
-    (_download_foreign if foreign else _download)(arguments)
-
-
-def _download_foreign(arguments: Namespace) -> None:
-    path, target = arguments.ckpt, Path(arguments.dir).expanduser().resolve()
-    if arguments.merge or arguments.to_mlflow:
-        raise ConfigError(
-            f"No run in this store saved {path}, so only its adapter can be had. Remove --merge and --to-mlflow."
-        )
+    name, target = arguments.ckpt, Path(arguments.dir).expanduser().resolve()
     with resolver_of(arguments) as resolver, download_progress() as progress:
-        weights = resolver.resolve(path)
-        client, model = weights.client(resolver.services), weights.base_model
-        for note in download_bare_adapter(client, model, path, target, arguments.overwrite, progress):
-            log.warning("%s", note)
-    found = {"name": path, "base_model": model, "local_path": str(target)}
-    report(arguments.json, found, lambda _: say(f"Downloaded {path}, an adapter for {model}, to {target}."))
+        if not resolver.is_foreign(name):
+            options = {option: getattr(arguments, option) for option in ("merge", "overwrite", "to_mlflow")}
+            found = CheckpointManager(resolver).download(name, target, on_progress=progress, **options).to_json()
+            manifest = read_manifest(target)
+            notes, text = manifest["notes"], f"Downloaded {found['name']} to {target}.\n  {manifest['vllm']}"
+        elif arguments.merge or arguments.to_mlflow:
+            raise ConfigError(
+                f"No run in this store saved {name}, so only its adapter can be had. Remove --merge and --to-mlflow."
+            )
+        else:
+            weights = resolver.resolve(name)
+            client, model = weights.client(resolver.services), weights.base_model
+            notes = download_bare_adapter(client, model, name, target, arguments.overwrite, progress)
+            found = {"name": name, "base_model": model, "local_path": str(target)}
+            text = f"Downloaded {name}, an adapter for {model}, to {target}."
+    for note in notes:
+        log.warning("%s", note)
+    report(arguments.json, found, lambda _: say(text))
 
 
-def _download(arguments: Namespace) -> None:
-    def fetch(manager: CheckpointManager) -> Checkpoint:
-        options = {name: getattr(arguments, name) for name in ("merge", "overwrite", "to_mlflow")}
-        with download_progress() as progress:
-            found = manager.download(arguments.ckpt, arguments.dir, on_progress=progress, **options)
-        for note in read_manifest(Path(str(found.local_path)))["notes"]:
-            log.warning("%s", note)
-        return found
-
-    def show(found: Checkpoint) -> None:
-        say(
-            f"Downloaded {found.name} to {found.local_path}.", f"  {read_manifest(Path(str(found.local_path)))['vllm']}"
-        )
-
-    _manage(arguments, fetch, show)
-
-
-def _manage(arguments: Namespace, ask: Callable[[CheckpointManager], Shown], show: Callable[[Shown], None]) -> None:
+def sync(arguments: Namespace) -> None:
     with resolver_of(arguments) as resolver:
-        result = ask(CheckpointManager(resolver, open_events(resolver.store)))
-    report(arguments.json, result, show)
-
-
-def _show_checkpoint(checkpoint: Checkpoint, title: str | None = None) -> None:
-    if title:
-        say(title)
-    facts = checkpoint.to_json()
-    rows = [*((name, value) for name, value in facts.items() if name != "metrics"), *sorted(checkpoint.metrics.items())]
-    table(rows[0], rows[1:])
+        delivered = deliver(resolver)
+    lines = [f"Delivered {run['records']:,} records of run {run['run_id']}." for run in delivered]
+    report(arguments.json, delivered, lambda _: say(*lines or [f"Nothing waits in {resolver.store.output_dir}."]))
 
 
 def _show_checkpoints(checkpoints: Sequence[Checkpoint]) -> None:
     if not checkpoints:
         return
-    names = {name for checkpoint in checkpoints for name in checkpoint.metrics}
-    metrics = sorted(name for name in names if not name.endswith(("/perplexity", "/cut_off")))
-    table(
-        ["name", "step", *metrics, "size", "kept"],
-        [
-            [
-                found.name,
-                found.step,
-                *map(found.metrics.get, metrics),
-                size(found.size_bytes),
-                _keeping(found),
-            ]
-            for found in checkpoints
-        ],
-    )
+    metrics = sorted(main_metrics({name for checkpoint in checkpoints for name in checkpoint.metrics}))
+    rows = [
+        [found.name, found.step, *map(found.metrics.get, metrics), size(found.size_bytes), _keeping(found)]
+        for found in checkpoints
+    ]
+    table(["name", "step", *metrics, "size", "kept"], rows)
 
 
 def _keeping(found: Checkpoint) -> str:

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, redirect_stdout
 from typing import Any, TextIO, TypeVar
 
 from rich.cells import cell_len, set_cell_size
@@ -38,11 +39,21 @@ def lasting(stream: TextIO | None) -> TextIO:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(finite_json(value), indent=2, default=lambda found: finite_json(found.to_json())))
+    """A dataclass is printed as its fields, unless it has a `to_json`."""
+
+    def plain(found: Any) -> Any:
+        return finite_json(found.to_json() if hasattr(found, "to_json") else vars(found))
+
+    print(json.dumps(finite_json(value), indent=2, default=plain))
 
 
 def report(as_json: bool, result: Shown, show: Callable[[Shown], None]) -> None:
     print_json(result) if as_json else show(result)
+
+
+def keeping_json_clean(as_json: bool) -> AbstractContextManager[object]:
+    """Whatever users' callbacks print meanwhile must not end up inside the JSON."""
+    return redirect_stdout(sys.stderr if as_json else sys.stdout)
 
 
 def printable(text: str) -> str:
@@ -67,25 +78,21 @@ def table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> None:
 
 
 def figure(value: Any) -> str:
-    if isinstance(value, float):
-        return (
-            f"{value:,.0f}"
-            if abs(value) >= 1e4
-            else f"{value:.4f}"
-            if abs(value) >= 1e-3 or not value
-            else f"{value:.2e}"
-        )
-    return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
+    if not isinstance(value, float):
+        return "-" if value is None else f"{value:,}" if type(value) is int else str(value)
+    if abs(value) >= 1e4:
+        return f"{value:,.0f}"
+    return f"{value:.2e}" if 0 < abs(value) < 1e-3 else f"{value:.4f}"
 
 
 def size(size_bytes: int | None) -> str:
-    return (
-        "-"
-        if size_bytes is None
-        else f"{size_bytes / 1e9:.2f} GB"
-        if size_bytes >= 1e9
-        else f"{size_bytes / 1e6:.1f} MB"
-    )
+    if size_bytes is None:
+        return "-"
+    return f"{size_bytes / 1e9:.2f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:.1f} MB"
+
+
+def main_metrics(names: Iterable[str]) -> list[str]:
+    return [name for name in names if not name.endswith(("/perplexity", "/cut_off"))]
 
 
 def clipped(text: str | None, width: int = 40) -> str:

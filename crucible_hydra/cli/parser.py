@@ -3,14 +3,16 @@
 import argparse
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from os.path import expanduser
 from typing import Any, NoReturn
 
 from crucible_hydra.errors import ConfigError
 
+FOLDER = {"type": expanduser, "metavar": "DIR"}  # A shell leaves the `~` in `--output-dir=~/runs` as it is.
 FLAGS: dict[str, dict[str, Any]] = {
     "--json": {"action": "store_true", "help": "print only JSON on stdout"},
     "--multirun -m": {"action": "store_true", "help": "sweep over the overrides that give several values"},
-    "--config-dir -cd": {"metavar": "DIR", "help": "your own config files (default: ./conf)"},
+    "--config-dir -cd": {**FOLDER, "help": "your own config files (default: ./conf)"},
     "--cfg -c": {"choices": ["job", "hydra", "all"], "help": "show the composed config and exit"},
     "--resolve": {"action": "store_true", "help": "with --cfg, resolve interpolations"},
     "--package -p": {"metavar": "KEY", "help": "with --cfg, show only this section"},
@@ -20,7 +22,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--run": {"metavar": "ID", "help": "scope: one run"},
     "--sweep": {"metavar": "NAME", "help": "scope: one sweep"},
     "--experiment": {"metavar": "NAME", "help": "scope: one experiment (default: the one that you ran last)"},
-    "--output-dir": {"metavar": "DIR", "default": "outputs", "help": "where runs are written (default: outputs)"},
+    "--output-dir": {**FOLDER, "default": "outputs", "help": "where runs are written (default: outputs)"},
     "--tracking-uri": {"metavar": "URI", "help": "the MLflow store, if it is not the one in the output folder"},
     "--base-url": {"metavar": "URL", "help": "the self-hosted server that may receive your API key"},
     "--client": {"choices": ["http", "sdk"], "default": "http", "help": "sdk goes through the official Tinker SDK"},
@@ -43,15 +45,12 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--overwrite": {"action": "store_true", "help": "replace files that exist"},
     "--to-mlflow": {"action": "store_true", "help": "also store the folder among the run's artifacts"},
     "--local": {"action": "store_true", "help": "delete the downloaded copy too"},
-    "--temperature": {
-        "type": float,
-        "default": 0.7,
-        "help": "0 is greedy (default: 0.7; in predict 0, or 1 with --samples)",
-    },
-    "--top-p": {"type": float, "default": 0.95, "help": "default: %(default)s"},
+    "--temperature": {"type": float, "default": 0.7, "help": "0 is greedy (default: 0.7)"},
+    "--top-p": {"type": float, "default": 0.95, "help": "default: 0.95"},
     "--max-tokens": {"type": int, "help": "default: eval.max_tokens; in sample and chat, 512 or room to think"},
-    "--messages": {"metavar": "FILE", "help": "a JSON chat to continue, in place of PROMPT"},
+    "--messages": {"type": expanduser, "metavar": "FILE", "help": "a JSON chat to continue, in place of PROMPT"},
     "--output -o": {
+        "type": expanduser,
         "metavar": "OUT",
         "required": True,
         "help": "a .csv, .tsv, .jsonl, .json or .parquet file; .html for report",
@@ -77,6 +76,12 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--device": {"choices": ["auto", "cpu", "cuda", "mps"], "default": "auto", "help": "default: auto"},
     "--dtype": {"choices": ["auto", "float32", "bfloat16"], "default": "auto", "help": "default: bfloat16 on a GPU"},
     "--port": {"type": int, "help": "default: 5000 for ui, 8000 for serve"},
+    "--version": {"action": "store_true", "help": "show the version and exit"},
+}
+PREDICT_FLAGS: dict[str, dict[str, Any]] = {
+    "--temperature": {"type": float, "help": "0 is greedy (default: 0, or 1 with --samples)"},
+    "--top-p": {"type": float, "default": 1.0, "help": "default: 1.0"},
+    "--keep": {"metavar": "SCORER", "help": "write only the answers that it scores 1, as rows to train on"},
 }
 
 PLACE = "--output-dir --tracking-uri --base-url"
@@ -95,7 +100,6 @@ class Command:
     arguments: str
     flags: str
     summary: str
-    defaults: Mapping[str, Any] = field(default_factory=dict)
     own_flags: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     """Those that mean something else here than in `FLAGS`."""
 
@@ -104,7 +108,7 @@ COMMANDS = {
     "": Command(
         "training:train",
         "OVERRIDES*",
-        f"{COMPOSING} --multirun --cfg --resolve --package --info --hydra-help --shell-completion",
+        f"{COMPOSING} --multirun --cfg --resolve --package --info --hydra-help --shell-completion --version",
         "",
     ),
     "plan": Command(
@@ -113,7 +117,7 @@ COMMANDS = {
     "resume": Command("training:resume", "RUN_ID OVERRIDES*", COMPOSING, "continue a run from its latest checkpoint"),
     "rerun": Command("training:rerun", "RUN_ID OVERRIDES*", COMPOSING, "a new run from a stored config"),
     "stop": Command("runs:stop", "RUN_ID", STORE, "ask a live run to save and end"),
-    "best": Command("checkpoints:best", "", f"{SCOPED} --metric --mode", "the best live checkpoint"),
+    "best": Command("runs:best", "", f"{SCOPED} --metric --mode", "the best live checkpoint"),
     "checkpoints list": Command("checkpoints:listing", "", SCOPED, "live checkpoints, with sizes and storage cost"),
     "checkpoints show": Command("checkpoints:details", "CKPT", SCOPED, "all that is known about one"),
     "checkpoints download": Command(
@@ -139,8 +143,7 @@ COMMANDS = {
         f"{SAMPLING} --output --column --budget-usd --overwrite --confidence --choices --samples --seed --keep "
         "--min-confidence",
         "write FILE's rows to --output, each with its answer",
-        {"temperature": None, "top_p": 1.0},
-        {"--keep": {"metavar": "SCORER", "help": "write only the answers that it scores 1, as rows to train on"}},
+        PREDICT_FLAGS,
     ),
     "evaluate": Command("scores:evaluate", "CKPT OVERRIDES*", SCORING, "score on held-out or new data"),
     "compare": Command(
@@ -158,7 +161,7 @@ COMMANDS = {
     "prices": Command("prices:prices", "", "--json --output-dir --refresh --url", "the hosted prices in use"),
     "runs": Command("runs:runs", "", f"{SCOPED} --all --since --by", "what was trained, how far, and at what cost"),
     "summary": Command("runs:summary", "RUN_ID", STORE, "one run's figures"),
-    "sync": Command("runs:sync", "", STORE, "deliver records that waited for MLflow"),
+    "sync": Command("checkpoints:sync", "", STORE, "deliver records that waited for MLflow"),
     "init": Command(
         "training:init",
         "FILE? OVERRIDES*",
@@ -197,17 +200,23 @@ def parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
     """The command, which is empty for training, and its arguments."""
     places = _positional_places(argv)
     words = [argv[place] for place in places]
-    length = 2 if " ".join(words[:2]) in COMMANDS and len(words) > 1 else int(bool(words) and words[0] in COMMANDS)
-    if words[:1] == ["checkpoints"] and length == 0 and not {"-h", "--help"} & set(argv):
+    name = max((name for name in COMMANDS if words[: len(name.split())] == name.split()), key=len)
+    if words[:1] == ["checkpoints"] and not name and not {"-h", "--help"} & set(argv):
         actions = ", ".join(name.split()[1] for name in COMMANDS if " " in name)
         raise ConfigError(f"`checkpoints` needs one of: {actions}.")
-    name = " ".join(words[:length])
+    length = len(name.split())
     rest = [word for place, word in enumerate(argv) if place not in places[:length]]
     if "--" in rest:  # argparse cannot both intermix and honour `--`.
         return name, parser_of(name).parse_args(
             [word for place, word in enumerate(argv) if place not in places and word != "--"] + ["--", *words[length:]]
         )
     return name, parser_of(name).parse_intermixed_args(rest)
+
+
+def place_of(arguments: argparse.Namespace) -> dict[str, str]:
+    """The flags that say where the store and the server are, by the config keys that mean the same."""
+    keys = {"output_dir": "output_dir", "tracking.uri": "tracking_uri", "service.base_url": "base_url"}
+    return {key: value for key, flag in keys.items() if (value := getattr(arguments, flag)) is not None}
 
 
 def flags_of(name: str) -> list[str]:
@@ -242,20 +251,17 @@ def parser_of(name: str) -> Parser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
+    # Shared code reads these for every command, also for one that does not take them.
+    parser.set_defaults(client="http", run=None, sweep=None, experiment=None, max_tokens=None, budget_usd=None)
+    if "OVERRIDES" not in command.arguments:
+        parser.set_defaults(overrides=[])
     for argument in command.arguments.split():
         word = argument.rstrip("*?")
-        parser.add_argument(
-            word.lower(),
-            metavar=word,
-            nargs=argument.removeprefix(word) or None,
-            default=[] if "*" in argument else None,
-        )
+        nargs = argument.removeprefix(word) or None
+        parser.add_argument(word.lower(), metavar=word, nargs=nargs, default=[] if nargs == "*" else None)
     for names, spec in {**FLAGS, **command.own_flags}.items():
         if names.split()[0] in command.flags.split():
             parser.add_argument(*names.split(), **spec)
-    parser.set_defaults(**command.defaults)
     if "--config-dir" in command.flags:
         parser.set_defaults(output_dir=None)  # There, the config has the default.
-    if not name:
-        parser.add_argument("--version", action="store_true", help="show the version and exit")
     return parser

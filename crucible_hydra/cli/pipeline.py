@@ -1,75 +1,54 @@
-"""The commands as they apply to a pipeline, and how its plan and result read. Heavy modules are imported late."""
+"""The commands as they apply to a pipeline, and how its plan and result read.
 
-import sys
+`whole` is the config that the command's overrides load as.
+"""
+
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
-from contextlib import redirect_stdout
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 from crucible_hydra.cli import reports
-from crucible_hydra.cli.output import print_json, say, table
+from crucible_hydra.cli.output import keeping_json_clean, report, say, table
+from crucible_hydra.cli.progress import training_progress
+from crucible_hydra.commands.resume import StoredRun
+from crucible_hydra.config.app import run_task
 from crucible_hydra.config.compose import Composer
-from crucible_hydra.config.stages import swept_pipeline
-from crucible_hydra.errors import ConfigError, raise_problems
+from crucible_hydra.config.schema import Config
+from crucible_hydra.errors import raise_problems
+from crucible_hydra.pipeline.definition import Pipeline, compose_pipeline, stored_pipeline
+from crucible_hydra.pipeline.procedure import run_stages
+from crucible_hydra.pipeline.results import PipelineResult, describe_pipeline
+from crucible_hydra.pipeline.status import status_of
 from crucible_hydra.run.settings import config_problems
 from crucible_hydra.spending.money import money
-
-if TYPE_CHECKING:
-    from crucible_hydra.pipeline.definition import Pipeline
-    from crucible_hydra.pipeline.results import PipelineResult
 
 DONE = {"reuse": "reused", "resume": "resumed", "train": "trained"}
 
 
-def train(composer: Composer, overrides: Sequence[str], arguments: Namespace) -> None:
-    _run(_composed(composer, overrides), arguments)
+def train(arguments: Namespace, composer: Composer, whole: Config) -> None:
+    pipeline = compose_pipeline(composer, arguments.overrides, whole)  # Before Hydra's job changes the folder.
+    run_task(composer, arguments.overrides, lambda: _run(pipeline, arguments))
 
 
-def plan(composer: Composer, overrides: Sequence[str], arguments: Namespace) -> None:
-    from crucible_hydra.pipeline.results import describe_pipeline
-    from crucible_hydra.pipeline.survey import survey_of
-
-    survey = survey_of(_composed(composer, overrides), will_train=False)
-    (print_json if arguments.json else _show_plan)(describe_pipeline(survey))
+def resume(arguments: Namespace, stored: StoredRun, *, anew: bool) -> None:
+    _run(stored_pipeline(stored), arguments, within=stored.run, anew=anew)
 
 
-def check(composer: Composer, overrides: Sequence[str]) -> None:
+def plan(arguments: Namespace, composer: Composer, whole: Config) -> None:
+    status = status_of(compose_pipeline(composer, arguments.overrides, whole), will_train=False)
+    report(arguments.json, describe_pipeline(status), _show_plan)
+
+
+def check(arguments: Namespace, composer: Composer, whole: Config) -> None:
     """The checks that read no data."""
-    stages = _composed(composer, overrides).stages
+    stages = compose_pipeline(composer, arguments.overrides, whole).stages
     raise_problems([f"{stage}: {problem}" for stage in stages for problem in config_problems(stage.config)])
 
 
-def continued(composer: Composer, overrides: Sequence[str], arguments: Namespace, *, anew: bool) -> bool:
-    """`resume`, or with `anew` `rerun`. Returns False, having done nothing, if the run is no pipeline's parent."""
-    from crucible_hydra.pipeline.definition import stored_pipeline
-
-    if found := stored_pipeline(composer, arguments.run_id, overrides):
-        _run(found[0], arguments, within=found[1], anew=anew)
-    return found is not None
-
-
-def refuse_sweep(composer: Composer, overrides: Sequence[str]) -> None:
-    """Returns if the sweep is not over a pipeline."""
-    if found := swept_pipeline(composer, overrides):
-        from crucible_hydra.pipeline.advice import sweep_advice
-
-        raise ConfigError(sweep_advice(composer, *found))
-
-
-def _composed(composer: Composer, overrides: Sequence[str]) -> "Pipeline":
-    from crucible_hydra.pipeline.definition import compose_pipeline
-
-    return compose_pipeline(composer, overrides, composer.load(overrides))
-
-
-def _run(pipeline: "Pipeline", arguments: Namespace, **options: Any) -> None:
-    from crucible_hydra.cli.progress import training_progress
-    from crucible_hydra.pipeline.procedure import run_stages
-
-    # Whatever users' callbacks print must not end up inside the JSON.
-    with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+def _run(pipeline: Pipeline, arguments: Namespace, **options: Any) -> None:
+    with keeping_json_clean(arguments.json):
         result = run_stages(pipeline, training_progress, **options)
-    print_json(result.to_json()) if arguments.json else _show_result(result, pipeline)
+    report(arguments.json, result, lambda _: _show_result(result, pipeline))
 
 
 def _show_plan(plan: Mapping[str, Any]) -> None:
@@ -99,17 +78,13 @@ def _show_plan(plan: Mapping[str, Any]) -> None:
         say(*plan["notes"])
 
 
-def _show_result(result: "PipelineResult", pipeline: "Pipeline") -> None:
-    from crucible_hydra.methods.criteria import criterion_of
-
+def _show_result(result: PipelineResult, pipeline: Pipeline) -> None:
     rows = []
     for stage, defined in zip(result.stages, pipeline.stages, strict=True):
-        own, metric = stage.result, criterion_of(defined.config).metric
-        assert own.best
+        assert stage.result.best
         if labels := stage.labels:
             say(f"Stage {stage.stage} trained on the {labels.kept:,} of {labels.answers:,} answers in {labels.file}.")
-        figures = [metric, own.baseline.get(metric), own.best.metric(metric)]
-        rows.append([f"{stage.stage} {stage.experiment}", DONE[stage.action], own.steps, *figures, own.best.name])
+        rows.append([defined.name, DONE[stage.action], *stage.figures(defined.config), stage.result.best.name])
     say("")
     table(["stage", "", "steps", "metric", "before", "best", "checkpoint"], rows)
     cost = "" if result.cost_usd == 0 else f"; all stages cost {money(result.cost_usd)}"

@@ -11,9 +11,11 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from crucible_hydra.cli.output import figure, printable
+from crucible_hydra.cli.output import figure, main_metrics, printable
 from crucible_hydra.config.schema import Config
 from crucible_hydra.events import Evaluated, Event, SessionEnded, SessionStarted, StepEnded, Subscriber
+from crucible_hydra.methods.criteria import criterion_of
+from crucible_hydra.training.inspections import ScoringStarted
 
 PLAIN_LINE_EVERY_S = 10.0
 
@@ -40,8 +42,8 @@ class _Display:
             self._show_step(event)
         elif isinstance(event, Evaluated):
             self._show_evaluation(event)
-        elif event.type == "scoring":
-            self._being_scored.add(vars(event)["step"])
+        elif isinstance(event, ScoringStarted):
+            self._being_scored.add(event.step)
         elif isinstance(event, SessionStarted):
             self._steps = self._seconds = self._tokens = 0.0
             _line(f"Run {event.run_id} on {event.model}")
@@ -51,9 +53,8 @@ class _Display:
             _line(self._held.popleft()[1])
 
     def _show_evaluation(self, event: Evaluated) -> None:
-        shown = {name: value for name, value in event.metrics.items() if not name.endswith(("/perplexity", "/cut_off"))}
         cut_off = event.metrics.get("eval/cut_off")
-        figures = "".join(f"  {name} {figure(value)}" for name, value in shown.items())
+        figures = "".join(f"  {name} {figure(event.metrics[name])}" for name in main_metrics(event.metrics))
         self._being_scored.discard(event.step)
         line = f"step {event.step}{figures}" + (f"  ({cut_off:.0f} cut off by eval.max_tokens)" if cut_off else "")
         self._held = deque(sorted([*self._held, (event.step, line)], key=lambda held: held[0]))
@@ -80,8 +81,6 @@ def _line(text: str) -> None:
 @contextmanager
 def training_progress(config: Config) -> Iterator[Subscriber]:
     """A step shows the training figure that matches a metric which ranks the run, or else its loss."""
-    from crucible_hydra.methods.criteria import criterion_of
-
     criterion = criterion_of(config)
     with _bar(BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")) as bar:
         yield _Display(bar, (criterion.tie_break or criterion).metric)

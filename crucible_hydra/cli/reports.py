@@ -1,26 +1,24 @@
 """How results, plans and sweeps read in a terminal."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from crucible_hydra.cli.output import figure, highlighted, printable, say, size, table
+from crucible_hydra.checkpoints.ranking import lack_of_gain
+from crucible_hydra.cli.output import figure, highlighted, main_metrics, printable, say, size, table
 from crucible_hydra.config.schema import Config
+from crucible_hydra.methods.criteria import criterion_of
+from crucible_hydra.run.advice import command_for
+from crucible_hydra.run.labels import short_value
+from crucible_hydra.run.record import TrainResult
 from crucible_hydra.spending.money import money
-
-if TYPE_CHECKING:
-    from crucible_hydra.run.record import TrainResult
+from crucible_hydra.spending.prices import price_source
 
 OUTCOMES = {"stopped": ", stopped on request", "early_stopped": ", stopped early by trainer.patience"}
 PREVIEW_CHARACTERS = 600
 SHOWN_CLASSES = 10
 
 
-def show_result(result: "TrainResult", config: Config) -> None:
-    from crucible_hydra.checkpoints.ranking import lack_of_gain
-    from crucible_hydra.methods.criteria import criterion_of
-    from crucible_hydra.run.advice import command_for
-    from crucible_hydra.spending.prices import price_source
-
+def show_result(result: TrainResult, config: Config) -> None:
     cost = "" if result.cost_usd == 0 else f"; cost {money(result.cost_usd)} ({price_source(config)})"
     say("", f"Trained {result.steps} steps on {result.train_tokens:,} tokens{OUTCOMES.get(result.outcome, '')}{cost}.")
     criterion = criterion_of(config)
@@ -55,38 +53,27 @@ def show_plan(plan: Mapping[str, Any]) -> None:
             ],
         )
     if classes := [[label, count["train"], count["eval"]] for label, count in plan["classes"].items()]:
-        ends = [
-            *classes[: SHOWN_CLASSES // 2],
-            [f"({len(classes) - SHOWN_CLASSES} more)", "", ""],
-            *classes[-SHOWN_CLASSES // 2 :],
-        ]
+        count, half = len(classes), SHOWN_CLASSES // 2
+        if count > SHOWN_CLASSES + 1:
+            classes[half:-half] = [[f"({count - SHOWN_CLASSES} more)", "", ""]]
         say("")
-        table(
-            [f"{len(classes):,} classes", "train", "held out"], classes if len(classes) <= SHOWN_CLASSES + 1 else ends
-        )
+        table([f"{count:,} classes", "train", "held out"], classes)
     say("", *(f"warning: {warning}" for warning in plan["warnings"]))
     _show_examples(plan)
 
 
 def _data_lines(plan: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    optional = {
-        "held-out sets": ", ".join(f"{name} {rows:,}" for name, rows in plan["eval_sets"].items()),
-        "test rows": plan["test_rows"],
-    }
-    return [
+    images = plan["images"]
+    images_cost = f", {money(images['cost_usd'])} to train on once" if images["cost_usd"] else ""
+    lines = [
         ("rows", "{read:,} read = {train:,} train + {eval:,} held out + {dropped:,} dropped".format(**plan["rows"])),
         *(("", f"{count:,} dropped: {reason}") for reason, count in plan["drops"].items()),
-        *((name, value) for name, value in optional.items() if value),
+        ("held-out sets", ", ".join(f"{name} {rows:,}" for name, rows in plan["eval_sets"].items())),
+        ("test rows", plan["test_rows"]),
         ("tokens a row", ", ".join(f"{name} {value:,}" for name, value in plan["row_tokens"].items())),
-        *_picture_lines(plan.get("images")),
+        ("pictures", images["count"] and f"{images['count']:,}, with {images['tokens']:,} tokens{images_cost}"),
     ]
-
-
-def _picture_lines(images: Mapping[str, Any] | None) -> list[tuple[str, str]]:
-    if not (images and images["count"]):
-        return []
-    cost = f", {money(images['cost_usd'])} to train on once" if images["cost_usd"] else ""
-    return [("pictures", f"{images['count']:,}, with {images['tokens']:,} tokens{cost}")]
+    return [(name, value) for name, value in lines if value]
 
 
 def _work_lines(plan: Mapping[str, Any]) -> list[tuple[str, Any]]:
@@ -122,9 +109,6 @@ def _show_examples(plan: Mapping[str, Any]) -> None:
 
 
 def show_sweep(report: Mapping[str, Any], config: Config) -> None:
-    from crucible_hydra.run.advice import command_for
-    from crucible_hydra.run.labels import short_value
-
     say("")
     trials, metric = report["trials"], report["metric"] or "value"
     table(
@@ -170,8 +154,7 @@ def show_sweep(report: Mapping[str, Any], config: Config) -> None:
 
 
 def _before_and_after(before: Mapping[str, float], after: Mapping[str, float], label: str) -> None:
-    names = [name for name in before if not name.endswith(("/perplexity", "/cut_off"))]
-    if names:
+    if names := main_metrics(before):
         say("")
         table(["", "before", label], [[name, float(before[name]), after.get(name)] for name in names])
         say("")

@@ -1,4 +1,4 @@
-"""`runs`, `summary`, `stop` and `sync`."""
+"""`runs`, `summary`, `best` and `stop`. They need only the store, and import little so that they start fast."""
 
 from argparse import Namespace
 from collections import defaultdict
@@ -6,18 +6,15 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from crucible_hydra.checkpoints.retention import Retention
-from crucible_hydra.cli.flags import resolver_of, selection_of, store_of
-from crucible_hydra.cli.output import figure, report, say, table
+from crucible_hydra.cli.flags import selection_of, store_of
+from crucible_hydra.cli.output import figure, print_json, report, say, table
+from crucible_hydra.cli.parser import place_of
 from crucible_hydra.commands import queries
-from crucible_hydra.commands.checkpoints import CheckpointManager
-from crucible_hydra.commands.connect import open_events
 from crucible_hydra.commands.stop import stop as stop_run
-from crucible_hydra.commands.sync import sync as deliver
 from crucible_hydra.config.schema import Config
 from crucible_hydra.errors import ConfigError
-from crucible_hydra.run.advice import command_for
 from crucible_hydra.spending.money import money
+from crucible_hydra.tracking.checkpoint_records import Checkpoint
 from crucible_hydra.tracking.runs import Tag
 from crucible_hydra.tracking.store import Selection
 
@@ -26,7 +23,7 @@ RUNNING_TOTALS = ("tokens/", "cost/", "pipeline/cost")
 
 
 def runs(arguments: Namespace) -> None:
-    selection, by = selection_of(arguments), vars(arguments).get("by")
+    selection, by = selection_of(arguments), arguments.by
     if arguments.all and selection != Selection():
         raise ConfigError("--all covers every experiment. Remove it, or remove --run, --sweep and --experiment.")
     if (arguments.since or by) and (selection.run or selection.sweep):
@@ -50,29 +47,35 @@ def summary(arguments: Namespace) -> None:
     report(arguments.json, queries.summary(store_of(arguments), arguments.run_id), _show_summary)
 
 
+def best(arguments: Namespace) -> None:
+    store = store_of(arguments)
+    scope = store.scope(selection_of(arguments))
+    scope = scope.decisive or scope
+    found = queries.best(store, scope, arguments.metric, arguments.mode)
+    if not arguments.json:
+        say(f"The best of {scope.label}:")
+    report(arguments.json, found, show_checkpoint)
+
+
+def show_checkpoint(checkpoint: Checkpoint) -> None:
+    facts = [(name, value) for name, value in checkpoint.to_json().items() if name != "metrics"]
+    table(facts[0], [*facts[1:], *sorted(checkpoint.metrics.items())])
+
+
 def stop(arguments: Namespace) -> None:
+    from crucible_hydra.run.advice import command_for  # It imports Hydra.
+
     store = store_of(arguments)
     run = stop_run(store, arguments.run_id)
     outcome = run.tags.get(Tag.OUTCOME)
-
-    def show(_: object) -> None:
-        if {Tag.SWEEP_NAME, Tag.PARENT_RUN} & run.tags.keys() or outcome != "interrupted":
-            return say(f"Run {run.id} has ended ({outcome or 'died'}).")
-        place = {"output_dir": arguments.output_dir, "tracking.uri": arguments.tracking_uri}
+    if arguments.json:
+        print_json({"run_id": run.id, "outcome": outcome, "step": run.step})
+    elif {Tag.SWEEP_NAME, Tag.PARENT_RUN} & run.tags.keys() or outcome != "interrupted":
+        say(f"Run {run.id} has ended ({outcome or 'died'}).")
+    else:
         config, where = (Config(), "") if Tag.PIPELINE in run.tags else (store.runs.config(run), f" at step {run.step}")
-        resume = command_for(config.with_values(place), "resume", run.id)
-        return say(f"Run {run.id} is saved{where}. Continue with: {resume}")
-
-    report(arguments.json, {"run_id": run.id, "outcome": outcome, "step": run.step}, show)
-
-
-def sync(arguments: Namespace) -> None:
-    with resolver_of(arguments) as resolver:
-        events = open_events(store := resolver.store)
-        delivered = deliver(store, Retention(store.records, resolver.services, events))
-        CheckpointManager(resolver, events).tidy()
-    lines = [f"Delivered {run['records']:,} records of run {run['run_id']}." for run in delivered]
-    report(arguments.json, delivered, lambda _: say(*lines or [f"Nothing waits in {store.output_dir}."]))
+        resume = command_for(config.with_values(place_of(arguments)), "resume", run.id)
+        say(f"Run {run.id} is saved{where}. Continue with: {resume}")
 
 
 def _moment(text: str | None) -> float:

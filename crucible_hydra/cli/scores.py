@@ -1,4 +1,4 @@
-"""`evaluate` and `compare`."""
+"""`evaluate`, `compare` and `report`."""
 
 import json
 from argparse import Namespace
@@ -8,8 +8,8 @@ from typing import Any
 
 from crucible_hydra.cli.flags import judging_of, overrides_of, resolver_of
 from crucible_hydra.cli.output import clipped, figure, report, say, table
-from crucible_hydra.commands import compare as comparison
-from crucible_hydra.commands import evaluate as evaluation
+from crucible_hydra.commands.compare import Request, compare_weights
+from crucible_hydra.commands.evaluate import evaluate_weights
 from crucible_hydra.commands.verdicts import enforce
 from crucible_hydra.spending.money import money
 
@@ -25,15 +25,13 @@ TITLES = {
 
 def evaluate(arguments: Namespace) -> None:
     with resolver_of(arguments) as resolver:
-        found = evaluation.evaluate_weights(resolver, arguments.ckpt, arguments.data or (), overrides_of(arguments))
+        found = evaluate_weights(resolver, arguments.ckpt, arguments.data or (), overrides_of(arguments))
     report(arguments.json, found, _show_evaluation)
 
 
 def compare(arguments: Namespace) -> None:
-    own = {"a": arguments.a_overrides or (), "b": arguments.b_overrides or (), "require": arguments.require}
-    request = comparison.Request(**own, **judging_of(arguments))
     with resolver_of(arguments) as resolver:
-        found = comparison.compare_weights(resolver, arguments.a, arguments.b, request)
+        found = compare_weights(resolver, arguments.a, arguments.b, Request(**judging_of(arguments)))
     report(arguments.json, found, _show_comparison)
     enforce(found)
 
@@ -41,7 +39,7 @@ def compare(arguments: Namespace) -> None:
 def write_report(arguments: Namespace) -> None:
     from crucible_hydra.report.page import write_page
 
-    output = Path(arguments.output).expanduser()
+    output = Path(arguments.output)
     with resolver_of(arguments) as resolver:
         found = write_page(
             resolver, arguments.ckpt or "best", arguments.baseline, output, arguments.overwrite, judging_of(arguments)
@@ -65,15 +63,9 @@ def _show_evaluation(found: Mapping[str, Any]) -> None:
 def _show_comparison(found: Mapping[str, Any]) -> None:
     if found["note"]:
         say(found["note"], "")
+    counted = f"{found['rows']:,} {'test rows' if found['scored_on'] == 'test' else 'rows'}"
     table(
-        [
-            f"{found['rows']:,} {'test ' * (found['scored_on'] == 'test')}rows",
-            found["a"],
-            found["b"],
-            "difference",
-            "95% interval",
-            "",
-        ],
+        [counted, found["a"], found["b"], "difference", "95% interval", ""],
         [
             [
                 name if row["rows"] == found["rows"] else f"{name} ({row['rows']:,} rows)",

@@ -4,7 +4,7 @@ import builtins
 import logging
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +17,7 @@ from crucible_hydra.checkpoints.ranking import Ranking
 from crucible_hydra.checkpoints.retention import Retention
 from crucible_hydra.checkpoints.saving import save_outside_a_run
 from crucible_hydra.checkpoints.services import Services
-from crucible_hydra.checkpoints.weights import Resolver, not_found
+from crucible_hydra.checkpoints.weights import Resolver, not_found, open_resolver
 from crucible_hydra.commands.compare import Request, compare_weights
 from crucible_hydra.commands.verdicts import enforce
 from crucible_hydra.config.fields import Mode
@@ -28,7 +28,7 @@ from crucible_hydra.errors import (
     NotDownloadedError,
     TrackingError,
 )
-from crucible_hydra.events import EventStream
+from crucible_hydra.events import Event, EventStream, Subscriber
 from crucible_hydra.inference.model import Model
 from crucible_hydra.local.launcher import require_local_extra
 from crucible_hydra.local.weights import Address, WeightStore
@@ -37,6 +37,8 @@ from crucible_hydra.tinker.session import Session
 from crucible_hydra.tracking.checkpoint_records import LOCAL, Checkpoint
 from crucible_hydra.tracking.model_files import write_model_files
 from crucible_hydra.tracking.registry import check_names
+from crucible_hydra.tracking.run_folder import EventLog
+from crucible_hydra.tracking.store import Selection
 
 _RELEASES = {
     "pinned": "Unpin it first.",
@@ -54,10 +56,13 @@ class CheckpointManager:
     or `models:/NAME@ALIAS`.
     """
 
-    def __init__(self, resolver: Resolver, events: EventStream | None = None) -> None:
+    def __init__(self, resolver: Resolver, subscribers: Sequence[Subscriber] = ()) -> None:
         self._resolver, self._store, self._services = resolver, resolver.store, resolver.services
         self._selection, self._find = resolver.selection, resolver.checkpoint
-        self._retention = Retention(self._store.records, self._services, events or EventStream())
+        events = EventStream()
+        for subscriber in (self._add_to_run_log, *subscribers):
+            events.subscribe(subscriber)
+        self.retention = Retention(self._store.records, self._services, events)
 
     def save(
         self, session: Session, step: int, metrics: Mapping[str, float] | None = None, name: str | None = None
@@ -67,8 +72,8 @@ class CheckpointManager:
             raise ConfigError("A checkpoint belongs to a run. Open the manager with run=RUN_ID.")
         run = self._store.runs.get(self._selection.run)
         saved = save_outside_a_run(self._store, run, session, step, metrics or {}, name)
-        self._retention.announce(saved, "created")
-        return self._retention.with_sizes([self.get(saved.name)])[0]
+        self.retention.announce(saved, "created")
+        return self.retention.with_sizes([self.get(saved.name)])[0]
 
     def list(self) -> builtins.list[Checkpoint]:
         """The live checkpoints of the scope, highest step first."""
@@ -88,7 +93,7 @@ class CheckpointManager:
         Checkpoints that were scored on different held-out data are ranked together only with `mixed_data`.
         """
         plan = plan_pruning(self._store, self._selection, keep, metric, mode, mixed_data=mixed_data)
-        return len(self._retention.prune(plan))
+        return len(self.retention.prune(plan))
 
     def delete(self, name: str, *, local: bool = False) -> Checkpoint:
         """`local` deletes the downloaded copy too."""
@@ -98,10 +103,10 @@ class CheckpointManager:
         copy = downloads.downloaded_copy(checkpoint)
         if local and copy is None:
             raise NotDownloadedError(f"{name} has no downloaded copy on this machine. Delete it without --local.")
-        if not self._retention.remove(checkpoint, "deleted"):
+        if not self.retention.remove(checkpoint, "deleted"):
             reason = self._store.records.protection(checkpoint) or "pinned"
             raise CheckpointError(f"{name} is {reason}. {_RELEASES[reason.split()[0]]}")
-        self._retention.replace_best([checkpoint])
+        self.retention.replace_best([checkpoint])
         if local and copy:
             downloads.remove_download(copy)
         return checkpoint
@@ -109,9 +114,9 @@ class CheckpointManager:
     def pin(self, checkpoint: str) -> Checkpoint:
         """A pinned checkpoint is never pruned and does not expire."""
         found = self._with_weights(checkpoint)
-        self._retention.set_lifetime(found, None)
+        self.retention.set_lifetime(found, None)
         self._store.records.update(found.record_id, pinned=True)
-        return self._retention.secure(found)
+        return self.retention.secure(found)
 
     def unpin(self, checkpoint: str) -> Checkpoint:
         found = self._deleted_in_ui(checkpoint) or self._find(checkpoint)
@@ -132,16 +137,13 @@ class CheckpointManager:
         if if_better and not alias:
             raise ConfigError("--if-better compares with the version that has an alias. Add --alias.")
         if if_better and (current := self.aliased(name, str(alias))):
-            enforce(
-                compare_weights(
-                    self._resolver, current.name, self._find(checkpoint).name, Request(require="better", **judging)
-                )
-            )
-        found = self._retention.set_lifetime(self._with_weights(checkpoint), None)
+            request = Request(require="better", **judging)
+            enforce(compare_weights(self._resolver, current.name, self._find(checkpoint).name, request))
+        found = self.retention.set_lifetime(self._with_weights(checkpoint), None)
         write_model_files(self._store.connection, found)
         self._store.records.describe(found)
         address = self._store.records.registry.add(found, name, alias)
-        self._retention.secure(found)
+        self.retention.secure(found)
         return address
 
     def aliased(self, name: str, alias: str) -> Checkpoint | None:
@@ -156,7 +158,7 @@ class CheckpointManager:
     def tidy(self) -> None:
         """Catches up with the UI and the clock, across the store: see `Retention.tidy`."""
         self._store.connection.follow_move()
-        self._retention.tidy()
+        self.retention.tidy()
 
     def download(
         self,
@@ -184,7 +186,7 @@ class CheckpointManager:
         if to_mlflow:
             files = [target / name for name in (downloads.MANIFEST, *downloads.read_manifest(target)["files"])]
             self._store.runs.store_files(found.run_id, files, f"downloads/{found.name}")
-        self._retention.announce(found, "downloaded")
+        self.retention.announce(found, "downloaded")
         return replace(found, local_path=str(target))
 
     def load_for_sampling(self, checkpoint: str) -> Model:
@@ -206,6 +208,10 @@ class CheckpointManager:
                     shutil.copyfile(file, folder / file.name)
             yield services.local_client(Path(scratch), checkpoint.base_model)
 
+    def _add_to_run_log(self, event: Event) -> None:
+        if event.run_id and (folder := self._store.run_folder(event.run_id)).is_dir():
+            EventLog(folder)(event)
+
     def _with_registrations(self, checkpoints: builtins.list[Checkpoint]) -> builtins.list[Checkpoint]:
         registered = self._store.records.registry.addresses(checkpoints)
         for found in checkpoints:
@@ -223,3 +229,19 @@ class CheckpointManager:
         if found.expired:
             raise CheckpointNotFoundError(f"{found.name} has expired. Pin checkpoints that must last.")
         return found
+
+
+@contextmanager
+def open_checkpoints(
+    output_dir: str | Path = "outputs",
+    *,
+    run: str | None = None,
+    sweep: str | None = None,
+    experiment: str | None = None,
+    tracking_uri: str | None = None,
+    base_url: str | None = None,
+    subscribers: Sequence[Subscriber] = (),
+) -> Iterator[CheckpointManager]:
+    """With no run, sweep or experiment, the scope is the experiment that this user ran last."""
+    with open_resolver(output_dir, tracking_uri, base_url, Selection(run, sweep, experiment)) as resolver:
+        yield CheckpointManager(resolver, subscribers)

@@ -9,12 +9,12 @@ from typing import Any, Literal
 from crucible_hydra.chat.chat_format import load_chat_format
 from crucible_hydra.checkpoints.weights import BASE, Resolver, Weights, open_resolver
 from crucible_hydra.commands.evaluate import SAMPLING_KEYS, Measurement, adjusted, as_list, spending
-from crucible_hydra.commands.verdicts import enforce, gate, gate_directions, verdicts
+from crucible_hydra.commands.verdicts import check_metric, enforce, gate, gate_directions, verdicts
 from crucible_hydra.config.fields import Mode
 from crucible_hydra.config.keys import Trait, is_under, public
 from crucible_hydra.config.schema import Config, has_trait
 from crucible_hydra.data.kinds import PROMPTS
-from crucible_hydra.errors import ConfigError, DataError, MetricNotFoundError
+from crucible_hydra.errors import ConfigError, DataError
 from crucible_hydra.evaluation.classifier import classifier_tables
 from crucible_hydra.evaluation.comparison import metrics_of
 from crucible_hydra.evaluation.judge import uses_judge
@@ -41,21 +41,21 @@ class Alignment:
     """Why a side is not measured as its own run did, if it is not."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Request:
     """How to compare. Its fields are the command's flags."""
 
     data: Sequence[str] = ()
     overrides: Sequence[str] = ()
-    a: Sequence[str] = ()
-    b: Sequence[str] = ()
+    a_overrides: Sequence[str] = ()
+    b_overrides: Sequence[str] = ()
     require: str | None = None
     metric: str | None = None
     mode: Mode | None = None
     prefer_test: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("data", "overrides", "a", "b"):
+        for name in ("data", "overrides", "a_overrides", "b_overrides"):
             object.__setattr__(self, name, as_list(getattr(self, name)))
 
 
@@ -75,9 +75,9 @@ def compare(
     base_url: str | None = None,
 ) -> dict[str, Any]:
     """What `compare --json` prints. Raises `GateError` if B is not as required."""
-    given: dict[str, Any] = {"data": data, "overrides": overrides, "a": a_overrides, "b": b_overrides}
+    request = Request(data, overrides, a_overrides, b_overrides, require, metric, mode)
     with open_resolver(output_dir, tracking_uri, base_url) as resolver:
-        found = compare_weights(resolver, a, b, Request(**given, require=require, metric=metric, mode=mode))
+        found = compare_weights(resolver, a, b, request)
     enforce(found)
     return found
 
@@ -85,29 +85,37 @@ def compare(
 def compare_weights(resolver: Resolver, first: str, second: str, request: Request) -> dict[str, Any]:
     a, b = _resolved(resolver, first, second)
     aligned = _aligned(a, b)
-    on_test = bool((request.require or request.prefer_test) and not request.data and aligned.b.data.test)
     directions = gate_directions(b, request.require, request.metric, request.mode)
-    is_as_run = not (request.data or request.overrides or request.a or request.b or aligned.note)
+    own = [*request.a_overrides, *request.b_overrides]
+    is_given = bool(request.data) or any(is_under(key, "data.eval") for key in _keys(request.overrides))
+    on_test = bool((request.require or request.prefer_test) and not is_given and aligned.b.data.test)
+    is_as_run = not (request.data or request.overrides or own or aligned.note)
     results = _recorded(resolver, a, b, "test" if on_test else "eval") if is_as_run else None
-    measurements = [] if results else _measurements(resolver, a, b, aligned, request, on_test)
-    evaluations = [measurement.take() for measurement in measurements]
-    configs = [measurement.evaluator.config for measurement in measurements] or [a.config, b.config]
-    own = [word.lstrip("+").partition("=")[0] for word in (*request.a, *request.b)]
-    costs = [side.cost_of_1000(found) for side, found in zip(measurements, evaluations, strict=True)] or [None, None]
-    rows_a, rows_b = results or [evaluation.examples for evaluation in evaluations]
+    measurements, configs, costs = [], [a.config, b.config], list[float | None]((None, None))
+    if results is None:
+        measurements = _measurements(resolver, a, b, aligned, request, on_test)
+        check_metric(measurements[1].metrics, directions, b, request.require, request.metric)
+        results = [side.take().examples for side in measurements]
+        configs = [side.evaluator.config for side in measurements]
+        costs = [side.cost_of_1000(rows) for side, rows in zip(measurements, results, strict=True)]
+    rows_a, rows_b = results
     found = {
         "a": a.name,
         "b": b.name,
-        "scored_on": "given" if request.data else "test" if on_test else "held-out",
+        "scored_on": "given" if is_given else "test" if on_test else "held-out",
         **verdicts(rows_a, rows_b, directions, b, request.metric),
         "tables": {name: rows for name, rows in classifier_tables(rows_b).items() if not name.endswith("mistakes")},
         "settings": _differing_settings(a.config, b.config)
-        | {key: sides for key, sides in _differing_settings(*configs).items() if is_under(key, *own)},
+        | {key: sides for key, sides in _differing_settings(*configs).items() if is_under(key, *_keys(own))},
         "note": aligned.note,
         "cost_per_1000_usd": dict(zip("ab", costs, strict=True)),
         **spending(configs[1], [measurement.budget for measurement in measurements]),
     }
     return found | ({"gate": gate(found, request.require)} if request.require else {})
+
+
+def _keys(overrides: Sequence[str]) -> list[str]:
+    return [word.lstrip("+").partition("=")[0] for word in overrides]
 
 
 def _resolved(resolver: Resolver, first: str, second: str) -> tuple[Weights, Weights]:
@@ -185,7 +193,7 @@ def _measurements(
 ) -> list[Measurement]:
     only_scorers, configs = aligned.only_scorers or a.only_samples or b.only_samples, []
     test = {"data.eval": aligned.b.model_dump()["data"]["test"], "eval.max_rows": None} if on_test else {}
-    for config, own in ((aligned.a, request.a), (aligned.b, request.b)):
+    for config, own in ((aligned.a, request.a_overrides), (aligned.b, request.b_overrides)):
         configs.append(adjusted(config.with_values(test), [*request.overrides, *own], request.data))
     only_scorers |= len({load_chat_format(config.model).tokenizer_fingerprint for config in configs}) > 1
     if only_scorers and not configs[1].eval.scorers:
@@ -200,13 +208,6 @@ def _measurements(
     if _texts(first.blanks, prompts=same_template) != _texts(second.blanks, prompts=same_template):
         fix = "Give both the same data.* settings." if request.data else "Score both on one file with --data FILE."
         raise DataError(f"{a.name} and {b.name} have different held-out rows. {fix}")
-    names = [scorer.name for scorer in second.scorers] + (
-        [] if only_scorers else method_of(configs[1]).metrics(configs[1])
-    )
-    if request.metric and not set(names) & {*request.metric.split("/"), request.metric.removeprefix("eval/")}:
-        raise MetricNotFoundError(
-            f"{request.metric} would not be measured. Add it to --scorers, or choose from: {', '.join(names)}."
-        )
     for warning in second.warnings():
         log.warning("%s", warning)
     return found

@@ -9,7 +9,7 @@ from typing import Any
 
 from crucible_hydra.chat.chat_format import ChatFormat, load_chat_format
 from crucible_hydra.checkpoints.weights import Resolver, Weights, open_resolver
-from crucible_hydra.config.data import SourceConfig
+from crucible_hydra.config.data import SourceConfig, absolute_path
 from crucible_hydra.config.keys import is_under
 from crucible_hydra.config.schema import Config, JudgeConfig
 from crucible_hydra.data.kinds import RowKind
@@ -18,12 +18,11 @@ from crucible_hydra.data.split import Split
 from crucible_hydra.errors import CheckpointNotFoundError, ConfigError, DataError, raise_problems
 from crucible_hydra.evaluation.evaluator import Evaluator
 from crucible_hydra.evaluation.judge import judge_problems, uses_judge
-from crucible_hydra.evaluation.results import Evaluation
+from crucible_hydra.evaluation.results import Evaluation, ExampleResult
 from crucible_hydra.evaluation.scorers import load_scorers
 from crucible_hydra.evaluation.setup import Setup
 from crucible_hydra.methods.catalog import method_of
 from crucible_hydra.run.checks import held_out_identity
-from crucible_hydra.run.record import TOTAL_STEPS_TAG
 from crucible_hydra.run.scoring import score_weights
 from crucible_hydra.run.start import models_of, named_weights
 from crucible_hydra.spending.budget import Budget
@@ -80,16 +79,18 @@ class Measurement:
             log.warning("%s, so only the scorers are measured.", gone)
             others, only_scorers = {}, True
         self.evaluator = (Evaluator if only_scorers else method.evaluator)(Setup(config, chat, scorers, others), split)
-        self.evaluator.total_steps = int(weights.run.tags.get(TOTAL_STEPS_TAG, 1)) if weights.run else 1
+        self.evaluator.total_steps = int(weights.run.tags.get(Tag.TOTAL_STEPS, 1)) if weights.run else 1
         raise_problems(self.evaluator.problems())
+        self.metrics = [scorer.name for scorer in self.evaluator.scorers] + (
+            [] if only_scorers else method.metrics(config)
+        )
         price = price_of(config) if only_scorers else method.price(config, others)
         self.budget = Budget(price, entry=resolver.spending_entry(weights, command))
         self._weights, self._services, self._models = weights, resolver.services, models_of(config, others)
 
-    def cost_of_1000(self, evaluation: Evaluation) -> float | None:
+    def cost_of_1000(self, examples: Sequence[ExampleResult]) -> float | None:
         """Of answers like these, with no judge and no cache. None if there are none, or the price is unknown."""
-        answers = sum(example.answer is not None for example in evaluation.examples)
-        answers *= self.evaluator.samples
+        answers = sum(example.answer is not None for example in examples) * self.evaluator.samples
         used = self.budget.used
         cost = Usage(prefill=used.prefill + used.cached, sample=used.sample).cost(self.budget.price)
         return None if cost is None or not answers else 1000 * cost / answers
@@ -192,9 +193,7 @@ def _source(text: str, *, needs_name: bool) -> SourceConfig:
     name, path = named.groups() if named else (None, text)
     if name is None and needs_name:
         name = re.sub(r"[^\w-]+", "_", Path(path).name.partition(".")[0], flags=re.ASCII).strip("_-")[:64] or "data"
-    return SourceConfig(
-        path=path if path.startswith(("hf:", "python:")) else str(Path(path).expanduser().absolute()), name=name
-    )
+    return SourceConfig(path=absolute_path(path), name=name)
 
 
 def _held_out(config: Config, chat: ChatFormat, kind: RowKind) -> Split:

@@ -9,7 +9,8 @@ from typing import Any
 
 import yaml
 
-from crucible_hydra.config.compose import PACKAGED_CONF, Composer, with_absolute_paths
+from crucible_hydra.config.compose import Composer, with_absolute_paths
+from crucible_hydra.config.conf_files import PACKAGED_CONF
 from crucible_hydra.config.data import map_paths
 from crucible_hydra.config.keys import Trait, by_key, is_under, nested, public
 from crucible_hydra.config.overrides import as_override, key_of, literal, normalize
@@ -73,7 +74,7 @@ def write_starter(data_file: str, name: str | None, overrides: Sequence[str] = (
             if not is_under(key, "data")
         ]
     )
-    config = with_absolute_paths(Config().with_values({"data.train": data_file}), Path.cwd())
+    config = with_absolute_paths(Config().with_values({"data.train": data_file}))
     config = Composer().amend(config, overrides) if overrides else config
     raise_problems(missing_sources(config.data))
     guess = guess_rows(str(config.data.train), config.data)
@@ -135,7 +136,7 @@ def _portable(config: Config) -> dict[str, Any]:
     return {
         key: map_paths(value, relative) if key in paths and value else value
         for key, value in public(own).items()
-        if (value != defaults[key] or key in config.overridden) and not is_under(key, *OF_ONE_PLACE)
+        if (value != defaults.get(key) or key in config.overridden) and not is_under(key, *OF_ONE_PLACE)
     }
 
 

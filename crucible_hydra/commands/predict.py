@@ -37,20 +37,22 @@ def predict(
     budget_usd: float | None = None,
     column: str = "prediction",
     overrides: Sequence[str] = (),
+    details: bool = False,
     **options: Any,
 ) -> Any:
     """A list of texts gives a list of answers, with None where there is none. `options` are the command's.
 
     Rows give a list of dicts, and a DataFrame a copy, with `column` added, and `COLUMN_error` if an answer is missing
-    or cut off. With `samples`, `keep` or `min_confidence`, any of them gives the rows to train on, as dicts.
+    or cut off. With `details`, texts give a dict each, with those two. With `samples`, `keep` or `min_confidence`,
+    any of them gives the rows to train on, as dicts.
     """
     if isinstance(rows, str | bytes | Mapping | Path) or not isinstance(rows, Iterable):
         raise ConfigError("predict takes a list of prompts or of dicts, or a DataFrame. For a file, use the command.")
     chosen, is_frame = PredictOptions.checked(**options), is_instance(rows, "pandas", "DataFrame")
     rows = rows if hasattr(rows, "column_names") or is_frame else list(rows)
     are_texts = isinstance(rows, list) and not any(isinstance(row, Mapping | list) for row in rows)
-    if are_texts and chosen.confidence and not chosen.selects:
-        raise ConfigError("A list of texts has no place for the confidence. Give rows, such as {'prompt': text}.")
+    if are_texts and chosen.confidence and not (chosen.selects or details):
+        raise ConfigError("A list of texts has no place for the confidence. Add details=True.")
     source = rows_source("The list of rows", rows)
     with open_resolver(output_dir, tracking_uri, base_url) as resolver, TemporaryFile() as scratch:
         model = Model(resolver, checkpoint, "predict", overrides, budget_usd)
@@ -63,9 +65,9 @@ def predict(
         found = _answer_in_memory(batch, Path(output_dir).expanduser())
         if selector:
             return list(selector.rows(zip(batch.questions(), found, strict=True)))
+    added = _added_columns(column, chosen, details or any(prediction.error for prediction in found))
     if are_texts:
-        return [prediction.text for prediction in found]
-    added = _added_columns(column, chosen, any(prediction.error for prediction in found))
+        return [_cells(one, added) if details else one.text for one in found]
     if is_frame:
         return rows.assign(**{name: [getattr(one, field) for one in found] for name, field in added.items()})
     given = rows if isinstance(rows, list) else (row for _, row in source.records(None, log.warning))
@@ -108,9 +110,7 @@ def predict_file(
     with open_journal(kept, batch.keys()) as journal:
         if output.exists() and not overwrite and not journal.wrote(batch.digest, output):
             raise exists
-        _state_cost(batch, journal)
-        batch.answer(journal, on_progress, stopping)
-        tally = _tally(batch, journal)
+        tally = _answer(batch, journal, on_progress, stopping)
         if selector:
             passed = selector.rows(zip(batch.questions(), batch.predictions(journal), strict=True))
             tally["kept"] = writer.write((row, {}) for row in passed)
@@ -136,10 +136,8 @@ def _answer_in_memory(batch: Batch, output_dir: Path) -> list[Prediction]:
                 (folder := output_dir / "predictions").mkdir(parents=True, exist_ok=True)
                 journal = stack.enter_context(open_journal(folder / f"{batch.digest}.answers", batch.keys()))
         journal = journal or stack.enter_context(open_journal(None, batch.keys()))
-        _state_cost(batch, journal)
-        batch.answer(journal, lambda *_: None)
+        tally = _answer(batch, journal, lambda *_: None, None)
         log.info("Used: %s", model.spending())
-        tally = _tally(batch, journal)
         if tally["over_budget"]:
             raise BudgetError(
                 f"The budget ran out with {tally['over_budget']:,} of {batch.count:,} rows unanswered. "
@@ -150,20 +148,24 @@ def _answer_in_memory(batch: Batch, output_dir: Path) -> list[Prediction]:
     if problem := next((prediction.problem for prediction in found if prediction.problem), None):
         log.warning("%d of %d rows have no answer. The first: %s", len(found) - tally["answered"], len(found), problem)
     if tally["cut_off"]:
-        log.warning("%d answers were cut off. Raise max_tokens for more.", tally["cut_off"])
+        advice = "Raise max_tokens for more; details=True shows which."
+        log.warning(
+            "%d answers were cut off at %d tokens. %s", tally["cut_off"], batch.predictor.params.max_tokens, advice
+        )
     return found
 
 
-def _state_cost(batch: Batch, journal: Journal) -> None:
+def _answer(
+    batch: Batch, journal: Journal, on_progress: OnProgress, stopping: threading.Event | None
+) -> dict[str, int]:
+    """States the most that it can cost, asks what is left, and counts the rows by how they ended."""
     (remaining, most), model = batch.remaining(journal), batch.predictor.model
     log.info(
         "%s of %s answers to ask of %s: at most %s prompt tokens and %s generated. Cost at most %s (%s).",
         *(f"{remaining:,}", f"{batch.count:,}", model.name, f"{most.prefill:,}", f"{most.sample:,}"),
         *(money(most.cost(model.budget.price)), model.price_source),
     )
-
-
-def _tally(batch: Batch, journal: Journal) -> dict[str, int]:
+    batch.answer(journal, on_progress, stopping)
     counts = Counter(dict.fromkeys(("answered", "cut_off", "unreadable", "refused", "over_budget"), 0))
     for found in batch.predictions(journal):
         if found.problem is None:

@@ -19,7 +19,6 @@ from crucible_hydra.tracking.run_folder import is_alive
 from crucible_hydra.tracking.runs import Run, Tag
 from crucible_hydra.tracking.store import Scope, Store
 
-TOTAL_STEPS = "crucible.total_steps"
 GROUPINGS = ("experiment", "month", "user", "command")
 
 log = logging.getLogger(__name__)
@@ -143,7 +142,7 @@ def _describe(run: Run, experiment: str) -> dict[str, Any]:
         "started_at": _iso(run.started_at),
         "model": run.params.get("model.name"),
         "step": run.step,
-        "total_steps": int(run.tags.get(TOTAL_STEPS, 0)) or None,
+        "total_steps": int(run.tags.get(Tag.TOTAL_STEPS, 0)) or None,
         "latest": dict(sorted(run.metrics.items())),
     }
 

@@ -4,6 +4,8 @@ import logging
 from typing import Any
 
 from crucible_hydra.checkpoints.retention import Retention
+from crucible_hydra.checkpoints.weights import Resolver
+from crucible_hydra.commands.checkpoints import CheckpointManager
 from crucible_hydra.errors import CrucibleError
 from crucible_hydra.tracking.outbox import Outbox
 from crucible_hydra.tracking.runs import Run, Tag
@@ -12,17 +14,18 @@ from crucible_hydra.tracking.store import Store
 log = logging.getLogger(__name__)
 
 
-def sync(store: Store, retention: Retention) -> list[dict[str, Any]]:
+def sync(resolver: Resolver) -> list[dict[str, Any]]:
     """Deliver the records of every ended run in the output folder, then do the retention that had to wait for them."""
-    delivered = []
+    store, manager, delivered = resolver.store, CheckpointManager(resolver), []
     for folder in sorted(filter(Outbox.exists, (store.output_dir / "runs").glob("*"))):
         run = store.runs.find(folder.name)
         if run is None or run.deleted:
             log.warning("Run %s is deleted or belongs to another store; its records stay on disk.", folder.name)
         elif records := store.deliver_waiting(run):
             delivered.append({"run_id": run.id, "records": records})
-            if Tag.SWEEP_NAME not in run.tags:
-                _retain(store, retention, store.runs.get(run.id))
+            if not {Tag.SWEEP_NAME, Tag.PIPELINE} & run.tags.keys():  # A parent has no checkpoints of its own.
+                _retain(store, manager.retention, store.runs.get(run.id))
+    manager.tidy()
     return delivered
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 from crucible_hydra.checkpoints.services import Services
@@ -41,7 +40,7 @@ class Trainer:
         self._used = False
         additions = Additions(rows, eval_rows, callbacks, scorers, gradient_hooks)
         subscribers = [self.collector, self._note_metrics, *subscribers]
-        self._job = Job(with_absolute_paths(config, Path.cwd()), resume, additions=additions, subscribers=subscribers)
+        self._job = Job(with_absolute_paths(config), resume, additions=additions, subscribers=subscribers)
         self._requests = Requests()
 
     def train(self) -> TrainResult:

@@ -28,8 +28,23 @@ def gate_directions(b: Weights, require: str | None, metric: str | None, mode: M
     if metric and mode:
         directions[metric.rpartition("/")[2]] = mode
     if metric and require and not natural_mode(metric, directions):
-        raise ConfigError(f"Is {metric} better when low or high? Add --mode min or max.")
+        raise _unknown_direction(metric)
     return directions
+
+
+def check_metric(
+    names: Sequence[str], directions: Mapping[str, Mode], b: Weights, require: str | None, metric: str | None
+) -> None:
+    """Before anything is paid for. `names` are the metrics that will be measured, the scorers first."""
+    wanted = metric or _ranking_metric(b)
+    if set(names) & {*wanted.split("/"), wanted.removeprefix("eval/")}:
+        return
+    if metric:
+        raise MetricNotFoundError(
+            f"{metric} would not be measured. Add it to --scorers, or choose from: {', '.join(names)}."
+        )
+    if require and not natural_mode(names[0], directions):
+        raise _unknown_direction(names[0])
 
 
 def verdicts(
@@ -46,8 +61,8 @@ def verdicts(
     if not shared or (metric and _bare(metric) not in shared):
         raise MetricNotFoundError(f"Not both sides have {metric or 'a metric'}. They share: {', '.join(shared)}.")
     differences = {name: compare_results(unwrapped, b, name) for name in shared}
-    ranking = weights.run.objective.metric if weights.run and weights.run.objective else ""
-    leading = next(name for name in (_bare(metric or ranking), *scorer_names(b), *shared) if name in shared)
+    wanted = _bare(metric or _ranking_metric(weights))
+    leading = next(name for name in (wanted, *scorer_names(b), *shared) if name in shared)
     changed = [{"a": asdict(a[row]), "b": asdict(b[row])} for row in differences[leading].changed]
     gains = [_gain(a[row], b[row], leading, natural_mode(leading, directions)) for row in differences[leading].changed]
     return {
@@ -73,7 +88,7 @@ def gate(comparison: Mapping[str, Any], require: str) -> dict[str, Any]:
     metric = comparison["metric"]
     found = comparison["differences"][metric]
     if found["mode"] is None:
-        raise ConfigError(f"Is {metric} better when low or high? Add --metric {metric} --mode min or max.")
+        raise _unknown_direction(metric)
     passed = found["verdict"] == "better" or (require == "no-worse" and found["verdict"] != "worse")
     standing = {"better": "better than", "worse": "worse than"}.get(found["verdict"], "within noise of")
     fell = found["difference"] * (1 if found["mode"] == "max" else -1) < 0
@@ -90,6 +105,14 @@ def gate(comparison: Mapping[str, Any], require: str) -> dict[str, Any]:
 def enforce(comparison: Mapping[str, Any]) -> None:
     if (found := comparison.get("gate")) and not found["passed"]:
         raise GateError(f"{found['reason']} It had to be {found['require'].replace('-', ' ')}.")
+
+
+def _unknown_direction(metric: str) -> ConfigError:
+    return ConfigError(f"Is {metric} better when low or high? Give --metric {metric} with --mode min or max.")
+
+
+def _ranking_metric(weights: Weights) -> str:
+    return weights.run.objective.metric if weights.run and weights.run.objective else ""
 
 
 def _bare(metric: str) -> str:

@@ -33,7 +33,7 @@ def run_task(composer: Composer, overrides: Sequence[str], task: Callable[[], ob
         task()
         return
     try:
-        hydra_app(composer.loader).run("config", lambda _: task(), [*found.overrides, *found.adjustments])
+        hydra_app(composer.loader).run("config", lambda _: task(), found.adjusted)
     except InstantiationException as error:
         raise ConfigError(f"One of hydra.callbacks cannot be made. {error}") from None
 
@@ -58,7 +58,7 @@ def show_config(
 ) -> None:
     """Prints the config, unchecked. A sweep's is printed without the keys that vary."""
     fixed = [word for word in normalize(overrides, sweeping=sweeping) if not parse(word).is_sweep_override()]
-    _, given = composer.compose(fixed)
+    given = composer.composition(fixed).adjusted
     with explained_hydra_errors(), redirect_stdout(io.StringIO()) as shown:
         try:
             hydra_app(composer.loader).show_cfg("config", given, kind, package, resolve)
@@ -70,7 +70,7 @@ def show_config(
 def show_info(composer: Composer, overrides: Sequence[str], topic: str) -> None:
     if topic not in INFO_TOPICS:
         raise ConfigError(f"--info takes one of: {', '.join(INFO_TOPICS)}.")
-    _, given = composer.compose(normalize(overrides, sweeping=False))
+    given = composer.composition(normalize(overrides, sweeping=False)).adjusted
     with explained_hydra_errors():
         hydra_app(composer.loader).show_info(topic, "config", given)
 

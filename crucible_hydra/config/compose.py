@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,10 +18,10 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from crucible_hydra.config.conf_files import PACKAGED_CONF, Layer, first_comment
-from crucible_hydra.config.data import map_paths
+from crucible_hydra.config.data import absolute_path, map_paths
 from crucible_hydra.config.hosted import retirement_warning
 from crucible_hydra.config.hydra_internals import BASE, FileLoader, chosen_groups
-from crucible_hydra.config.keys import FREE_FORM, IN_A_FILE, Trait, is_under, nested, public
+from crucible_hydra.config.keys import FREE_FORM, IN_A_FILE, Trait, flatten, is_under, nested, public
 from crucible_hydra.config.overrides import key_of, normalize, parse, quoted, screen, spelled, suggestion, unknown_key
 from crucible_hydra.config.presets import giving_way, restart, value_without_presets
 from crucible_hydra.config.references import resolved
@@ -30,8 +31,6 @@ from crucible_hydra.config.validation import validated
 from crucible_hydra.errors import ConfigError, raise_problems
 from crucible_hydra.redaction import redacted_source
 
-__all__ = ["PACKAGED_CONF", "Composer", "Composition", "explained_hydra_errors", "with_absolute_paths"]
-
 log = logging.getLogger(__name__)
 
 
@@ -40,9 +39,15 @@ class Composition:
     tree: DictConfig
     overrides: list[str]
     """As Hydra must be given them to load the same files."""
-    adjustments: list[str]
-    """Further overrides, which make Hydra's result the same as `tree`."""
+    adjusted: list[str]
+    """With further overrides, which make Hydra's result the same as `tree`."""
     layers: list[Layer]
+
+    def swept_in_files(self) -> list[str]:
+        """`hydra.sweeper.params`, as overrides."""
+        with explained_hydra_errors():
+            params = OmegaConf.to_container(self.tree.hydra.sweeper.get("params") or DictConfig({}), resolve=True)
+        return [f"{key}={value}" for key, value in flatten(cast(dict[str, Any], params)).items()]
 
 
 class Composer:
@@ -115,7 +120,7 @@ class Composer:
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> tuple[DictConfig, list[str]]:
         """The Hydra config for normalized overrides, and the overrides as Hydra must be given them."""
         found = self.composition(overrides, mode)
-        return found.tree, [*found.overrides, *found.adjustments]
+        return found.tree, found.adjusted
 
     def composition(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> Composition:
         raise_problems(list(self._unknown_keys(overrides).values()))
@@ -134,7 +139,7 @@ class Composer:
             changes["name"] = experiment
         for key, value in changes.items():
             OmegaConf.update(tree, key, value, merge=False)
-        return Composition(tree, given, [spelled(key, value) for key, value in changes.items()], layers)
+        return Composition(tree, given, [*given, *(spelled(key, value) for key, value in changes.items())], layers)
 
     def _load(
         self, overrides: Sequence[str], mode: RunMode, base: dict[str, Any] | None = None
@@ -274,17 +279,10 @@ def _is_collection(override: str) -> bool:
     return not parsed.is_delete() and not parsed.is_sweep_override() and isinstance(parsed.value(), dict | list)
 
 
-def with_absolute_paths(config: Config, cwd: Path) -> Config:
+def with_absolute_paths(config: Config, cwd: Path | None = None) -> Config:
     """So that paths mean the same after a change of directory, and in a later command."""
-
-    def absolute(path: str) -> str:
-        return path if path.startswith(("hf:", "python:")) else os.path.normpath(cwd / Path(path).expanduser())
-
-    values = config.flatten()
-    paths: dict[str, Any] = {}
-    for key in keys_with(Trait.PATH, config):
-        if value := values[key]:
-            paths[key] = map_paths(value, absolute)
+    values, absolute = config.flatten(), partial(absolute_path, cwd=cwd)
+    paths = {key: map_paths(values[key], absolute) for key in keys_with(Trait.PATH, config) if values[key]}
     for key in ("model.name", "model.tokenizer"):
         if values[key] and Path(absolute(values[key])).is_dir():
             paths[key] = absolute(values[key])

@@ -1,7 +1,9 @@
 """The `data` section of the config, and the sources that it names."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, model_serializer
@@ -106,6 +108,10 @@ def _checked_sources(value: Any, info: ValidationInfo) -> Any:
     return {str(name): source for name, source in value.items() if source is not None} or None
 
 
+def absolute_path(path: str, cwd: Path | None = None) -> str:
+    return path if path.startswith(SCHEMES) else os.path.normpath((cwd or Path.cwd()) / Path(path).expanduser())
+
+
 def map_paths(sources: Any, change: Callable[[str], str]) -> Any:
     """A path, or `Sources` as plain values, with `change` applied to every path."""
     if isinstance(sources, Mapping):
@@ -157,7 +163,7 @@ class DataConfig(Section):
     ignore_fields: Adjustable[list[str]] = []
     """Columns to read as absent."""
     encoding: Adjustable[Text[str | None]] = None
-    """Any Python codec, such as `shift_jis`. Null detects it."""
+    """Any Python codec, such as `cp1252` or `shift_jis`. Null takes UTF-8, UTF-16 or UTF-32."""
     delimiter: Adjustable[Text[str | None]] = None
     """`tab`, `comma`, `semicolon`, `pipe`, `space` or one character. Null detects it."""
     shuffle: bool = True

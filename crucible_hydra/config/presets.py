@@ -10,6 +10,7 @@ from crucible_hydra.config.conf_files import PACKAGED_CONF, Layer, read_config_f
 from crucible_hydra.config.keys import Trait, by_key, is_under
 from crucible_hydra.config.overrides import literal
 from crucible_hydra.config.rates import supervised_rate
+from crucible_hydra.config.references import map_text
 from crucible_hydra.config.schema import RATE, Config, ModelConfig, has_trait
 
 LEADERS = {"data": "data.train", "model": "model.name", "method": "method.name"}
@@ -59,7 +60,7 @@ def restart(
     A stored value counts as a preset's when the run used that preset, and has its value without an override.
     """
     before, defaults = _settings(stored), _settings(Config()) | {RATE: None}
-    values = {key: _escaped(value) for key, value in before.items()}
+    values = map_text(before, literal)
     usual = (stored.default_rate, supervised_rate(stored.model.name))  # Once, every method had the second.
     if before[RATE] in usual and not stored.states_rate and _RATE_FOLLOWS.intersection(overridden):
         values[RATE] = None
@@ -123,9 +124,3 @@ def _gives(raw: Any, key: str, settings: Mapping[str, Any]) -> bool:
         return str(settings[key]).endswith(f"/conf/{file[1]}")
     reference = _REFERENCE.fullmatch(str(raw))
     return bool(settings[key] == (settings[reference[1]] if reference else raw))
-
-
-def _escaped(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    return [*map(_escaped, value)] if isinstance(value, list) else literal(value) if isinstance(value, str) else value

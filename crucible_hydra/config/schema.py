@@ -31,6 +31,7 @@ from crucible_hydra.config.method import classes_with, config_class_of
 from crucible_hydra.config.predict import PredictStage, checked_predict_stage
 
 RATE = "optimizer.learning_rate"
+TEMPLATE_DATE = "model.template_date"
 
 
 class ServiceConfig(Section):

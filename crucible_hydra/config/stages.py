@@ -1,14 +1,13 @@
 """What a pipeline's own experiment file and its command line say, as overrides that each stage can be given."""
 
 from collections.abc import Sequence
-from typing import Any, cast
 
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from crucible_hydra.config.compose import Composer, explained_hydra_errors
 from crucible_hydra.config.hydra_internals import chosen_groups
-from crucible_hydra.config.keys import flatten, is_under
+from crucible_hydra.config.keys import is_under
 from crucible_hydra.config.overrides import key_of, normalize, parse, spelled
 
 PIPELINES_OWN = ("experiment", "name", "pipeline")
@@ -42,14 +41,12 @@ def swept_pipeline(composer: Composer, overrides: Sequence[str]) -> tuple[list[s
     varied = named and named[-1].is_choice_sweep()
     choices = [[f"+experiment={name}"] for name in named[-1].sweep_string_iterator()] if varied else []
     for experiment in choices or [[word for word in overrides if word not in others]]:
-        tree = composer.composition(normalize([*experiment, *others], sweeping=True), RunMode.MULTIRUN).tree
+        found = composer.composition(normalize([*experiment, *others], sweeping=True), RunMode.MULTIRUN)
         with explained_hydra_errors():
-            if not OmegaConf.select(tree, "pipeline.stages"):
+            if not OmegaConf.select(found.tree, "pipeline.stages"):
                 continue
-            params = OmegaConf.to_container(tree.hydra.sweeper.get("params") or OmegaConf.create({}), resolve=True)
         swept = [word for word in others if parse(word).is_sweep_override() or _is_about_sweeps(key_of(word))]
-        in_file = [f"{key}={value}" for key, value in flatten(cast(dict[str, Any], params)).items()]
-        return [*experiment, *(word for word in others if word not in swept)], [*in_file, *swept]
+        return [*experiment, *(word for word in others if word not in swept)], [*found.swept_in_files(), *swept]
     return None
 
 

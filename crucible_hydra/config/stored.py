@@ -1,13 +1,13 @@
 """A config as it is stored with a run, a sweep or a pipeline, and what one stored by an earlier release means today."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import yaml
 from pydantic import BaseModel
 
 from crucible_hydra.config.fields import Earlier
-from crucible_hydra.config.keys import IN_A_FILE, public
+from crucible_hydra.config.keys import IN_A_FILE, by_key, public
 from crucible_hydra.config.schema import Config
 from crucible_hydra.files import check_format
 
@@ -25,8 +25,8 @@ def from_stored_form(stored: Mapping[str, Any], what: str) -> Config:
     values = dict(stored)
     public(values)  # Earlier releases stored secrets, which are masked from here on.
     check_format(values.pop("format", 1), FORMAT, what)
-    config = Config.model_validate(values)
-    return config.with_values({key: value for key, value in _earlier(config) if not _holds(values, key)})
+    config, held = Config.model_validate(values), by_key(Config, values)
+    return config.with_values({key: value for key, value in earlier_values(config).items() if key not in held})
 
 
 def dump_config(config: Config) -> str:
@@ -37,15 +37,20 @@ def read_config(text: str, what: str) -> Config:
     return from_stored_form(yaml.safe_load(text), what)
 
 
-def earlier_values(config: Config) -> dict[str, Any]:
+def earlier_values(section: BaseModel, prefix: str = "") -> dict[str, Any]:
     """What stored settings mean by lacking a key, where that is not today's default."""
-    return dict(_earlier(config))
+    found: dict[str, Any] = {}
+    for name, field in type(section).model_fields.items():
+        found.update((prefix + name, mark.value) for mark in field.metadata if isinstance(mark, Earlier))
+        if isinstance(value := getattr(section, name), BaseModel):
+            found |= earlier_values(value, f"{prefix}{name}.")
+    return found
 
 
 def kept_defaults(config: Config, started: Mapping[str, Any]) -> dict[str, Any]:
     """The values that work was `started` with, by dotted key, where `config` has only a newer default."""
-    now, then = config.flatten(), earlier_values(config) | dict(started)
-    return {key: then[key] for key, _ in _earlier(config) if then[key] != now[key] and not is_stated(config, key)}
+    now, then = config.flatten(), {key: started.get(key, value) for key, value in earlier_values(config).items()}
+    return {key: value for key, value in then.items() if value != now[key] and not is_stated(config, key)}
 
 
 def with_kept_defaults(config: Config, stored: Config) -> Config:
@@ -57,15 +62,3 @@ def with_kept_defaults(config: Config, stored: Config) -> Config:
 def is_stated(config: Config, key: str) -> bool:
     """Whether an override or a file of the user's sets this key, whose field is marked `Earlier`."""
     return key in config.overridden or IN_A_FILE + key in config.overridden
-
-
-def _earlier(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, field in type(section).model_fields.items():
-        yield from ((prefix + name, mark.value) for mark in field.metadata if isinstance(mark, Earlier))
-        if isinstance(value := getattr(section, name), BaseModel):
-            yield from _earlier(value, f"{prefix}{name}.")
-
-
-def _holds(values: Mapping[str, Any], key: str) -> bool:
-    name, _, rest = key.partition(".")
-    return name in values and (not rest or _holds(values[name], rest))

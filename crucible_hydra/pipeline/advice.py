@@ -10,7 +10,7 @@ from crucible_hydra.config.overrides import key_of, spelled
 from crucible_hydra.config.schema import Config
 from crucible_hydra.evaluation.setup import INIT_FROM
 from crucible_hydra.pipeline.definition import compose_pipeline, reads
-from crucible_hydra.pipeline.survey import survey_of
+from crucible_hydra.pipeline.status import status_of
 from crucible_hydra.run.advice import PROGRAM
 
 
@@ -34,16 +34,11 @@ def sweep_advice(composer: Composer, fixed: Sequence[str], swept: Sequence[str])
         return f"{refusal}, with data.train set to the rows that `predict --samples` writes."
     if not (earlier := pipeline.stages[: stage.number - 1]):
         return f"{refusal}:{command('-m', *words)}"
-    survey = survey_of(replace(pipeline, stages=earlier), will_train=False)
-    best = None if survey.waiting else survey.standings[-1].best
+    overall = status_of(replace(pipeline, stages=earlier), will_train=False)
+    best = None if overall.waiting else overall.stages[-1].best
     sweep = command("-m", *words, f"{INIT_FROM}={best.name if best else 'CKPT'}")
     if best:
         return f"{refusal}, from the best checkpoint of the stage before:{sweep}"
-    start = command(
-        *fixed,
-        spelled(
-            "pipeline.stages",
-            whole.pipeline.model_dump()["stages"][: len(earlier) + sum(bool(one.predict) for one in earlier)],
-        ),
-    )
+    count = len(earlier) + sum(bool(one.predict) for one in earlier)
+    start = command(*fixed, spelled("pipeline.stages", whole.pipeline.model_dump()["stages"][:count]))
     return f"{refusal}. First train what comes before it:{start}\nThen, with its best checkpoint as CKPT:{sweep}"

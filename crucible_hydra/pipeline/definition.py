@@ -1,27 +1,25 @@
 """A pipeline's stages as plain configs, composed from files or read back from its parent run."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
-from crucible_hydra.checkpoints.services import Services, address_of
+from crucible_hydra.commands.resume import StoredRun
 from crucible_hydra.config.compose import Composer
+from crucible_hydra.config.data import absolute_path
 from crucible_hydra.config.keys import Trait, differences, is_under
 from crucible_hydra.config.overrides import as_override, key_of
 from crucible_hydra.config.predict import PredictStage
 from crucible_hydra.config.schema import Config, StageConfig, has_trait
 from crucible_hydra.config.stages import from_command_line, from_pipeline_file
 from crucible_hydra.config.stored import from_stored_form, stored_form
-from crucible_hydra.errors import ConfigError, DataError, TrackingError, raise_problems
+from crucible_hydra.errors import ConfigError, TrackingError, noting_problems, raise_problems
 from crucible_hydra.evaluation.setup import INIT_FROM
 from crucible_hydra.files import check_format
 from crucible_hydra.methods.catalog import method_of
 from crucible_hydra.run.start import as_started
-from crucible_hydra.tracking.runs import Run, Tag
-from crucible_hydra.tracking.store import Store
 
 FORMAT = 2
 """Format 1 has no `predict`."""
@@ -36,12 +34,17 @@ class Stage:
     config: Config
     """After the first stage, `trainer.init_from` is still to be filled in."""
     overrides: Sequence[str] = ()
-    """Those that make it a run of its own. A stored stage has none."""
+    """Those that it was composed from, or for a stored stage, amended with."""
     predict: PredictStage | None = None
     """What writes its training rows first."""
 
     def __str__(self) -> str:
         return f"Stage {self.number} ({self.experiment})"
+
+    @property
+    def name(self) -> str:
+        """Of its run."""
+        return f"{self.number} {self.experiment}"
 
 
 @dataclass(frozen=True)
@@ -86,17 +89,16 @@ def compose_pipeline(composer: Composer, overrides: Sequence[str], whole: Config
     if not whole.pipeline.stages:
         raise ConfigError("There are no stages. Choose an experiment that sets pipeline.stages.")
     in_file, typed, drafts = from_pipeline_file(composer, overrides), from_command_line(overrides), list[_Draft]()
-    entries = whole.pipeline.stages
-    for before, entry, after in zip([None, *entries], entries, [*entries[1:], None], strict=False):
+    entries, predict = whole.pipeline.stages, None
+    for entry, after in zip(entries, [*entries[1:], None], strict=True):
         if isinstance(entry, PredictStage):
+            named = f"predict: {entry.predict}"
             if after is None or isinstance(after, PredictStage):
-                raise ConfigError(f"predict: {entry.predict} writes the next stage's rows. Put an experiment after it.")
+                raise ConfigError(f"{named} writes the next stage's rows. Put an experiment after it.")
             if not (drafts or entry.checkpoint):
-                raise ConfigError(
-                    f"predict: {entry.predict} comes first, so it needs a checkpoint, such as base:MODEL."
-                )
+                raise ConfigError(f"{named} comes first, so it needs a checkpoint, such as base:MODEL.")
+            predict = entry.model_copy(update={"predict": absolute_path(entry.predict)})
             continue
-        predict = _with_whole_path(before) if isinstance(before, PredictStage) else None
         own = StageConfig(experiment=entry) if isinstance(entry, str) else entry
         if taken := [word for word in own.overrides if word not in from_command_line(own.overrides)]:
             raise ConfigError(f"{taken[0]} cannot be set for the stage {own.experiment} alone. Remove it.")
@@ -104,54 +106,35 @@ def compose_pipeline(composer: Composer, overrides: Sequence[str], whole: Config
         parts = [(lead, False), (in_file, True), (own.overrides, False), (typed, True)]
         words, shared = zip(*((word, for_all) for part, for_all in parts for word in part), strict=True)
         drafts.append(_Draft(own.experiment, list(words), list(shared), composer.load_stage, predict))
+        predict = None
     return _completed(drafts, whole.pipeline.budget_usd)
 
 
-def stored_pipeline(composer: Composer, run_id: str, overrides: Sequence[str]) -> tuple[Pipeline, Run] | None:
-    """The pipeline as its parent run last ran it, with overrides on top. None if the run is no pipeline's parent."""
-    place = composer.load([word for word in overrides if key_of(word) in ("output_dir", "tracking.uri")])
-    store = Store(place.output_dir, place.tracking.uri, patient=True)
-    if Tag.PIPELINE not in (parent := store.runs.get(run_id)).tags:
-        return None
-    store.run_scope(parent)  # Refuses a deleted one.
-    store.deliver_waiting(parent)
-    if (text := store.runs.read_artifact(parent.id, DEFINITION_FILE)) is None:
-        raise TrackingError(f"Pipeline {parent.id} ended before it had stored its stages. Repeat its command.")
-    stored, typed = json.loads(text), from_command_line(overrides)
-    check_format(stored["format"], FORMAT, f"Pipeline {parent.id}")
-    own = [word for word in overrides if word not in typed]
-    if fixed := [word for word in overrides if word in own and key_of(word) != "pipeline.budget_usd"]:
+def stored_pipeline(parent: StoredRun) -> Pipeline:
+    """The pipeline as its parent run last ran it, with the overrides on top."""
+    store, what = parent.store, f"Pipeline {parent.run.id}"
+    store.run_scope(parent.run)  # Refuses a deleted one.
+    store.deliver_waiting(parent.run)
+    if (text := store.runs.read_artifact(parent.run.id, DEFINITION_FILE)) is None:
+        raise TrackingError(f"{what} ended before it had stored its stages. Repeat its command.")
+    stored, typed = json.loads(text), from_command_line(parent.overrides)
+    check_format(stored["format"], FORMAT, what)
+    own = [word for word in parent.overrides if word not in typed]
+    if fixed := [word for word in own if key_of(word) != "pipeline.budget_usd"]:
         raise ConfigError(f"{fixed[0]} cannot change in a stored pipeline. Run it from its experiment file.")
-    budget = composer.amend(place.with_values({"pipeline.budget_usd": stored["budget_usd"]}), own, checked=False)
+    whole = Config().with_values({"pipeline.budget_usd": stored["budget_usd"]})
+    budget_usd = parent.composer.amend(whole, own, checked=False).pipeline.budget_usd
 
-    def draft(experiment: str, config: Config, predict: dict[str, Any] | None) -> _Draft:
-        # A store elsewhere says nothing about where the files are, but the stored config does.
-        here = "output_dir" in place.overridden or store.connection.file == store.output_dir / "mlflow.db"
-        values = {"output_dir": place.output_dir if here else config.output_dir, "tracking.uri": place.tracking.uri}
+    def compose(config: Config, words: Sequence[str]) -> tuple[Config, set[str]]:
+        amended = parent.amended(config, words, checked=False)
+        return amended.model_copy(update={"overridden": amended.overridden | config.overridden}), set()
 
-        def compose(words: Sequence[str]) -> tuple[Config, set[str]]:
-            amended = composer.amend(config.with_values(values), words, checked=False)
-            if "service.base_url" not in amended.overridden:
-                Services(amended.weights_dir).require_trusted(address_of(amended.service), f"Pipeline {parent.id}")
-            return amended.model_copy(update={"overridden": amended.overridden | config.overridden}), set()
-
-        return _Draft(experiment, typed, [True] * len(typed), compose, PredictStage(**predict) if predict else None)
-
-    what = f"Pipeline {parent.id}"
-    drafts = [
-        draft(stage["experiment"], from_stored_form(stage["config"], what), stage.get("predict"))
-        for stage in stored["stages"]
-    ]
-    pipeline = _completed(drafts, budget.pipeline.budget_usd)
-    return replace(pipeline, stages=[replace(stage, overrides=()) for stage in pipeline.stages]), parent
-
-
-@contextmanager
-def noting_problems(stage: object, problems: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except (ConfigError, DataError) as error:
-        problems.append(f"{stage}: {error}")
+    drafts = []
+    for stage in stored["stages"]:
+        config = from_stored_form(stage["config"], what)
+        predict = PredictStage(**stage["predict"]) if stage.get("predict") else None
+        drafts.append(_Draft(stage["experiment"], typed, [True] * len(typed), partial(compose, config), predict))
+    return _completed(drafts, budget_usd)
 
 
 def reads(config: Config, key: str) -> bool:
@@ -160,49 +143,40 @@ def reads(config: Config, key: str) -> bool:
     return section != "method" or setting.partition(".")[0] in ("", *type(config.method).model_fields)
 
 
-def _with_whole_path(stage: PredictStage) -> PredictStage:
-    path = (
-        stage.predict
-        if stage.predict.startswith(("hf:", "python:"))
-        else str(Path(stage.predict).expanduser().absolute())
-    )
-    return stage.model_copy(update={"predict": path})
-
-
 def _completed(drafts: Sequence[_Draft], budget_usd: float | None) -> Pipeline:
     problems: list[str] = []
     offered = []
     for number, draft in enumerate(drafts, 1):
-        with noting_problems(f"Stage {number} ({draft.experiment})", problems):
+        with noting_problems(problems, f"Stage {number} ({draft.experiment}): "):
             offered.append(draft.compose(draft.overrides))
             method_of(offered[-1][0])
     raise_problems(problems)
     keys = [key_of(word) for word, shared in zip(drafts[0].overrides, drafts[0].shared, strict=True) if shared]
-    takers = {key: _takers(key, [config for config, _ in offered]) for key in keys}
+    receivers = {key: _receivers(key, [config for config, _ in offered]) for key in keys}
     notes = [
         f"{key} applies only to stage {' and '.join(map(str, numbers))}."
-        for key, numbers in takers.items()
+        for key, numbers in receivers.items()
         if len(numbers) < len(drafts)
     ]
     stages: list[Stage] = []
     for number, (draft, (config, stated)) in enumerate(zip(drafts, offered, strict=True), 1):
         pairs = zip(draft.overrides, draft.shared, strict=True)
-        words = [word for word, shared in pairs if not shared or number in takers[key_of(word)]]
+        words = [word for word, shared in pairs if not shared or number in receivers[key_of(word)]]
         if words != draft.overrides:
             config, stated = draft.compose(words)
         if draft.predict and config.data.train:
             notes.append(f"Stage {number} trains on what predict writes, in place of its own data.train.")
         stage = Stage(number, draft.experiment, config, words, draft.predict)
         if stages:
-            misfits = _misfits(stage, stated, stages[-1])
-            problems += [f"{stage}: {misfit}" for misfit in misfits]
-            stage = stage if misfits else _inheriting(stage, stages[-1], notes)
+            conflicts = _conflicts(stage, stated, stages[-1])
+            problems += [f"{stage}: {conflict}" for conflict in conflicts]
+            stage = stage if conflicts else _inheriting(stage, stages[-1], notes)
         stages.append(stage)
     raise_problems(problems)
     return Pipeline(stages, budget_usd, notes)
 
 
-def _takers(key: str, configs: Sequence[Config]) -> list[int]:
+def _receivers(key: str, configs: Sequence[Config]) -> list[int]:
     """The stages that get a shared override. If none has a use for it all do, so that their checks say why."""
     if key == INIT_FROM:
         return [1]
@@ -220,7 +194,7 @@ def _rejects(config: Config, key: str) -> bool:
     return not set(problems(config)) <= set(problems(config.with_values({key: defaults[key]})))
 
 
-def _misfits(stage: Stage, stated: set[str], before: Stage) -> list[str]:
+def _conflicts(stage: Stage, stated: set[str], before: Stage) -> list[str]:
     own, earlier = stage.config.flatten(), before.config.flatten()
     fix = "Set it once, in the pipeline's file or on the command line."
     problems = [

@@ -13,7 +13,7 @@ from typing import Any
 from crucible_hydra.checkpoints.services import Services
 from crucible_hydra.checkpoints.weights import BASE, Resolver, Weights
 from crucible_hydra.commands.predict import batch_of, predict_file, selector_of
-from crucible_hydra.config.schema import Config
+from crucible_hydra.config.schema import TEMPLATE_DATE, Config
 from crucible_hydra.data.files.sources import Source
 from crucible_hydra.errors import ConfigError, DataError, ServiceError
 from crucible_hydra.files import check_format, write_atomically
@@ -26,7 +26,7 @@ from crucible_hydra.tracking.runs import Run
 from crucible_hydra.tracking.store import Selection
 
 FORMAT = 1
-DATE, UNDATED = "model.template_date", date(2026, 1, 1)
+UNDATED = date(2026, 1, 1)
 """What a template tells an untuned model. With today's date, each new day would pay for the labels again."""
 
 
@@ -39,7 +39,7 @@ class Labels:
     kept: int | None
     """None until all are answered."""
     cost_usd: float | None
-    """What they cost or, until then, the most that they can."""
+    """What they cost. Before any is asked, the most that they can."""
 
 
 def labels_of(stage: Stage, before: Config | None, best: str | None, budget_usd: float | None) -> Labels:
@@ -64,33 +64,31 @@ def labels_of(stage: Stage, before: Config | None, best: str | None, budget_usd:
 
 def write_labels(
     stage: Stage, best: str | None, parent: Run, services: Services, budget_usd: float | None, stopping: threading.Event
-) -> float | None:
-    """Returns None when it is done, and what it has cost so far if the budget or `stopping` ended it first."""
+) -> Labels:
+    """If the budget or `stopping` ends it first, none is `kept` and the cost is that so far."""
     assert stage.predict
-    cost: list[float] = []
+    facts: dict[str, Any] = {}
 
     def note(done: Mapping[str, Any]) -> None:
-        cost.append(done["job_cost_usd"] or 0.0)
-        if done["kept"] and not (done["over_budget"] or done["refused"]):
-            facts = {"checkpoint": done["checkpoint"], "answers": done["rows"], "kept": done["kept"]}
-            text = json.dumps({"format": FORMAT, **facts, "cost_usd": done["job_cost_usd"]})
-            write_atomically(file.with_suffix(".json"), text)
+        kept = None if done["over_budget"] or done["refused"] else done["kept"]
+        facts.update(checkpoint=done["checkpoint"], answers=done["rows"], kept=kept, cost_usd=done["job_cost_usd"])
+        if kept:
+            write_atomically(file.with_suffix(".json"), json.dumps({"format": FORMAT, **facts}))
 
     name, like = stage.predict.checkpoint or str(best), Weights(stage.config, run=parent)
     with _batch(stage, name, like, services, budget_usd) as (batch, sources, file):
         done = predict_file(batch, sources, file, overwrite=True, stopping=stopping, before_closing=note)
-    if done["over_budget"]:
-        return cost[0]
+    labels = Labels(file=str(file), **facts)
+    if labels.kept or done["over_budget"]:
+        return labels
     if done["refused"]:
         raise ServiceError(
             f"The service refused {done['refused']:,} rows for {stage}. Run it again, or lower max_tokens."
         )
-    if not done["kept"]:
-        raise DataError(
-            f"None of the {done['rows']:,} answers for {stage} passed ({done['cut_off']:,} were cut off). "
-            "Loosen keep or min_confidence, or raise max_tokens."
-        )
-    return None
+    raise DataError(
+        f"None of the {done['rows']:,} answers for {stage} passed ({done['cut_off']:,} were cut off). "
+        "Loosen keep or min_confidence, or raise max_tokens."
+    )
 
 
 @contextmanager
@@ -104,7 +102,7 @@ def _batch(
         raise ConfigError(
             f"The {name} checkpoint changes as stages end. Leave it out for the stage before, or name one."
         )
-    like = replace(like, config=like.config.with_values({DATE: config.model.template_date or UNDATED}))
+    like = replace(like, config=like.config.with_values({TEMPLATE_DATE: config.model.template_date or UNDATED}))
     resolver = Resolver(config.output_dir, config.tracking.uri, services, Selection())
     predictor = Predictor(Model(resolver, name, "predict", options.overrides, budget_usd, like), options)
     folder = Path(config.output_dir, "predictions")

@@ -67,13 +67,7 @@ def write_page(
         comparison = compare_weights(resolver, baseline, weights.name, Request(prefer_test=True, **judging))
         headline = HEADLINES[comparison["differences"][comparison["metric"]]["verdict"]].format(other)
     again = ["report", weights.name, "--baseline", comparison["a"] if comparison else baseline, "--output", output.name]
-    again += [word for file in judging.get("data", ()) for word in ("--data", file)]
-    again += [word for flag in ("metric", "mode") if flag in judging for word in (f"--{flag}", judging[flag])]
-    again += [
-        word
-        for scorers in judging.get("overrides", ())
-        for word in ("--scorers", ",".join(json.loads(scorers.partition("=")[2])))
-    ]
+    again += _as_flags(judging)
     facts = {
         "headline": headline,
         "comparison": comparison,
@@ -91,6 +85,14 @@ def write_page(
     write_atomically(output, _template().render(facts).encode(errors="backslashreplace"))
     spent = {key: comparison[key] if comparison else None for key in ("tokens", "cost_usd", "price_source")}
     return {"checkpoint": weights.name, "output": str(output), "headline": headline, **spent}
+
+
+def _as_flags(judging: Mapping[str, Any]) -> list[str]:
+    """The only override that `report` can have is the one that stands for --scorers."""
+    flags = [("--data", file) for file in judging.get("data", ())]
+    flags += [(f"--{name}", judging[name]) for name in ("metric", "mode") if name in judging]
+    flags += [("--scorers", ",".join(json.loads(word.partition("=")[2]))) for word in judging.get("overrides", ())]
+    return [word for flag in flags for word in flag]
 
 
 def _template() -> jinja2.Template:

@@ -10,6 +10,7 @@ import pytest
 
 from crucible_hydra import Trainer
 from crucible_hydra.cli.parser import COMMANDS, parse
+from tests.commands.conftest import advised
 from tests.lab import command, reported, rows, write_rows
 
 
@@ -174,6 +175,31 @@ def test_init_writes_an_experiment_that_plans(lab):
     assert command("init", "missing.csv").status == 2
 
 
+def test_init_advises_the_server_that_it_was_given_and_prints_no_password(lab):
+    printed = command("init", "train.jsonl", "--name", "a", "--tracking-uri", "postgresql://me:hunter22@127.0.0.1/db")
+    assert "me:***@" in printed.out and "hunter22" not in printed.out
+    printed = command("init", "train.jsonl", "--name", "b", "--base-url", "http://127.0.0.1:9")
+    assert (
+        "base_url: http://127.0.0.1:9" in (shown := command(*advised(printed.out, "+experiment"), "--cfg", "job")).out
+    )
+    assert shown.status == 0
+
+
+def test_init_from_a_run_whose_method_cannot_be_imported_keeps_its_keys(lab):
+    run, method = lab.store.runs.create("own", None, {}), {"name": "absent.Method", "width": 3}
+    (lab.folder / "config.yaml").write_text(json.dumps({"method": method}))
+    lab.store.runs.store_files(run.id, [lab.folder / "config.yaml"], "")
+    assert command("init", "--from", run.id, "--name", "own").status == 0
+    assert "width: 3" in (lab.folder / "conf/experiment/own.yaml").read_text()
+
+
+def test_a_path_in_a_flag_may_start_with_a_tilde(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ada")
+    assert parse(["serve", "--model", "m", "--output-dir=~/runs"])[1].output_dir == "/home/ada/runs"
+    assert parse(["plan", "--config-dir=~/conf"])[1].config_dir == "/home/ada/conf"
+    assert parse(["sample", "best", "--messages=~/chat.json"])[1].messages == "/home/ada/chat.json"
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_has_help(name, capsys):
     with pytest.raises(SystemExit):
@@ -201,6 +227,11 @@ def test_help_and_config_errors_import_nothing_heavy():
         "print([name for name in ('torch', 'mlflow', 'transformers', 'optuna', 'pyarrow') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_questions_to_the_store_import_neither_hydra_nor_the_methods():
+    script = "import sys, crucible_hydra.cli.runs; print({'hydra', 'crucible_hydra.methods'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 
 
 def test_text_that_the_terminal_cannot_encode_is_escaped(lab):

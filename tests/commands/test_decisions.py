@@ -59,6 +59,10 @@ def test_test_rows_decide_what_may_take_an_alias_and_the_report_shows_why(lab):
     page = (lab.folder / "page.html").read_text()
     assert "<script" not in page and MARKUP in unescape(page) and "Examples that got worse" in page
     assert {address[:5] for address in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:"}
+    assert "which training never saw" in page and "flatters" not in page
+    reported("report", good, "--data", "test.jsonl", "-o", "given.html")
+    assert not re.search("training never saw|flatters", (lab.folder / "given.html").read_text())
+    assert compare("base", good, overrides=["data.eval=eval.jsonl"], require="no-worse")["scored_on"] == "given"
     later = lab.train(f"trainer.init_from={good}", "trainer.max_steps=1", "optimizer.learning_rate=1e-9")
     assert "no clear difference" in reported("report", later.best.name, "-o", "later.html")["headline"]
     again = shlex.split(unescape(re.search(r"crucible_hydra (report .*)</pre>", page)[1]))
@@ -73,6 +77,14 @@ def test_one_side_gets_settings_of_its_own_and_each_its_cost(router):
     assert costs["a"] > costs["b"] > sum(tokens[count:]) / count and len(tokens) == 2 * count
     refused = command("compare", "base", "best", "--require", "better", "--metric", "token_f1", "--a", "data.system=A")
     assert "--scorers" in refused.err and len(asked(router)) == 2 * count
+
+
+def test_a_gate_on_a_scorer_with_no_direction_is_refused_before_it_pays(router):
+    (router.folder / "own_scorer.py").write_text("def short(answer):\n    return len(answer) < 5")
+    words = ("compare", "base", "best", "--require", "no-worse", "--scorers", "own_scorer.short")
+    refused = command(*words)
+    assert refused.status == 2 and "--metric short with --mode" in refused.err and not asked(router)
+    assert command(*words, "--metric", "short", "--mode", "max").status in (0, 4) and asked(router)
 
 
 def test_an_untuned_model_is_measured_with_no_run_and_no_store(router, tmp_path):

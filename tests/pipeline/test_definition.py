@@ -2,9 +2,11 @@ import pytest
 
 from crucible_hydra import ConfigError, load_config, train
 from crucible_hydra.commands.configure import checking_composer
-from crucible_hydra.pipeline.definition import compose_pipeline
+from crucible_hydra.commands.resume import StoredRun
+from crucible_hydra.pipeline.definition import DEFINITION_FILE, compose_pipeline, stored_pipeline
 from crucible_hydra.pipeline.procedure import run_pipeline
 from crucible_hydra.run.sizing import is_open
+from crucible_hydra.tracking.runs import Tag
 from tests.lab import command
 from tests.pipeline.conftest import experiment
 
@@ -98,3 +100,16 @@ def test_the_packaged_stages_share_their_model_and_their_scorer():
     assert values(pipeline, "method.name") == ["sft", "dpo"]
     assert values(pipeline, "eval.scorers") == [["exact_match"]] * 2
     assert not pipeline.notes
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_pipeline_from_a_store_elsewhere_keeps_its_folder_only_if_that_can_be_written(lab, monkeypatch, exists):
+    theirs, mine = lab.folder / "theirs", lab.folder / "mine"
+    parent = lab.store.runs.create("both", None, {Tag.PIPELINE: "format 2"})
+    (lab.folder / DEFINITION_FILE).write_text(composed(BOTH, f"output_dir={theirs}").dump())
+    lab.store.runs.store_files(parent.id, [lab.folder / DEFINITION_FILE], "")
+    for folder in (mine, theirs)[: 1 + exists]:
+        folder.mkdir()
+    monkeypatch.chdir(mine)
+    stored = StoredRun(checking_composer(), parent.id, [f"tracking.uri=sqlite:///{lab.outputs}/mlflow.db"])
+    assert values(stored_pipeline(stored), "output_dir") == [str(theirs if exists else mine / "outputs")] * 2

@@ -3,7 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from crucible_hydra.inference.batch import Batch
 from crucible_hydra.inference.model import Model
+from crucible_hydra.pipeline.status import SUPERSEDED_TAG
 from tests.lab import ANIMALS, command, reported, rows, write_rows
 from tests.pipeline.conftest import experiment
 from tests.pipeline.test_stages import actions, advised
@@ -36,15 +38,20 @@ def test_labels_are_written_within_the_budget_trained_on_and_reused(lab, monkeyp
     assert actions(reported(chosen)) == ["reuse", "reuse"] and len(asked) == 6
 
 
-def test_a_model_with_no_run_can_label_for_the_first_stage(lab):
+def test_a_model_with_no_run_can_label_for_the_first_stage(lab, monkeypatch):
     labelling = {
         "predict": "new.jsonl",
         "checkpoint": f"base:{lab.model}",
         "choices": "auto",
         "overrides": ["data.shots=2"],
     }
-    result = reported(pipeline(lab, labelling, "answers"))
+    readings, read = [], Batch.__init__
+    monkeypatch.setattr(Batch, "__init__", lambda *given: (readings.append(1), read(*given))[1])
+    result = reported(pipeline(lab, labelling, "answers"), "hydra.job.chdir=true", "hydra.run.dir=job")
     assert result["stages"][0]["labels"]["kept"] == 6
+    assert len(readings) == 2  # To check the rows, and to answer them.
+    children = lab.store.runs.children(lab.run(result["run_id"]))
+    assert not [child for child in children if SUPERSEDED_TAG in child.tags]
     assert result["cost_usd"] == pytest.approx(reported("runs", "--all")["cost_usd"])
 
 
@@ -56,6 +63,10 @@ def test_a_model_with_no_run_can_label_for_the_first_stage(lab):
         (["answers", {"predict": "gone.jsonl"}, "answers"], "gone.jsonl"),
         (["answers", {"predict": "new.jsonl", "keep": "exact_match"}, "answers"], "needs a reference"),
         (["answers", {"predict": "new.jsonl", "samples": 2, "temperature": 0}, "answers"], "all be the same"),
+        (
+            ["answers", {"predict": "new.jsonl"}, "answers", {"experiment": "choices", "overrides": ["method=sft"]}],
+            "method=dpo",
+        ),
     ],
 )
 def test_a_predict_stage_is_checked_before_anything_is_trained(lab, stages, cause):

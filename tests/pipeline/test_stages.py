@@ -1,12 +1,14 @@
 import random
 import shlex
+import shutil
 from datetime import date
 
 import pytest
 
 from crucible_hydra import Callback
+from crucible_hydra.local.launcher import LocalService
 from crucible_hydra.pipeline.procedure import run_pipeline
-from crucible_hydra.pipeline.survey import SUPERSEDED_TAG
+from crucible_hydra.pipeline.status import SUPERSEDED_TAG
 from crucible_hydra.run import start
 from crucible_hydra.run.advice import PROGRAM
 from crucible_hydra.tracking import claim, recorder
@@ -172,6 +174,19 @@ def test_rewards_and_distillation_follow_supervised_training(lab):
     assert again["run_id"] != result.run_id and actions(again) == ["train"] * 3
 
 
+def test_a_pipeline_that_distils_from_another_base_model_has_one_local_server(lab, monkeypatch):
+    servers, enter = [], LocalService.__enter__
+    monkeypatch.setattr(LocalService, "__enter__", lambda server: (servers.append(server), enter(server))[1])
+    teacher = shutil.copytree(lab.model, lab.folder / "teacher")
+    own = ["method=distill", f"method.teacher={teacher}", "method.group_size=2", "method.max_tokens=3"]
+    stages = ["answers", {"experiment": "answers", "overrides": own}]
+    experiment("taught", {"model": {"name": lab.model}, "trainer": {"max_steps": 1}, "pipeline": {"stages": stages}})
+    first, second = (stage.result for stage in run_pipeline("+experiment=taught").stages)
+    assert len(servers) == 1 and second.best.service == "local"
+    assert lab.run(second.run_id).tags[Tag.PARENT_CHECKPOINT] == first.best.name
+    assert lab.history(second.run_id, "train/kl")[1] != 0
+
+
 @pytest.mark.peers
 def test_the_advice_against_a_sweep_works(lab):
     sweep = ["-m", BOTH, "method.beta=0.1,0.2", "trainer.max_steps=1"]
@@ -202,6 +217,5 @@ def test_a_stage_is_trained_anew_when_its_code_has_changed_unless_it_failed(lab)
     assert planned() == ["reuse"]
     code.write_text(source.format(99))
     assert planned() == ["train"]
-    with lab.store.connection.client() as client:
-        client.set_terminated(run_id, "FAILED")
+    lab.store.connection.api.set_terminated(run_id, "FAILED")
     assert actions(reported("+experiment=one")) == ["resume"] and planned() == ["reuse"]
