@@ -8,12 +8,11 @@ from functools import cached_property
 from typing import Any
 
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
 from optuna.trial import FrozenTrial
 
 from crucible_hydra.chat.chat_format import load_chat_format
 from crucible_hydra.config.compose import Composer
-from crucible_hydra.config.keys import Trait, differences, flatten, public
+from crucible_hydra.config.keys import Trait, differences, public
 from crucible_hydra.config.overrides import normalize
 from crucible_hydra.config.rates import supervised_rate
 from crucible_hydra.config.schema import RATE, Config, has_trait
@@ -47,9 +46,9 @@ class Design:
     @classmethod
     def of(cls, composer: Composer, overrides: Sequence[str]) -> "Design":
         overrides = normalize(overrides, sweeping=True)
-        master = composer.composition(overrides, RunMode.MULTIRUN).tree
+        from_files = composer.composition(overrides, RunMode.MULTIRUN).swept_in_files()
         given = [override for override in overrides if not override.lstrip("+~").startswith("hydra")]
-        space = Space.parse([*normalize(_from_files(master), sweeping=True), *given], composer.loader)
+        space = Space.parse([*normalize(from_files, sweeping=True), *given], composer.loader)
         first = composer.load(words := space.overrides(space.extremes()[0]), trial=True)
         design = cls(composer, space, first, {tuple(words): first})
         raise_problems(design._problems())
@@ -189,11 +188,6 @@ class Design:
         if sweep.method != "asha" and "sweep.reduction_factor" in self.first.overridden:
             problems.append("sweep.reduction_factor has no effect on this sweep. Add sweep=asha.")
         return problems
-
-
-def _from_files(master: DictConfig) -> list[str]:
-    params = master.hydra.sweeper.get("params") or OmegaConf.create({})
-    return [f"{key}={value}" for key, value in flatten(OmegaConf.to_container(params, resolve=True)).items()]  # type: ignore[arg-type]
 
 
 def _trial_problems(plan: Plan, first: Plan) -> list[str]:

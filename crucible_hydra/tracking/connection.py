@@ -124,10 +124,6 @@ class Connection:
         """The store behind `api`. Only it will read or tag a logged model that was deleted."""
         return _Forwarder(self.open()._tracking_client.store, self._call)
 
-    @contextmanager
-    def client(self) -> Iterator["MlflowClient"]:
-        yield self.api
-
     def may_come_back(self) -> bool:
         """Whether MLflow has been away for so short a time that waiting is worthwhile."""
         since = self._outage.since

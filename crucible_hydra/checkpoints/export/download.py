@@ -123,8 +123,8 @@ def _staging(target: Path, checkpoint: Checkpoint) -> Iterator[tuple[Path, Path]
 def _merge(base_model: str, config: Config, chat: ChatFormat, adapter: Path, merged: Path) -> Path:
     from crucible_hydra.local.merge import merge_adapter
 
-    tokenizer, stop_tokens = published_name(config.model.tokenizer or base_model), chat.stop_tokens
-    merge_adapter(base_model, adapter, merged, tokenizer=tokenizer, template=chat.template, stop_tokens=stop_tokens)
+    tokenizer, template = published_name(config.model.tokenizer or base_model), chat.full_template
+    merge_adapter(base_model, adapter, merged, tokenizer=tokenizer, template=template, stop_tokens=chat.stop_tokens)
     return merged
 
 
@@ -160,7 +160,7 @@ def _remove_listed_files(folder: Path) -> None:
 def _describe(
     folder: Path, checkpoint: Checkpoint, config: Config, chat: ChatFormat, target: Path, finished: Finished
 ) -> None:
-    (folder / TEMPLATE).write_text(chat.template, encoding="utf-8")
+    (folder / TEMPLATE).write_text(chat.full_template, encoding="utf-8")
     manifest: dict[str, Any] = {
         "format": FORMAT,
         "checkpoint": checkpoint.name,
