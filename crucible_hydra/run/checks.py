@@ -1,7 +1,6 @@
 """Everything about a run that can be checked and computed for free, before any service is called."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ from crucible_hydra.config.data import source_list
 from crucible_hydra.config.schema import Config
 from crucible_hydra.data.prepare import prepare_data
 from crucible_hydra.data.split import Split
-from crucible_hydra.errors import ConfigError, raise_problems
+from crucible_hydra.errors import ConfigError, noting_problems, raise_problems
 from crucible_hydra.evaluation.judge import judge_problems
 from crucible_hydra.evaluation.results import pass_names
 from crucible_hydra.evaluation.scorers import Scorer, load_scorers
@@ -67,14 +66,14 @@ def check(
         if rows is not None and getattr(config.data, key) is not None:
             problems.append(f"Both data.{key} and rows in memory are given. Leave one out, or set data.{key}=null.")
     scorers, callbacks, hooks = [], [], GradientHooks([], per_layer_available=True)
-    with _noting(problems):
+    with noting_problems(problems):
         scorers = load_scorers([*config.eval.scorers, *additions.scorers])
         problems += _metric_problems(config, scorers)
-    with _noting(problems):
+    with noting_problems(problems):
         problems += method_of(config).setting_problems(config)
-    with _noting(problems):
+    with noting_problems(problems):
         callbacks = _callbacks(config, additions)
-    with _noting(problems):
+    with noting_problems(problems):
         specs = [*config.trainer.gradient_hooks, *additions.gradient_hooks]
         hooks = GradientHooks(specs, per_layer_available=address_of(config.service) != HOSTED_URL)
     if _budgets(config) and price_of(config).train is None:
@@ -112,9 +111,9 @@ def prepare(
 
 def service_problems(config: Config) -> list[str]:
     problems: list[str] = []
-    with _noting(problems):
+    with noting_problems(problems):
         require_local_extra() if config.service.kind == "local" else find_api_key()
-    with _noting(problems):
+    with noting_problems(problems):
         require_client(config.service)
     if config.service.kind == "local" and config.model.name in HOSTED_PRICES and not config.service.allow_large_model:
         problems.append(
@@ -149,14 +148,6 @@ def fingerprints(method: Method) -> dict[str, str]:
 
 def held_out_identity(split: Split, chat: ChatFormat) -> str:
     return f"{_identity(split)}/{chat.tokenizer_fingerprint}"
-
-
-@contextmanager
-def _noting(problems: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        problems.append(str(error))
 
 
 def _identity(split: Split) -> str:

@@ -43,9 +43,6 @@ class Plan:
         parts = {"training": self.method.once(self.steps), "evaluation": held_out.once() if held_out else {}}
         return {(purpose, identity): usage for purpose, part in parts.items() for identity, usage in part.items()}
 
-    def cost(self, usage: Usage) -> float | None:
-        return self.method.cost(usage)
-
 
 def make_plan(config: Config, *, will_train: bool = False, size_evaluation: bool = True) -> Plan:
     """`size_evaluation` chooses `eval.every` and `eval.max_rows` as a new run would; see `plan.method.config`."""
@@ -62,7 +59,7 @@ def describe(plans: Sequence[Plan]) -> dict[str, Any]:
     report, parts = first.data.report, _parts(plans)
     usages = {purpose: sum((part for _, part in parts[purpose]), Usage()) for purpose in PURPOSES}
     usage = sum(usages.values(), Usage())
-    costs = {purpose: total_cost([plan.cost(part) for plan, part in parts[purpose]]) for purpose in PURPOSES}
+    costs = {purpose: total_cost([plan.method.cost(part) for plan, part in parts[purpose]]) for purpose in PURPOSES}
     lengths = np.percentile(first.data.train.sent_tokens, [0, 50, 95, 100], method="nearest").tolist()
     image_cost = first.cost(Usage(train=report.image_tokens))  # Of training on each picture once.
     return {

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from crucible_hydra.checkpoints.ranking import best_of
 from crucible_hydra.checkpoints.retention import Retention
@@ -38,10 +37,6 @@ from crucible_hydra.training.gradient_hooks import GradientHooks
 from crucible_hydra.training.steering import Outcome
 from crucible_hydra.training.updates import Totals
 
-TOTAL_STEPS_TAG = "crucible.total_steps"
-CHOSEN_TAG = "crucible.chosen"
-"""A JSON object: the evaluation settings that the run chose for itself."""
-
 log = logging.getLogger(__name__)
 
 
@@ -63,10 +58,6 @@ class TrainResult:
     """The `test/...` metrics of the starting weights (`base`) and of `best`."""
     train_tokens: int
     cost_usd: float | None
-
-    def to_json(self) -> dict[str, Any]:
-        checkpoints = [checkpoint.to_json() for checkpoint in self.checkpoints]
-        return vars(self) | {"checkpoints": checkpoints, "best": self.best and self.best.to_json()}
 
 
 def store_for(config: Config) -> Store:

@@ -4,7 +4,7 @@ import json
 import logging
 
 from crucible_hydra.config.keys import Trait, differences, is_under
-from crucible_hydra.config.schema import Config, has_trait
+from crucible_hydra.config.schema import TEMPLATE_DATE, Config, has_trait
 from crucible_hydra.config.stored import with_kept_defaults
 from crucible_hydra.errors import ConfigError, TrackingError, raise_problems
 from crucible_hydra.methods.method import Method
@@ -60,7 +60,7 @@ def continued_config(config: Config, run: Run, stored: Config) -> Config:
 def as_begun(config: Config, run: Run, stored: Config) -> Config:
     """With the defaults, evaluation settings and date that the run began with, where the config leaves them open."""
     config = with_chosen(with_kept_defaults(config, stored), json.loads(run.tags.get(Tag.CHOSEN, "{}")))
-    return pinned(config.with_values({"model.template_date": config.model.template_date or stored.model.template_date}))
+    return pinned(config.with_values({TEMPLATE_DATE: config.model.template_date or stored.model.template_date}))
 
 
 def changed_data(run: Run, method: Method) -> list[str]:
@@ -105,12 +105,10 @@ def restore(record: RunRecord, steering: Steering) -> None:
 def stored_totals(runs: Runs, run: Run, steps_per_epoch: int, steps: int | None = None) -> Totals:
     """Of the run's first `steps` steps, or else of all that MLflow has."""
     losses, tokens = runs.history(run, "train/loss"), runs.history(run, "tokens/train")
-    totals = Totals(steps_per_epoch)
-    for step in range(1, (len(tokens) if steps is None else steps) + 1):
-        if step not in tokens:
-            raise TrackingError(f"Run {run.id} has no record of step {step}. Use trainer.init_from on it instead.")
-        totals.add(losses.get(step), int(tokens[step]) - totals.tokens)
-    return totals
+    done = range(1, (len(tokens) if steps is None else steps) + 1)
+    if missing := [step for step in done if step not in tokens]:
+        raise TrackingError(f"Run {run.id} has no record of step {missing[0]}. Use trainer.init_from on it instead.")
+    return Totals(steps_per_epoch, [losses.get(step) for step in done], int(tokens.get(len(done), 0)))
 
 
 def _record_of_changes(run: Run, stored: Config, method: Method, step: int) -> dict[str, str]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from crucible_hydra.checkpoints.services import Services, address_of
 from crucible_hydra.checkpoints.weights import BASE, Resolver, Weights
 from crucible_hydra.config.keys import Trait, is_under
-from crucible_hydra.config.schema import Config, has_trait
+from crucible_hydra.config.schema import TEMPLATE_DATE, Config, has_trait
 from crucible_hydra.data.shots import with_chosen_shots
 from crucible_hydra.errors import CheckpointError, ConfigError, TrackingError, raise_problems
 from crucible_hydra.evaluation.setup import INIT_FROM
@@ -29,7 +29,7 @@ class Start(NamedTuple):
 
 def pinned(config: Config) -> Config:
     """With the date, shots and address written in, so that the stored config means the same on any later day."""
-    values: dict[str, Any] = {"model.template_date": config.model.template_date or date.today()}
+    values: dict[str, Any] = {TEMPLATE_DATE: config.model.template_date or date.today()}
     values["data.shots"] = with_chosen_shots(config.data).model_dump()["shots"]
     if config.service.kind == "tinker":
         values["service.base_url"] = address_of(config.service)

@@ -30,43 +30,29 @@ def require_finite(step: int, figures: Mapping[str, float | None]) -> None:
 
 
 @dataclass
-class RunningMean:
-    total: float = 0.0
-    count: int = 0
-
-    @property
-    def mean(self) -> float | None:
-        return self.total / self.count if self.count else None
-
-
-@dataclass
 class Totals:
-    """Running totals over the finished steps. A step with nothing to learn has no loss."""
+    """What the finished steps come to."""
 
     steps_per_epoch: int
-    step: int = 0
+    losses: list[float | None] = field(default_factory=list)
+    """One for each step. A step with nothing to learn has None."""
     tokens: int = 0
-    loss: float | None = None
-    losses: RunningMean = field(default_factory=RunningMean)
-    epoch_losses: RunningMean = field(default_factory=RunningMean)
+
+    @property
+    def step(self) -> int:
+        return len(self.losses)
 
     @property
     def epoch(self) -> int:
         return math.ceil(self.step / self.steps_per_epoch)
 
-    def mean_loss(self) -> float | None:
-        return self.losses.mean
+    @property
+    def loss(self) -> float | None:
+        return self.losses[-1] if self.losses else None
 
-    def add(self, loss: float | None, tokens: int) -> None:
-        if self.step % self.steps_per_epoch == 0:
-            self.epoch_losses = RunningMean()
-        self.step += 1
-        self.tokens += tokens
-        self.loss = loss
-        if loss is not None:
-            for losses in (self.losses, self.epoch_losses):
-                losses.total += loss
-                losses.count += 1
+    def mean_loss(self, after_step: int = 0) -> float | None:
+        known = [loss for loss in self.losses[after_step:] if loss is not None]
+        return sum(known) / len(known) if known else None
 
 
 @dataclass
@@ -103,12 +89,14 @@ class Updates:
     def _finish(self, update: QueuedUpdate) -> None:
         step, result, output = update.step, update.work.result(), update.optimized.result()
         require_finite(step, {"The loss": result.loss, "The gradient norm": output.grad_norm})
-        self.totals.add(result.loss, update.work.usage.train)
+        self.totals.losses.append(result.loss)
+        self.totals.tokens += update.work.usage.train
         event = self.events.emit(self._step_event(update, result, output))
         for callback in self.steering.callbacks:
             callback.on_step_end(event, self.steering.requests)
         if step % self.schedule.steps_per_epoch == 0:
-            ended = self.events.emit(EpochEnded(step=step, epoch=event.epoch, loss=self.totals.epoch_losses.mean))
+            loss = self.totals.mean_loss(after_step=step - self.schedule.steps_per_epoch)
+            ended = self.events.emit(EpochEnded(step=step, epoch=event.epoch, loss=loss))
             for callback in self.steering.callbacks:
                 callback.on_epoch_end(ended, self.steering.requests)
 
