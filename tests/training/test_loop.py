@@ -76,6 +76,9 @@ def test_the_result_and_the_epochs(lab):
 
 def test_later_steps_are_queued_before_a_result_is_used(lab):
     result = lab.train("trainer.lookahead=3", "trainer.epochs=2")
+    losses = list(lab.history(result.run_id, "train/loss").values())
+    by_epoch = [event["loss"] for event in lab.events(result.run_id) if event["type"] == "epoch"]
+    assert by_epoch == pytest.approx([sum(losses[:6]) / 6, sum(losses[6:]) / 6])
     queued, seen = 0, {}
     for event in lab.events(result.run_id):
         queued += (event.get("name"), event.get("phase")) == ("optim_step", "start")
