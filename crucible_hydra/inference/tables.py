@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from crucible_hydra.data.files.json_text import WrittenNumber, written_json
-from crucible_hydra.data.files.sources import FileSource, Source
+from crucible_hydra.data.files.sources import FileSource, Source, open_parquet
 from crucible_hydra.data.files.text_files import open_bytes
 from crucible_hydra.data.shapes.fields import is_null
 from crucible_hydra.errors import BrokenRowError, ConfigError, DataError
@@ -72,7 +72,7 @@ class TableWriter:
         import pyarrow.parquet
 
         with path.open("wb") as file, open_bytes(self._original or path) as raw:
-            original = pyarrow.parquet.ParquetFile(raw) if self._original else None
+            original = open_parquet(raw) if self._original else None
             schema: Any = original.schema_arrow if original else self._schema
             for name in names:
                 schema = schema.append(pyarrow.field(name, "float64" if name.endswith("_confidence") else "string"))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
 from crucible_hydra.config.data import DataConfig, SourceConfig, source_list
 from crucible_hydra.config.fields import Paths
@@ -103,11 +103,10 @@ class FileSource:
 
     def _parquet_records(self) -> Iterator[Record]:
         import pyarrow
-        import pyarrow.parquet
 
         try:
             with open_bytes(self.path) as file:
-                table = pyarrow.parquet.ParquetFile(file)
+                table = open_parquet(file)
                 # The datasets library keeps the names of classes here.
                 described = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
                 features = described.get("info", {}).get("features") or {}
@@ -144,6 +143,13 @@ class RowsSource:
 
 
 Source = FileSource | RowsSource
+
+
+def open_parquet(file: BinaryIO) -> Any:
+    """It reads a page at a time. By default Arrow reads a whole row group, which may be the whole file."""
+    import pyarrow.parquet
+
+    return pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
 
 
 def rows_source(name: str, rows: Any) -> RowsSource:

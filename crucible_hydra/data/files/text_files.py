@@ -3,9 +3,10 @@
 import gzip
 import io
 import json
+import re
 from collections.abc import Iterator
 from functools import partial
-from itertools import filterfalse
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
@@ -71,8 +72,10 @@ def earlier_encoding(path: Path) -> str:
     with open_bytes(path) as file:
         unicode = json.detect_encoding(file.read(4))
         file.seek(0)
-        sample = next(filterfalse(bytes.isascii, iter(partial(file.read, 128), b"")), b"") + file.read(128)
-    if unicode != "utf-8" or not sample:
-        return unicode
+        blocks = pairwise(chain([b""], iter(partial(file.read, 128), b"")))
+        before, block = next((pair for pair in blocks if not pair[1].isascii()), (b"", b""))
+        if unicode != "utf-8" or not (first := re.search(rb"[\x80-\xff]", block)):
+            return unicode
+        sample = before + block + file.read(first.start() // 4 * 4)
     found = chardet.detect(sample, include_encodings=_EARLIER_ENCODINGS)
     return (found["confidence"] >= chardet.MINIMUM_THRESHOLD and found["encoding"]) or "cp1252"
