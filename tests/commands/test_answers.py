@@ -54,6 +54,16 @@ def test_a_csv_goes_through_training_predict_and_the_registry_with_equal_answers
     assert json.loads(out or "null") == answers, errors
 
 
+def test_texts_can_show_which_answers_were_cut_off(router, monkeypatch):
+    import mlflow
+
+    [text], [details] = (predict("best", ["A"], max_tokens=1, details=wanted) for wanted in (False, True))
+    assert details["prediction"] == text and "cut off" in details["prediction_error"]
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{router.outputs / 'mlflow.db'}")
+    model = mlflow.pyfunc.load_model(reported("checkpoints", "register", "best", "detailed")["address"])
+    assert model.predict(["A"], params={"max_tokens": 1, "details": True}) == [details]
+
+
 def test_a_killed_predict_ends_with_the_same_file_and_does_not_pay_again(router):
     count, kept = AT_ONCE + 30, 40
     write_table(router.folder / "many.csv", ["body"], [[f"Ticket {number}"] for number in range(count)])

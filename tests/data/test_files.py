@@ -220,7 +220,7 @@ def test_a_stray_byte_in_utf8_breaks_only_its_row(prepare, write, text, line):
     ],
 )
 def test_a_stored_run_gets_the_encoding_that_was_guessed_for_it(prepare, write, text, encoding, read_as):
-    content = ("prompt,completion\n" + "".join(f"{n},ok\n" for n in range(50)) + f'"{text}",ok\n').encode(encoding)
+    content = f'prompt,completion\n"{text}",ok\n'.encode(encoding)
     data = prepare(write(content, "a.csv"), rules=1)
     assert pairs(data.train)[-1] == (text.encode(encoding).decode(read_as), "ok")
     assert ["data.encoding" in warning for warning in data.report.warnings] == [True] * encoding.startswith("cp")

@@ -153,7 +153,9 @@ def test_a_row_whose_picture_cannot_be_given_is_broken(prepare, vlm, row, expect
         prepare([row], vlm)
 
 
-def test_a_model_that_reads_no_images_is_refused(prepare):
+@pytest.mark.parametrize("rows_before_workers", [3000, 0])
+def test_a_model_that_reads_no_images_is_refused(prepare, monkeypatch, rows_before_workers):
+    monkeypatch.setattr(workers, "ITEMS_BEFORE_WORKERS", rows_before_workers)
     with pytest.raises(ConfigError, match=r"(?i)smolvlm"):
         prepare([ROW])
     assert pairs(prepare([ROW], ignore_fields=["image"]).train) == [("Colour?", "red")]

@@ -71,12 +71,15 @@ class _Worker:
 
     def receive(self) -> list[Any]:
         try:
-            return list(pickle.load(self._output))
+            results = pickle.load(self._output)
         except (EOFError, pickle.UnpicklingError):
             raise CrucibleError(
                 f"A process that tokenizes the data ended with status {self._process.wait()}. "
                 "If memory ran out, free some and run again."
             ) from None
+        if isinstance(results, CrucibleError):
+            raise results
+        return list(results)
 
     def _stop(self) -> None:
         self._process.kill()
@@ -95,5 +98,8 @@ def serve() -> None:
         os.dup2(2, 1)  # A stray print must not mix with the results.
         function = pickle.load(sys.stdin.buffer)
         while True:
-            output.write(pickle.dumps([function(item) for item in pickle.load(sys.stdin.buffer)]))
+            try:
+                output.write(pickle.dumps([function(item) for item in pickle.load(sys.stdin.buffer)]))
+            except CrucibleError as error:
+                output.write(pickle.dumps(error))
             output.flush()
