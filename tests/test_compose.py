@@ -64,6 +64,8 @@ def test_all_problems_are_reported_together():
         ("sweep=asha", "Add -m"),
         ("lora.rank=4,8", "Add -m"),
         ("data.system=${nothing}", "write \\${...}"),
+        ("eval.scorers=exact_match", "Write eval.scorers=[exact_match]"),
+        ("data.train=???", "Add data.train=VALUE"),
         ("bset", "neither a command nor"),
     ],
 )
@@ -113,6 +115,10 @@ def test_values_with_no_type_are_numbers_unless_they_cannot_be(folder):
     write(folder, "experiment/mine", GLOBAL + "trainer:\n  callbacks: [{name: a.B, label: no}]\n")
     with pytest.raises(ConfigError, match=r"mine.yaml, trainer.callbacks.label: no may be text or a truth value"):
         load_config("+experiment=mine")
+
+
+def test_a_packaged_group_may_have_a_plus():
+    assert load_config("+method=dpo", "+lora=small").flatten() == load_config("method=dpo", "lora=small").flatten()
 
 
 def test_new_template_args_need_no_plus():

@@ -15,7 +15,7 @@ import yaml
 from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from crucible_hydra.config.conf_files import PACKAGED_CONF, Layer, first_comment
 from crucible_hydra.config.data import absolute_path, map_paths
@@ -117,12 +117,8 @@ class Composer:
             OmegaConf.update(tree, key, source, merge=False)
         return self._validated(tree, overrides, checked=checked)
 
-    def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> tuple[DictConfig, list[str]]:
-        """The Hydra config for normalized overrides, and the overrides as Hydra must be given them."""
-        found = self.composition(overrides, mode)
-        return found.tree, found.adjusted
-
     def composition(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> Composition:
+        """Hydra's config for normalized overrides, before it is validated."""
         raise_problems(list(self._unknown_keys(overrides).values()))
         given = _replacing_sources(self._with_groups_added(overrides))
         tree, layers = self._load(given, mode)
@@ -174,7 +170,10 @@ class Composer:
         added = {}
         for override in filter(self._is_choice, overrides):
             key, text = key_of(override), override.partition("=")[2]
-            if override.startswith("~") or any((PACKAGED_CONF / key).glob("*.yaml")):
+            if override.startswith("~") or key == "experiment":
+                continue
+            if any((PACKAGED_CONF / key).glob("*.yaml")):  # The packaged defaults list names all of these.
+                added[override] = f"{key}={text}"
                 continue
             if isinstance(parse(override).value(), int | float):  # A file such as 2024.yaml.
                 text = quoted(key, text).partition("=")[2]
@@ -301,6 +300,8 @@ def explained_hydra_errors() -> Iterator[None]:
         listed = f" Choose from: {', '.join(options)}." if options else ""
         hint = suggestion(wanted.rpartition("/")[2], options)
         raise ConfigError(f"There is no config named {wanted}.{hint}{listed}") from None
+    except MissingMandatoryValue as error:
+        raise ConfigError(f"{error.full_key} is ???, so it needs a value. Add {error.full_key}=VALUE.") from None
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]
         fix = "Set it." if "Environment variable" in cause else "To keep ${...} as text, write \\${...}."

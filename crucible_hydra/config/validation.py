@@ -65,6 +65,8 @@ def _invalid_value(key: str, detail: Mapping[str, Any]) -> str:
         return f"{key} is a section. To choose a preset in a file, list `- override /{key}: {value}` under `defaults:`."
     if kind == "string_type" and value is not None:
         return f"{key}={value}: it must be text. Put it in quotes."
+    if kind == "list_type" and isinstance(value, str):
+        return f"{key}={value}: it must be a list. Write {key}=[{value}]."
     default = "2026-12-31" if kind.startswith("date") else Config().flatten().get(key)
     example = "" if default is None else f" For example: {key}={default}"
     rule = detail["msg"].replace("Input should", "it must").removeprefix("Value error, ")
