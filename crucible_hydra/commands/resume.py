@@ -26,11 +26,13 @@ class StoredRun:
 
     def to_resume(self) -> Config:
         ended_run(self.store, self.run.id)
-        return self._config(allowed="sweep.budget_usd" if Tag.TRIAL in self.run.tags else None)
+        self.refuse_sweep_keys(but="sweep.budget_usd" if Tag.TRIAL in self.run.tags else None)
+        return self._config()
 
     def to_rerun(self) -> Config:
         if Tag.SWEEP_NAME in self.run.tags:
             raise ConfigError(f"Run {self.run.id} is a sweep. Give the id of one of its trials.")
+        self.refuse_sweep_keys()
         self.store.deliver_waiting(self.run)
         return self._config().with_values({"sweep": SweepConfig()})
 
@@ -46,12 +48,12 @@ class StoredRun:
             Services(config.weights_dir).require_trusted(address_of(config.service), f"Run {self.run.id}")
         return config
 
-    def _config(self, allowed: str | None = None) -> Config:
-        """`allowed` is the one key of `sweep` that may be overridden."""
-        idle = [key for key in map(key_of, self.overrides) if is_under(key, "sweep") and key != allowed]
-        raise_problems(
-            [f"{key} has no effect on one run. Remove it; a run's budget is trainer.budget_usd." for key in idle]
-        )
+    def refuse_sweep_keys(self, but: str | None = None) -> None:
+        idle = [key for key in map(key_of, self.overrides) if is_under(key, "sweep") and key != but]
+        budget = "pipeline.budget_usd" if self.is_pipeline else "trainer.budget_usd"
+        raise_problems([f"{key} has no effect on one run. Remove it; this run's budget is {budget}." for key in idle])
+
+    def _config(self) -> Config:
         config = self.amended(stored := self.store.runs.config(self.run), self.overrides)
         # What the user once set against a parent's settings stays set.
         named = {key for key in stored.overridden if has_trait(key, Trait.INHERITED)}

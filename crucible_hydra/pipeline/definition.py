@@ -113,6 +113,7 @@ def compose_pipeline(composer: Composer, overrides: Sequence[str], whole: Config
 def stored_pipeline(parent: StoredRun) -> Pipeline:
     """The pipeline as its parent run last ran it, with the overrides on top."""
     store, what = parent.store, f"Pipeline {parent.run.id}"
+    parent.refuse_sweep_keys()
     store.run_scope(parent.run)  # Refuses a deleted one.
     store.deliver_waiting(parent.run)
     if (text := store.runs.read_artifact(parent.run.id, DEFINITION_FILE)) is None:

@@ -113,3 +113,9 @@ def test_a_pipeline_from_a_store_elsewhere_keeps_its_folder_only_if_that_can_be_
     monkeypatch.chdir(mine)
     stored = StoredRun(checking_composer(), parent.id, [f"tracking.uri=sqlite:///{lab.outputs}/mlflow.db"])
     assert values(stored_pipeline(stored), "output_dir") == [str(theirs if exists else mine / "outputs")] * 2
+
+
+def test_a_stored_pipeline_refuses_a_sweeps_budget(lab):
+    parent = lab.store.runs.create("both", None, {Tag.PIPELINE: "format 2"})
+    printed = command("resume", parent.id, "sweep.budget_usd=1")
+    assert printed.status == 2 and "budget is pipeline.budget_usd" in printed.err
