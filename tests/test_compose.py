@@ -415,3 +415,13 @@ def test_bash_takes_the_completions_of_our_command_only(line, replies):
     ]
     done = subprocess.run(["bash", "-c", "\n".join(script)], env={"LINE": line}, capture_output=True, text=True)
     assert (done.returncode, done.stdout.strip(), done.stderr) == (0, replies, "")
+
+
+@pytest.mark.parametrize("override", ["hydra.job.chdir=true", "hydra/launcher=submitit_local"])
+def test_a_stored_config_refuses_hydras_own_settings(override):
+    with pytest.raises(ConfigError, match="no effect on a stored run"):
+        Composer().amend(load_config("+experiment=quickstart"), [override])
+
+
+def test_a_single_run_needs_no_sweeper():
+    assert load_config("+experiment=quickstart", "hydra.sweeper=null").name == "quickstart"

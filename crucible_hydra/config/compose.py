@@ -46,7 +46,7 @@ class Composition:
     def swept_in_files(self) -> list[str]:
         """`hydra.sweeper.params`, as overrides."""
         with explained_hydra_errors():
-            params = OmegaConf.to_container(self.tree.hydra.sweeper.get("params") or DictConfig({}), resolve=True)
+            params = OmegaConf.to_container(_sweeper_params(self.tree), resolve=True)
         return [f"{key}={value}" for key, value in flatten(cast(dict[str, Any], params)).items()]
 
 
@@ -102,6 +102,8 @@ class Composer:
         keys = [key_of(override) for override in overrides]
         if "experiment" in keys:
             raise ConfigError("A stored run already has its experiment's settings. Remove +experiment.")
+        idle = [key for key in keys if re.split("[./]", key)[0] == "hydra"]
+        raise_problems([f"{key} has no effect on a stored run, which is no job of Hydra's. Remove it." for key in idle])
         raise_problems(list(self._unknown_keys(overrides).values()))
         choices = [override for override in overrides if self._is_choice(override)]
         single = [override for override in overrides if override not in choices]
@@ -248,8 +250,12 @@ def _with_stated_keys(config: Config, layers: Sequence[Layer]) -> Config:
     return config.model_copy(update={"overridden": config.overridden | stated})
 
 
+def _sweeper_params(tree: DictConfig) -> DictConfig:
+    return OmegaConf.select(tree, "hydra.sweeper.params") or DictConfig({})
+
+
 def _describes_sweep(tree: DictConfig) -> bool:
-    in_files = tree.hydra.sweeper.get("params") or tree.get("sweep") != SweepConfig().model_dump()
+    in_files = _sweeper_params(tree) or tree.get("sweep") != SweepConfig().model_dump()
     return bool(in_files or tree.hydra.mode == RunMode.MULTIRUN)
 
 
