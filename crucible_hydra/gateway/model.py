@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from crucible_hydra.chat.chat_format import ChatFormat, load_chat_format
 from crucible_hydra.chat.encoder import unpack
 from crucible_hydra.chat.messages import Message
+from crucible_hydra.chat.template import THINKING_SWITCHES
 from crucible_hydra.config.data import MAX_IMAGE_SIDE
 from crucible_hydra.config.schema import ModelConfig
 from crucible_hydra.data.shapes.messages import pictures_in, read_chat
@@ -26,7 +27,6 @@ OnToken = Callable[[int, int], None]
 
 BYTES_PER_TOKEN = 256
 """More than any token takes in JSON. A longer prompt is refused without the seconds that tokenizing it would take."""
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 class Completer(ABC):
@@ -191,7 +191,7 @@ def _format_of(config: str) -> ChatFormat:
 
 
 def _effort_arguments(chat: ChatFormat, effort: str) -> dict[str, Any]:
-    if effort == "none" and (switches := [name for name in _THINKING_SWITCHES if name in chat.variables]):
+    if effort == "none" and (switches := [name for name in THINKING_SWITCHES if name in chat.variables]):
         return dict.fromkeys(switches, False)
     if "reasoning_effort" not in chat.variables:
         raise RefusedError(f"This model's chat template has no reasoning_effort of {effort!r:.40}. Remove it.")
