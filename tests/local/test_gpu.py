@@ -19,6 +19,7 @@ from crucible_hydra.local.engine.decoders.cache import FixedCache, FlashStepLayo
 from crucible_hydra.local.engine.engine import Engine
 from crucible_hydra.local.engine.learner import Learner
 from crucible_hydra.local.engine.packing import pack_sequences
+from crucible_hydra.local.engine.trials import MismatchError, require_close_logits
 from crucible_hydra.local.values import SamplerWeights
 from crucible_hydra.tinker.values import AdamParams
 from tests.local import simulated_card
@@ -215,6 +216,13 @@ def test_a_new_base_model_gets_the_memory_that_idle_samplers_kept(engine, small_
     with pytest.raises(RefusedError, match="no such folder"):
         engine.base_model(str(tmp_path / "absent"))
     assert cache() is None
+
+
+def test_a_trial_in_bfloat16_allows_a_trained_models_rounding_and_finds_a_fault_under_a_large_mean():
+    logits, noise = torch.randn(2, 3, 1000, generator=torch.Generator().manual_seed(0))
+    require_close_logits(logits + 0.07 * noise + 11.5, logits + 10, torch.bfloat16)
+    with pytest.raises(MismatchError):
+        require_close_logits(logits + 0.18 * noise + 10, logits + 10, torch.bfloat16)
 
 
 def test_the_setting_gives_up_the_fixed_order_of_sums(small_models, monkeypatch):

@@ -28,7 +28,7 @@ from crucible_hydra.local.engine.hardware import (
 from crucible_hydra.local.engine.lora import LoraFactors, attach_lora
 from crucible_hydra.local.engine.mixers import MODULE_NAMES, attach_mixers
 from crucible_hydra.local.engine.packing import Pack, TokenIds, pack_sequences
-from crucible_hydra.local.engine.trials import MismatchError, passes, require_close, say
+from crucible_hydra.local.engine.trials import MismatchError, passes, require_close_logits, say
 from crucible_hydra.local.engine.vision import EncodedImage, Vision, pack_inputs
 from crucible_hydra.local.stored_model import VISION_FAMILIES, skeleton
 from crucible_hydra.local.values import ModelLimits
@@ -233,7 +233,7 @@ class BaseModel:
             self._language.set_attn_implementation(PACKED_ATTENTION)
             (pack,) = pack_sequences(sequences, max_tokens=16)
             states = self.hidden_states(pack, self.layout(pack))[self.tensor(pack.paths[1])]
-            require_close(self.logits(states), expected, self.dtype)
+            require_close_logits(self.logits(states), expected, self.dtype)
         except Exception:
             self._language.set_attn_implementation(self._own_attention)
             raise

@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+# Measured on SmolLM2-135M: rounding moves centred logits by up to 7%, and a lost key or another adapter by 18% or more.
+_LOGITS_ROUNDING = 0.12
+
 
 class MismatchError(Exception):
     """A fast path computed something else."""
@@ -26,14 +29,21 @@ def passes(trial: Callable[[], object], otherwise: str) -> bool:
     return True
 
 
-def require_close(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
-    """They may differ by the rounding of a model that computes in `dtype`."""
+def require_close(actual: Tensor, expected: Tensor, dtype: torch.dtype, rounding: float = 0.05) -> None:
+    """They may differ by the rounding of a model that computes in `dtype`. In bfloat16 that is the given share."""
     difference, expected = actual.float() - expected.float(), expected.float()
     # With 8 bits of precision, single values stray far. Their mean does not.
-    order, allowed = (torch.inf, 1e-4) if dtype == torch.float32 else (2, 5e-2)
+    order, allowed = (torch.inf, 1e-4) if dtype == torch.float32 else (2, rounding)
     error = float(torch.linalg.vector_norm(difference, order) / torch.linalg.vector_norm(expected, order))
     if not error <= allowed:
         raise MismatchError(f"in a trial its results were off by {error:.2%}")
+
+
+def require_close_logits(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
+    """In bfloat16, without each token's mean logit, which changes no prediction but strays far and hides faults."""
+    if dtype != torch.float32:
+        actual, expected = (each.float() - each.float().mean(-1, keepdim=True) for each in (actual, expected))
+    require_close(actual, expected, dtype, _LOGITS_ROUNDING)
 
 
 def require_same_function(fast: Callable[..., Tensor], plain: Callable[..., Tensor], *like: Tensor) -> None:

@@ -27,7 +27,7 @@ from crucible_hydra.local.engine.model import BaseModel
 from crucible_hydra.local.engine.native.decoder import NativeDecoder
 from crucible_hydra.local.engine.native.network import NativeNetwork, runs_natively
 from crucible_hydra.local.engine.packing import pack_sequences
-from crucible_hydra.local.engine.trials import MismatchError, passes, require_close
+from crucible_hydra.local.engine.trials import MismatchError, passes, require_close_logits
 from crucible_hydra.local.values import LoraShape, SampleJob, SamplerWeights
 from crucible_hydra.tinker.values import SamplingParams
 
@@ -144,7 +144,7 @@ class Decoders:
         for row in self._generate(open_decoder(record), factors, _PROMPTS):
             with self.model.adapted(factors):
                 states, logits = self.model.read_alone(np.array([*row.prompt, *row.tokens[:-1]], np.int32))
-                require_close(torch.stack(seen[row]), logits(states[-_TRIAL_TOKENS:]), self.model.dtype)
+                require_close_logits(torch.stack(seen[row]), logits(states[-_TRIAL_TOKENS:]), self.model.dtype)
 
     @cached_property
     def _seeded_rows(self) -> int:
