@@ -95,10 +95,10 @@ def mask_chat(
 
 
 def mask_prompt(
-    messages: list[Message], tools: list[Any] | None, chat_format: ChatFormat, max_length: int
+    messages: list[Message], tools: list[Any] | None, chat_format: ChatFormat, max_length: int, *, continue_last: bool
 ) -> MaskedRow:
     """One sequence with nothing trained. A prompt is never cut, and must leave room for a token of the answer."""
-    tokens = chat_format.prompt_tokens(messages, tools)
+    tokens = chat_format.prompt_tokens(messages, tools, continue_last=continue_last)
     if len(tokens) >= max_length:
         return MaskedRow(overlong=True)
     row = MaskedRow([TokenSequence(pack(tokens))])

@@ -4,6 +4,7 @@ import json
 import logging
 
 import pytest
+from PIL import Image
 
 from crucible_hydra.config.data import DataConfig
 from crucible_hydra.data.files.sources import rows_source
@@ -163,6 +164,34 @@ def test_a_begun_answer_is_continued(prepare, chat, row):
     [case] = prepare([row], kind=PROMPTS).train.cases()
     assert (case.messages, case.reference) == ([*ASKED, assistant("Step 1:")], "1")
     assert chat.decode(case.prompt_tokens).endswith("Sky?<|im_end|>\n<|im_start|>assistant\nStep 1:")
+
+
+def test_a_stored_run_still_answers_after_a_prompts_last_assistant_turn(prepare, chat):
+    rows = [{"prompt": [*ASKED, assistant("Step 1:")], "answer": "1"}]
+    [case] = prepare(rows, kind=PROMPTS, rules=1).train.cases()
+    assert chat.decode(case.prompt_tokens).endswith("Step 1:<|im_end|>\n<|im_start|>assistant\n")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [user([{"type": "image_url", "image_url": {"url": "sky.png"}}]), assistant(BAD)]},
+        {"messages": {"role": ["user", "assistant"], "content": ["Sea?", BAD]}},
+        {"messages": [json.dumps(user("Sea?")), json.dumps(assistant(BAD))]},
+        {"messages": [user("Sea?"), assistant(BAD)], "tools": [json.dumps(tool) for tool in TOOLS]},
+    ],
+)
+def test_a_stored_run_still_skips_the_rows_that_were_broken_then(prepare, tmp_path, row):
+    Image.new("RGB", (8, 8)).save(tmp_path / "sky.png")
+    data = prepare([{"messages": [*ASKED, assistant(GOOD)]}, row], rules=1, skip_broken_rows=True)
+    assert pairs(data.train) == [("Sky?", GOOD)]
+
+
+def test_a_stored_run_still_reads_a_tools_list_of_images_as_json(prepare, family):
+    found = [{"type": "image", "id": 3}]
+    rows = [{"messages": [*ASKED, {"role": "tool", "content": found}]}]
+    [case] = prepare(rows, family("qwen3"), kind=PROMPTS, rules=1).train.cases()
+    assert json.loads(case.messages[-1]["content"]) == found
 
 
 @pytest.mark.parametrize("last", ["24", "So it is 24.", r"So \boxed{\frac{48}{2}}"])

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -94,6 +95,15 @@ def test_a_calling_turn_is_kept_whole_and_the_episode_is_one_sequence(template):
     assert json.loads(table.scored.extras["ids"][0]) == trace.tokens[len(table.requests[0]) :].tolist()
     own = table.chat.decode(trace.tokens[trace.sampled])
     assert THOUGHT in own and "Done." in own and "word" not in own
+
+
+@pytest.mark.parametrize(("rules", "is_continued"), [(1, False), (2, True)])
+def test_a_prompts_last_assistant_turn_is_continued_except_in_a_stored_run(rules, is_continued):
+    table = Table("qwen3", environment=f"{CODE}.Library")
+    table.config = table.config.with_values({"data.rules": rules})
+    table.case = replace(table.case, messages=[*QUESTION, says("Step 1:")])
+    table.play(["Add"])
+    assert table.chat.decode(table.requests[0]).endswith("Step 1:") == is_continued
 
 
 def test_a_huge_result_is_cut_before_it_is_tokenized_and_the_model_goes_on(monkeypatch):

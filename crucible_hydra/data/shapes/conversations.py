@@ -97,7 +97,7 @@ class RowReader:
         value = self._left.pop(shape.prompt)
         if shape.form == "chat":
             self._chat.conversational = True
-            return normalize_messages(value, self._chat.unread)
+            return normalize_messages(value, self._chat.unread, shape.rules)
         if shape.answer in (*spellings.INSTRUCTION_EXTRAS, "history"):
             self._left.pop(shape.answer, None)
         if shape.rules > 1 and is_media(shape.prompt, value):
@@ -131,7 +131,7 @@ class RowReader:
         request = Fields(value, "the prompt")
         if not is_messages(request.get("messages")):
             return None
-        messages = normalize_messages(request.pop("messages"), self._chat.unread)
+        messages = normalize_messages(request.pop("messages"), self._chat.unread, self._shape.rules)
         for name in spellings.CONTEXT.intersection(request):
             if self._left.setdefault(name, request[name]) == request[name]:
                 del request[name]
@@ -188,7 +188,7 @@ class RowReader:
         if not is_messages(found):
             return None
         unread: list[UnreadField] = []
-        messages = normalize_messages(found, unread)
+        messages = normalize_messages(found, unread, self._shape.rules)
         # Text that holds a finished chat is a transcript, to be asked about or to be written.
         misplaced = messages[-1]["role"] == "assistant" if role == "user" else messages[0]["role"] != "assistant"
         if written and misplaced and not self._shape.rejected:
@@ -219,7 +219,7 @@ class RowReader:
         if column and not any(message["role"] == "system" for message in chat.messages):
             chat.messages = with_system(chat.messages, self._system(column))
         if column := next((column for column in spellings.TOOLS if self._left.get(column)), None):
-            chat.tools = normalize_tools(self._left.pop(column), chat.unread)
+            chat.tools = normalize_tools(self._left.pop(column), chat.unread, self._shape.rules)
 
     def _system(self, column: str) -> str | None:
         value = self._left.pop(column)

@@ -142,12 +142,12 @@ def parsed(value: Any, what: str) -> Any:
     return structure
 
 
-def as_list(value: Any, what: str) -> Sequence[Any]:
+def as_list(value: Any, what: str, rules: int = 2) -> Sequence[Any]:
     """The datasets library may store a list of objects as an object of lists, or each object as JSON text."""
     value = parsed(value, what)
-    if isinstance(value, Mapping) and value and all(isinstance(column, list) for column in value.values()):
+    if rules > 1 and isinstance(value, Mapping) and value and all(isinstance(one, list) for one in value.values()):
         return [dict(zip(value, cells, strict=True)) for cells in zip_longest(*value.values())]
     if not isinstance(value, list | tuple):
         raise BrokenRowError(f"{what} must be a list, but is {repr(value)[:40]}")
-    is_text = value and isinstance(value[0], str) and value[0].startswith("{")
+    is_text = rules > 1 and value and isinstance(value[0], str) and value[0].startswith("{")
     return [parsed(item, f"an item of {what}") for item in value] if is_text else value

@@ -96,9 +96,9 @@ def place_pictures(messages: list[Message], pictures: list[Any]) -> list[Message
     return with_pictures(messages, lambda picture: next(remaining) if picture is None else picture)
 
 
-def normalize_messages(value: Any, unread: list[UnreadField] | None = None) -> list[Message]:
+def normalize_messages(value: Any, unread: list[UnreadField] | None = None, rules: int = 2) -> list[Message]:
     """Adds to `unread` the fields that it has no use for."""
-    items = as_list(value, "the list of messages")
+    items = as_list(value, "the list of messages", rules)
     if len(items) > MAX_MESSAGES:
         raise BrokenRowError(f"the chat has {len(items):,} messages, over the limit of {MAX_MESSAGES:,}; split it")
     messages = []
@@ -112,15 +112,15 @@ def normalize_messages(value: Any, unread: list[UnreadField] | None = None) -> l
         ):
             messages.append({"role": item["role"], "content": item["content"]})
         else:
-            messages += _MessageReader(f"message {number}", [] if unread is None else unread).read(item)
+            messages += _MessageReader(f"message {number}", [] if unread is None else unread, rules).read(item)
     return messages
 
 
-def normalize_tools(value: Any, unread: list[UnreadField] | None = None) -> list[Any] | None:
+def normalize_tools(value: Any, unread: list[UnreadField] | None = None, rules: int = 2) -> list[Any] | None:
     if value is None or (isinstance(value, str) and not value.strip()):
         return None
     value = parsed(value, "the list of tools")
-    tools = [value] if isinstance(value, Mapping) else as_list(value, "the list of tools")
+    tools = [value] if isinstance(value, Mapping) else as_list(value, "the list of tools", rules)
     return [found for tool in tools for found in _tools(tool, [] if unread is None else unread)] or None
 
 
@@ -150,6 +150,7 @@ def _tools(tool: Any, unread: list[UnreadField]) -> list[Any]:
 class _MessageReader:
     what: str
     unread: list[UnreadField]
+    rules: int
     role: str = ""
     thoughts: list[str] = field(default_factory=list)
     calls: list[Any] = field(default_factory=list)
@@ -214,7 +215,7 @@ class _MessageReader:
 
     def _result(self, content: Any, name: Any, call_id: Any, *, may_be_data: bool = False) -> Message:
         earlier, self.pictures = self.pictures, []
-        is_data = may_be_data and not (isinstance(content, list) and content and all(map(_is_result_part, content)))
+        is_data = may_be_data and not (isinstance(content, list) and content and all(map(self._is_part, content)))
         text = as_text(content, f"{self.what}'s content") if is_data else self._text(content)
         given = {"name": name, "tool_call_id": call_id}
         named = {key: as_text(value, key) for key, value in given.items() if value is not None}
@@ -267,6 +268,8 @@ class _MessageReader:
         return text
 
     def _add_picture(self, part: Fields) -> None:
+        if self.rules == 1:
+            raise BrokenRowError(f"{self.what} has a picture, which is read only with data.rules=2")
         if self.role not in ("user", "tool"):
             raise BrokenRowError(f"{self.what} has a picture, which only a user or a tool can give")
         self.pictures.append(part.take(spellings.PICTURES))
@@ -292,10 +295,10 @@ class _MessageReader:
             fields.close(self.unread, "a tool call", spellings.PART_MASKS)
         return {**identity, "type": "function", "function": {"name": name, "arguments": dict(arguments)}}
 
-
-def _is_result_part(part: Any) -> bool:
-    """A tool may return any JSON, so its list is read as parts only where they name their type."""
-    return isinstance(part, Mapping) and (
-        spellings.PARTS.get(str(part.get("type"))) in ("text", "result", "image")
-        or any(spellings.PARTS.get(cached_plain_name(key)) == "result" for key in part)
-    )
+    def _is_part(self, item: Any) -> bool:
+        """A tool may return any JSON, so its list is read as parts only where they name their type."""
+        kinds = ("text", "result", "image") if self.rules > 1 else ("text", "result")
+        return isinstance(item, Mapping) and (
+            spellings.PARTS.get(str(item.get("type"))) in kinds
+            or any(spellings.PARTS.get(cached_plain_name(key)) == "result" for key in item)
+        )

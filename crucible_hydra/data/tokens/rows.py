@@ -219,7 +219,8 @@ class RowTokenizer:
         has_reference = len(messages) in trained_turns(conversation.messages) and not conversation.marked_bad_by
         if conversation.begun:
             messages.append({"role": "assistant", "content": conversation.begun})
-        row = self._kept(mask_prompt(messages, conversation.tools, self.chat, self.max_length))
+        continues = self.data.rules > 1
+        row = self._kept(mask_prompt(messages, conversation.tools, self.chat, self.max_length, continue_last=continues))
         return row, _case(messages, answer if answer and has_reference else {"content": ""}) | {
             "prompt_tokens": (0, len(row.sequences[0])),
             "has_reference": has_reference,

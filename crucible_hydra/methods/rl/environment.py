@@ -33,7 +33,7 @@ class Environment(Player):
     def __init__(self, config: Config, chat: ChatFormat, *, in_use: bool = False) -> None:
         self._settings = settings = _filled_settings(config)
         self._chat, self._max_length, self._timeout_s = chat, config.model.max_length, config.trainer.plugin_timeout_s
-        self._max_image_side = config.data.max_image_side
+        self._max_image_side, self._continues = config.data.max_image_side, config.data.rules > 1
         self._host, self._finished = method_host(config), deque[str]()
         self._name, hooks, self.schemas = _described(config)
         self._hooks = [] if in_use else hooks
@@ -92,7 +92,8 @@ class Environment(Player):
         return keys
 
     def _opening_tokens(self, case: Case, opening: list[Message]) -> list[int]:
-        if len(prompt := self._chat.prompt_tokens(opening, self.schemas or case.tools)) >= self._max_length:
+        prompt = self._chat.prompt_tokens(opening, self.schemas or case.tools, continue_last=self._continues)
+        if len(prompt) >= self._max_length:
             raise DataError(
                 f"With its tools and the text of `reset`, the prompt has {len(prompt):,} tokens {describe_row(case)}. "
                 f"Raise model.max_length, which is {self._max_length:,}."

@@ -65,7 +65,7 @@ class Teacher:
         if (system := self._settings.teacher_system) is not None:
             messages = [message for message in messages if message["role"] != "system"]
             messages[:0] = [{"role": "system", "content": system}] if system else []
-        return self._setup.chat.prompt_tokens(messages, case.tools)
+        return self._setup.chat.prompt_tokens(messages, case.tools, continue_last=self._setup.config.data.rules > 1)
 
     def problems(self, cases: Sequence[Case]) -> list[str]:
         try:
