@@ -11,6 +11,7 @@ from email.utils import parsedate_to_datetime
 from typing import Literal, TypeVar
 
 import httpx
+import tenacity
 
 from crucible_hydra.errors import ServiceError, StalledError
 from crucible_hydra.events import EventStream, Waiting
@@ -79,30 +80,38 @@ def retry(attempt: Callable[[], T], url: httpx.URL, waits: Waits, patience_s: fl
     """Repeats `attempt` while it raises a `Fault`. An outage may last `patience_s`, and a pause the stall timeout."""
     refused_s = REFUSED_LOCALLY_S if is_loopback(url) else REFUSED_REMOTELY_S
     limits = {"pause": math.inf, "doubtful": math.inf, "refused": min(refused_s, patience_s), "outage": patience_s}
-    began, tries = time.monotonic(), 0
-    kind, streak, streak_began = None, 0, began  # Faults of one kind in a row.
-    while not stopped.is_set():
-        tries += 1
-        try:
-            return attempt()
-        except Fault as fault:
-            now, stall_at = time.monotonic(), began + waits.stall_timeout_s
-            if fault.kind != kind:
-                kind, streak, streak_began = fault.kind, 0, now
-            streak += 1
-            give_up_at = streak_began + limits[fault.kind]
-            if now >= stall_at:
-                raise waits.stalled(str(fault)) from None
-            if now >= give_up_at or (kind == "doubtful" and streak >= BRIEF_ATTEMPTS):
-                raise fault.error or ServiceError(
-                    f"Gave up on {url.host} after {tries} tries: {fault}. "
-                    "Check that the service is running and that its address is right."
-                ) from None
-            if kind == "pause" or tries > 2:
-                waits.report(str(fault), now - began)
-            backoff_s = min(FIRST_DELAY_S * 2 ** min(tries - 1, 20), LONGEST_DELAY_S) * random.uniform(0.75, 1)
-            stopped.wait(min(fault.delay_s or backoff_s, stall_at - now, give_up_at - now))
-    raise ServiceError("The connection was closed before this request finished.")
+    began = time.monotonic()
+    streak: list[tuple[FaultKind, float]] = []  # The latest faults of one kind, and when each came.
+
+    def unless_stopped() -> T:
+        if stopped.is_set():
+            raise ServiceError("The connection was closed before this request finished.")
+        return attempt()
+
+    def delay_or_give_up(state: tenacity.RetryCallState) -> float:
+        fault, tries, now = state.outcome and state.outcome.exception(), state.attempt_number, time.monotonic()
+        assert isinstance(fault, Fault)
+        if streak and streak[0][0] != fault.kind:
+            streak.clear()
+        streak.append((fault.kind, now))
+        stall_at, give_up_at = began + waits.stall_timeout_s, streak[0][1] + limits[fault.kind]
+        if now >= stall_at:
+            raise waits.stalled(str(fault))
+        if now >= give_up_at or (fault.kind == "doubtful" and len(streak) >= BRIEF_ATTEMPTS):
+            raise fault.error or ServiceError(
+                f"Gave up on {url.host} after {tries} tries: {fault}. "
+                "Check that the service is running and that its address is right."
+            )
+        if fault.kind == "pause" or tries > 2:
+            waits.report(str(fault), now - began)
+        backoff_s = min(FIRST_DELAY_S * 2 ** min(tries - 1, 20), LONGEST_DELAY_S) * random.uniform(0.75, 1)
+        return min(fault.delay_s or backoff_s, stall_at - now, give_up_at - now)
+
+    def sleep(seconds: float) -> None:
+        stopped.wait(seconds)
+
+    faults = tenacity.retry_if_exception_type(Fault)
+    return tenacity.Retrying(retry=faults, wait=delay_or_give_up, sleep=sleep)(unless_stopped)
 
 
 def is_loopback(url: httpx.URL) -> bool:
