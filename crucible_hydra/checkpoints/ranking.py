@@ -73,7 +73,7 @@ def unlikeness(run: Run, other: Run, objective: Criterion | None) -> str | None:
 
 
 class Ranking:
-    """One query's view of a scope."""
+    """Ranks the checkpoints of a scope, for one query."""
 
     def __init__(self, store: Store, scope: Scope, runs: Iterable[Run] | None = None) -> None:
         """`runs` are those to rank, if they have been read already or are only some of the scope's."""

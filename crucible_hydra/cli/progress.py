@@ -26,7 +26,7 @@ def _bar(*columns: object) -> Progress:
 
 
 class _Display:
-    """Scores arrive late, so a step's line waits for those of earlier steps."""
+    """Shows a run's progress in step order: a line waits until the scores of earlier steps have arrived."""
 
     def __init__(self, bar: Progress, ranked_by: str) -> None:
         self._bar = bar

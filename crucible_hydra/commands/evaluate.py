@@ -49,7 +49,7 @@ log = logging.getLogger(__name__)
 
 
 class Measurement:
-    """Making one reads the data and runs the free checks. Only `take` costs anything."""
+    """One evaluation of some weights. Making it reads the data and runs the free checks; only `take` is paid for."""
 
     def __init__(
         self,

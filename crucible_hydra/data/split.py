@@ -21,7 +21,7 @@ from crucible_hydra.tinker.images import ImageChunk, with_images
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """Not shifted: `weights[i]` is for predicting `tokens[i]`, and `weights[0]` is 0."""
+    """One sequence to train on, not shifted: `weights[i]` is for predicting `tokens[i]`, and `weights[0]` is 0."""
 
     tokens: NDArray[np.int32]
     weights: NDArray[np.float32]

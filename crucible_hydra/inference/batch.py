@@ -33,7 +33,7 @@ class _Item(NamedTuple):
 
 
 class Batch:
-    """With several samples, each row is here that many times in a row."""
+    """The questions of one `predict` job. With several samples, each is repeated that many times."""
 
     def __init__(self, predictor: Predictor, questions: Iterable[Question], scratch: IO[bytes]) -> None:
         self.predictor, self._scratch = predictor, scratch
@@ -125,7 +125,7 @@ class _Request(NamedTuple):
 
 
 class _OpenRequests:
-    """A row may take several requests. Its most is held at once, so that the budget never ends one half way."""
+    """The rows being answered. Each reserves its largest possible cost, so the budget never stops one half way."""
 
     def __init__(self, predictor: Predictor, journal: Journal) -> None:
         self._predictor, self._model, self._journal = predictor, predictor.model, journal

@@ -73,7 +73,7 @@ class Answer:
 
 
 class Model:
-    """Making one is free. Entering it loads the weights, and leaving it records what was spent."""
+    """Weights to sample from. Making one is free, entering it loads them, and leaving it records the spending."""
 
     session: Session
     _client: Client
@@ -193,7 +193,7 @@ class Model:
         return self.episodes.most(params) if self.episodes else Usage(prefill=len(prompt), sample=params.max_tokens)
 
     def counted_apart(self) -> Self:
-        """The same loaded model with a budget that only counts, for work whose most the caller holds."""
+        """The same loaded model with a budget that only counts, for work whose cost the caller has reserved."""
         apart = copy.copy(self)
         apart.budget = Budget(self.budget.price)
         return apart

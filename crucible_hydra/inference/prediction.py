@@ -33,7 +33,7 @@ class Prediction(NamedTuple):
 
 
 class Predictor:
-    """Probabilities come from scoring the answer, since a sampler's own may be those after its temperature."""
+    """Answers one row. It scores the answer for its confidence, since a sampler's figures may include temperature."""
 
     def __init__(self, model: Model, options: PredictOptions) -> None:
         self.model, self.options = model, options

@@ -201,7 +201,7 @@ def _reason_to_end(call: _Call) -> PluginError | None:
 
 
 class _Process:
-    """Not multiprocessing's, which would run the user's script again and outlive a killed parent."""
+    """A worker in a subprocess. multiprocessing would run the user's script again and outlive a killed parent."""
 
     def __init__(self, report: Callable[..., None], environment: Mapping[str, str] | None) -> None:
         from multiprocessing.connection import Pipe

@@ -56,7 +56,7 @@ class ClientConfig(JsonReply):
 
 
 class ServedModel(JsonReply):
-    """None is what the service does not say."""
+    """A model that the service offers. A field is None if the service does not report it."""
 
     model_name: str | None = None
     max_context_length: int | None = None

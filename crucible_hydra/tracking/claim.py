@@ -36,7 +36,7 @@ class ClaimLostError(CrucibleError):
 
 
 class Claim:
-    """While watching, it keeps the heartbeat, and learns of a takeover or a request to stop."""
+    """The right to write to a run. While watching, it sends heartbeats and hears of a takeover or a request to stop."""
 
     def __init__(self, connection: Connection, run: Run) -> None:
         self.run = run

@@ -33,7 +33,7 @@ _INFINITE = 1.797e308  # MLflow stores infinity as the largest float.
 
 @dataclass(frozen=True, slots=True)
 class _Stored:
-    """A third of a dict's size: like records share their names, and a step's floats are packed."""
+    """A record in a third of a dict's memory: records with equal keys share them, and floats are packed."""
 
     type: str
     timestamp: float

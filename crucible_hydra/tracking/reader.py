@@ -26,7 +26,7 @@ metrics, and all outputs but one."""
 
 @dataclass(frozen=True)
 class RunQuery:
-    """Its texts go into MLflow's filters unquoted, so give only ids and our own tags."""
+    """Which runs to find. Its texts go into MLflow's filters unescaped, so give only ids and our own tags."""
 
     experiment_ids: Sequence[str]
     tag: str | None = None

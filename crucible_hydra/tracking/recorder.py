@@ -36,7 +36,7 @@ def now_ms() -> int:
 
 
 class Recorder:
-    """Both callbacks run on its thread. Once the claim is lost, it delivers nothing more."""
+    """Delivers a run's records to MLflow until its claim is lost. Both callbacks run on its thread."""
 
     def __init__(self, connection: Connection, run: Run, folder: Path, claim: Claim | None = None) -> None:
         self._connection, self._folder = connection, folder

@@ -55,7 +55,7 @@ class Scope:
 
 
 class Store:
-    """`patient` rides out short outages, as a store that a run is created in always does."""
+    """The runs and checkpoints of one MLflow store. With `patient` or `create`, calls outlast a short outage."""
 
     def __init__(
         self,

@@ -41,7 +41,7 @@ MODEL_METRICS = _table("logged_model_metrics", "model_id metric_name metric_valu
 
 
 class TableReader(Reader):
-    """A status is read before the rest, so what counts as finished or ready has all that it was given until then."""
+    """Reads a status before its details, so a finished run or a ready model never lacks its tags and metrics."""
 
     def experiments(self, deleted: bool) -> dict[str, str]:
         if os.getenv("MLFLOW_ENABLE_WORKSPACES"):  # Only MLflow knows which one is in use.

@@ -19,7 +19,7 @@ _retrying = threading.Lock()
 
 
 class Instance:
-    """Stands for one episode's environment in the worker, which is let go some time after this is."""
+    """A handle on one episode's environment in the worker, which frees it once the handle has been dropped."""
 
     def __init__(self, host: Host, finished: deque[str], wanted: Callable[[], bool]) -> None:
         self.key, self._host, self._wanted = uuid.uuid4().hex, host, wanted

@@ -45,7 +45,7 @@ class Sampled:
 
 
 class Rollouts:
-    """With no top-k or top-p, a token's log-probability at temperature 1 is the policy's own."""
+    """Samples groups of episodes, with no top-k or top-p, so log-probabilities at temperature 1 are the policy's."""
 
     def __init__(
         self,
