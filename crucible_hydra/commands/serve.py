@@ -8,6 +8,8 @@ from functools import partial
 from typing import TypeVar
 
 from crucible_hydra.chat.messages import Message
+from crucible_hydra.chat.template import PICTURE
+from crucible_hydra.data.shapes.columns import PromptTemplate
 from crucible_hydra.data.shapes.prompts import messages_for_prompt, with_context
 from crucible_hydra.errors import BudgetError
 from crucible_hydra.gateway.model import Models, OnToken, ServedModel, result_of
@@ -55,16 +57,22 @@ class ServedCheckpoint(ServedModel, Models):
 
     def prepared(self, messages: list[Message]) -> list[Message]:
         """An agent wrote its own prompts in training. Other users' turns get the run's prompt template, once."""
-        if self._model.config.flatten().get("method.agent"):
+        if getattr(self._model.config.method, "agent", None):
             return messages
         data = self._model.config.data
+        template = PromptTemplate(data.prompt_template or "")
         before, _, after = messages_for_prompt(_MARK, data)[-1]["content"].partition(_MARK)
 
         def written(message: Message) -> Message:
-            text = message["content"]
-            if message["role"] != "user" or (text.startswith(before) and text.endswith(after.split(_MARK)[-1])):
+            if message["role"] != "user":
                 return message
-            return message | {"content": messages_for_prompt(text, data)[-1]["content"]}
+            text = message["content"].lstrip(PICTURE)  # In training, pictures came before the template's text.
+            pictures = message["content"].removesuffix(text)
+            if pictures and not text and not template.fields:
+                text = template.fill({})
+            elif not (text.startswith(before) and text.endswith(after.split(_MARK)[-1])):
+                text = messages_for_prompt(text, data)[-1]["content"]
+            return message | {"content": pictures + text}
 
         return with_context(list(map(written, messages)), data)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from crucible_hydra.checkpoints.ranking import natural_mode
 from crucible_hydra.config.fields import Mode
-from crucible_hydra.config.keys import public
+from crucible_hydra.config.keys import by_key, public
 from crucible_hydra.config.schema import Config
 from crucible_hydra.evaluation.judge import JUDGE
 from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS, SCORER_DIRECTIONS
@@ -22,7 +22,7 @@ def directions_of(config: Config) -> dict[str, Mode]:
 
 def scales_of(config: Config) -> dict[str, str]:
     """By metric, a digest of the settings that set its scale."""
-    settings = public(config.flatten())
+    settings = public(by_key(Config, config.model_dump(mode="json")))
     return {
         metric: hashlib.sha256(json.dumps([settings[key] for key in keys], sort_keys=True).encode()).hexdigest()[:16]
         for metric, keys in scale_keys(config).items()

@@ -12,7 +12,7 @@ from optuna.trial import FrozenTrial
 
 from crucible_hydra.chat.chat_format import load_chat_format
 from crucible_hydra.config.compose import Composer
-from crucible_hydra.config.keys import Trait, differences, public
+from crucible_hydra.config.keys import Trait, differences, is_under, public
 from crucible_hydra.config.overrides import normalize
 from crucible_hydra.config.rates import supervised_rate
 from crucible_hydra.config.schema import RATE, Config, has_trait
@@ -142,7 +142,8 @@ class Design:
                 pair = self.first, self._compose(point)
                 changed = differences(*(config.flatten() for config in pair))
                 for config in pair:
-                    found |= {name: key for name, keys in scale_keys(config).items() for key in keys if key in changed}
+                    scales = scale_keys(config).items()
+                    found |= {name: key for name, keys in scales for key in changed if is_under(key, *keys)}
                 if "method.name" in changed:
                     found["loss"] = "method.name"
                 models = sorted({"model.name", "model.tokenizer"} & changed.keys())

@@ -15,6 +15,7 @@ import pytest
 
 from crucible_hydra import load_config
 from crucible_hydra.chat.chat_format import load_chat_format
+from crucible_hydra.commands.serve import ServedCheckpoint
 from crucible_hydra.data.split import Case
 from crucible_hydra.errors import PluginError, ServiceError
 from crucible_hydra.methods.agent.player import AgentPlayer
@@ -259,3 +260,13 @@ def test_an_agent_trains_within_its_ceiling_is_evaluated_and_resumes_exactly(lab
     assert lab.history(cut, "train/reward") == lab.history(clean.run_id, "train/reward")
     last = [max(lab.records(run), key=lambda found: found.step).name for run in (cut, clean.run_id)]
     assert lab.adapter(last[0]) == lab.adapter(last[1])
+
+
+def test_a_command_is_trained_and_served_with_its_own_prompts(lab):
+    result = lab.train(
+        *RL, f"method.agent={COMMAND}", "data.system=Be brief.", "trainer.max_steps=1", "eval.max_rows=1"
+    )
+    assert result.steps == 1 and "eval/reward/agent" in result.best.metrics
+    config = lab.store.runs.config(lab.run(result.run_id))
+    served = ServedCheckpoint(SimpleNamespace(name="agent", config=config, context_length=lambda: None))
+    assert served.prepared([{"role": "user", "content": "Hi"}]) == [{"role": "user", "content": "Hi"}]
