@@ -43,7 +43,7 @@ class Evaluator:
         temperature = float(self.samples > 1) if settings.temperature is None else settings.temperature
         self.sampling = SamplingParams(max_tokens, temperature, top_p=1.0, stop=list(self.chat.stop_tokens))
         configured = [scorer.configured(self.config, max_tokens) for scorer in setup.scorers]
-        self.scorers = [AppliedScorer(scorer, self.cases, self.sets, "eval.scorers") for scorer in configured]
+        self.scorers = [AppliedScorer(scorer, split, self.cases, "eval.scorers") for scorer in configured]
 
     @cached_property
     def cases(self) -> Sequence[Case]:

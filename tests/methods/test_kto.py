@@ -122,3 +122,13 @@ def test_data_and_settings_that_cannot_work_are_refused_and_an_imbalance_is_name
         write_rows(lab.folder / "train.jsonl", [row | {"label": at < good} for at, row in enumerate(rows(0, 8))])
         printed = command("plan", *lab.base, *KTO)
         assert printed.status == status and message in printed.err + printed.out
+
+
+def test_a_scorer_that_needs_a_reference_judges_the_rows_of_good_answers(lab):
+    marked = [row | {"label": at % 4 == 0} for at, row in enumerate(rows(100, 8))]
+    write_rows(lab.folder / "eval.jsonl", marked)
+    lab.train(*KTO, "eval.scorers=[exact_match,macro_f1]", "trainer.max_steps=1")
+    found = reported("compare", "base", "best")["differences"]
+    assert {name: found[name]["rows"] for name in ("loss", "exact_match")} == {"loss": 8, "exact_match": 2}
+    write_rows(lab.folder / "eval.jsonl", [row | {"label": False} for row in marked])
+    assert "needs a reference" in command("plan", *lab.base, *KTO, "eval.scorers=[exact_match]").err

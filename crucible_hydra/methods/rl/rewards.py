@@ -17,7 +17,7 @@ from crucible_hydra.config.schema import Config
 from crucible_hydra.data.split import Case, Split
 from crucible_hydra.errors import ConfigError, PluginError
 from crucible_hydra.evaluation.scorers import BUILT_IN_SCORERS, FAULTS, UNREADABLE, Answer, Scorer, load_scorers
-from crucible_hydra.evaluation.sets import AppliedScorer, sets_by_row
+from crucible_hydra.evaluation.sets import AppliedScorer
 from crucible_hydra.evaluation.setup import Setup
 from crucible_hydra.evaluation.user_functions import keeps_thoughts
 from crucible_hydra.methods.rl.config import RlConfig
@@ -98,12 +98,12 @@ class Rewards:
         self._timeout_s, self.parts = config.trainer.plugin_timeout_s, load_rewards(config, players_own)
         self._several_turns = RlConfig.of(config).has_player
         self._says_thinking = bool(re.search(r"""\.thinking\b|['"]thinking['"]""", setup.chat.template))
-        cases, sets = split.cases(), sets_by_row(split)
+        cases = split.cases()
         self._taken = {*OUR_NAMES, *split.sets, *(name.rpartition(".")[2] for name in config.eval.scorers)}
         self.columns = list(dict.fromkeys(name for case in cases for name in case.columns))
         """Every function is given all of these, as None for a row that lacks one."""
         self.scorers = {
-            part.name: AppliedScorer(part.source.configured(config, rollouts.max_tokens), cases, sets, KEY)
+            part.name: AppliedScorer(part.source.configured(config, rollouts.max_tokens), split, cases, KEY)
             for part in self.parts
             if isinstance(part.source, Scorer)
         }
