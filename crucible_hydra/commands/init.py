@@ -64,8 +64,10 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def write_starter(data_file: str, name: str | None, overrides: Sequence[str] = ()) -> Path:
-    """`overrides` say how to read the file, where that cannot be guessed."""
+    """`overrides` say how to read the file and which method suits it, where that cannot be guessed."""
     path = _free_path(name, Path(data_file).name.partition(".")[0])
+    chosen = [word for word in overrides if word in ("method=sft", "method=dpo", "method=kto")]
+    overrides = [word for word in overrides if word not in chosen]
     keys = map(key_of, normalize(overrides, sweeping=False))
     raise_problems(
         [
@@ -93,7 +95,8 @@ def write_starter(data_file: str, name: str | None, overrides: Sequence[str] = (
     if guess.image_field:
         config = config.with_values({"data.image_field": guess.image_field})
     model = "smolvlm-256m  # or qwen3.5-4b" if guess.has_pictures else "smollm2-135m  # or qwen3-8b"
-    body = STARTER.format(model=model, method=METHODS.get(guess.kind, ""), data=_yaml(_portable(config)))
+    method = f"  - override /{chosen[-1].replace('=', ': ')}\n" if chosen else METHODS.get(guess.kind, "")
+    body = STARTER.format(model=model, method=method, data=_yaml(_portable(config)))
     if guess.labels:
         body += FOR_CLASSES.format(count=len(guess.labels), tokens=_room_for(guess.labels))
     elif guess.kind == ANSWERS:

@@ -32,3 +32,14 @@ def test_init_chooses_the_method_and_leaves_it_its_own_rate(tmp_path, monkeypatc
     write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Q{n}", **rest(n)} for n in range(30)])
     config = load_config(*advised(command("init", "rows.jsonl").out, "+experiment"))
     assert config.method.name == method and config.optimizer == load_config(f"method={method}").optimizer
+
+
+@pytest.mark.parametrize("method", ["kto", "sft"])
+def test_init_takes_the_method_that_its_error_offers(tmp_path, monkeypatch, method):
+    monkeypatch.chdir(tmp_path)
+    write_rows(
+        tmp_path / "rows.jsonl", [{"prompt": f"Q{n}", "completion": "Yes.", "thumbs_up": n < 9} for n in range(30)]
+    )
+    assert "add method=kto" in command("init", "rows.jsonl").err
+    printed = command("init", "rows.jsonl", "data.label_field=thumbs_up", f"method={method}")
+    assert load_config(*advised(printed.out, "+experiment")).method.name == method
