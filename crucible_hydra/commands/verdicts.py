@@ -23,6 +23,8 @@ def gate_directions(b: Weights, require: str | None, metric: str | None, mode: M
         directions[_bare(b.run.objective.metric).rpartition("/")[2]] = b.run.objective.mode
     if require not in (None, "better", "no-worse"):
         raise ConfigError(f"require={require} is unknown. Choose better or no-worse.")
+    if mode not in (None, "min", "max"):
+        raise ConfigError(f"mode={mode} is unknown. Choose min or max.")
     if mode and not metric:
         raise ConfigError("--mode says which way a metric is better. Add --metric.")
     if metric and mode:

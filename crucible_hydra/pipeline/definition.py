@@ -168,6 +168,10 @@ def _completed(drafts: Sequence[_Draft], budget_usd: float | None) -> Pipeline:
         if draft.predict and config.data.train:
             notes.append(f"Stage {number} trains on what predict writes, in place of its own data.train.")
         stage = Stage(number, draft.experiment, config, words, draft.predict)
+        if draft.predict and method_of(config).rows.label:
+            problems.append(
+                f"{stage}: predict writes answers without the labels that this method needs. Use method=sft."
+            )
         if stages:
             conflicts = _conflicts(stage, stated, stages[-1])
             problems += [f"{stage}: {conflict}" for conflict in conflicts]

@@ -4,7 +4,7 @@ from html import unescape
 
 import pytest
 
-from crucible_hydra import GateError, compare, evaluate
+from crucible_hydra import ConfigError, GateError, compare, evaluate
 from crucible_hydra.checkpoints.weights import Weights, open_resolver
 from crucible_hydra.commands.verdicts import gate, verdicts
 from crucible_hydra.config.schema import Config
@@ -47,6 +47,8 @@ def test_test_rows_decide_what_may_take_an_alias_and_the_report_shows_why(lab):
     assert failed.status == 4 and "base is worse than" in failed.err and "got worse" in failed.out
     with pytest.raises(GateError):
         compare(good, good, require="better")
+    with pytest.raises(ConfigError, match="min or max"):
+        compare(good, good, metric="eval/loss", mode="lower")
 
     register = ("checkpoints", "register", "--alias", "prod", "--if-better")
     assert reported(*register, poor, "router")["replaced"] is None

@@ -63,6 +63,7 @@ def test_a_model_with_no_run_can_label_for_the_first_stage(lab, monkeypatch):
         (["answers", {"predict": "gone.jsonl"}, "answers"], "gone.jsonl"),
         (["answers", {"predict": "new.jsonl", "keep": "exact_match"}, "answers"], "needs a reference"),
         (["answers", {"predict": "new.jsonl", "samples": 2, "temperature": 0}, "answers"], "all be the same"),
+        (["answers", {"predict": "new.jsonl"}, {"experiment": "answers", "overrides": ["method=kto"]}], "the labels"),
         (
             ["answers", {"predict": "new.jsonl"}, "answers", {"experiment": "choices", "overrides": ["method=sft"]}],
             "method=dpo",
