@@ -109,9 +109,15 @@ def compare_weights(resolver: Resolver, first: str, second: str, request: Reques
         | {key: sides for key, sides in _differing_settings(*configs).items() if is_under(key, *_keys(own))},
         "note": aligned.note,
         "cost_per_1000_usd": dict(zip("ab", costs, strict=True)),
-        **spending(configs[1], [measurement.budget for measurement in measurements]),
+        **spending(_priced_by(measurements) or b.config, [measurement.budget for measurement in measurements]),
     }
     return found | ({"gate": gate(found, request.require)} if request.require else {})
+
+
+def _priced_by(measurements: Sequence[Measurement]) -> Config | None:
+    """The side whose price explains the total: one that has none, or else the dearer."""
+    costs = [(side.budget.used.cost(side.budget.price), side.evaluator.config) for side in measurements]
+    return max(costs, key=lambda pair: (pair[0] is None, pair[0] or 0.0), default=(None, None))[1]
 
 
 def _keys(overrides: Sequence[str]) -> list[str]:

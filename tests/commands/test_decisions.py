@@ -99,3 +99,11 @@ def test_an_untuned_model_is_measured_with_no_run_and_no_store(router, tmp_path)
         hosted = resolver.resolve("base:qwen3-8b", like=Weights(Config())).config
     assert (hosted.model.name, hosted.service.kind) == ("Qwen/Qwen3-8B", "tinker")
     assert hosted.model.template_args == {"enable_thinking": False}
+
+
+def test_the_cost_of_a_comparison_is_explained_by_the_side_that_has_a_price(router, tmp_path):
+    write_rows(tmp_path / "rows.jsonl", rows(0, 3))
+    free, price = f"base:{router.model}", "model.price={train:1,prefill:1,sample:1}"
+    for side in ("a_overrides", "b_overrides"):
+        found = compare(free, free, data=tmp_path / "rows.jsonl", output_dir=tmp_path, **{side: [price]})
+        assert found["price_source"].startswith("no price" if found["cost_usd"] is None else "estimated")
