@@ -8,7 +8,7 @@ from pathlib import Path
 
 from crucible_hydra import Callback, compare, load_config, predict, train
 
-PARTS = ("dpo", "rewards", "refill", "distill", "labels", "digits")
+PARTS = ("dpo", "kto", "rewards", "refill", "distill", "labels", "digits")
 
 
 def run(title, *overrides):
@@ -22,6 +22,17 @@ def run(title, *overrides):
     ]
     print(f"{title}, {result.steps} steps in {time.monotonic() - began:.0f} s: {', '.join(changes)}", flush=True)
     return last.name
+
+
+def single_answers(pairs, file):
+    """Writes each pair as a good and a bad answer."""
+    rows = [
+        {"instruction": pair["instruction"], "input": pair["input"], "output": pair[side], "label": side == "chosen"}
+        for pair in json.loads(pairs.read_text())
+        for side in ("chosen", "rejected")
+    ]
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
 
 
 def digits(numbers):
@@ -95,6 +106,9 @@ def main():
         pairs = f"data.train={folder / 'preference_alpaca_rasbt.json'}"
         if "dpo" in given.only:
             run("DPO", *common, pairs, "method=dpo", "trainer.max_steps=20")
+        if "kto" in given.only:
+            singles = single_answers(folder / "preference_alpaca_rasbt.json", Path(outputs, "singles.jsonl"))
+            run("KTO", *common, f"data.train={singles}", "method=kto", "trainer.max_steps=20")
 
         if "digits" in given.only:
             sources = (
