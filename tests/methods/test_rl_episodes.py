@@ -6,6 +6,7 @@ import json
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -69,7 +70,7 @@ class Table:
             )
 
         self.sampled = rollouts.sample(SimpleNamespace(sample=sample), None, [self.case], 1, Budget())
-        rewards = Rewards(setup, rollouts, SimpleNamespace(cases=lambda: [self.case], sets={}))
+        rewards = Rewards(setup, rollouts, SimpleNamespace(cases=lambda: [self.case], sets={}, labels=np.zeros(1)))
         self.scored = rewards.score(self.sampled.groups, 0, 1, None, None)
         return self.sampled.episodes
 
