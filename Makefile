@@ -21,11 +21,10 @@ install: .venv/installed
 quickstart: install
 	$(BIN)/python -m crucible_hydra +experiment=quickstart
 
-# Compiled first, since under PYTHONDONTWRITEBYTECODE each process that a test starts would compile it again.
+# Bytecode is kept, since each process that a test starts would otherwise compile its code again.
 # A card is hidden, since the tests expect the CPU's float32.
 test: install
-	$(BIN)/python -m compileall -q crucible_hydra
-	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .
