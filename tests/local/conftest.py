@@ -1,8 +1,18 @@
+from itertools import count
+
+import numpy as np
 import pytest
 
 from crucible_hydra.tinker.client import open_client
 from tests.local.models import save_model
 from tests.local.wire import InProcessService
+
+
+@pytest.fixture(autouse=True)
+def repeatable_draws(monkeypatch):
+    """Requests without a seed still differ from each other, but a test draws the same tokens every time."""
+    seeds, generator = count(), np.random.default_rng
+    monkeypatch.setattr(np.random, "default_rng", lambda seed=None: generator(next(seeds) if seed is None else seed))
 
 
 @pytest.fixture(scope="session")
