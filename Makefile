@@ -22,9 +22,10 @@ quickstart: install
 	$(BIN)/python -m crucible_hydra +experiment=quickstart
 
 # Bytecode is kept, since each process that a test starts would otherwise compile its code again.
+# Three workers keep two cores busy while a test waits for a process.
 # A card is hidden, since the tests expect the CPU's float32.
 test: install
-	PYTHONDONTWRITEBYTECODE= CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .
